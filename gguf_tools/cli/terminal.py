@@ -1,0 +1,62 @@
+"""Print text that came from files, and end the process with the right code."""
+
+import contextlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+from ..errors import Error
+
+
+def say(text: str, *, stderr: bool = False) -> None:
+    """Print with control characters spelled out, so that no name in a file can drive the terminal."""
+    stream = sys.stderr if stderr else sys.stdout
+    lines = (line if line.isprintable() else "".join(map(_visible, line)) for line in text.split("\n"))
+    encoding = stream.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def _visible(character: str) -> str:
+    return character if character.isprintable() else character.encode("unicode_escape").decode()
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.95:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.2f} TB"
+
+
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+def _terminate(_number: int, _frame: FrameType | None) -> None:
+    raise _Terminated
+
+
+@contextlib.contextmanager
+def exit_on_failure(verbose: bool) -> Iterator[None]:
+    previous = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        say("Interrupted. No file was left half written.", stderr=True)
+        # At once: a normal exit would wait for threads that are compiling, flushing or downloading.
+        os._exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
+    except BrokenPipeError:
+        raise  # click ends quietly when a reader such as `head` has left
+    except Exception as error:
+        if verbose:
+            say(traceback.format_exc(), stderr=True)
+        if isinstance(error, Error):
+            say(f"error: {error}", stderr=True)
+        else:
+            say(f"error: unexpected {error!r}. Please report it, with the output of --verbose.", stderr=True)
+        sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,11 @@
+"""BF16: the top half of a float32."""
+
+import numpy as np
+
+from ...arrays import Bytes, Floats
+
+
+def decode(blocks: Bytes) -> Floats:
+    bits = blocks.view(np.uint16).astype(np.uint32)
+    bits <<= 16
+    return bits.view(np.float32)

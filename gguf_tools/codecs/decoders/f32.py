@@ -1,0 +1,9 @@
+"""F32: the values as they are."""
+
+import numpy as np
+
+from ...arrays import Bytes, Floats
+
+
+def decode(blocks: Bytes) -> Floats:
+    return blocks.view(np.float32)

@@ -1,0 +1,9 @@
+"""F64, rounded to float32."""
+
+import numpy as np
+
+from ...arrays import Bytes, Floats
+
+
+def decode(blocks: Bytes) -> Floats:
+    return blocks.view(np.float64).astype(np.float32)

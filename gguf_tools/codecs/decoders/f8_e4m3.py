@@ -1,0 +1,15 @@
+"""F8_E4M3: one byte a weight."""
+
+import numpy as np
+
+from ...arrays import Bytes, Floats
+from ..kernels.jit import kernel
+from ..minifloats import E4M3
+
+
+@kernel
+def decode(blocks: Bytes) -> Floats:
+    values = np.empty(len(blocks), np.float32)
+    for i in range(len(blocks)):
+        values[i] = E4M3[blocks[i]]
+    return values

@@ -1,0 +1,1 @@
+"""Compiled loops. Importing one of these modules imports numba, so callers import them on first use."""

@@ -1,0 +1,51 @@
+"""The header of a GGUF file, and its encoding."""
+
+import math
+import struct
+from dataclasses import dataclass
+
+from .types import GgmlType
+from .values import Metadata, encode_text
+
+MAGIC = b"GGUF"
+ALIGNMENT_KEY = "general.alignment"
+DEFAULT_ALIGNMENT = 32
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    shape: tuple[int, ...]  # as numpy has it: the row length comes last
+    type: GgmlType
+    offset: int  # from the start of the data
+
+    @property
+    def size(self) -> int:
+        return self.type.bytes_for(math.prod(self.shape))
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: Metadata
+    tensors: list[TensorInfo]
+    version: int = 3
+
+    def encode(self) -> bytes:
+        """Everything that comes before the first tensor, padding included."""
+        parts = [MAGIC, struct.pack("<IQQ", self.version, len(self.tensors), len(self.metadata))]
+        for key, value in self.metadata.items():
+            parts += [encode_text(key), struct.pack("<I", value.kind), value.payload]
+        for tensor in self.tensors:
+            rank = len(tensor.shape)
+            fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), tensor.type.id, tensor.offset)
+            parts += [encode_text(tensor.name), fields]
+        parts.append(bytes(-sum(map(len, parts)) % alignment_of(self.metadata)))
+        return b"".join(parts)
+
+
+def alignment_of(metadata: Metadata) -> int:
+    return int(metadata[ALIGNMENT_KEY].decode()) if ALIGNMENT_KEY in metadata else DEFAULT_ALIGNMENT
+
+
+def padded(size: int, alignment: int) -> int:
+    return size + -size % alignment

@@ -1,0 +1,152 @@
+"""Read and validate the header of a GGUF file."""
+
+import math
+import struct
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import BinaryIO
+
+from .. import limits
+from ..errors import Error
+from ..files import InputFile
+from .header import ALIGNMENT_KEY, MAGIC, Header, TensorInfo, alignment_of, padded
+from .types import BY_ID
+from .values import STRUCT_CODES, Kind, Metadata, Value
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    file: InputFile
+    header: Header
+    data_start: int
+
+
+def read_gguf(path: Path) -> GgufFile:
+    file = InputFile.at(path)
+    with path.open("rb") as stream:
+        parser = _Parser(file, stream)
+        header = parser.header()
+    alignment = alignment_of(header.metadata)
+    data_start = padded(parser.at, alignment)
+    by_offset = sorted((tensor for tensor in header.tensors if tensor.size), key=lambda tensor: tensor.offset)
+    for tensor in by_offset:
+        if tensor.offset % alignment:
+            raise parser.damaged(f"the offset of {tensor.name}, {tensor.offset}, is not a multiple of {alignment}")
+    for first, second in pairwise(by_offset):
+        if first.offset + first.size > second.offset:
+            raise parser.damaged(f"the data of {first.name} and {second.name} overlap")
+    if by_offset:
+        file.require_size(data_start + by_offset[-1].offset + by_offset[-1].size)
+    return GgufFile(file, header, data_start)
+
+
+class _Parser:
+    def __init__(self, file: InputFile, stream: BinaryIO) -> None:
+        self.file, self.stream, self.at = file, stream, 0
+
+    def damaged(self, cause: str) -> Error:
+        return Error(f"{self.file.path} is damaged: {cause}. Download or convert it again.")
+
+    def header(self) -> Header:
+        if self.file.size < 4 or self._take(4, "the magic number") != MAGIC:
+            raise Error(
+                f"{self.file.path} is not a GGUF file: it does not begin with 'GGUF'. "
+                "To convert a checkpoint, run hf2gguf on its folder."
+            )
+        version = self._number(4, "the version")
+        if version in (2 << 24, 3 << 24):
+            raise Error(f"{self.file.path} is big-endian. Convert it with gguf-convert-endian first.")
+        if version not in (2, 3):
+            raise Error(f"{self.file.path} is GGUF version {version}; 2 and 3 are supported. Convert the model again.")
+        tensor_count = self._count(8, "the tensor count", limits.MAX_TENSORS)
+        metadata: Metadata = {}
+        for _ in range(self._count(8, "the key count", limits.MAX_KEYS)):
+            key = self._name("a key")
+            if key in metadata:
+                raise self.damaged(f"the key {key} occurs twice")
+            metadata[key] = self._value(key)
+        self._check_alignment(metadata)
+        tensors: dict[str, TensorInfo] = {}
+        for _ in range(tensor_count):
+            tensor = self._tensor()
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise self.damaged(f"the tensor name {tensor.name} occurs twice")
+        return Header(metadata, list(tensors.values()), version)
+
+    def _take(self, size: int, field: str) -> bytes:
+        end = self.at + size
+        if end > limits.MAX_HEADER_BYTES:
+            raise self.damaged(f"{field} ends at byte {end}, past the header limit of {limits.MAX_HEADER_BYTES}")
+        data = self.stream.read(size) if end <= self.file.size else b""
+        if len(data) < size:
+            raise Error(
+                f"{self.file.path} is truncated or damaged: {field} ends at byte {end}, but the file holds "
+                f"{self.file.size}. Download or copy it again."
+            )
+        self.at = end
+        return data
+
+    def _number(self, size: int, field: str) -> int:
+        return int.from_bytes(self._take(size, field), "little")
+
+    def _count(self, size: int, field: str, limit: int) -> int:
+        count = self._number(size, field)
+        if count > limit:
+            raise self.damaged(f"{field} is {count}, over the limit of {limit}")
+        return count
+
+    def _name(self, field: str) -> str:
+        length = self._count(8, f"the length of {field}", limits.MAX_NAME_BYTES)
+        return self._take(length, field).decode(errors="surrogateescape")
+
+    def _kind(self, key: str) -> Kind:
+        return Kind(self._count(4, f"the value type of {key}", max(Kind)))
+
+    def _value(self, key: str) -> Value:
+        kind = self._kind(key)
+        start = self.at
+        self._skip(key, kind, 1, depth=0)
+        self.stream.seek(start)
+        size, self.at = self.at - start, start
+        return Value(kind, self._take(size, key))
+
+    def _skip(self, key: str, kind: Kind, count: int, depth: int) -> None:
+        if kind in STRUCT_CODES:
+            self._take(count * struct.calcsize("<" + STRUCT_CODES[kind]), key)
+        elif kind == Kind.STRING:
+            field = f"the length of a string in {key}"
+            for _ in range(count):
+                self._take(self._count(8, field, limits.MAX_STRING_BYTES), key)
+        elif depth == limits.MAX_NESTING:
+            raise self.damaged(f"the arrays in {key} nest deeper than the limit of {limits.MAX_NESTING}")
+        else:
+            for _ in range(count):
+                item_kind = self._kind(key)
+                self._skip(key, item_kind, self._count(8, f"the length of {key}", limits.MAX_ARRAY_ITEMS), depth + 1)
+
+    def _check_alignment(self, metadata: Metadata) -> None:
+        if ALIGNMENT_KEY not in metadata:
+            return
+        if metadata[ALIGNMENT_KEY].kind != Kind.UINT32:
+            raise self.damaged(f"{ALIGNMENT_KEY} is not a uint32")
+        alignment = alignment_of(metadata)
+        if alignment.bit_count() != 1 or alignment > limits.MAX_ALIGNMENT:
+            raise self.damaged(f"{ALIGNMENT_KEY} is {alignment}, not a power of two up to {limits.MAX_ALIGNMENT}")
+
+    def _tensor(self) -> TensorInfo:
+        name = self._name("a tensor name")
+        rank = self._count(4, f"the number of dimensions of {name}", limits.MAX_RANK)
+        shape = tuple(reversed([self._count(8, f"a dimension of {name}", 2**63 - 1) for _ in range(rank)]))
+        type_id, offset = self._number(4, f"the type of {name}"), self._number(8, f"the offset of {name}")
+        if type_id not in BY_ID:
+            raise Error(
+                f"{self.file.path}: {name} has the unknown type {type_id}. The file is damaged, or comes from a newer "
+                "llama.cpp or a fork; start from a 16-bit file."
+            )
+        kind, row = BY_ID[type_id], math.prod(shape[-1:])
+        if row % kind.block:
+            raise self.damaged(f"{name} has rows of {row}, which {kind.name} blocks of {kind.block} do not divide")
+        if row > limits.MAX_ROW_LENGTH:
+            raise self.damaged(f"the row length of {name} is {row}, over the limit of {limits.MAX_ROW_LENGTH}")
+        return TensorInfo(name, shape, kind, offset)

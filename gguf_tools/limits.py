@@ -1,0 +1,13 @@
+"""Limits on input, far above what real files hold. Past them a file is refused before anything is allocated."""
+
+MAX_HEADER_BYTES = 256 << 20
+MAX_JSON_BYTES = 256 << 20
+MAX_TENSORS = 1 << 21
+MAX_KEYS = 1 << 16
+MAX_ARRAY_ITEMS = 1 << 24
+MAX_STRING_BYTES = 64 << 20
+MAX_NAME_BYTES = 1 << 16
+MAX_NESTING = 8
+MAX_RANK = 8
+MAX_ROW_LENGTH = 1 << 26
+MAX_ALIGNMENT = 1 << 20

@@ -1,0 +1,103 @@
+"""Rearrange sources. Each operation keeps a source packed where it can, and says why where it cannot."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .arrays import Bytes, Floats, Indices
+from .sources import Packing, Source
+
+Rows = TypeVar("Rows", bound=NDArray[Any])
+
+
+def _like(source: Source, **changes: Any) -> dict[str, Any]:
+    fields = ("origin", "shape", "stored_as", "packing", "why_decoded")
+    return {field: getattr(source, field) for field in fields} | changes
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _TakenRows(Source):
+    source: Source
+    indices: Indices
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        return self._gather(self.source.blocks, start, stop)
+
+    def floats(self, start: int, stop: int) -> Floats:
+        return self._gather(self.source.floats, start, stop)
+
+    def _gather(self, read: Callable[[int, int], Rows], start: int, stop: int) -> Rows:
+        matrix, row = np.divmod(np.arange(start, stop), self.matrix_rows)
+        wanted = matrix * self.source.matrix_rows + self.indices[row]
+        first, last = int(wanted.min()), int(wanted.max()) + 1
+        if last - first <= 4 * len(wanted):
+            return read(first, last)[wanted - first]  # type: ignore[return-value]
+        middle = (start + stop) // 2  # far-flung rows: read less at a time
+        return np.concatenate([self._gather(read, start, middle), self._gather(read, middle, stop)])  # type: ignore[return-value]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _TakenColumns(Source):
+    source: Source
+    indices: Indices
+
+    def floats(self, start: int, stop: int) -> Floats:
+        return self.source.floats(start, stop).take(self.indices, axis=1)
+
+
+def take(source: Source, axis: int, indices: Indices) -> Source:
+    """Gather the rows of each matrix (axis -2), or the elements of each row (axis -1)."""
+    if axis == -2:
+        shape = (*source.shape[:-2], len(indices), source.row_length)
+        return _TakenRows(source=source, indices=indices, **_like(source, shape=shape))
+    why = "its columns are reordered" if source.is_quantized else None
+    fields = _like(source, shape=(*source.shape[:-1], len(indices)), packing=None, why_decoded=why)
+    return _TakenColumns(source=source, indices=indices, **fields)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Stacked(Source):
+    parts: tuple[Source, ...]
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        return _joined([part.blocks(first, last) for part, first, last in self._spans(start, stop)])
+
+    def floats(self, start: int, stop: int) -> Floats:
+        return _joined([part.floats(first, last) for part, first, last in self._spans(start, stop)])
+
+    def _spans(self, start: int, stop: int) -> list[tuple[Source, int, int]]:
+        rows = self.parts[0].rows
+        touched = range(start // rows, (stop - 1) // rows + 1)
+        return [(self.parts[i], max(start - i * rows, 0), min(stop - i * rows, rows)) for i in touched]
+
+
+def _joined(pieces: list[Rows]) -> Rows:
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)  # type: ignore[return-value]
+
+
+def stack(origin: str, parts: Sequence[Source]) -> Source:
+    """Stack matrices of one shape along a new first axis."""
+    packings = [part.packing for part in parts if part.packing]
+    formats = sorted({part.stored_as for part in parts})
+    packing = why = None
+    if len(packings) == len(parts) and len({each.type for each in packings}) == 1:
+        packing = _stacked_packing(packings)
+    elif any(part.is_quantized for part in parts):
+        reasons = (part.why_decoded for part in parts if part.why_decoded)
+        why = next(reasons, f"its experts differ in format ({', '.join(formats)})")
+    shape = (len(parts), *parts[0].shape)
+    return _Stacked(
+        origin=origin, shape=shape, stored_as="+".join(formats), packing=packing, why_decoded=why, parts=tuple(parts)
+    )
+
+
+def _stacked_packing(packings: list[Packing]) -> Packing:
+    stacked = Packing(packings[0].type, a4=all(each.a4 for each in packings))
+    if any(each.scale for each in packings):
+        stacked = replace(stacked, scale=tuple(value for each in packings for value in each.scale or (1.0,)))
+    if all(each.input_scale for each in packings):
+        stacked = replace(stacked, input_scale=tuple(value for each in packings for value in each.input_scale or ()))
+    return stacked
