@@ -1,8 +1,11 @@
 """Read ranges of input files. Plain reads keep memory flat, and turn a file that shrinks into an error, not a crash."""
 
+import contextlib
 import os
 import stat
+from collections.abc import Iterator
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 from typing import Protocol
 
@@ -11,9 +14,17 @@ import numpy as np
 from .arrays import Bytes
 from .errors import Error
 
+# Reading through a gap of this size costs about as much as one more system call.
+_GAP_WORTH_A_CALL = 16 << 10
+_SLAB_BYTES = 256 << 10
+
 
 class Storage(Protocol):
     def read(self, offset: int, size: int) -> Bytes: ...
+
+    def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
+        """`count` pieces of `size` bytes that begin `stride` bytes apart, one to a row."""
+        ...
 
 
 @dataclass(frozen=True)
@@ -40,18 +51,46 @@ class InputFile:
 
     def read(self, offset: int, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
-        done = 0
+        with self._opened() as file:
+            self._fill(file, offset, data)
+        return data
+
+    def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
+        pieces = np.empty((count, size), np.uint8)
+        with self._opened() as file:
+            if stride - size > _GAP_WORTH_A_CALL:
+                for index, piece in enumerate(pieces):
+                    self._fill(file, offset + index * stride, piece)
+                return pieces
+            slab = np.empty((max(_SLAB_BYTES // stride, 1), stride), np.uint8)
+            for first in range(0, count, len(slab)):
+                rows = min(len(slab), count - first)
+                self._fill(file, offset + first * stride, slab.reshape(-1)[: (rows - 1) * stride + size])
+                pieces[first : first + rows] = slab[:rows, :size]
+        return pieces
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[FileIO]:
         try:
-            with self.path.open("rb", buffering=0) as file:
-                file.seek(offset)
-                while done < size and (count := file.readinto(data[done:].data)):
-                    done += count
+            with FileIO(self.path) as file:
+                yield file
                 status = os.fstat(file.fileno())
         except OSError as error:
             raise Error(f"Cannot read {self.path}: {error.strerror}. Check the file, then run again.") from error
-        if done < size or (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
-            raise Error(f"{self.path} changed while it was being read. Run again once nothing is writing to it.")
-        return data
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+            raise self._changed()
+
+    def _fill(self, file: FileIO, offset: int, data: Bytes) -> None:
+        file.seek(offset)
+        rest = data.data
+        while rest:
+            count = file.readinto(rest)
+            if not count:
+                raise self._changed()
+            rest = rest[count:]
+
+    def _changed(self) -> Error:
+        return Error(f"{self.path} changed while it was being read. Run again once nothing is writing to it.")
 
     def require_size(self, expected: int) -> None:
         if self.size < expected:
@@ -68,3 +107,6 @@ class InMemory:
     def read(self, offset: int, size: int) -> Bytes:
         # A copy, because numba compiles a second kernel for read-only arrays.
         return np.frombuffer(self.data, np.uint8, size, offset).copy()
+
+    def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
+        return np.ndarray((count, size), np.uint8, self.data, offset, (stride, 1)).copy()

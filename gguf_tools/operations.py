@@ -1,5 +1,7 @@
 """Rearrange sources. Each operation keeps a source packed where it can, and says why where it cannot."""
 
+import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -78,7 +80,7 @@ def _joined(pieces: list[Rows]) -> Rows:
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)  # type: ignore[return-value]
 
 
-def stack(origin: str, parts: Sequence[Source]) -> Source:
+def stack(parts: Sequence[Source]) -> Source:
     """Stack matrices of one shape along a new first axis."""
     packings = [part.packing for part in parts if part.packing]
     formats = sorted({part.stored_as for part in parts})
@@ -89,6 +91,7 @@ def stack(origin: str, parts: Sequence[Source]) -> Source:
         reasons = (part.why_decoded for part in parts if part.why_decoded)
         why = next(reasons, f"its experts differ in format ({', '.join(formats)})")
     shape = (len(parts), *parts[0].shape)
+    origin = re.sub(r"\.0\.(?!.*\.\d+\.)", ".*.", parts[0].origin)
     return _Stacked(
         origin=origin, shape=shape, stored_as="+".join(formats), packing=packing, why_decoded=why, parts=tuple(parts)
     )
@@ -101,3 +104,25 @@ def _stacked_packing(packings: list[Packing]) -> Packing:
     if all(each.input_scale for each in packings):
         stacked = replace(stacked, input_scale=tuple(value for each in packings for value in each.input_scale or ()))
     return stacked
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Reshaped(Source):
+    source: Source
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        return self.source.blocks(start, stop)
+
+    def floats(self, start: int, stop: int) -> Floats:
+        length, stored = self.row_length, self.source.row_length
+        first, last = start * length // stored, -(-stop * length // stored)
+        skipped = start * length - first * stored
+        return self.source.floats(first, last).reshape(-1)[skipped:][: (stop - start) * length].reshape(-1, length)
+
+
+def reshape(source: Source, shape: tuple[int, ...]) -> Source:
+    assert math.prod(shape) == math.prod(source.shape)
+    packing, why = source.packing, source.why_decoded
+    if shape[-1] != source.row_length or (packing and packing.scale and shape[:-2] != source.shape[:-2]):
+        packing, why = None, (why or "it is reshaped") if source.is_quantized else None
+    return _Reshaped(source=source, **_like(source, shape=shape, packing=packing, why_decoded=why))

@@ -59,8 +59,11 @@ class Source:
         """The true values of rows, in an array that the caller owns."""
         assert self.packing
         values = decode(self.packing.type, self.blocks(start, stop))
-        if self.packing.scale is not None:
-            values *= np.array(self.packing.scale, np.float32)[np.arange(start, stop) // self.matrix_rows, None]
+        return values if self.packing.scale is None else self.times(values, self.packing.scale, start)
+
+    def times(self, values: Floats, scale: tuple[float, ...], start: int) -> Floats:
+        """Multiply rows from `start` on, in place, by the scale of the matrix that each is in."""
+        values *= np.array(scale, np.float32)[np.arange(start, start + len(values)) // self.matrix_rows, None]
         return values
 
 

@@ -71,9 +71,7 @@ def _error(tile: Floats, step: Lanes, depth: Lanes, top: float) -> Lanes:
 
 
 @helper
-def search(
-    values: Floats, first: int, second: int, tile: Floats, top: float
-) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+def search(values: Floats, first: int, second: int, tile: Floats, top: float) -> tuple[Lanes, Lanes, Lanes, Lanes]:
     """Find d, dmin and the 6-bit scales and minimums of two super-blocks, for codes from 0 to `top`."""
     fill_half(tile, 0, values, first * 256, LENGTH)
     fill_half(tile, 1, values, second * 256, LENGTH)

@@ -1,0 +1,30 @@
+"""One name for a tensor or a module, whatever wrapped the model when it was saved."""
+
+import re
+
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_PREFIXES = re.compile(r"((module|base_model|model|language_model|transformer|backbone|bert|roberta)(\.|$))*")
+
+
+def canonical(name: str) -> str:
+    """`_orig_mod.model.language_model.layers.0.mlp` becomes `layers.0.mlp`."""
+    name = _WRAPPERS.sub("", name)
+    return name[len(prefix_of(name)) :]
+
+
+def prefix_of(name: str) -> str:
+    match = _PREFIXES.match(_WRAPPERS.sub("", name))
+    return match[0] if match else ""
+
+
+def spellings(name: str) -> list[str]:
+    """The names that a producer's config may use for a module."""
+    short = canonical(name)
+    prefixes = ("", "model.", "model.language_model.", "language_model.model.", "language_model.")
+    return list(dict.fromkeys([name, *(prefix + short for prefix in prefixes)]))
+
+
+def lineage(name: str) -> list[str]:
+    """A canonical name and its parents, nearest first, down to the whole model's, which is empty."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]

@@ -1,0 +1,101 @@
+"""A tensor as a checkpoint stores it."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gguf_tools.arrays import Bytes, Floats
+from gguf_tools.codecs.coding import decode
+from gguf_tools.container.types import BY_NAME
+from gguf_tools.files import Storage
+from gguf_tools.sources import Packing, Source
+
+# By safetensors' names. Floats that numpy lacks are read as their bits.
+NUMPY_TYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype(code)
+    for code, names in {
+        "u1": "U8 BOOL F8_E4M3 F8_E5M2 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
+        "i1": "I8",
+        "u2": "U16 BF16 F16",
+        "i2": "I16",
+        "u4": "U32 F32",
+        "i4": "I32",
+        "u8": "U64 F64 C64",
+        "i8": "I64",
+    }.items()
+    for name in names.split()
+}
+FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+@dataclass(frozen=True)
+class RawTensor:
+    """Rows run along the last axis, and are numbered through all the others."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    storage: Storage
+    offset: int
+    is_transposed: bool = False  # the last two axes are stored the other way round
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.count * NUMPY_TYPES[self.dtype].itemsize
+
+    @property
+    def description(self) -> str:
+        return f"{self.dtype} {list(self.transposed().shape if self.is_transposed else self.shape)}"
+
+    def transposed(self) -> "RawTensor":
+        shape = (*self.shape[:-2], *self.shape[:-3:-1])
+        return replace(self, shape=shape, is_transposed=len(shape) > 1 and not self.is_transposed)
+
+    def reshaped(self, *shape: int) -> "RawTensor":
+        assert math.prod(shape) == self.count and (shape == self.shape or not self.is_transposed)
+        return replace(self, shape=shape)
+
+    def rows(self, start: int, stop: int) -> NDArray[Any]:
+        dtype, length = NUMPY_TYPES[self.dtype], math.prod(self.shape[-1:])
+        size = dtype.itemsize
+        if not self.is_transposed:
+            data = self.storage.read(self.offset + start * length * size, (stop - start) * length * size)
+            return data.view(dtype).reshape(stop - start, length)
+        height = self.shape[-2]
+        out = np.empty((stop - start, length), dtype)
+        for top in range(start - start % height, stop, height):
+            first, last = max(start, top), min(stop, top + height)
+            offset = self.offset + (top * length + first - top) * size
+            columns = self.storage.read_strided(offset, (last - first) * size, height * size, length).view(dtype)
+            for at in range(0, length, 64):  # in strips, which stay in the CPU's cache
+                out[first - start : last - start, at : at + 64] = columns[at : at + 64].T
+        return out
+
+    def float_rows(self, start: int, stop: int) -> Floats:
+        return decode(BY_NAME[self.dtype], self.rows(start, stop).view(np.uint8))
+
+    def whole(self) -> NDArray[Any]:
+        return self.rows(0, math.prod(self.shape[:-1])).reshape(self.shape)
+
+    def floats(self) -> Floats:
+        return self.float_rows(0, math.prod(self.shape[:-1])).reshape(self.shape)
+
+    def source(self, packing: Packing | None = None) -> Source:
+        """The tensor as it is, for a dtype that is also a ggml type."""
+        packing = packing or Packing(BY_NAME[self.dtype])
+        return _RawSource(origin=self.name, shape=self.shape, stored_as=self.dtype, packing=packing, raw=self)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _RawSource(Source):
+    raw: RawTensor
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        return self.raw.rows(start, stop).view(np.uint8)

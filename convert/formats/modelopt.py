@@ -1,0 +1,152 @@
+"""NVIDIA ModelOpt. Its config may be in config.json, in hf_quant_config.json, or spread over both."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from pydantic import AliasChoices, Field
+
+from gguf_tools.documents import Document, validated
+from gguf_tools.errors import Error, nearest, raise_all, some
+from gguf_tools.sources import Source
+
+from ..checkpoint.names import canonical, lineage, spellings
+from ..checkpoint.raw import FLOATS
+from ..packings.fp8 import fp8
+from ..packings.nvfp4 import nvfp4
+from .base import Format
+from .module import Module
+
+_MIXED = "MIXED_PRECISION"
+
+
+class Layer(Document):
+    quant_algo: str | None = Field(description="Null if the module is not quantized.")
+
+
+class Quantization(Document):
+    """`quantization` in hf_quant_config.json, or `quantization_config` in config.json."""
+
+    quant_algo: str | None = Field(None, description="For each module that neither list below names.")
+    quantized_layers: dict[str, Layer] | None = Field(None, description="By module or parent; the nearest counts.")
+    exclude_modules: list[str] | None = Field(
+        None,
+        validation_alias=AliasChoices("exclude_modules", "ignore"),
+        description="Names or globs of unquantized modules. In config.json it is called `ignore`.",
+    )
+
+
+class QuantConfigFile(Document):
+    """hf_quant_config.json. Keys that are not listed here are ignored."""
+
+    quantization: Quantization
+
+
+def _input_scale(module: Module) -> tuple[float, ...] | None:
+    return module.scale("input_scale") if module.has("input_scale") else None
+
+
+def _nvfp4(module: Module, a4: bool) -> Source:
+    return nvfp4(module, "weight", module.scale("weight_scale_2"), _input_scale(module), a4=a4)
+
+
+def _fp8(module: Module, _a4: bool) -> Source:
+    return fp8(module, "weight_scale", _input_scale(module))
+
+
+# For each algorithm: the dtype of its weight, its decoder, and whether it was calibrated for 4-bit activations.
+_ALGORITHMS: dict[str, tuple[str, Callable[[Module, bool], Source], bool]] = {
+    "NVFP4": ("U8", _nvfp4, True),
+    "W4A16_NVFP4": ("U8", _nvfp4, False),
+    "FP8": ("F8_E4M3", _fp8, False),
+}
+
+
+class ModelOpt(Format):
+    methods = ("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed", "modelopt_mxfp8")
+    side_files = ("hf_quant_config.json",)
+
+    def __init__(self, config: dict[str, Any], side_config: dict[str, Any]) -> None:
+        super().__init__(config, side_config)
+        copies = [
+            validated(Quantization, content.get("quantization", content), subject)
+            for content, subject in ((config, "config.json"), (side_config, self.side_files[0]))
+        ]
+        self._default = _agreed("quant_algo", {_algorithm(copy.quant_algo) for copy in copies} - {None})
+        entries: dict[str, set[str | None]] = {}
+        self._spelled: dict[str, str] = {}
+        for copy in copies:
+            for name, layer in (copy.quantized_layers or {}).items():
+                entries.setdefault(canonical(name), set()).add(_algorithm(layer.quant_algo))
+                self._spelled[canonical(name)] = name
+        self._layers = {key: _agreed(self._spelled[key], algorithms) for key, algorithms in entries.items()}
+        used = {self._default, *self._layers.values()} - {None, _MIXED}
+        raise_all("The ModelOpt config", [_unknown(str(name)) for name in used if name not in _ALGORITHMS])
+
+        excluded = {name for copy in copies for name in copy.exclude_modules or []}
+        globs = sorted(name for name in excluded if "*" in name)
+        self._excluded = {canonical(name) for name in excluded}
+        self._excluded_globs = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
+        self._packed_under: dict[str, bool] = {}
+        self._uncalibrated: list[str] = []
+
+    def decode(self, module: Module) -> Source:
+        entry = next((name for name in lineage(module.key) if name in self._layers), None)
+        algorithm = self._layers[entry] if entry is not None else self._default
+        dtype = module.dtype("weight")
+        is_packed = dtype is not None and dtype not in FLOATS
+        if entry is not None and algorithm:
+            self._packed_under[entry] = is_packed or self._packed_under.get(entry, False)
+        if not is_packed:
+            if module.has("weight_scale"):
+                raise module.error(f"it has a weight_scale, but its weight is {dtype or 'missing'}")
+            return module.floats()
+        if algorithm is None or algorithm == _MIXED or (entry is None and self._is_excluded(module)):
+            raise module.error(f"its weight is {dtype}, but the ModelOpt config leaves it unquantized")
+        stored_as, decoder, a4 = _ALGORITHMS[algorithm]
+        if dtype != stored_as:
+            where = "quant_algo" if entry is None else "quantized_layers"
+            raise module.error(f"{where} says {algorithm}, which stores {stored_as}, but its weight is {dtype}")
+        if a4 and "NVFP4" in algorithm and not module.has("input_scale"):
+            self._uncalibrated.append(module.name)
+        return decoder(module, a4)
+
+    def problems(self, modules: Collection[str]) -> list[str]:
+        if self._uncalibrated:
+            self.warnings.append(f"{some(self._uncalibrated)} asks for 4-bit activations but has no input_scale.")
+        remedy = "Use the config that was exported with these weights."
+        unmatched = [key for key in self._layers if key not in modules]
+        unpacked = [key for key, is_packed in self._packed_under.items() if not is_packed]
+        return [
+            *(f"quantized_layers names {self._spelled[key]}, which matches no module. {remedy}" for key in unmatched),
+            *(
+                f"quantized_layers says {self._spelled[key]} is {self._layers[key]}, but it holds floats. {remedy}"
+                for key in unpacked
+            ),
+        ]
+
+    def _is_excluded(self, module: Module) -> bool:
+        return not self._excluded.isdisjoint(lineage(module.key)[:-1]) or any(
+            map(self._excluded_globs.match, spellings(module.name))
+        )
+
+
+def _algorithm(name: str | None) -> str | None:
+    return None if not name or name.upper() == "NONE" else name.upper()
+
+
+def _agreed(subject: str, algorithms: set[str | None]) -> str | None:
+    if len(algorithms) > 1:
+        raise Error(
+            f"config.json and hf_quant_config.json disagree on {subject}: {' or '.join(sorted(map(str, algorithms)))}. "
+            "Correct or remove the stale one."
+        )
+    return next(iter(algorithms), None)
+
+
+def _unknown(name: str) -> str:
+    return (
+        f"The ModelOpt algorithm '{name[:80]}' is not supported; the nearest is {nearest(name, _ALGORITHMS)}. "
+        "Convert the model that it was quantized from."
+    )

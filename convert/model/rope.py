@@ -1,0 +1,141 @@
+"""Rotary position embeddings: from either generation of config keys to llama.cpp's keys and tensors."""
+
+import math
+from functools import lru_cache
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import AliasChoices, Field
+
+from gguf_tools.arrays import Indices
+from gguf_tools.documents import Document, validated
+from gguf_tools.errors import Error, nearest
+from gguf_tools.sources import constant
+
+from .builder import Model
+from .config import Decoder, Length, Positive
+
+_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+
+
+class Rope(Document):
+    rope_type: str | None = Field("default", validation_alias=AliasChoices("rope_type", "type"))
+    rope_theta: Annotated[Positive, Field(gt=1)]
+    partial_rotary_factor: Annotated[Positive, Field(le=1)] = 1.0
+    original_max_position_embeddings: Length
+    factor: Positive | None = None
+    attention_factor: Positive | None = None
+    low_freq_factor: Positive | None = None
+    high_freq_factor: Positive | None = None
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    mscale: Annotated[float, Field(ge=0, lt=1e9)] = 0.0
+    mscale_all_dim: Annotated[float, Field(ge=0, lt=1e9)] = 0.0
+
+    def dimensions(self, head_size: int) -> int:
+        return int(head_size * self.partial_rotary_factor)
+
+
+def rope_of(config: Decoder) -> Rope:
+    """The precedence among the keys is transformers'."""
+    layers: list[dict[str, Any]] = [
+        {
+            "rope_theta": config.rope_theta,
+            "partial_rotary_factor": config.partial_rotary_factor,
+            "original_max_position_embeddings": config.max_position_embeddings,
+        },
+        config.rope_scaling or config.rope_parameters or {},
+        {"original_max_position_embeddings": config.original_max_position_embeddings},
+    ]
+    merged = {key: value for layer in layers for key, value in layer.items() if value is not None}
+    rope = validated(Rope, merged, "config.json's RoPE settings")
+    if rope.rope_type not in _TYPES:
+        raise Error(
+            f"The RoPE type '{rope.rope_type!s:.80}' is not supported; the nearest is "
+            f"'{nearest(str(rope.rope_type), _TYPES)}'. Correct config.json if it is wrong."
+        )
+    if rope.factor is None and rope.rope_type == "yarn":
+        rope.factor = config.max_position_embeddings / rope.original_max_position_embeddings
+    return rope
+
+
+def add_rope(model: Model, rope: Rope, head_size: int, *, partial: bool = False, tables: bool = False) -> None:
+    """`partial` and `tables` say whether the runtime can rotate part of a head, and loads frequency tables."""
+    dimensions = rope.dimensions(head_size)
+    model.require(partial or dimensions == head_size, f"partial_rotary_factor {rope.partial_rotary_factor}")
+    model.require(dimensions and dimensions % 2 == 0, f"RoPE over {dimensions} dimensions")
+    model.set({"rope.dimension_count": dimensions, "rope.freq_base": rope.rope_theta})
+    if rope.rope_type == "dynamic":
+        model.warnings.append("llama.cpp has no dynamic RoPE scaling, so the model is right only up to its own length.")
+    elif rope.rope_type == "linear":
+        model.set({"rope.scaling.type": "linear", "rope.scaling.factor": _needed(rope, "factor")})
+    elif rope.rope_type == "llama3":
+        model.require(tables, "Llama 3's RoPE scaling")
+        low, high = _needed(rope, "low_freq_factor"), _needed(rope, "high_freq_factor")
+        _add_divisors(model, rope, (_turns(rope, dimensions) - low) / max(high - low, 1e-30))
+    elif rope.rope_type == "yarn":
+        _add_yarn(model, rope, dimensions, tables)
+
+
+def _add_yarn(model: Model, rope: Rope, dimensions: int, tables: bool) -> None:
+    factor = _needed(rope, "factor")
+    gain = yarn_gain(factor)
+    if rope.mscale and rope.mscale_all_dim:
+        gain = yarn_gain(factor, rope.mscale) / yarn_gain(factor, rope.mscale_all_dim)
+    gain = rope.attention_factor or gain
+    ramp = _ramp(rope, dimensions)
+    if ramp == _ramp(rope.model_copy(update={"beta_fast": 32, "beta_slow": 1, "truncate": True}), dimensions):
+        model.set(
+            {
+                "rope.scaling.type": "yarn",
+                "rope.scaling.factor": factor,
+                "rope.scaling.original_context_length": rope.original_max_position_embeddings,
+            }
+        )
+        gain /= yarn_gain(factor)  # the runtime applies this much by itself
+    else:  # the runtime's ramp is fixed
+        model.require(tables, "YaRN with other beta_fast, beta_slow or truncate than the defaults")
+        _add_divisors(model, rope, 1 - (np.arange(dimensions // 2) - ramp[0]) / max(ramp[1] - ramp[0], 0.001))
+    if not math.isclose(gain, 1, rel_tol=1e-6):
+        model.set({"rope.scaling.attn_factor": gain})
+
+
+def yarn_gain(factor: float, strength: float = 1.0) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def _ramp(rope: Rope, dimensions: int) -> tuple[float, float]:
+    """The pairs between which YaRN blends the original frequencies into the stretched ones."""
+    first, last = (
+        dimensions / 2 * math.log(rope.original_max_position_embeddings / (2 * math.pi * turns), rope.rope_theta)
+        for turns in (rope.beta_fast, rope.beta_slow)
+    )
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    return max(first, 0), min(last, dimensions - 1)
+
+
+def _turns(rope: Rope, dimensions: int) -> np.ndarray:
+    """How often each pair turns within the original context."""
+    frequencies = rope.rope_theta ** (-np.arange(0, dimensions, 2) / dimensions)
+    return frequencies * rope.original_max_position_embeddings / (2 * math.pi)
+
+
+def _add_divisors(model: Model, rope: Rope, unstretched: np.ndarray) -> None:
+    share = np.clip(unstretched, 0, 1)
+    divisors = 1 / (share + (1 - share) / _needed(rope, "factor"))
+    model.root.put("rope_freqs.weight", constant("the RoPE settings", divisors))
+
+
+def _needed(rope: Rope, key: str) -> float:
+    value: float | None = getattr(rope, key)
+    if value is None:
+        raise Error(f"config.json's RoPE type '{rope.rope_type}' needs {key}. Correct it.")
+    return value
+
+
+@lru_cache(maxsize=8)
+def paired_order(heads: int, head_size: int) -> Indices:
+    """transformers rotates element i with i + half; llama.cpp's Llama-style models rotate neighbours."""
+    return np.arange(heads * head_size).reshape(heads, 2, head_size // 2).swapaxes(1, 2).reshape(-1)

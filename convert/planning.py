@@ -1,0 +1,103 @@
+"""From a folder to a complete plan of the output."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gguf
+
+from gguf_tools.container.values import Metadata, natural
+from gguf_tools.documents import validated
+from gguf_tools.errors import Error, raise_all
+from gguf_tools.plan import FILE_TYPE_KEY, QUANTIZATION_VERSION, QUANTIZATION_VERSION_KEY, Plan
+from gguf_tools.precision import overridden, write_tags
+
+from .architectures import family_of
+from .checkpoint.folder import Folder
+from .checkpoint.inventory import read_tensors
+from .formats import detect_format
+from .metadata import Override, defuse_name, describe, general_keys
+from .model.builder import Mapped, Model
+from .tensor_types import Wishes, choose_types, file_type_of
+from .tokenizer import read_tokenizer
+from .weights import Weights
+
+
+@dataclass(frozen=True)
+class MappedModel:
+    """A checkpoint under llama.cpp's names, before any type is chosen."""
+
+    about: gguf.Metadata
+    metadata: Metadata
+    tensors: dict[str, Mapped]
+    warnings: list[str]
+
+
+def map_model(
+    folder: Folder, override: Override, *, vocab_only: bool, pre_tokenizer: str | None, drop_extra_tokens: bool
+) -> MappedModel:
+    warnings: list[str] = []
+    content = _read_config(folder)
+    family = family_of(content, warnings)
+    config = validated(family.config, content, "config.json")
+    model = Model(folder, None)
+    family.build(model, config)  # with no weights first, so that a config is refused before they are downloaded
+
+    problems: list[str] = []
+    tokenizer: Metadata = {}
+    try:
+        tokenizer = read_tokenizer(
+            folder,
+            content,
+            config.vocab_size,
+            warnings,
+            pre_tokenizer=pre_tokenizer,
+            drop_extra_tokens=drop_extra_tokens,
+        )
+    except Error as error:
+        problems.append(str(error))
+    if not vocab_only and (folder.is_local or not problems):
+        try:
+            weights = _read_weights(folder, content, warnings)
+            model = Model(folder, weights)
+            family.build(model, config)
+            problems += weights.all_problems()
+            warnings += weights.format.warnings
+        except Error as error:
+            problems.append(str(error))
+    raise_all(folder.label, problems)
+
+    tensors = {} if vocab_only else model.tensors
+    parameters = sum(each.source.rows * each.source.row_length for each in tensors.values())
+    about = describe(folder, parameters, override, warnings)
+    defuse_name(about, warnings)
+    identity = {"general.architecture": natural(model.architecture), "general.type": natural("model")}
+    metadata = identity | general_keys(about) | model.keys | tokenizer
+    return MappedModel(about, metadata, tensors, list(dict.fromkeys(warnings + model.warnings)))
+
+
+def _read_config(folder: Folder) -> dict[str, Any]:
+    if not folder.has("config.json"):
+        raise Error(f"{folder.label} has no config.json. Give the folder that save_pretrained() wrote.")
+    return folder.json("config.json")
+
+
+def _read_weights(folder: Folder, config: dict[str, Any], warnings: list[str]) -> Weights:
+    source_format = detect_format(folder, config)
+    named = config.get("transformers_weights")
+    return Weights(
+        folder.label, read_tensors(folder, warnings, named if isinstance(named, str) else None), source_format
+    )
+
+
+def plan_model(model: MappedModel, wishes: Wishes, prec_a4: Mapping[str, bool]) -> Plan:
+    warnings = list(model.warnings)
+    tensors = choose_types(model.tensors, wishes, warnings)
+    file_type = file_type_of(tensors, wishes.outtype)
+    metadata = dict(model.metadata)
+    if file_type and file_type.file_type is not None:
+        metadata[FILE_TYPE_KEY] = natural(file_type.file_type)
+    metadata[QUANTIZATION_VERSION_KEY] = natural(QUANTIZATION_VERSION)
+    barred = {t.name: False for t in tensors if t.type.is_fp4 and not (t.source.packing and t.source.packing.a4)}
+    write_tags(metadata, overridden(barred, prec_a4, tensors))
+    return Plan(metadata, tensors, file_type, warnings)

@@ -1,0 +1,43 @@
+"""Byte-level BPE, as GPT-2, Llama 3 and Qwen have it."""
+
+from gguf_tools.container.values import Kind, array
+from gguf_tools.errors import Error
+
+from .files import Pipeline, flattened, token_ids
+from .splitters import splitter_for
+from .vocabulary import Vocabulary
+
+
+def read_byte_level(pipeline: Pipeline, pre_tokenizer: str | None, warnings: list[str]) -> Vocabulary:
+    model, steps = pipeline.model, flattened(pipeline.pre_tokenizer)
+    is_bpe = model.type in ("BPE", None) and not model.continuing_subword_prefix and not model.end_of_word_suffix
+    if not is_bpe or not any(step.type == "ByteLevel" for step in steps):
+        raise Error(f"The tokenizer is {model.type!s:.40} and not byte-level BPE, which is the only kind supported.")
+    ids = token_ids(model.vocab, "tokenizer.json's vocabulary")
+    normalizers = [step.type for step in flattened(pipeline.normalizer)]
+    if pre_tokenizer is None:
+        if set(normalizers) - {"NFC"}:
+            raise Error(
+                f"The tokenizer's normalizer ({', '.join(normalizers)[:200]}) is one that llama.cpp lacks for BPE. "
+                "To go without it, name the splitter with --pre-tokenizer NAME."
+            )
+        pre_tokenizer = splitter_for(steps, model.ignore_merges).name
+    merges = array(Kind.STRING, merge_lines(model.merges, ids))
+    vocabulary = Vocabulary(ids, {"model": "gpt2", "pre": pre_tokenizer, "merges": merges})
+    if "NFC" in normalizers:
+        vocabulary.keys["normalizer.nfc"] = True
+    return vocabulary
+
+
+def merge_lines(merges: object, ids: dict[str, int]) -> list[str]:
+    """Merges are stored as "a b" or as ["a", "b"]."""
+    if not isinstance(merges, list):
+        raise Error("tokenizer.json has no list of merges. Download or save it again.")
+    lines = []
+    for merge in merges:
+        match merge.split(" ") if isinstance(merge, str) else merge:
+            case [str(left), str(right)] if left in ids and right in ids and left + right in ids:
+                lines.append(f"{left} {right}")
+            case _:
+                raise Error(f"The merge {merge!r:.80} does not join two tokens into a third. Save the tokenizer again.")
+    return lines

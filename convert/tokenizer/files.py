@@ -1,0 +1,161 @@
+"""The files that describe a tokenizer, as far as we read them."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from gguf_tools.documents import Document, read_text, validated
+from gguf_tools.limits import MAX_DIMENSION
+
+from ..checkpoint.folder import Folder
+
+TokenId = Annotated[int, Field(ge=0, lt=MAX_DIMENSION)]
+TokenText = Annotated[str | None, BeforeValidator(lambda it: it.get("content") if isinstance(it, dict) else it)]
+TokenTexts = Annotated[
+    list[TokenText], BeforeValidator(lambda it: list(it.values()) if isinstance(it, dict) else it or [])
+]
+
+_QWEN2_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+class AddedToken(Document):
+    id: TokenId = 0
+    content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+
+
+class Step(Document):
+    """A normalizer, a pre-tokenizer or a post-processor."""
+
+    type: str
+    normalizers: list["Step"] = []
+    pretokenizers: list["Step"] = []
+    processors: list["Step"] = []
+    pattern: dict[str, str] = {}
+    behavior: str | None = None
+    invert: bool = False
+    individual_digits: bool = False
+    add_prefix_space: bool | None = None
+    use_regex: bool = True
+    single: list[dict[str, dict[str, Any]]] = []
+    special_tokens: dict[str, dict[str, Any]] = {}
+    cls: tuple[str, TokenId] | None = None
+    sep: tuple[str, TokenId] | None = None
+
+
+def flattened(step: Step | None) -> list[Step]:
+    if step is None or step.type != "Sequence":
+        return [step] if step else []
+    return [leaf for inner in (*step.normalizers, *step.pretokenizers, *step.processors) for leaf in flattened(inner)]
+
+
+class TokenModel(Document):
+    type: str | None = None
+    vocab: Any
+    merges: Any = None
+    ignore_merges: bool = False
+    byte_fallback: bool = False
+    continuing_subword_prefix: str | None = None
+    end_of_word_suffix: str | None = None
+
+
+class Pipeline(Document):
+    """tokenizer.json."""
+
+    added_tokens: list[AddedToken] = []
+    normalizer: Step | None = None
+    pre_tokenizer: Step | None = None
+    post_processor: Step | None = None
+    model: TokenModel
+
+
+class NamedTemplate(Document):
+    name: str
+    template: str
+
+
+class TokenizerConfig(Document):
+    """tokenizer_config.json, over special_tokens_map.json."""
+
+    tokenizer_class: str | None = None
+    added_tokens_decoder: dict[TokenId, AddedToken] = {}
+    bos_token: TokenText = None
+    eos_token: TokenText = None
+    unk_token: TokenText = None
+    sep_token: TokenText = None
+    pad_token: TokenText = None
+    cls_token: TokenText = None
+    mask_token: TokenText = None
+    additional_special_tokens: TokenTexts = []
+    extra_special_tokens: TokenTexts = []
+    add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
+    add_prefix_space: bool | None = None
+    clean_up_tokenization_spaces: bool | None = None
+    chat_template: str | list[NamedTemplate] | dict[str, str] | None = None
+
+
+class _Ids(Document):
+    tokens: dict[str, TokenId]
+
+
+def token_ids(content: object, subject: str) -> dict[str, int]:
+    return validated(_Ids, {"tokens": content}, subject).tokens
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    folder: Folder
+    config: TokenizerConfig
+    pipeline: Pipeline | None
+    has_pipeline_file: bool
+
+    def added_tokens(self) -> list[AddedToken]:
+        """A token is special if any file says so."""
+        listed = [token.model_copy(update={"id": at}) for at, token in self.config.added_tokens_decoder.items()]
+        if not listed and not self.has_pipeline_file:
+            plain = token_ids(self.folder.json("added_tokens.json"), "added_tokens.json")
+            listed = [AddedToken(id=at, content=text) for text, at in plain.items()]
+        tokens = {token.id: token for token in (self.pipeline.added_tokens if self.pipeline else [])}
+        texts = {token.content for token in tokens.values()}
+        for token in listed:
+            if token.id in tokens:
+                tokens[token.id].special |= token.special and token.content == tokens[token.id].content
+            elif token.content not in texts:
+                tokens[token.id] = token
+        return list(tokens.values())
+
+
+def read_files(folder: Folder) -> TokenizerFiles:
+    settings, named = folder.json("tokenizer_config.json"), folder.json("special_tokens_map.json")
+    # transformers lets the older file win, unless the newer one lists the added tokens.
+    merged = named | settings if "added_tokens_decoder" in settings else settings | named
+    config = validated(TokenizerConfig, merged, "tokenizer_config.json")
+    if folder.has("tokenizer.json"):
+        return TokenizerFiles(
+            folder, config, validated(Pipeline, folder.json("tokenizer.json"), "tokenizer.json"), True
+        )
+    return TokenizerFiles(folder, config, _implied_pipeline(folder, config), False)
+
+
+def _implied_pipeline(folder: Folder, config: TokenizerConfig) -> Pipeline | None:
+    """What transformers builds from vocab.json and merges.txt, for the classes whose splitting we know."""
+    kind = (config.tokenizer_class or "GPT2Tokenizer").removesuffix("Fast")
+    if not folder.has("vocab.json") or not folder.has("merges.txt") or kind not in ("GPT2Tokenizer", "Qwen2Tokenizer"):
+        return None
+    lines = read_text(folder.file("merges.txt")).split("\n")
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    is_qwen = kind == "Qwen2Tokenizer"
+    steps = [Step(type="ByteLevel", use_regex=not is_qwen, add_prefix_space=bool(config.add_prefix_space))]
+    if is_qwen:
+        steps.insert(0, Step(type="Split", pattern={"Regex": _QWEN2_SPLIT}, behavior="Isolated"))
+    return Pipeline(
+        normalizer=Step(type="NFC") if is_qwen else None,
+        pre_tokenizer=Step(type="Sequence", pretokenizers=steps),
+        model=TokenModel(type="BPE", vocab=folder.json("vocab.json"), merges=merges),
+    )

@@ -1,0 +1,13 @@
+"""Import a package's public names on first use, so that `--help` does not wait for numpy and pydantic."""
+
+import importlib
+from collections.abc import Callable
+
+
+def lazy_names(package: str, **modules: str) -> Callable[[str], object]:
+    def find(name: str) -> object:
+        if name not in modules:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(modules[name], package), name)
+
+    return find
