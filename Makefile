@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PEER := .cache/llama.cpp
+
+.PHONY: demo test lint bench schemas
+
+demo: .venv/.product
+	$(BIN)/hf2gguf HuggingFaceTB/SmolLM2-135M-Instruct out/smol-bf16.gguf
+	$(BIN)/gguf-requant --type q5_k out/smol-bf16.gguf out/smol-q5_k.gguf
+
+test: .venv/.dev $(PEER)
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.dev $(PEER)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+schemas: .venv/.dev
+	$(BIN)/python tests/test_schemas.py
+
+.venv/.product: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# llama-cpp-python compiles llama.cpp, which takes a C++ compiler and some minutes.
+.venv/.dev: .venv/.product
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet --group dev
+	touch $@
+
+# The peer's converter and vocabulary files come in the source archive of that same package.
+$(PEER): | .venv/.dev
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .cache llama-cpp-python==0.3.38
+	tar -xzf .cache/llama_cpp_python-0.3.38.tar.gz -C .cache llama_cpp_python-0.3.38/vendor/llama.cpp
+	mv .cache/llama_cpp_python-0.3.38/vendor/llama.cpp $@

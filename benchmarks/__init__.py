@@ -1,0 +1,1 @@
+"""Time us beside llama.cpp's tools. `docs/performance.md` has the method and the figures."""

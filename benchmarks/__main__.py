@@ -1,0 +1,22 @@
+"""Usage: python -m benchmarks [GROUP ...]. Prints one Markdown row for each measurement; exits 3 on a missed target."""
+
+import sys
+
+from . import converting, quantizing
+from .measure import WORK, missed
+
+GROUPS = {
+    "start": converting.start,
+    "convert": converting.convert,
+    "memory": converting.memory,
+    "quantize": quantizing.quantize,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(GROUPS):
+        sys.exit(f"No group {', '.join(unknown)}. Choose from {', '.join(GROUPS)}.")
+    WORK.mkdir(parents=True, exist_ok=True)
+    for name in sys.argv[1:] or GROUPS:
+        print(f"\n## {name}", flush=True)
+        GROUPS[name]()
+    sys.exit(3 if missed else 0)

@@ -1,0 +1,41 @@
+"""Start-up, conversion and memory."""
+
+from . import inputs
+from .measure import MEMORY_LIMIT_MB, OUT, WORK, copying, ours, peer_convert, row
+
+
+def start() -> None:
+    for work, arguments, limit in (("--help", [], 0.3), ("--dry-run", [inputs.smol(), OUT], 1.5)):
+        run = ours("hf2gguf", *arguments, work, repeats=5)
+        row(f"hf2gguf {work}", run, met=run.seconds < limit)
+
+
+def convert() -> None:
+    folder = inputs.smol()
+    run, copy = ours("hf2gguf", folder, OUT), copying(folder / "model.safetensors")
+    peer = peer_convert(folder, OUT, "--outtype", "bf16")
+    ratios = f"{peer.seconds / run.seconds:.1f}x the peer", f"{run.seconds / copy.seconds:.2f} of copying"
+    met = run.seconds <= 1.3 * copy.seconds and run.megabytes < MEMORY_LIMIT_MB
+    row("SmolLM2-1.7B to BF16", run, peer, copy, *ratios, met=met)
+
+    with inputs.synthetic(inputs.nvfp4, inputs.NVFP4_CONFIG, layers=30) as folder:
+        shards = sorted(folder.glob("*.safetensors"))
+        run, copy, peer = ours("hf2gguf", folder, OUT), copying(*shards), peer_convert(folder, OUT)
+        size = sum(shard.stat().st_size for shard in shards)
+    ratios = f"{peer.seconds / run.seconds:.1f}x the peer", f"{run.seconds / copy.seconds:.2f} of copying"
+    met = (4 * run.seconds <= peer.seconds or run.seconds <= 1.3 * copy.seconds) and run.megabytes < MEMORY_LIMIT_MB
+    row(f"NVFP4 checkpoint, {size / 1e9:.1f} GB", run, peer, copy, *ratios, met=met)
+
+
+def memory() -> None:
+    peaks: dict[str, list[float]] = {"BF16 checkpoint": [], "BF16 to Q5_K": [], "NVFP4 checkpoint": []}
+    between = WORK / "between.gguf"
+    for layers in (3, 30):
+        with inputs.synthetic(inputs.bf16, None, layers, hidden=2048) as folder:
+            peaks["BF16 checkpoint"].append(ours("hf2gguf", folder, between, repeats=1).megabytes)
+        peaks["BF16 to Q5_K"].append(ours("gguf-requant", "--type", "q5_k", between, OUT, repeats=1).megabytes)
+        with inputs.synthetic(inputs.nvfp4, inputs.NVFP4_CONFIG, layers, hidden=2048) as folder:
+            peaks["NVFP4 checkpoint"].append(ours("hf2gguf", folder, OUT, repeats=1).megabytes)
+    between.unlink()
+    for work, (few, many) in peaks.items():
+        row(work, f"3 layers: {few:.0f} MB", f"30 layers: {many:.0f} MB", met=many < min(MEMORY_LIMIT_MB, 1.2 * few))

@@ -1,0 +1,45 @@
+import shutil
+
+import hypothesis
+import pytest
+import torch
+import transformers
+
+import hf2gguf
+from support import tiny
+from support.commands import CHECKPOINTS
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def clean(tmp_path_factory):
+    """A BF16 Llama whose rows divide by 256. Do not change it."""
+    folder = tmp_path_factory.mktemp("clean") / "tiny"
+    return tiny.build(folder, dtype=torch.bfloat16, hidden_size=256, intermediate_size=512)
+
+
+@pytest.fixture(scope="session")
+def clean_gguf(clean):
+    hf2gguf.convert(clean, clean.parent / "tiny.gguf")
+    return clean.parent / "tiny.gguf"
+
+
+@pytest.fixture
+def folder(clean, tmp_path):
+    return shutil.copytree(clean, tmp_path / "tiny")
+
+
+@pytest.fixture
+def mixed(tmp_path):
+    """ModelOpt's own export of a Llama with FP8, NVFP4 and W4A16_NVFP4 layers."""
+    return shutil.copytree(CHECKPOINTS / "modelopt-llama-mixed", tmp_path / "mixed")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out" / "model.gguf"

@@ -1,0 +1,1 @@
+"""What the tests share: the judges, tiny models, and ways to run the commands."""

@@ -1,0 +1,46 @@
+"""Run the commands as users do, and find what the tests read."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import huggingface_hub
+import jsonschema
+
+ROOT = Path(__file__).parents[2]
+CHECKPOINTS = ROOT / "tests/data/checkpoints"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def line(command, *arguments):
+    return [str(Path(sys.executable).parent / command), *map(str, arguments)]
+
+
+def run(command, *arguments, code=0, env=None, **options):
+    environment = os.environ | (env or {})
+    done = subprocess.run(line(command, *arguments), capture_output=True, text=True, env=environment, **options)
+    assert done.returncode == code, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr and "error: unexpected" not in done.stderr, done.stderr
+    return done
+
+
+def conforming(content, schema):
+    jsonschema.validate(content, json.loads((ROOT / "schemas" / f"{schema}.json").read_text()))
+    return content
+
+
+def run_json(command, *arguments, schema="report", **options):
+    return conforming(json.loads(run(command, *arguments, "--json", **options).stdout), schema)
+
+
+@cache
+def downloaded(repo):
+    """The folder of a real model, with its safetensors and its small files."""
+    names = [sibling.rfilename for sibling in huggingface_hub.model_info(repo).siblings]
+    for name in names:
+        if name.endswith((".safetensors", ".json", ".txt", ".model", ".md")) and "onnx" not in name:
+            huggingface_hub.hf_hub_download(repo, name)
+    return Path(huggingface_hub.hf_hub_download(repo, "config.json")).parent

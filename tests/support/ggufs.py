@@ -1,0 +1,55 @@
+"""Write GGUF files with the `gguf` package, and look into ours."""
+
+import gguf
+import numpy as np
+
+from gguf_tools.container.reader import read_gguf
+from gguf_tools.gguf_sources import sources_of, with_scale
+
+
+def random(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def write(path, tensors, architecture="llama", *, keys=None, alignment=None):
+    """A tensor is an array, or blocks with their type's name."""
+    writer = gguf.GGUFWriter(path, architecture)
+    if alignment:
+        writer.add_custom_alignment(alignment)
+    for key, value in (keys or {}).items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=kind and gguf.GGMLQuantizationType[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def keys(path):
+    return {key: value.decode() for key, value in read_gguf(path).header.metadata.items()}
+
+
+def types(path):
+    return {tensor.name: tensor.type.name for tensor in read_gguf(path).header.tensors}
+
+
+def blocks(path, name):
+    source = sources_of(read_gguf(path))[name]
+    return source.blocks(0, source.rows)
+
+
+def values(path, name):
+    """True values: the `.scale` of an FP4 or FP8 weight is applied."""
+    sources = sources_of(read_gguf(path))
+    source = with_scale(sources[name], sources)
+    return source.floats(0, source.rows).reshape(source.shape)
+
+
+def barred(path):
+    found = keys(path)
+    tags = zip(found.get("general.tensor_extra.name", []), found.get("general.tensor_extra.prec_a4", []), strict=True)
+    return [name for name, allowed in tags if not allowed]

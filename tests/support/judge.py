@@ -1,0 +1,98 @@
+"""The real llama.cpp. Models run in a child process, because it aborts on some bad files."""
+
+import ctypes
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from functools import cache, wraps
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+
+_CALLS = {}
+
+
+@cache
+def _child():
+    return ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
+
+
+def _call(name, arguments, options):
+    return _CALLS[name](*arguments, **options)
+
+
+def _in_child(function):
+    _CALLS[function.__name__] = function
+
+    @wraps(function)
+    def call(*arguments, **options):
+        try:
+            return _child().submit(_call, function.__name__, arguments, options).result()
+        except BrokenProcessPool:
+            _child.cache_clear()
+            raise ValueError("llama.cpp crashed") from None
+
+    return call
+
+
+def _load(path, **options):
+    return llama_cpp.Llama(str(path), n_threads=1, n_threads_batch=1, type_k=0, type_v=0, verbose=False, **options)
+
+
+@_in_child
+def logits(path, tokens, context=256):
+    model = _load(path, n_ctx=context, logits_all=True)
+    model.eval([int(token) for token in tokens])
+    return np.array(model.scores[: len(tokens)])
+
+
+@_in_child
+def tokenize(path, texts):
+    model = _load(path, vocab_only=True)
+    return [model.tokenize(text.encode(), add_bos=True, special=True) for text in texts]
+
+
+@_in_child
+def stop_tokens(path):
+    model = _load(path, vocab_only=True)
+    return {at for at in range(model.n_vocab()) if llama_cpp.llama_vocab_is_eog(model._model.vocab, at)}
+
+
+@_in_child
+def embeddings(path, texts):
+    model = _load(path, embedding=True, n_ctx=512)
+    return [np.array(model.embed(text)) for text in texts]
+
+
+@cache
+def _ggml():
+    return ctypes.CDLL(str(next((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base*"))))
+
+
+def ggml_encode(kind, values, importance=None):
+    """Rows as ggml's own encoder writes them."""
+    values = np.ascontiguousarray(values, np.float32)
+    out = np.empty((len(values), kind.bytes_for(values.shape[1])), np.uint8)
+    pointers = [ctypes.c_void_p(None if each is None else each.ctypes.data) for each in (values, out, importance)]
+    _ggml().ggml_quantize_chunk(kind.id, *pointers[:2], *map(ctypes.c_int64, (0, *values.shape)), pointers[2])
+    return out
+
+
+def ggml_decode(kind, blocks):
+    blocks = np.ascontiguousarray(blocks)
+    out = np.empty((len(blocks), blocks.shape[1] // kind.size * kind.block), np.float32)
+    name = kind.name.lower().replace("_k", "_K")
+    decode = getattr(_ggml(), f"dequantize_row_{name}")
+    decode(ctypes.c_void_p(blocks.ctypes.data), ctypes.c_void_p(out.ctypes.data), ctypes.c_int64(out.size))
+    return out
+
+
+def distance(found, expected):
+    """Relative RMS."""
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def typical_distance(found, expected):
+    """The median over positions, which passes over a token whose experts flipped on a near-tie."""
+    return float(np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)))

@@ -1,0 +1,105 @@
+import subprocess
+import sys
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gguf_tools.codecs import encodable
+from gguf_tools.codecs.coding import decode, encode, is_finite
+from gguf_tools.container import types
+from support import judge
+
+# The largest error of one weight, as a share of the largest size among 256.
+WORST = {"Q8_0": 0.005, "Q6_K": 0.035, "Q5_K": 0.07, "Q4_K": 0.14}
+QUANTIZED = [kind for kind in encodable() if kind.is_quantized]
+each_type = pytest.mark.parametrize("kind", QUANTIZED, ids=lambda kind: kind.name)
+
+
+def their_decode(kind, blocks):
+    return gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind.id))
+
+
+def weights(shape):
+    random = np.random.default_rng(0)
+    size = (96, 768)
+    draws = {
+        "normal": random.standard_normal(size),
+        "heavy tails": random.standard_t(3, size),
+        "uneven columns": random.standard_normal(size) * np.exp(random.standard_normal(768) / 2),
+    }
+    return (0.05 * draws[shape]).astype(np.float32)
+
+
+@each_type
+@pytest.mark.parametrize("shape", ["normal", "heavy tails", "uneven columns"])
+def test_no_more_error_than_ggml(kind, shape):
+    values = weights(shape)
+    ours = judge.distance(their_decode(kind, encode(kind, values)), values)
+    assert ours <= judge.distance(their_decode(kind, judge.ggml_encode(kind, values)), values)
+
+
+@each_type
+@given(
+    seed=st.integers(0, 2**32),
+    size=st.sampled_from([0, 1e-42, 1e-20, 1e-8, 1e-5, 1e-2, 1, 300, 3e4, 1e9, 1e37]),
+    form=st.sampled_from(["normal", "constant", "positive", "negative", "spike", "half zero"]),
+    rows=st.integers(1, 3),
+)
+def test_awkward_blocks_come_back_close_or_overflow(kind, seed, size, form, rows):
+    draw = np.random.default_rng(seed).standard_normal((rows, 256))
+    forms = {
+        "normal": draw,
+        "constant": np.full_like(draw, draw[0, 0]),
+        "positive": abs(draw) + 1,
+        "negative": -abs(draw) - 1,
+        "spike": draw * (np.arange(256) == seed % 256),
+        "half zero": draw * (np.arange(256) < 128),
+    }
+    values = (forms[form] * size).astype(np.float32)
+    try:
+        blocks = encode(kind, values)
+    except OverflowError:
+        assert abs(values).max() > 1000
+        return
+    assert is_finite(kind, blocks)
+    error = abs(their_decode(kind, blocks).astype(np.float64) - values).max(axis=1)
+    assert (error <= WORST[kind.name] * abs(values).max(axis=1) + 1e-6).all()
+    assert size or not error.any()
+    assert np.array_equal(blocks, np.concatenate([encode(kind, row[None]) for row in values]))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [(types.F16, np.float16), (types.BF16, ml_dtypes.bfloat16)])
+def test_16_bit_floats_round_as_numpy_does(kind, dtype):
+    bits = np.random.default_rng(0).integers(0, 2**32, 1 << 20, np.uint32)
+    bits[::2] &= 0xFFFFF000  # ties
+    values = bits.view(np.float32)
+    with np.errstate(all="ignore"):
+        values = values[np.isfinite(values.astype(dtype).astype(np.float32))][None]
+    blocks = encode(kind, values)
+    assert blocks.tobytes() == values.astype(dtype).tobytes()
+    assert np.array_equal(decode(kind, blocks), values.astype(dtype).astype(np.float32))
+    with pytest.raises(OverflowError):
+        encode(kind, np.array([[3.4e38]], np.float32))
+
+
+def test_fp8_decodes_as_ml_dtypes_does():
+    codes = np.arange(256, dtype=np.uint8)[None]
+    expected = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    assert np.array_equal(decode(types.F8_E4M3, codes), expected, equal_nan=True)
+
+
+def test_bytes_do_not_depend_on_the_cpu(tmp_path, monkeypatch):
+    np.save(tmp_path / "values.npy", values := weights("heavy tails"))
+    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    program = """
+import sys, numpy
+from gguf_tools.codecs import encodable, coding
+for kind in encodable():
+    sys.stdout.buffer.write(coding.encode(kind, numpy.load(sys.argv[1])).tobytes())
+"""
+    plain = subprocess.run([sys.executable, "-c", program, tmp_path / "values.npy"], capture_output=True, check=True)
+    assert plain.stdout == b"".join(encode(kind, values).tobytes() for kind in encodable())

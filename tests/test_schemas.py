@@ -1,0 +1,30 @@
+"""`make schemas` runs this file to write the schemas anew."""
+
+import json
+from pathlib import Path
+
+from gguf_tools.report import Report
+from hf2gguf.formats.modelopt import QuantConfigFile
+from hf2gguf.metadata import Override
+
+FOLDER = Path(__file__).parents[1] / "schemas"
+WRITTEN = {"report": Report}
+READ = {"modelopt-config": QuantConfigFile, "metadata-override": Override}
+
+
+def schemas():
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return {
+        f"{name}.json": dialect | model.model_json_schema(mode=mode)
+        for mode, models in (("serialization", WRITTEN), ("validation", READ))
+        for name, model in models.items()
+    }
+
+
+def test_schemas_are_those_of_the_models():
+    assert {path.name: json.loads(path.read_text()) for path in FOLDER.iterdir()} == schemas(), "run `make schemas`"
+
+
+if __name__ == "__main__":
+    for name, schema in schemas().items():
+        (FOLDER / name).write_text(json.dumps(schema, indent=2) + "\n")
