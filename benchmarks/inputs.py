@@ -76,7 +76,9 @@ def synthetic(
         "num_attention_heads": hidden // 128,
         "num_key_value_heads": hidden // 512,
     }
-    (folder / "config.json").write_text(json.dumps(config | ({"quantization_config": quantization} if quantization else {})))
+    (folder / "config.json").write_text(
+        json.dumps(config | ({"quantization_config": quantization} if quantization else {}))
+    )
     shapes = {
         **{f"self_attn.{name}_proj": (hidden, hidden) for name in "qo"},
         **{f"self_attn.{name}_proj": (hidden // 4, hidden) for name in "kv"},
@@ -87,7 +89,9 @@ def synthetic(
     layer = {f"{module}.{part}": it for module, shape in shapes.items() for part, it in linear(*shape).items()}
     layer |= {"input_layernorm.weight": norm, "post_attention_layernorm.weight": norm}
     shards = [{f"model.layers.{index}.{name}": it for name, it in layer.items()} for index in range(layers)]
-    shards.append({"model.embed_tokens.weight": bf16(config["vocab_size"], hidden)["weight"], "model.norm.weight": norm})
+    shards.append(
+        {"model.embed_tokens.weight": bf16(config["vocab_size"], hidden)["weight"], "model.norm.weight": norm}
+    )
     places = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"

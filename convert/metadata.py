@@ -1,6 +1,5 @@
 """The `general.*` keys: who made the model, under which licence, and how to sample from it."""
 
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -94,7 +93,7 @@ def describe(folder: Folder, parameters: int, override: Override, warnings: list
     generation = folder.json("generation_config.json")
     for name, key in _SAMPLING.items():
         value = generation.get(name)
-        if type(value) in (int, float) and math.isfinite(value) and 0 <= value < 1e9:
+        if isinstance(value, int | float) and 0 <= value < 1e9:
             setattr(about, f"sampling_{key}", int(value) if key == "top_k" else float(value))
     for field, value in override.model_dump(exclude_none=True).items():
         setattr(about, field, value)

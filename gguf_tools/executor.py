@@ -41,11 +41,11 @@ class Job:
             return blocks
         with np.errstate(all="ignore"):
             values = source.floats(self.start, self.stop)
-        if not all_finite(values):
-            raise self._not_finite()
         try:
             return encode(tensor.type, values)
         except OverflowError:
+            if not all_finite(values):
+                raise self._not_finite() from None
             wider = "f32" if tensor.type == types.BF16 else "bf16"
             raise Error(
                 f"{self._name()} holds {np.abs(values).max():.3g}, which is too large for {tensor.type.name}. "

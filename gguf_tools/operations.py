@@ -36,7 +36,7 @@ class _TakenRows(Source):
         wanted = matrix * self.source.matrix_rows + self.indices[row]
         first, last = int(wanted.min()), int(wanted.max()) + 1
         if last - first <= 4 * len(wanted):
-            return read(first, last)[wanted - first]  # type: ignore[return-value]
+            return read(first, last)[wanted - first]  # type: ignore[no-any-return]
         middle = (start + stop) // 2  # far-flung rows: read less at a time
         return np.concatenate([self._gather(read, start, middle), self._gather(read, middle, stop)])  # type: ignore[return-value]
 

@@ -20,7 +20,9 @@ def test_rope_scaling(tmp_path, out, rope, old_keys):
     expected = tiny.logits(folder)
     if old_keys:
         scaling = {key.replace("rope_type", "type"): value for key, value in ROPES[rope].items()}
-        tiny.edit_json(folder / "config.json", "rope_parameters", rope_theta=scaling.pop("rope_theta"), rope_scaling=scaling)
+        tiny.edit_json(
+            folder / "config.json", "rope_parameters", rope_theta=scaling.pop("rope_theta"), rope_scaling=scaling
+        )
     convert(folder, out, outtype="f32")
     assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < 1e-3
 
@@ -32,7 +34,10 @@ def test_rope_scaling(tmp_path, out, rope, old_keys):
         ("mistral", {"tie_word_embeddings": True}),
         ("qwen2", {}),
         ("qwen3", {"head_dim": 64}),
-        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}),
+        (
+            "qwen3_moe",
+            {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True},
+        ),
     ],
 )
 def test_families(tmp_path, out, model_type, settings):

@@ -27,7 +27,9 @@ SHAPES = st.lists(st.integers(1, 5), min_size=1, max_size=4)
 @given(st.lists(ENTRIES, max_size=6), st.lists(SHAPES, max_size=4), st.sampled_from([8, 32, 256]))
 def test_the_gguf_package_reads_what_we_write(tmp_path_factory, entries, shapes, alignment):
     path = tmp_path_factory.mktemp("container") / "file.gguf"
-    metadata = {f"key.{i}": (array if isinstance(it, list) else scalar)(kind, it) for i, (kind, it) in enumerate(entries)}
+    metadata = {
+        f"key.{i}": (array if isinstance(it, list) else scalar)(kind, it) for i, (kind, it) in enumerate(entries)
+    }
     metadata["general.alignment"] = scalar(Kind.UINT32, alignment)
     arrays = {f"t{i}": ggufs.random(*shape, seed=i) for i, shape in enumerate(shapes)}
     write_plan(Plan(metadata, [kept(name, constant(name, it), "") for name, it in arrays.items()], None), path)
@@ -45,7 +47,9 @@ def test_the_gguf_package_reads_what_we_write(tmp_path_factory, entries, shapes,
 
 def test_we_read_what_the_gguf_package_writes(tmp_path):
     keys = {"a": "é", "b": [1.5, 2.0], "c": True, "d": [["x"], ["y", "z"]]}
-    path = ggufs.write(tmp_path / "theirs.gguf", {"t": ggufs.random(3, 5), "u": ggufs.random(7)}, keys=keys, alignment=64)
+    path = ggufs.write(
+        tmp_path / "theirs.gguf", {"t": ggufs.random(3, 5), "u": ggufs.random(7)}, keys=keys, alignment=64
+    )
     assert ggufs.keys(path) == {"general.architecture": "llama", "general.alignment": 64} | keys
     assert np.array_equal(ggufs.values(path, "u"), ggufs.random(7))
 

@@ -1,5 +1,5 @@
 import pytest
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from hf2gguf import convert
 from support import ggufs, judge, tiny
@@ -10,7 +10,8 @@ from support.tokenizers import AWKWARD
 @pytest.mark.parametrize("repo", [SMOL])
 def test_tokens_and_logits_are_transformers(repo, out):
     convert(repo, out, outtype="f32")
-    tokenizer = AutoTokenizer.from_pretrained(downloaded(repo))
+    # AutoTokenizer would rebuild the splitter from the class name, and lose SmolLM2's digit rule.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(downloaded(repo))
     expected = tokenizer(AWKWARD).input_ids
     assert judge.tokenize(out, AWKWARD) == expected
     assert judge.stop_tokens(out) >= {tokenizer.eos_token_id}

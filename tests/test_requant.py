@@ -11,7 +11,8 @@ MATRIX = ggufs.random(4, 256)
 
 
 def changed(before, after):
-    return {name for name in ggufs.types(before) if ggufs.blocks(before, name).tobytes() != ggufs.blocks(after, name).tobytes()}
+    names = ggufs.types(before)
+    return {name for name in names if not np.array_equal(ggufs.blocks(before, name), ggufs.blocks(after, name))}
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,9 @@ def test_llama_cpp_runs_each_type(clean, clean_gguf, out, kind, limit):
 
 
 def test_another_runtimes_file(tmp_path, out):
-    layer = [f"lm.blk.0.{name}.weight" for name in "attn_q attn_k attn_v attn_o ffn_gate ffn_up ffn_down".split()]
+    layer = [
+        f"lm.blk.0.{name}.weight" for name in ["attn_q", "attn_k", "attn_v", "attn_o", "ffn_gate", "ffn_up", "ffn_down"]
+    ]
     others = ["lm.tok_embd.weight", "vit.blk.0.attn_q.weight", "proj.0.weight", "lm.blk.0.attn_q.bias"]
     source = ggufs.write(tmp_path / "in.gguf", dict.fromkeys([*layer, "lm.output.weight", *others], MATRIX), "locate")
     requantize(source, out, type="q5_k")
@@ -47,14 +50,20 @@ def test_short_rows_fall_back_and_are_counted(tmp_path):
     lengths = {"attn_q": 256, "attn_k": 96, "attn_v": 48}
     source = ggufs.write(tmp_path / "m-f32.gguf", {f"blk.0.{n}.weight": ggufs.random(2, k) for n, k in lengths.items()})
     report = run_json("gguf-requant", "--type", "Q4_K", source)
-    assert [tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "m-Q4_K.gguf").tensors] == ["Q4_K", "Q8_0", "F32"]
+    assert [tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "m-Q4_K.gguf").tensors] == [
+        "Q4_K",
+        "Q8_0",
+        "F32",
+    ]
     assert (report["quantized"], report["fallback"], report["kept"]) == (1, 1, 1)
     assert report["bits_per_weight"] == pytest.approx((256 * 4.5 + 96 * 8.5 + 48 * 32) / 400)
 
 
 def test_metadata_is_copied_in_order(tmp_path, out):
     keys = {"z": "last", "general.file_type": 0, "nested": [[1.0], [2.0]], "a": "TEXT"}
-    source = ggufs.write(tmp_path / "in.gguf", {"odd": ggufs.random(3), "output.weight": MATRIX}, keys=keys, alignment=128)
+    source = ggufs.write(
+        tmp_path / "in.gguf", {"odd": ggufs.random(3), "output.weight": MATRIX}, keys=keys, alignment=128
+    )
     source.write_bytes(source.read_bytes().replace(b"TEXT", b"\xff\xfe\0x"))
     requantize(source, out, type="q5_k")
     before, after = (read_gguf(path).header.metadata for path in (source, out))

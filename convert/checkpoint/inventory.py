@@ -89,9 +89,13 @@ def _shards(folder: Folder, stem: str | None, extension: str) -> list[str]:
     sets: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for name in folder.names():
         match = _SHARD.fullmatch(name)
-        if match and match["rest"] == f".{extension}" and stem in (None, match["stem"]):
-            if not _NOT_WEIGHTS.match(name):
-                sets[match["stem"], match["total"], match["rest"]].append(match["number"])
+        if (
+            match
+            and match["rest"] == f".{extension}"
+            and stem in (None, match["stem"])
+            and not _NOT_WEIGHTS.match(name)
+        ):
+            sets[match["stem"], match["total"], match["rest"]].append(match["number"])
     full = {}
     for (prefix, total, rest), numbers in sets.items():
         # Some producers count from zero, and some of those give the last number as the total.

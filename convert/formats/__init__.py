@@ -21,7 +21,7 @@ def _formats() -> list[type[Format]]:
 def detect_format(folder: Folder, config: dict[str, Any]) -> Format:
     holders = [config, *([config["text_config"]] if isinstance(config.get("text_config"), dict) else [])]
     given = [holder.get(key) for holder in holders for key in ("quantization_config", "compression_config")]
-    inline = next(filter(None, given), {})
+    inline: Any = next(filter(None, given), {})
     if not isinstance(inline, dict):
         raise Error("config.json: quantization_config is not an object. Correct it.")
     by_method = {method: kind for kind in _formats() for method in kind.methods}

@@ -61,7 +61,7 @@ def splitter_for(steps: list[Step], ignore_merges: bool) -> Splitter:
     structure = " then ".join(patterns) or "no splitting"
     raise Error(
         f"The pre-tokenizer is not one that llama.cpp is known to have: {structure[:600]}. The nearest is "
-        f"'{described[nearest(structure, described)]}'. If you know a name that splits alike, pass --pre-tokenizer NAME."
+        f"'{described[nearest(structure, described)]}'. If another splits alike, pass --pre-tokenizer NAME."
     )
 
 

@@ -39,8 +39,8 @@ class Vocabulary:
             if at not in texts:
                 self.added.add(at)
             texts[at] = token.content
-            is_control = (
-                token.special or (token.content.startswith(("<|", "<｜")) and token.content.endswith(("|>", "｜>")))
+            is_control = token.special or (
+                token.content.startswith(("<|", "<｜")) and token.content.endswith(("|>", "｜>"))
             )
             self.types[at] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
 

@@ -13,7 +13,7 @@ SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 EXIT_CODES = "Exit codes: 0 done, 1 refused or failed, 2 usage, 3 a quality check failed."
 
 
-def type_choice(*extra: str) -> click.ParamType:
+def type_choice(*extra: str) -> click.Choice[str]:
     return click.Choice([*extra, *(kind.name.lower() for kind in encodable())], case_sensitive=False)
 
 

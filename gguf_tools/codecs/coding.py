@@ -13,6 +13,8 @@ from ..container.types import GgmlType
 from . import types_in
 
 _IMPORTING = threading.RLock()
+# The bits of 2^40. Below it, the sums of squares in a search for scales stay finite.
+_SEARCH_LIMIT = (127 + 40) << 23
 
 
 @cache
@@ -23,13 +25,18 @@ def load_module(name: str) -> ModuleType:
 
 
 def encode(kind: GgmlType, values: Floats) -> Bytes:
-    """Encode rows of finite values. Raises OverflowError if one is too large for the type."""
+    """Encode rows. Raises OverflowError if a value is not finite, or too large for the type."""
     rows, length = values.shape
     if length % kind.block:
         raise ValueError(f"{kind.name} blocks do not divide rows of {length}")
+    values = np.require(values, np.float32, ["C", "A", "W"])
+    if values.size and not _below(
+        values.view(np.uint32), _SEARCH_LIMIT if kind.block > 1 else _INFINITY_BITS[types.F32]
+    ):
+        raise OverflowError(kind.name)
     out = np.empty((rows, kind.bytes_for(length)), np.uint8)
     encoder = load_module(f"{__package__}.encoders.{kind.name.lower()}")
-    if not encoder.encode(np.require(values, np.float32, "CAW").reshape(-1), out.reshape(-1)):
+    if not encoder.encode(values.reshape(-1), out.reshape(-1)):
         raise OverflowError(kind.name)
     return out
 
@@ -38,7 +45,7 @@ def decode(kind: GgmlType, blocks: Bytes) -> Floats:
     rows, size = blocks.shape
     if size % kind.size:
         raise ValueError(f"{size} bytes are not whole {kind.name} blocks")
-    blocks = np.require(blocks, np.uint8, "CAW")
+    blocks = np.require(blocks, np.uint8, ["C", "A", "W"])
     if kind in types_in("decoders"):
         values = load_module(f"{__package__}.decoders.{kind.name.lower()}").decode(blocks.reshape(-1))
     else:

@@ -23,7 +23,9 @@ class Kind(IntEnum):
     FLOAT64 = 12
 
 
-STRUCT_CODES = dict(zip((kind for kind in Kind if kind not in (Kind.STRING, Kind.ARRAY)), "BbHhIif?Qqd", strict=True))
+STRUCT_CODES: dict[Kind, str] = dict(
+    zip((kind for kind in Kind if kind not in (Kind.STRING, Kind.ARRAY)), "BbHhIif?Qqd", strict=True)
+)
 _LENGTH = struct.Struct("<Q")
 
 

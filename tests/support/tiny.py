@@ -34,7 +34,7 @@ def randomize(model):
         if not tensor.is_floating_point():
             continue
         if tensor.ndim < 2:
-            tensor.copy_(0.5 + torch.rand(tensor.shape, generator=generator) - name.endswith("bias"))
+            tensor.copy_(0.5 + torch.rand(tensor.shape, generator=generator) - int(name.endswith("bias")))
         else:
             gain = 0.7 + 0.6 * torch.rand((*tensor.shape[:-2], 1, 1), generator=generator)
             rows = 0.5 + torch.rand((*tensor.shape[:-1], 1), generator=generator)

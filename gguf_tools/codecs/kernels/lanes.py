@@ -21,7 +21,7 @@ _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(_FLOAT, WIDTH), ir.VectorType(_INT, WIDTH)
 
 
-class _LanesType(types.Type):  # type: ignore[misc]
+class _LanesType(types.Type):
     def __init__(self, name: str, vector: Any) -> None:
         super().__init__(name)
         self.vector = vector
@@ -67,7 +67,7 @@ def _bind(function: Any, arguments: str, result: Any, emit: Callable[..., Any], 
     names = [inspect.Parameter(f"x{i}", inspect.Parameter.POSITIONAL_OR_KEYWORD) for i in range(len(arguments))]
     typer.__signature__ = inspect.Signature(names)  # type: ignore[attr-defined]
     type_callable(function)(lambda _context: typer)
-    patterns = {1: [(_LANES,)], 2: [(_LANES, _LANES), (_LANES, types.Number), (types.Number, _LANES)]}
+    patterns: dict[int, Any] = {1: [(_LANES,)], 2: [(_LANES, _LANES), (_LANES, types.Number), (types.Number, _LANES)]}
     for pattern in patterns[len(arguments)] if overloads else [(types.Any,) * len(arguments)]:
         lower_builtin(function, *pattern)(lower)
 
