@@ -1,7 +1,7 @@
 """Start-up, conversion and memory."""
 
 from . import inputs
-from .measure import MEMORY_LIMIT_MB, OUT, WORK, copying, ours, peer_convert, row
+from .measure import MEMORY_LIMIT_MB, OUT, WORK, beside_copying, ours, peer_convert, row
 
 
 def start() -> None:
@@ -12,7 +12,7 @@ def start() -> None:
 
 def convert() -> None:
     folder = inputs.smol()
-    run, copy = ours("hf2gguf", folder, OUT), copying(folder / "model.safetensors")
+    run, copy = beside_copying([folder / "model.safetensors"], "hf2gguf", folder, OUT)
     peer = peer_convert(folder, OUT, "--outtype", "bf16")
     ratios = f"{peer.seconds / run.seconds:.1f}x the peer", f"{run.seconds / copy.seconds:.2f} of copying"
     met = run.seconds <= 1.3 * copy.seconds and run.megabytes < MEMORY_LIMIT_MB
@@ -20,7 +20,8 @@ def convert() -> None:
 
     with inputs.synthetic(inputs.nvfp4, inputs.NVFP4_CONFIG, layers=30) as folder:
         shards = sorted(folder.glob("*.safetensors"))
-        run, copy, peer = ours("hf2gguf", folder, OUT), copying(*shards), peer_convert(folder, OUT)
+        run, copy = beside_copying(shards, "hf2gguf", folder, OUT)
+        peer = peer_convert(folder, OUT)
         size = sum(shard.stat().st_size for shard in shards)
     ratios = f"{peer.seconds / run.seconds:.1f}x the peer", f"{run.seconds / copy.seconds:.2f} of copying"
     met = (4 * run.seconds <= peer.seconds or run.seconds <= 1.3 * copy.seconds) and run.megabytes < MEMORY_LIMIT_MB

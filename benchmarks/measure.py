@@ -63,11 +63,13 @@ def ours(command: str, *arguments: object, repeats: int = 3) -> Run:
     return _median(runs)
 
 
-def copying(*files: Path) -> Run:
-    return Run(_median([_copy(files) for _ in range(3)]).seconds, 0)
+def beside_copying(files: list[Path], command: str, *arguments: object) -> tuple[Run, Run]:
+    """Ours and a flushed copy, by turns, because a disk's speed drifts."""
+    pairs = [(ours(command, *arguments, repeats=1), _copy(files)) for _ in range(5)]
+    return _median([run for run, _ in pairs]), Run(_median([copy for _, copy in pairs]).seconds, 0)
 
 
-def _copy(files: tuple[Path, ...]) -> Run:
+def _copy(files: list[Path]) -> Run:
     folder = WORK / "copy"
     folder.mkdir()
     try:

@@ -35,9 +35,12 @@ def merge_lines(merges: object, ids: dict[str, int]) -> list[str]:
         raise Error("tokenizer.json has no list of merges. Download or save it again.")
     lines = []
     for merge in merges:
-        match merge.split(" ") if isinstance(merge, str) else merge:
-            case [str(left), str(right)] if left in ids and right in ids and left + right in ids:
-                lines.append(f"{left} {right}")
-            case _:
-                raise Error(f"The merge {merge!r:.80} does not join two tokens into a third. Save the tokenizer again.")
+        try:
+            left, right = merge.split(" ") if type(merge) is str else merge
+            is_sound = left in ids and right in ids and left + right in ids
+        except (TypeError, ValueError):
+            is_sound = False
+        if not is_sound:
+            raise Error(f"The merge {merge!r:.80} does not join two tokens into a third. Save the tokenizer again.")
+        lines.append(f"{left} {right}")
     return lines

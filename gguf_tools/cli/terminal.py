@@ -1,6 +1,7 @@
 """Print text that came from files, and end the process with the right code."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -41,6 +42,7 @@ def _terminate(_number: int, _frame: FrameType | None) -> None:
 
 @contextlib.contextmanager
 def exit_on_failure(verbose: bool) -> Iterator[None]:
+    gc.set_threshold(100_000)  # imports and vocabularies make many objects, and no garbage
     previous = signal.signal(signal.SIGTERM, _terminate)
     try:
         yield

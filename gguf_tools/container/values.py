@@ -62,7 +62,7 @@ def _decode(kind: Kind, count: int, payload: bytes, at: int) -> tuple[list[Any],
 
 
 def encode_text(text: str) -> bytes:
-    raw = text.encode(errors="surrogateescape")
+    raw = text.encode("utf-8", "surrogateescape")
     return _LENGTH.pack(len(raw)) + raw
 
 
