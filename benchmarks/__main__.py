@@ -2,13 +2,14 @@
 
 import sys
 
-from . import converting, quantizing
+from . import converting, formats, quantizing
 from .measure import WORK, missed
 
 GROUPS = {
     "start": converting.start,
     "convert": converting.convert,
     "memory": converting.memory,
+    "formats": formats.formats,
     "quantize": quantizing.quantize,
 }
 

@@ -25,6 +25,7 @@ def _print_models(context: click.Context, _parameter: click.Parameter, wanted: b
 @click.option("--requantize", is_flag=True, help="Apply --outtype to packed weights too.")
 @click.option("--fp8-as-q8", is_flag=True, help="Write FP8 as Q8_0, and drop KV-cache scales, for older runtimes.")
 @click.option("--revision", metavar="REV", help="The branch, tag or commit of a Hub model.")
+@click.option("--base", metavar="SOURCE", help="The model to merge a LoRA adapter into. Default: the one it names.")
 @click.option("--model-name", metavar="NAME", help="The model's name in the file.")
 @click.option("--metadata", metavar="FILE", help="JSON with general.* keys that replace the model card's.")
 @click.option("--vocab-only", is_flag=True, help="Write the tokenizer and the metadata, and no tensors.")

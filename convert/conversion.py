@@ -10,6 +10,7 @@ from gguf_tools.executor import Progress, write_plan
 from gguf_tools.output import check_target, fill_template, names_folder
 from gguf_tools.report import Report, report_of
 
+from .checkpoint.adapter import with_base
 from .checkpoint.folder import LocalFolder, open_folder
 from .metadata import Override, file_name, read_override
 from .planning import map_model, plan_model
@@ -22,6 +23,7 @@ def convert(
     *,
     outtype: str = "auto",
     revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
     requantize: bool = False,
     fp8_as_q8: bool = False,
     prec_a4: Mapping[str, bool] | None = None,
@@ -42,7 +44,8 @@ def convert(
     wishes = Wishes(None if outtype.lower() == "auto" else encodable_type(outtype), requantize, fp8_as_q8)
     override = read_override(Path(metadata)) if metadata else Override()
     override.name = model_name or override.name
-    folder = open_folder(source, revision)
+    given = open_folder(source, revision)
+    folder = with_base(given, base)
     model = map_model(
         folder, override, vocab_only=vocab_only, pre_tokenizer=pre_tokenizer, drop_extra_tokens=drop_extra_tokens
     )
@@ -50,7 +53,7 @@ def convert(
 
     label = plan.file_type.name if plan.file_type else "vocab"
     if output is None or names_folder(output):
-        home = folder.path if type(folder) is LocalFolder else Path()
+        home = given.path if type(given) is LocalFolder else Path()
         target = Path(output or home) / file_name(model.about, label, vocab_only=vocab_only)
     else:
         target = fill_template(Path(output), label)

@@ -13,9 +13,11 @@ from gguf_tools.plan import FILE_TYPE_KEY, QUANTIZATION_VERSION, QUANTIZATION_VE
 from gguf_tools.precision import overridden, write_tags
 
 from .architectures import family_of
+from .checkpoint.adapter import AdapterFolder, is_adapter
 from .checkpoint.folder import Folder
 from .checkpoint.inventory import read_tensors
 from .formats import detect_format
+from .lora import Adapter, Merging
 from .metadata import Override, defuse_name, describe, general_keys
 from .model.builder import Mapped, Model
 from .tensor_types import Wishes, choose_types, file_type_of
@@ -39,6 +41,13 @@ def map_model(
     warnings: list[str] = []
     content = _read_config(folder)
     family = family_of(content, warnings)
+    adapter = Adapter(folder) if isinstance(folder, AdapterFolder) else None
+    if adapter and (rows := adapter.embedding_rows):
+        content = content | {"vocab_size": rows}
+    elif not adapter and is_adapter(folder):
+        warnings.append(
+            "The folder's own weights are converted, without its adapter. To merge it, pass it as --base too."
+        )
     config = validated(family.config, content, "config.json")
     model = Model(folder, None)
     family.build(model, config)  # with no weights first, so that a config is refused before they are downloaded
@@ -58,7 +67,7 @@ def map_model(
         problems.append(str(error))
     if not vocab_only and (folder.is_local or not problems):
         try:
-            weights = _read_weights(folder, content, warnings)
+            weights = _read_weights(folder, content, adapter, config.tie_word_embeddings, warnings)
             model = Model(folder, weights)
             family.build(model, config)
             problems += weights.all_problems()
@@ -82,12 +91,16 @@ def _read_config(folder: Folder) -> dict[str, Any]:
     return folder.json("config.json")
 
 
-def _read_weights(folder: Folder, config: dict[str, Any], warnings: list[str]) -> Weights:
-    source_format = detect_format(folder, config)
+def _read_weights(
+    folder: Folder, config: dict[str, Any], adapter: Adapter | None, tied: bool, warnings: list[str]
+) -> Weights:
+    holder = adapter.folder.base if adapter else folder
+    source_format = detect_format(holder, config)
     named = config.get("transformers_weights")
-    return Weights(
-        folder.label, read_tensors(folder, warnings, named if isinstance(named, str) else None), source_format
-    )
+    tensors = read_tensors(holder, warnings, named if isinstance(named, str) else None)
+    if adapter:
+        return Weights(folder.label, adapter.over(tensors, tied=tied), Merging(source_format, adapter))
+    return Weights(folder.label, tensors, source_format)
 
 
 def plan_model(model: MappedModel, wishes: Wishes, prec_a4: Mapping[str, bool]) -> Plan:

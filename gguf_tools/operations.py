@@ -15,7 +15,8 @@ from .sources import Packing, Source
 Rows = TypeVar("Rows", bound=NDArray[Any])
 
 
-def _like(source: Source, **changes: Any) -> dict[str, Any]:
+def like(source: Source, **changes: Any) -> dict[str, Any]:
+    """The fields of a source, for another that is derived from it."""
     fields = ("origin", "shape", "stored_as", "packing", "why_decoded")
     return {field: getattr(source, field) for field in fields} | changes
 
@@ -54,9 +55,9 @@ def take(source: Source, axis: int, indices: Indices) -> Source:
     """Gather the rows of each matrix (axis -2), or the elements of each row (axis -1)."""
     if axis == -2:
         shape = (*source.shape[:-2], len(indices), source.row_length)
-        return _TakenRows(source=source, indices=indices, **_like(source, shape=shape))
+        return _TakenRows(source=source, indices=indices, **like(source, shape=shape))
     why = "its columns are reordered" if source.is_quantized else None
-    fields = _like(source, shape=(*source.shape[:-1], len(indices)), packing=None, why_decoded=why)
+    fields = like(source, shape=(*source.shape[:-1], len(indices)), packing=None, why_decoded=why)
     return _TakenColumns(source=source, indices=indices, **fields)
 
 
@@ -125,4 +126,4 @@ def reshape(source: Source, shape: tuple[int, ...]) -> Source:
     packing, why = source.packing, source.why_decoded
     if shape[-1] != source.row_length or (packing and packing.scale and shape[:-2] != source.shape[:-2]):
         packing, why = None, (why or "it is reshaped") if source.is_quantized else None
-    return _Reshaped(source=source, **_like(source, shape=shape, packing=packing, why_decoded=why))
+    return _Reshaped(source=source, **like(source, shape=shape, packing=packing, why_decoded=why))

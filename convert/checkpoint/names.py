@@ -2,6 +2,8 @@
 
 import re
 
+from gguf_tools.errors import Error
+
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PREFIXES = re.compile(r"((module|base_model|model|language_model|transformer|backbone|bert|roberta)(\.|$))*")
 
@@ -28,3 +30,13 @@ def lineage(name: str) -> list[str]:
     """A canonical name and its parents, nearest first, down to the whole model's, which is empty."""
     parts = name.split(".") if name else []
     return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+
+
+def expression(pattern: str) -> re.Pattern[str]:
+    """Compile a pattern for module names that a producer's config holds."""
+    try:
+        return re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise Error(
+            f"The config's pattern '{pattern:.200}' is not a regular expression: {error}. Correct it."
+        ) from error

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gguf_tools.arrays import Bytes, Floats
 from gguf_tools.codecs.coding import decode
+from gguf_tools.codecs.minifloats import E8M0
 from gguf_tools.container.types import BY_NAME
 from gguf_tools.files import Storage
 from gguf_tools.sources import Packing, Source
@@ -29,6 +30,7 @@ NUMPY_TYPES: dict[str, np.dtype[Any]] = {
     for name in names.split()
 }
 FLOATS = ("BF16", "F16", "F32", "F64")
+EXPONENTS = ("U8", "F8_E8M0")  # how MX formats store their scales
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,10 @@ class RawTensor:
         assert math.prod(shape) == self.count and (shape == self.shape or not self.is_transposed)
         return replace(self, shape=shape)
 
+    def as_bytes(self) -> "RawTensor":
+        """One byte to a row, whatever the dtype."""
+        return RawTensor(self.name, "U8", (self.size, 1), self.storage, self.offset)
+
     def rows(self, start: int, stop: int) -> NDArray[Any]:
         dtype, length = NUMPY_TYPES[self.dtype], math.prod(self.shape[-1:])
         size = dtype.itemsize
@@ -79,6 +85,8 @@ class RawTensor:
         return out
 
     def float_rows(self, start: int, stop: int) -> Floats:
+        if self.dtype in EXPONENTS:
+            return E8M0.take(self.rows(start, stop))
         return decode(BY_NAME[self.dtype], self.rows(start, stop).view(np.uint8))
 
     def whole(self) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """NVIDIA ModelOpt. Its config may be in config.json, in hf_quant_config.json, or spread over both."""
 
 import fnmatch
+import math
 import re
 from collections.abc import Callable, Collection
 from typing import Any
@@ -13,7 +14,12 @@ from gguf_tools.sources import Source
 
 from ..checkpoint.names import canonical, lineage, spellings
 from ..checkpoint.raw import FLOATS
+from ..packings.adjusted import plus_low_rank, times_columns
+from ..packings.codes import AcrossRows, SignedBytes
 from ..packings.fp8 import fp8
+from ..packings.grid import grid
+from ..packings.integers import integers
+from ..packings.mxfp4 import mxfp4
 from ..packings.nvfp4 import nvfp4
 from .base import Format
 from .module import Module
@@ -43,24 +49,74 @@ class QuantConfigFile(Document):
     quantization: Quantization
 
 
-def _input_scale(module: Module) -> tuple[float, ...] | None:
-    return module.scale("input_scale") if module.has("input_scale") else None
-
-
 def _nvfp4(module: Module, a4: bool) -> Source:
-    return nvfp4(module, "weight", module.scale("weight_scale_2"), _input_scale(module), a4=a4)
+    input_scale = module.optional_scale("input_scale")
+    return nvfp4(module, "weight", module.scale("weight_scale_2"), input_scale, a4=a4)
+
+
+def _mxfp4(module: Module, a4: bool) -> Source:
+    return mxfp4(module, "weight", a4=a4)
 
 
 def _fp8(module: Module, _a4: bool) -> Source:
-    return fp8(module, "weight_scale", _input_scale(module))
+    return fp8(module, "weight_scale", None, module.optional_scale("input_scale"))
+
+
+def _fp8_rows(module: Module, _a4: bool) -> Source:
+    return fp8(module, "weight_scale", (1, module.inputs))
+
+
+def _mxfp8(module: Module, _a4: bool) -> Source:
+    return fp8(module, "weight_scale", (1, 32))
+
+
+def _fp8_blocks(module: Module, _a4: bool) -> Source:
+    return fp8(module, "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale", (128, 128))
+
+
+def _int8(module: Module, _a4: bool) -> Source:
+    codes = SignedBytes(module.part("weight", "I8", module.shape))
+    return integers(module, codes, 8, grid(module, "weight_scale", (1, module.inputs)))
+
+
+def _int4(module: Module, _a4: bool) -> Source:
+    module.skip("weight_scale_2")  # W4A8's kernel passes through FP8 with it; the weights do not depend on it
+    words = module.part("weight", "U8", (*module.shape[:-2], module.outputs // 2, module.inputs))
+    groups = math.prod(module.part("weight_scale", FLOATS).shape[-1:])
+    scales = grid(module, "weight_scale", (1, max(module.inputs // max(groups, 1), 1)))
+    if module.outputs % 2 or module.inputs % groups:
+        raise module.error(f"INT4 needs an even number of rows, and rows that its {groups} groups divide")
+    return integers(module, AcrossRows(words, 4, flip=8), 4, scales)
 
 
 # For each algorithm: the dtype of its weight, its decoder, and whether it was calibrated for 4-bit activations.
 _ALGORITHMS: dict[str, tuple[str, Callable[[Module, bool], Source], bool]] = {
-    "NVFP4": ("U8", _nvfp4, True),
-    "W4A16_NVFP4": ("U8", _nvfp4, False),
+    **dict.fromkeys(("NVFP4", "NVFP4_AWQ", "NVFP4_SVD"), ("U8", _nvfp4, True)),
+    **dict.fromkeys(("W4A16_NVFP4", "W4A8_NVFP4_FP8"), ("U8", _nvfp4, False)),
+    "MXFP4": ("U8", _mxfp4, True),
+    **dict.fromkeys(("W4A16_MXFP4", "W4A8_MXFP4_FP8"), ("U8", _mxfp4, False)),
     "FP8": ("F8_E4M3", _fp8, False),
+    "FP8_PER_CHANNEL_PER_TOKEN": ("F8_E4M3", _fp8_rows, False),
+    "MXFP8": ("F8_E4M3", _mxfp8, False),
+    **dict.fromkeys(("FP8_PB_WO", "FP8_PB", "FP8_BLOCK_SCALES"), ("F8_E4M3", _fp8_blocks, False)),
+    **dict.fromkeys(("W8A16", "W8A8_SQ_PER_CHANNEL"), ("I8", _int8, False)),
+    **dict.fromkeys(("W4A16_AWQ", "W4A8_AWQ"), ("U8", _int4, False)),
 }
+
+
+def _adjusted(module: Module, source: Source, algorithm: str) -> Source:
+    """The layer computes (W + B A) (s * x), with s its `pre_quant_scale`."""
+    module.skip("input_scale")
+    if algorithm == "NVFP4_SVD" or module.has("svdquant_lora_a"):
+        rank = math.prod(module.part("svdquant_lora_a", FLOATS).shape[:1])
+        down = module.part("svdquant_lora_a", FLOATS, (rank, module.inputs))
+        up = module.part("svdquant_lora_b", FLOATS, (module.outputs, rank))
+        source = plus_low_rank(source, up, down, 1.0, "a low-rank correction is added to it")
+    if module.has("pre_quant_scale"):
+        factors = module.part("pre_quant_scale", FLOATS, (module.inputs,))
+        if (factors.floats() != 1).any():
+            source = times_columns(source, factors, "its pre_quant_scale multiplies its columns")
+    return source
 
 
 class ModelOpt(Format):
@@ -110,7 +166,7 @@ class ModelOpt(Format):
             raise module.error(f"{where} says {algorithm}, which stores {stored_as}, but its weight is {dtype}")
         if a4 and "NVFP4" in algorithm and not module.has("input_scale"):
             self._uncalibrated.append(module.name)
-        return decoder(module, a4)
+        return _adjusted(module, decoder(module, a4), algorithm)
 
     def problems(self, modules: Collection[str]) -> list[str]:
         if self._uncalibrated:

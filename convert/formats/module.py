@@ -1,7 +1,8 @@
 """The stored tensors that make up one weight."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -26,6 +27,10 @@ class Module:
     @property
     def inputs(self) -> int:
         return self.shape[-1]
+
+    @property
+    def outputs(self) -> int:
+        return math.prod(self.shape[-2:-1])
 
     def has(self, part: str) -> bool:
         return self._key_of(part) in self.tensors
@@ -52,6 +57,10 @@ class Module:
             )
         return tensor
 
+    def as_linear(self) -> "Module":
+        """For producers that replace a transposed layer with a plain one of their own."""
+        return replace(self, is_transposed=False)
+
     def skip(self, *parts: str) -> None:
         """Leave out parts that only the producer's own kernels use."""
         self.used += [self._key_of(part) for part in parts if self.has(part)]
@@ -64,7 +73,7 @@ class Module:
 
     def scale(self, part: str, *, inverse: bool = False) -> tuple[float, ...]:
         """A scale of the whole weight, given once or for each expert; the result has one for each matrix."""
-        matrices = int(np.prod(self.shape[:-2]))
+        matrices = math.prod(self.shape[:-2])
         tensor = self.part(part, FLOATS)
         if tensor.count not in (1, matrices):
             raise self.error(f"its {part} is {tensor.description}, where one number for each matrix is needed")
@@ -74,6 +83,9 @@ class Module:
         if not (sound := np.isfinite(stored) & np.isfinite(values)).all():
             raise self.error(f"its {part} is {stored[~sound][0]}, which gives NaN or infinity")
         return tuple(values.tolist())
+
+    def optional_scale(self, part: str, *, inverse: bool = False) -> tuple[float, ...] | None:
+        return self.scale(part, inverse=inverse) if self.has(part) else None
 
     def error(self, fault: str) -> Error:
         return Error(f"{self.name}: {fault}. Download or export the checkpoint again.")

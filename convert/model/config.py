@@ -17,6 +17,7 @@ Flag = Annotated[bool, BeforeValidator(lambda value: False if value is None else
 
 class Config(Document):
     vocab_size: Size
+    tie_word_embeddings: Flag = False
 
 
 class Decoder(Config):
@@ -29,7 +30,6 @@ class Decoder(Config):
     max_position_embeddings: Length
     rms_norm_eps: Positive = 1e-6
     hidden_act: str = "silu"
-    tie_word_embeddings: Flag = False
     attention_bias: Flag = False
     layer_types: list[str] | None = None
 

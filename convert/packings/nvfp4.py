@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gguf_tools.arrays import Bytes, Floats
-from gguf_tools.codecs.coding import decode, load_module
+from gguf_tools.codecs.coding import decode, kernels
 from gguf_tools.container.types import NVFP4
 from gguf_tools.sources import Packing, Source
 
@@ -50,7 +50,7 @@ class _Nvfp4(Source):
         if spare := -self.row_length % NVFP4.block:
             codes = np.pad(codes, ((0, 0), (0, spare // 2)))
             scales = np.pad(scales, ((0, 0), (0, spare // _GROUP)))
-        blocks: Bytes = load_module("gguf_tools.codecs.kernels.repack").nvfp4(codes.reshape(-1), scales.reshape(-1))
+        blocks: Bytes = kernels("repack").nvfp4(codes.reshape(-1), scales.reshape(-1))
         return blocks.reshape(stop - start, -1)
 
     def floats(self, start: int, stop: int) -> Floats:

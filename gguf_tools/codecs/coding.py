@@ -24,6 +24,10 @@ def load_module(name: str) -> ModuleType:
         return importlib.import_module(name)
 
 
+def kernels(name: str) -> ModuleType:
+    return load_module(f"{__package__}.kernels.{name}")
+
+
 def encode(kind: GgmlType, values: Floats) -> Bytes:
     """Encode rows. Raises OverflowError if a value is not finite, or too large for the type."""
     rows, length = values.shape

@@ -15,3 +15,4 @@ def _values(exponent_bits: int, mantissa_bits: int) -> Floats:
 E2M1 = _values(2, 1)
 E4M3 = _values(4, 3)
 E4M3[[0x7F, 0xFF]] = np.nan
+E8M0 = np.append(np.exp2(np.arange(255) - 127.0), np.nan).astype(np.float32)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...arrays import Bytes, Floats
-from ..coding import load_module
+from ..coding import kernels
 
 _KERNEL_FROM_BYTES = 1 << 18
 
@@ -11,5 +11,5 @@ _KERNEL_FROM_BYTES = 1 << 18
 def decode(blocks: Bytes) -> Floats:
     if len(blocks) < _KERNEL_FROM_BYTES:
         return blocks.view(np.float16).astype(np.float32)
-    values: Floats = load_module("gguf_tools.codecs.kernels.widen").widen_f16(blocks.view(np.uint16))
+    values: Floats = kernels("widen").widen_f16(blocks.view(np.uint16))
     return values

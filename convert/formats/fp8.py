@@ -1,0 +1,34 @@
+"""FP8 as DeepSeek, Qwen and Mistral publish it, and as AutoFP8 and FBGEMM write it."""
+
+from typing import Any
+
+from gguf_tools.documents import Document, validated
+from gguf_tools.sources import Source
+
+from ..model.config import Size
+from ..packings.fp8 import fp8
+from .base import Format
+from .module import Module
+
+
+class _Settings(Document):
+    quant_method: str
+    weight_block_size: tuple[Size, Size] | None = None
+
+
+class Fp8(Format):
+    methods = ("fp8", "fbgemm_fp8")
+
+    def __init__(self, config: dict[str, Any], side_config: dict[str, Any]) -> None:
+        super().__init__(config, side_config)
+        self._settings = validated(_Settings, config, "config.json's quantization_config")
+
+    def decode(self, module: Module) -> Source:
+        part = "weight_scale" if module.has("weight_scale") else "weight_scale_inv"  # both multiply
+        if module.dtype("weight") != "F8_E4M3" and not module.has(part):
+            return module.floats()
+        module.skip("input_scale", "activation_scale", "input_scale_ub")
+        if self._settings.quant_method == "fbgemm_fp8":
+            return fp8(module, part, (1, module.inputs))
+        input_scale = module.optional_scale("input_scale") or module.optional_scale("activation_scale")
+        return fp8(module, part, self._settings.weight_block_size, input_scale)

@@ -1,0 +1,16 @@
+"""MXFP4 as gpt-oss is published: the experts are packed, and activations stay in 16 bits."""
+
+from gguf_tools.sources import Source
+
+from ..packings.mxfp4 import mxfp4
+from .base import Format
+from .module import Module
+
+
+class Mxfp4(Format):
+    methods = ("mxfp4",)
+
+    def decode(self, module: Module) -> Source:
+        if module.has("blocks") or module.has("scales"):
+            return mxfp4(module.as_linear(), "blocks", "scales", a4=False)
+        return module.floats()

@@ -1,0 +1,19 @@
+"""MXFP4: 32 weights in 17 bytes. A power-of-two scale, then bytes in which byte j holds elements j and j + 16."""
+
+import numpy as np
+
+from ...arrays import Bytes, Floats
+from ..kernels.jit import kernel
+from ..minifloats import E2M1, E8M0
+
+
+@kernel
+def decode(blocks: Bytes) -> Floats:
+    table = blocks.reshape(-1, 17)
+    values = np.empty((len(table), 32), np.float32)
+    for block in range(len(table)):
+        scale = E8M0[table[block, 0]]
+        for j in range(16):
+            values[block, j] = E2M1[table[block, 1 + j] & 15] * scale
+            values[block, j + 16] = E2M1[table[block, 1 + j] >> 4] * scale
+    return values.reshape(-1)

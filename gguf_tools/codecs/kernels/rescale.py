@@ -1,0 +1,67 @@
+"""Turn the codes of a checkpoint into floats."""
+
+import numpy as np
+
+from ...arrays import Bytes, Floats, Indices
+from .jit import kernel
+from .lanes import WIDTH, fma, load, splat, store
+
+
+@kernel
+def from_table(codes: Bytes, table: Floats, scales: Floats, width: int) -> Floats:
+    """A row has a scale for every `width` codes; the last group may be short."""
+    out = np.empty(codes.shape, np.float32)
+    for row in range(len(codes)):
+        for group in range(scales.shape[1]):
+            some, values, scale = codes[row, group * width :], out[row, group * width :], scales[row, group]
+            for i in range(min(width, len(some))):
+                values[i] = table[some[i]] * scale
+    return out
+
+
+@kernel
+def from_nibbles(pairs: Bytes, table: Floats, scales: Floats) -> Floats:
+    """High nibble first, with one scale for each row."""
+    out = np.empty((len(pairs), 2 * pairs.shape[1]), np.float32)
+    for row in range(len(pairs)):
+        some, values, scale = pairs[row], out[row], scales[row]
+        for i in range(len(some)):
+            values[2 * i] = table[some[i] >> 4] * scale
+            values[2 * i + 1] = table[some[i] & 15] * scale
+    return out
+
+
+@kernel
+def from_integers(codes: Bytes, scales: Floats, zeros: Floats, group_of_column: Indices) -> Floats:
+    out = np.empty(codes.shape, np.float32)
+    for row in range(len(codes)):
+        some, values, row_scales, row_zeros = codes[row], out[row], scales[row], zeros[row]
+        for i in range(len(some)):
+            group = np.uint64(group_of_column[i])
+            values[i] = (np.float32(some[i]) - row_zeros[group]) * row_scales[group]
+    return out
+
+
+@kernel
+def product(up: Floats, panels: Floats) -> Floats:
+    """up @ down, for rows in fours. `panels` is down as [columns / 16, rank, 16].
+
+    BLAS would be a little faster, but its rounding depends on the CPU and on the number of threads.
+    """
+    count, rank, _ = panels.shape
+    length, flat = count * WIDTH, panels.reshape(-1)
+    out = np.empty(len(up) * length, np.float32)
+    for row in range(0, len(up), 4):
+        up0, up1, up2, up3 = up[row], up[row + 1], up[row + 2], up[row + 3]
+        for panel in range(count):
+            sum0 = sum1 = sum2 = sum3 = splat(0.0)
+            for k in range(rank):
+                down = load(flat, (panel * rank + k) * WIDTH)
+                sum0, sum1 = fma(down, up0[k], sum0), fma(down, up1[k], sum1)
+                sum2, sum3 = fma(down, up2[k], sum2), fma(down, up3[k], sum3)
+            at = row * length + panel * WIDTH
+            store(out, at, sum0)
+            store(out, at + length, sum1)
+            store(out, at + 2 * length, sum2)
+            store(out, at + 3 * length, sum3)
+    return out.reshape(len(up), length)

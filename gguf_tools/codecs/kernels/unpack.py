@@ -1,0 +1,51 @@
+"""Give each code of a little-endian bit stream a byte of its own."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...arrays import Bytes, Indices
+from .jit import kernel
+from .repack import spread
+
+_U64 = np.uint64
+
+
+@kernel
+def along_rows(stream: Bytes, bits: int) -> Bytes:
+    """Eight codes from every `bits` bytes."""
+    out = np.empty(len(stream) // bits, np.uint64)
+    if bits == 4:
+        words = stream.view(np.uint32)
+        for i in range(len(out)):
+            out[i] = spread(words[i])
+        return out.view(np.uint8)
+    four = _U64((1 << 4 * bits) - 1)
+    two = _U64((1 << 2 * bits) - 1) * _U64(0x0000000100000001)
+    one = _U64((1 << bits) - 1) * _U64(0x0001000100010001)
+    for i in range(len(out)):
+        x = _U64(0)
+        for byte in range(bits):
+            x |= _U64(stream[_U64(i * bits + byte)]) << _U64(8 * byte)
+        x = x & four | x >> _U64(4 * bits) << _U64(32)
+        x = x & two | (x >> _U64(2 * bits) & two) << _U64(16)
+        out[i] = x & one | (x >> _U64(bits) & one) << _U64(8)
+    return out.view(np.uint8)
+
+
+@kernel
+def across_rows(words: NDArray[Any], positions: Indices, bits: int, flip: int) -> Bytes:
+    """Each column of `words` is a stream, and output row i takes the bits at `positions[i]` of every one."""
+    width, mask = 8 * words.itemsize, np.uint8((1 << bits) - 1)
+    out = np.empty((len(positions), words.shape[1]), np.uint8)
+    for row in range(len(positions)):
+        first, shift = positions[row] // width, np.uint32(positions[row] % width)
+        low, codes = words[first], out[row]
+        for i in range(len(codes)):
+            codes[i] = np.uint8(np.uint32(low[i]) >> (shift & np.uint32(31))) & mask ^ np.uint8(flip)
+        if shift + bits > width:
+            high = words[first + 1]
+            for i in range(len(codes)):
+                codes[i] ^= np.uint8(high[i] << (width - shift)) & mask
+    return out
