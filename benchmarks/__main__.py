@@ -2,7 +2,7 @@
 
 import sys
 
-from . import converting, formats, quantizing
+from . import converting, formats, limits, quantizing
 from .measure import WORK, missed
 
 GROUPS = {
@@ -10,6 +10,7 @@ GROUPS = {
     "convert": converting.convert,
     "memory": converting.memory,
     "formats": formats.formats,
+    "limits": limits.limits,
     "quantize": quantizing.quantize,
 }
 

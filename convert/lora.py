@@ -127,7 +127,9 @@ def _for_module(patterns: dict[str, int] | dict[str, float] | None, module: Modu
 
 
 def _plain_name(name: str) -> str:
-    name = re.sub(r"\.(base_layer|original_module|modules_to_save(\.default)?)\.", ".", name.removeprefix("base_model.model."))
+    name = re.sub(
+        r"\.(base_layer|original_module|modules_to_save(\.default)?)\.", ".", name.removeprefix("base_model.model.")
+    )
     return re.sub(r"(\.lora_(embedding_)?[AB])\.default", r"\1", name)
 
 

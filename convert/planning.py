@@ -29,6 +29,7 @@ from .weights import Weights
 class MappedModel:
     """A checkpoint under llama.cpp's names, before any type is chosen."""
 
+    architecture: str
     about: gguf.Metadata
     metadata: Metadata
     tensors: dict[str, Mapped]
@@ -82,7 +83,7 @@ def map_model(
     defuse_name(about, warnings)
     identity = {"general.architecture": natural(model.architecture), "general.type": natural("model")}
     metadata = identity | general_keys(about) | model.keys | tokenizer
-    return MappedModel(about, metadata, tensors, list(dict.fromkeys(warnings + model.warnings)))
+    return MappedModel(model.architecture, about, metadata, tensors, list(dict.fromkeys(warnings + model.warnings)))
 
 
 def _read_config(folder: Folder) -> dict[str, Any]:
@@ -105,7 +106,7 @@ def _read_weights(
 
 def plan_model(model: MappedModel, wishes: Wishes, prec_a4: Mapping[str, bool]) -> Plan:
     warnings = list(model.warnings)
-    tensors = choose_types(model.tensors, wishes, warnings)
+    tensors = choose_types(model.architecture, model.tensors, wishes, warnings)
     file_type = file_type_of(tensors, wishes.outtype)
     metadata = dict(model.metadata)
     if file_type and file_type.file_type is not None:

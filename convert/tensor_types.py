@@ -16,6 +16,7 @@ from gguf_tools.plan import (
     kept,
     misfit_reason,
 )
+from gguf_tools.scales import applies_scale
 from gguf_tools.sources import Source, constant
 
 from .model.builder import Mapped, Role
@@ -30,17 +31,20 @@ class Wishes:
     fp8_as_q8: bool
 
 
-def choose_types(mapped: Mapping[str, Mapped], wishes: Wishes, warnings: list[str]) -> list[PlannedTensor]:
+def choose_types(
+    architecture: str, mapped: Mapping[str, Mapped], wishes: Wishes, warnings: list[str]
+) -> list[PlannedTensor]:
+    reasons = {name: _why_decoded(each.source, applies_scale(architecture, name)) for name, each in mapped.items()}
     stored = Counter(each.source.packing.type for each in mapped.values() if each.source.packing)
     half = max(_HALF_TYPES, key=lambda kind: (stored[kind], kind == types.F16))
     tensors = []
     for name, each in mapped.items():
         if not (wishes.fp8_as_q8 and name.endswith(KV_SCALE_SUFFIXES)):
-            tensors += [tensor := _choose(name, each, wishes, half), *_scales(tensor)]
+            tensors += [tensor := _choose(name, each, reasons[name], wishes, half), *_scales(tensor)]
 
     decoded = defaultdict(list)
     for name, each in mapped.items():
-        if each.role != Role.FLOAT and (why := _why_decoded(each)) and not _is_asked(each.source, wishes):
+        if each.role != Role.FLOAT and (why := reasons[name]) and not _is_asked(each.source, wishes):
             decoded[why].append(name)
     warnings += [f"Decoded {some(names, 3)}: {why}." for why, names in decoded.items()]
     return tensors
@@ -53,11 +57,10 @@ def file_type_of(tensors: list[PlannedTensor], outtype: GgmlType | None) -> Ggml
     return quantized or outtype or commonest_type(tensor for tensor in tensors if tensor.type in _HALF_TYPES)
 
 
-def _why_decoded(each: Mapped) -> str | None:
-    packing = each.source.packing
-    if packing and packing.scale is not None and each.role != Role.MATMUL:
+def _why_decoded(source: Source, takes_scale: bool) -> str | None:
+    if source.packing and source.packing.scale is not None and not takes_scale:
         return "llama.cpp applies no scale to this tensor, so the scale is folded in"
-    return each.source.why_decoded
+    return source.why_decoded
 
 
 def _is_fp8(source: Source) -> bool:
@@ -68,8 +71,8 @@ def _is_asked(source: Source, wishes: Wishes) -> bool:
     return wishes.requantize or (wishes.fp8_as_q8 and _is_fp8(source))
 
 
-def _choose(name: str, each: Mapped, wishes: Wishes, half: GgmlType) -> PlannedTensor:
-    source, why = each.source, _why_decoded(each)
+def _choose(name: str, each: Mapped, why: str | None, wishes: Wishes, half: GgmlType) -> PlannedTensor:
+    source = each.source
     stored = source.packing.type if source.packing else None
     if each.role == Role.FLOAT:
         return PlannedTensor(name, source, types.F32, "kept", "llama.cpp reads it as F32", copied=False)

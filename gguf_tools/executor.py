@@ -1,9 +1,7 @@
 """Run a plan: cut it into jobs of a few rows, run them on threads, and write their bytes in order."""
 
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,16 +10,17 @@ import numpy as np
 from .arrays import Bytes
 from .codecs.coding import all_finite, encode, is_finite
 from .container import types
+from .container.types import GgmlType
 from .errors import Error
 from .output import atomic_output
 from .plan import Plan, PlannedTensor
+from .sources import Source
+from .threads import run_in_order
 
 Progress = Callable[[int, int], None]
 
 # Large enough to hide Python's overhead, small enough to stay in the CPU's cache.
 JOB_BYTES = 4 << 20
-# Bounds memory on machines with very many cores.
-_MAX_JOBS_IN_FLIGHT = 32
 
 
 @dataclass(frozen=True)
@@ -63,55 +62,30 @@ class Job:
         )
 
 
-def jobs_of(tensor: PlannedTensor) -> Iterator[Job]:
-    source = tensor.source
-    if not tensor.weights:
+def row_spans(source: Source, held_as: GgmlType) -> Iterator[tuple[int, int]]:
+    if not source.rows * source.row_length:
         return
-    row_bytes = (tensor.type if tensor.copied else types.F32).bytes_for(source.row_length)
+    row_bytes = held_as.bytes_for(source.row_length)
     step = max(JOB_BYTES // row_bytes, 1)
     # Within one expert, so that a job reads one stored tensor; but tiny matrices, as of convolutions, go together.
     span = source.matrix_rows if source.matrix_rows * row_bytes >= 4096 else source.rows
     for first in range(0, source.rows, span):
         for start in range(first, first + span, step):
-            yield Job(tensor, start, min(start + step, first + span))
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, less what a container's CPU quota forbids."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):
-        return cores
-    return max(1, min(cores, -(-quota // period)))
-
-
-def in_order(pool: Executor, jobs: Iterable[Job], window: int) -> Iterator[tuple[Job, Bytes]]:
-    running: deque[tuple[Job, Future[Bytes]]] = deque()
-    for job in jobs:
-        running.append((job, pool.submit(job)))
-        if len(running) >= window:
-            oldest, future = running.popleft()
-            yield oldest, future.result()
-    for job, future in running:
-        yield job, future.result()
+            yield start, min(start + step, first + span)
 
 
 def write_plan(plan: Plan, target: Path, threads: int | None = None, progress: Progress | None = None) -> None:
-    if threads is not None and threads < 1:
-        raise Error(f"threads is {threads}. Give 1 or more.")
-    threads = threads or usable_cores()
-    jobs = (job for tensor in plan.tensors for job in jobs_of(tensor))
-    pool = ThreadPoolExecutor(threads)
-    try:
-        with atomic_output(target, plan.encoded_header, plan.size) as output:
+    jobs = (
+        Job(tensor, *span)
+        for tensor in plan.tensors
+        for span in row_spans(tensor.source, tensor.type if tensor.copied else types.F32)
+    )
+    with atomic_output(target, plan.encoded_header, plan.size) as output, closing(run_in_order(jobs, threads)) as done:
+        if progress:
+            progress(output.written, plan.size)
+        for job, data in done:
+            output.write(data.reshape(-1).data)
+            if job.stop == job.tensor.source.rows:
+                output.write(bytes(-job.tensor.size % plan.alignment))
             if progress:
                 progress(output.written, plan.size)
-            for job, data in in_order(pool, jobs, min(4 * threads, _MAX_JOBS_IN_FLIGHT)):
-                output.write(data.reshape(-1).data)
-                if job.stop == job.tensor.source.rows:
-                    output.write(bytes(-job.tensor.size % plan.alignment))
-                if progress:
-                    progress(output.written, plan.size)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

@@ -6,13 +6,14 @@ import numpy as np
 
 from .codecs.coding import can_decode
 from .container import types
+from .container.parts import GgufModel
 from .container.reader import GgufFile
 from .errors import Error
 from .plan import SCALE_SUFFIXES
 from .sources import Packing, Stored
 
 
-def sources_of(gguf: GgufFile) -> dict[str, Stored]:
+def sources_of(*parts: GgufFile) -> dict[str, Stored]:
     return {
         tensor.name: Stored(
             origin=tensor.name,
@@ -22,6 +23,7 @@ def sources_of(gguf: GgufFile) -> dict[str, Stored]:
             storage=gguf.file,
             offset=gguf.data_start + tensor.offset,
         )
+        for gguf in parts
         for tensor in gguf.header.tensors
     }
 
@@ -48,3 +50,10 @@ def with_scale(weight: Stored, sources: dict[str, Stored]) -> Stored:
     if not np.isfinite(values).all():
         raise Error(f"{scale.origin} holds NaN or infinity. Download or convert the model again.")
     return replace(weight, packing=replace(weight.packing, scale=tuple(values.tolist())))
+
+
+def true_sources(model: GgufModel) -> dict[str, Stored]:
+    """Every tensor with its scale applied, and without the scale tensors."""
+    sources = sources_of(*model.parts)
+    scales = {name for source in sources.values() for name in scale_names(source)}
+    return {name: with_scale(source, sources) for name, source in sources.items() if name not in scales}

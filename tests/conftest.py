@@ -8,6 +8,7 @@ import transformers
 import hf2gguf
 from support import tiny
 from support.commands import CHECKPOINTS
+from support.hub import Hub
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -43,3 +44,10 @@ def mixed(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out" / "model.gguf"
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub(tmp_path / "hub-home") as server:
+        yield server
+        server.shutdown()

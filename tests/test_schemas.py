@@ -3,12 +3,12 @@
 import json
 from pathlib import Path
 
-from gguf_tools.report import Report
+from gguf_tools import CheckReport, Report
 from hf2gguf.formats.modelopt import QuantConfigFile
 from hf2gguf.metadata import Override
 
 FOLDER = Path(__file__).parents[1] / "schemas"
-WRITTEN = {"report": Report}
+WRITTEN = {"report": Report, "check": CheckReport}
 READ = {"modelopt-config": QuantConfigFile, "metadata-override": Override}
 
 

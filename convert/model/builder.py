@@ -16,8 +16,7 @@ from ..weights import Absent, Weights
 
 class Role(Enum):
     MATMUL = auto()
-    UNSCALED = auto()  # a matmul weight whose `.scale` llama.cpp ignores or refuses, so it is folded in
-    EMBEDDING = auto()  # takes no `.scale` either
+    EMBEDDING = auto()
     FLOAT = auto()  # always F32
 
 

@@ -1,5 +1,6 @@
 """Options that the commands share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -28,8 +29,21 @@ def _parse_tags(_context: click.Context, _parameter: click.Parameter, given: tup
     return tags
 
 
+def with_options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    return lambda command: functools.reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+def common_options(command: F) -> F:
+    return with_options(
+        click.option("--threads", type=click.IntRange(min=1), metavar="N", help="Default: the cores available."),
+        click.option("--json", "as_json", is_flag=True, help="Print the report as JSON."),
+        click.option("--verbose", is_flag=True, help="Show more detail, and the traceback of a failure."),
+        click.version_option(package_name="hf2gguf"),
+    )(command)
+
+
 def writing_options(command: F) -> F:
-    options = [
+    return with_options(
         click.option(
             "--prec-a4",
             multiple=True,
@@ -37,12 +51,6 @@ def writing_options(command: F) -> F:
             callback=_parse_tags,
             help="Allow or bar 4-bit activations for the matching FP4 tensors. Repeatable; a later pattern wins.",
         ),
-        click.option("--threads", type=click.IntRange(min=1), metavar="N", help="Default: the cores available."),
         click.option("--dry-run", is_flag=True, help="Show each tensor's type, size and reason; write nothing."),
-        click.option("--json", "as_json", is_flag=True, help="Print the report as JSON."),
-        click.option("--verbose", is_flag=True, help="List every tensor, and show the traceback of a failure."),
-        click.version_option(package_name="hf2gguf"),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+        common_options,
+    )(command)

@@ -1,22 +1,11 @@
 """Print a report."""
 
-import json
 from collections import Counter
-from collections.abc import Sequence
 
-from ..report import Record, Report
-from .terminal import say, size_text
+from ..report import Report
+from .terminal import say, show_json, show_table, size_text
 
 _ACTIVATIONS = {None: "-", True: "W4A4", False: "W4A8"}
-
-
-def show_json(record: Record) -> None:
-    say(json.dumps(record.model_dump(), indent=2))
-
-
-def show_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [min(max(map(len, column)), 64) for column in zip(*rows, strict=True)]
-    say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows) + "\n")
 
 
 def show_report(report: Report, *, as_json: bool, verbose: bool) -> None:
@@ -43,7 +32,7 @@ def _show_tensors(report: Report) -> None:
         )
         for tensor in report.tensors
     ]
-    show_table([("tensor", "shape", "from", "type", "size", "activations", "reason"), *rows])
+    show_table(("tensor", "shape", "from", "type", "size", "activations", "reason"), rows)
 
 
 def _show_summary(report: Report) -> None:

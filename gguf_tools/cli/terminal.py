@@ -2,14 +2,21 @@
 
 import contextlib
 import gc
+import json
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from ..errors import Error
+
+if TYPE_CHECKING:
+    from ..report import Record
+
+CHECK_FAILED = 3
 
 
 def say(text: str, *, stderr: bool = False) -> None:
@@ -22,6 +29,17 @@ def say(text: str, *, stderr: bool = False) -> None:
 
 def _visible(character: str) -> str:
     return character if character.isprintable() else character.encode("unicode_escape").decode()
+
+
+def show_json(record: "Record") -> None:
+    say(json.dumps(record.model_dump(), indent=2))
+
+
+def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    if rows:
+        cells = [[str(cell).replace("\n", "\\n") for cell in row] for row in (headings, *rows)]
+        widths = [min(max(map(len, column)), 64) for column in zip(*cells, strict=True)]
+        say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells) + "\n")
 
 
 def size_text(size: float) -> str:

@@ -115,15 +115,27 @@ class _Parser:
         if kind in STRUCT_CODES:
             self._take(count * struct.calcsize("<" + STRUCT_CODES[kind]), key)
         elif kind == Kind.STRING:
-            field = f"the length of a string in {key}"
-            for _ in range(count):
-                self._take(self._count(8, field, limits.MAX_STRING_BYTES), key)
+            while count:
+                count -= self._skip_short_strings(count) if count > 16 else 0
+                if count:
+                    self._take(self._count(8, f"the length of a string in {key}", limits.MAX_STRING_BYTES), key)
+                    count -= 1
         elif depth == limits.MAX_NESTING:
             raise self.damaged(f"the arrays in {key} nest deeper than the limit of {limits.MAX_NESTING}")
         else:
             for _ in range(count):
                 item_kind = self._kind(key)
                 self._skip(key, item_kind, self._count(8, f"the length of {key}", limits.MAX_ARRAY_ITEMS), depth + 1)
+
+    def _skip_short_strings(self, most: int) -> int:
+        """Pass the strings that lie within the next piece of the file, in a loop tight enough for a vocabulary."""
+        piece = self.stream.read(min(1 << 14, limits.MAX_HEADER_BYTES - self.at))
+        size, length_at, at, passed = len(piece), struct.Struct("<Q").unpack_from, 0, 0
+        while passed < most and at + 8 <= size and (end := at + 8 + length_at(piece, at)[0]) <= size:
+            at, passed = end, passed + 1
+        self.at += at
+        self.stream.seek(self.at)
+        return passed
 
     def _check_alignment(self, metadata: Metadata) -> None:
         if ALIGNMENT_KEY not in metadata:

@@ -37,6 +37,11 @@ class Value:
     def decode(self) -> Any:
         return _decode(self.kind, 1, self.payload, 0)[0][0]
 
+    @property
+    def length(self) -> int | None:
+        """The number of items, if it is an array."""
+        return _LENGTH.unpack_from(self.payload, 4)[0] if self.kind == Kind.ARRAY else None
+
     def is_array_of(self, kind: Kind) -> bool:
         return self.kind == Kind.ARRAY and struct.unpack_from("<I", self.payload)[0] == kind
 
@@ -49,11 +54,12 @@ def _decode(kind: Kind, count: int, payload: bytes, at: int) -> tuple[list[Any],
         layout = struct.Struct(f"<{count}{STRUCT_CODES[kind]}")
         return list(layout.unpack_from(payload, at)), at + layout.size
     items: list[Any] = []
+    is_text, length_at = kind == Kind.STRING, _LENGTH.unpack_from
     for _ in range(count):
-        if kind == Kind.STRING:
+        if is_text:
             start = at + 8
-            at = start + _LENGTH.unpack_from(payload, at)[0]
-            items.append(payload[start:at].decode(errors="surrogateescape"))
+            at = start + length_at(payload, at)[0]
+            items.append(payload[start:at].decode("utf-8", "surrogateescape"))
         else:
             item_kind, length = struct.unpack_from("<IQ", payload, at)
             inner, at = _decode(Kind(item_kind), length, payload, at + 12)

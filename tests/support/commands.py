@@ -12,6 +12,7 @@ import jsonschema
 
 ROOT = Path(__file__).parents[2]
 CHECKPOINTS = ROOT / "tests/data/checkpoints"
+PEER = ROOT / ".cache/llama.cpp"  # `make test` puts llama.cpp's source there
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -1,0 +1,68 @@
+"""Check a GGUF file with no runtime."""
+
+import os
+from pathlib import Path
+from typing import get_args
+
+from ..container.parts import read_model
+from ..errors import Error
+from ..files import InputFile
+from ..report import readable
+from ..runtimes import requirements
+from .contents import activations, role_sizes, text_at, tokenizer_summary
+from .diff import difference
+from .faults import header_faults, key_faults, value_faults
+from .report import CheckReport, Gpu, MmqPrec
+
+
+def check(
+    file: str | os.PathLike[str],
+    *,
+    data: bool = True,
+    gpu: Gpu = "blackwell",
+    mmq_prec: MmqPrec | None = None,
+    diff: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+) -> CheckReport:
+    """Report what a GGUF file holds, and what a runtime would refuse or misread in it.
+
+    The arguments are the options of `gguf-check`. A bad file gives a report that has not `passed`; `Error` is
+    raised only if there is no file to read, or if it cannot be compared with `diff`.
+    """
+    if gpu not in get_args(Gpu) or mmq_prec not in (None, *get_args(MmqPrec)):
+        raise Error(f"gpu must be one of {get_args(Gpu)}, and mmq_prec one of {get_args(MmqPrec)}.")
+    path, label, setting = Path(file), readable(os.fspath(file)), mmq_prec or _setting_in_environment()
+    InputFile.at(path)
+    try:
+        model = read_model(path)
+    except Error as error:
+        return CheckReport(file=label, passed=False, problems=[readable(str(error))], gpu=gpu, mmq_prec=setting)
+    problems = header_faults(model) + key_faults(model) + (value_faults(model, threads) if data else [])
+    roles = role_sizes(model)
+    parameters = sum(role.parameters for role in roles)
+    needs = requirements(model.metadata, ((name, tensor.type) for name, tensor in model.tensors.items()))
+    return CheckReport(
+        file=label,
+        passed=not problems,
+        problems=list(map(readable, problems)),
+        data_checked=data,
+        architecture=text_at(model, "general.architecture"),
+        name=text_at(model, "general.name"),
+        parts=len(model.parts),
+        size_bytes=sum(part.file.size for part in model.parts),
+        parameters=parameters,
+        bits_per_weight=8 * sum(role.size_bytes for role in roles) / max(parameters, 1),
+        roles=roles,
+        tokenizer=tokenizer_summary(model),
+        runtime_requirements=list(map(readable, needs)),
+        gpu=gpu,
+        mmq_prec=setting,
+        activations=activations(model, gpu, setting),
+        diff=None if diff is None else difference(model, read_model(Path(diff)), data=data, threads=threads),
+    )
+
+
+def _setting_in_environment() -> MmqPrec:
+    """As in llama.cpp, an unknown value means auto."""
+    given = os.environ.get("GGML_CUDA_MMQ_PREC", "").lower()
+    return "q4" if given == "q4" else "q8" if given == "q8" else "auto"

@@ -1,0 +1,159 @@
+"""What a runtime would refuse or misread. Each function yields the problems of one kind."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..codecs.coding import is_finite
+from ..container import types
+from ..container.header import alignment_of, padded
+from ..container.parts import GgufModel
+from ..container.values import Kind
+from ..errors import Error, some
+from ..executor import row_spans
+from ..gguf_sources import sources_of
+from ..plan import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
+from ..precision import read_tags
+from ..runtimes import architecture_of
+from ..scales import applies_scale
+from ..sources import Stored
+from ..threads import run_in_order
+
+_LAYER = re.compile(r"blk\.(\d{1,6})\.(.*)", re.DOTALL)
+_LAYERS_ALIKE = {"llama", "qwen2", "qwen3", "qwen2moe", "qwen3moe", "gemma2", "gemma3", "phi3", "gpt2", "bert"}
+_TOKENS = "tokenizer.ggml.tokens"
+
+
+def header_faults(model: GgufModel) -> list[str]:
+    return [fault for find in (_layout, _layers, _vocabulary, _scales, _tags) for fault in find(model)]
+
+
+def _value(model: GgufModel, key: str) -> Any:
+    return model.metadata[key].decode() if key in model.metadata else None
+
+
+def _layout(model: GgufModel) -> Iterator[str]:
+    for part in model.parts:
+        expected, alignment = 0, alignment_of(part.header.metadata)
+        for tensor in part.header.tensors:
+            if tensor.offset != expected:
+                yield f"{tensor.name} is at offset {tensor.offset}, where ggml expects {expected}."
+                break
+            expected += padded(tensor.size, alignment)
+    if "" in model.metadata:
+        yield "A key has an empty name."
+    # stable-diffusion.cpp writes no architecture, and takes longer names and a fifth dimension.
+    longest, rank = (63, 4) if architecture_of(model.metadata) else (159, 5)
+    for name, tensor in model.tensors.items():
+        if (length := len(name.encode(errors="surrogateescape"))) > longest:
+            yield f"The name {name:.200} has {length} bytes, over ggml's limit of {longest}."
+        if len(tensor.shape) > rank:
+            yield f"{name} has {len(tensor.shape)} dimensions, over ggml's limit of {rank}."
+
+
+def _layers(model: GgufModel) -> Iterator[str]:
+    architecture, layers = architecture_of(model.metadata), defaultdict(set)
+    for name in model.tensors:
+        if match := _LAYER.fullmatch(name):
+            layers[int(match[1])].add(match[2])
+    if not layers or _TOKENS not in model.metadata:  # not a whole llama.cpp model
+        return
+    needed = (f"{architecture}.{key}" for key in ("block_count", "context_length", "embedding_length"))
+    if absent := [key for key in needed if type(_value(model, key)) is not int]:
+        yield f"These keys are missing, or are not integers: {some(absent)}."
+        return
+    count = min(_value(model, f"{architecture}.block_count"), 1 << 20)
+    if max(layers) >= count:
+        yield f"There are tensors of layer {max(layers)}, but block_count is {count}."
+    # Deci has layers with no weights, and a file may hold a model's MTP layers alone, or all but those.
+    if architecture != "deci" and f"{architecture}.nextn_predict_layers" not in model.metadata:
+        missing = [f"blk.{index}.*" for index in range(count) if index not in layers]
+        if architecture in _LAYERS_ALIKE:
+            weights = {name for names in layers.values() for name in names if name.endswith(".weight")}
+            missing += [f"blk.{index}.{name}" for index, names in layers.items() for name in sorted(weights - names)]
+            missing += [] if "token_embd.weight" in model.tensors else ["token_embd.weight"]
+        if missing:
+            yield f"Missing tensors: {some(missing, 10)}."
+
+
+def _vocabulary(model: GgufModel) -> Iterator[str]:
+    if _TOKENS not in model.metadata:
+        return
+    if not model.metadata[_TOKENS].is_array_of(Kind.STRING):
+        yield f"{_TOKENS} is not an array of strings."
+        return
+    tokens = _value(model, _TOKENS)
+    count = len(tokens)
+    if len(set(tokens)) < count and (twice := [text for text, n in Counter(tokens).items() if text and n > 1]):
+        yield f"Tokens occur twice: {some(repr(text[:40]) for text in twice)}."
+    for key in ("tokenizer.ggml.token_type", "tokenizer.ggml.scores"):
+        if key in model.metadata and model.metadata[key].length != count:
+            yield f"{key} has {model.metadata[key].length} entries for {count} tokens."
+    for name in ("token_embd.weight", "output.weight"):
+        if name in model.tensors and (rows := math.prod(model.tensors[name].shape[:-1])) != count:
+            yield f"{name} has {rows} rows, but there are {count} tokens."
+    for key in model.metadata:
+        if key.startswith("tokenizer.ggml.") and key.endswith("_token_id"):
+            at = _value(model, key)
+            if type(at) is not int or not 0 <= at < count:
+                yield f"{key} is {at!r:.40}, outside the {count} tokens."
+    if _value(model, "tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.merges" not in model.metadata:
+        yield "The BPE tokenizer has no tokenizer.ggml.merges."
+
+
+def _scales(model: GgufModel) -> Iterator[str]:
+    architecture = architecture_of(model.metadata)
+    for name, scale in model.tensors.items():
+        stem = name.rpartition(".")[0]
+        is_ours = name.startswith(("blk.", "output.", "token_embd."))
+        if not is_ours or not name.endswith(SCALE_SUFFIXES + KV_SCALE_SUFFIXES) or stem.endswith("ffn_gate_inp"):
+            continue  # Gemma 4's router has a parameter of that name
+        weight, count = model.tensors.get(f"{stem}.weight"), math.prod(scale.shape)
+        if name.endswith(KV_SCALE_SUFFIXES):  # they stand alone where Q, K and V are fused
+            if count != 1 or scale.type != types.F32:
+                yield f"{name} is not a single F32."
+        elif weight is None:
+            yield f"{name} is an orphan: there is no {stem}.weight."
+        elif count != math.prod(weight.shape[:-2]):
+            yield f"{name} has {count} values for the {math.prod(weight.shape[:-2])} matrices of its weight."
+        elif not applies_scale(architecture, weight.name) and _TOKENS in model.metadata:
+            yield f"llama.cpp refuses or ignores {name} on {architecture}: it must be folded into the weight."
+
+
+def _tags(model: GgufModel) -> Iterator[str]:
+    try:
+        if unknown := [name for name in read_tags(model.metadata) if name not in model.tensors]:
+            yield f"The activation precision tags name tensors that the file lacks: {some(unknown)}."
+    except Error as error:
+        yield str(error)
+
+
+@dataclass(frozen=True)
+class _Scan:
+    source: Stored
+    start: int
+    stop: int
+
+    def __call__(self) -> bool:
+        return is_finite(self.source.packing.type, self.source.blocks(self.start, self.stop))
+
+
+def value_faults(model: GgufModel, threads: int | None) -> list[str]:
+    jobs = (
+        _Scan(source, *span)
+        for source in sources_of(*model.parts).values()
+        for span in row_spans(source, source.packing.type)
+    )
+    names = dict.fromkeys(job.source.origin for job, is_sound in run_in_order(jobs, threads) if not is_sound)
+    return [f"{name} holds NaN or infinity." for name in names]
+
+
+def key_faults(model: GgufModel) -> list[str]:
+    floats = (Kind.FLOAT32, Kind.FLOAT64)
+    numbers = {key: value.decode() for key, value in model.metadata.items() if value.kind in floats}
+    return [f"{key} is {number}." for key, number in numbers.items() if np.isnan(number)]

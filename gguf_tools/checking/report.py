@@ -1,0 +1,82 @@
+"""What gguf-check finds. `--json` prints it, and `schemas/check.json` describes it."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from ..report import Record
+
+Gpu = Literal["blackwell", "other"]
+MmqPrec = Literal["auto", "q4", "q8"]
+
+
+class RoleSize(Record):
+    """The tensors that do one job in the model. Scales count with their weights."""
+
+    role: str
+    tensors: int
+    parameters: int
+    size_bytes: int
+    bits_per_weight: float
+    types: list[str]
+
+
+class TokenizerSummary(Record):
+    model: str | None
+    pre: str | None = Field(description="The name of llama.cpp's pre-tokenizer.")
+    tokens: int
+    has_chat_template: bool
+
+
+class Activation(Record):
+    """One FP4 tensor."""
+
+    name: str
+    type: str
+    prec_a4: bool = Field(description="Its tag; true if it has none.")
+    precision: Literal["W4A4", "W4A8"] = Field(description="What it runs at, for the report's gpu and mmq_prec.")
+
+
+class KeyDifference(Record):
+    """Long values are shortened; null means that the key is absent."""
+
+    key: str
+    value: str | None
+    other_value: str | None
+
+
+class TensorDifference(Record):
+    name: str
+    type: str | None = Field(description="Null if the tensor is absent.")
+    other_type: str | None
+    relative_error: float | None = Field(description="RMS distance from the other's values, over the other's RMS.")
+    note: str | None = Field(description="Why there is no relative_error.")
+
+
+class Difference(Record):
+    other: str
+    metadata: list[KeyDifference]
+    tensors: list[TensorDifference]
+
+
+class CheckReport(Record):
+    """The result of gguf-check. If the header cannot be read, only the problems are filled in."""
+
+    schema_version: Literal[1] = 1
+    file: str
+    passed: bool
+    problems: list[str]
+    data_checked: bool = False
+    architecture: str | None = None
+    name: str | None = None
+    parts: int = 0
+    size_bytes: int = 0
+    parameters: int = 0
+    bits_per_weight: float = 0
+    roles: list[RoleSize] = []
+    tokenizer: TokenizerSummary | None = None
+    runtime_requirements: list[str] = Field([], description="Why the file needs a recent llama.cpp.")
+    gpu: Gpu
+    mmq_prec: MmqPrec
+    activations: list[Activation] = []
+    diff: Difference | None = None
