@@ -147,9 +147,10 @@ def file_name(about: gguf.Metadata, type_name: str, *, vocab_only: bool) -> str:
     return re.sub(r'[\x00-\x1f<>:"/\\|?*]', "-", name).lstrip(".")[-200:] + ".gguf"
 
 
-def defuse_name(about: gguf.Metadata, warnings: list[str]) -> None:
-    """llama.cpp strips spaces after special tokens, or fails to load, if the name looks like Phi-3's."""
-    name = re.sub(r"(?i)(phi)-?3", r"\1 3", about.name or "")
-    if name != about.name:
-        warnings.append(f"The name is written as '{name}', because llama.cpp tokenizes a '{about.name}' differently.")
-        about.name = name
+def fit_name(about: gguf.Metadata, strips_like_phi3: bool, warnings: list[str]) -> None:
+    """llama.cpp strips spaces after special tokens if, and only if, the name looks like Phi-3's."""
+    given = about.name or ""
+    defused = re.sub(r"(?i)(phi)-?3", r"\1 3", given)
+    about.name = defused if not strips_like_phi3 else given if defused != given else f"{given} (Phi-3)"
+    if about.name != given:
+        warnings.append(f"The name is written as '{about.name}': llama.cpp tokenizes by whether it holds 'phi-3'.")

@@ -8,21 +8,25 @@ import gguf
 
 from gguf_tools.container.values import Metadata, natural
 from gguf_tools.documents import validated
-from gguf_tools.errors import Error, raise_all
+from gguf_tools.errors import Error, raise_all, some
 from gguf_tools.plan import FILE_TYPE_KEY, QUANTIZATION_VERSION, QUANTIZATION_VERSION_KEY, Plan
 from gguf_tools.precision import overridden, write_tags
 
-from .architectures import family_of
+from .architectures import family_of, text_model
 from .checkpoint.adapter import AdapterFolder, is_adapter
 from .checkpoint.folder import Folder
 from .checkpoint.inventory import read_tensors
+from .checkpoint.names import canonical
 from .formats import detect_format
 from .lora import Adapter, Merging
-from .metadata import Override, defuse_name, describe, general_keys
+from .metadata import Override, describe, fit_name, general_keys
 from .model.builder import Mapped, Model
+from .model.pooling import add_pooling
 from .tensor_types import Wishes, choose_types, file_type_of
-from .tokenizer import read_tokenizer
+from .tokenizer import Tokenizer, read_tokenizer
 from .weights import Weights
+
+_OTHER_MODALITIES = r"((vision|audio)_(tower|model)|visual|(multi_modal|mm)_projector|embed_(vision|audio))\."
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ def map_model(
     folder: Folder, override: Override, *, vocab_only: bool, pre_tokenizer: str | None, drop_extra_tokens: bool
 ) -> MappedModel:
     warnings: list[str] = []
-    content = _read_config(folder)
+    whole = _read_config(folder)
+    content = text_model(whole)
     family = family_of(content, warnings)
     adapter = Adapter(folder) if isinstance(folder, AdapterFolder) else None
     if adapter and (rows := adapter.embedding_rows):
@@ -54,7 +59,7 @@ def map_model(
     family.build(model, config)  # with no weights first, so that a config is refused before they are downloaded
 
     problems: list[str] = []
-    tokenizer: Metadata = {}
+    tokenizer = Tokenizer({}, strips_like_phi3=False)
     try:
         tokenizer = read_tokenizer(
             folder,
@@ -68,21 +73,25 @@ def map_model(
         problems.append(str(error))
     if not vocab_only and (folder.is_local or not problems):
         try:
-            weights = _read_weights(folder, content, adapter, config.tie_word_embeddings, warnings)
+            weights = _read_weights(folder, whole, adapter, config.tie_word_embeddings, warnings)
             model = Model(folder, weights)
             family.build(model, config)
+            if others := model.root.leave_out(_OTHER_MODALITIES):
+                parts = some(dict.fromkeys(canonical(name).partition(".")[0] for name in others))
+                warnings.append(f"Only the text model is converted: {len(others)} tensors are left out, of {parts}.")
             problems += weights.all_problems()
             warnings += weights.format.warnings
         except Error as error:
             problems.append(str(error))
     raise_all(folder.label, problems)
 
+    add_pooling(model)
     tensors = {} if vocab_only else model.tensors
     parameters = sum(each.source.rows * each.source.row_length for each in tensors.values())
     about = describe(folder, parameters, override, warnings)
-    defuse_name(about, warnings)
+    fit_name(about, tokenizer.strips_like_phi3, warnings)
     identity = {"general.architecture": natural(model.architecture), "general.type": natural("model")}
-    metadata = identity | general_keys(about) | model.keys | tokenizer
+    metadata = identity | general_keys(about) | model.keys | tokenizer.keys
     return MappedModel(model.architecture, about, metadata, tensors, list(dict.fromkeys(warnings + model.warnings)))
 
 

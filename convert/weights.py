@@ -13,7 +13,7 @@ from gguf_tools.errors import Error, raise_all, some
 from gguf_tools.sources import Source
 
 from .checkpoint.names import canonical, lineage, prefix_of
-from .checkpoint.raw import RawTensor
+from .checkpoint.raw import FLOATS, RawTensor
 from .formats.base import Format
 from .formats.module import Module
 
@@ -62,6 +62,8 @@ class Weights:
             stored = [name] if name in self.tensors else [part for part in stored if part.startswith(f"{key}_")]
         prefix = prefix_of(self.tensors[stored[0]].name) if stored else "" if key == "lm_head" else self._prefix
         if stored:
+            if len(shape) == 2 and name in self.tensors and self.tensors[name].dtype not in FLOATS:
+                transposed = False  # producers quantize GPT-2's Conv1D as a plain linear layer
             module = Module(prefix + key, key, shape, self.tensors, is_parameter, transposed)
             try:
                 source = self.format.decode(module)

@@ -19,11 +19,15 @@ class Document(BaseModel):
 D = TypeVar("D", bound=BaseModel)
 
 
-def read_text(file: InputFile) -> str:
-    """UTF-8, or the UTF-16 that Windows tools write; with no byte-order mark, and with LF line ends."""
+def read_bytes(file: InputFile) -> bytes:
     if file.size > limits.MAX_JSON_BYTES:
         raise Error(f"{file.path} holds {file.size} bytes, over the limit of {limits.MAX_JSON_BYTES}. Check the file.")
-    data = file.read(0, file.size).tobytes()
+    return file.read(0, file.size).tobytes()
+
+
+def read_text(file: InputFile) -> str:
+    """UTF-8, or the UTF-16 that Windows tools write; with no byte-order mark, and with LF line ends."""
+    data = read_bytes(file)
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

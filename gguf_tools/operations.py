@@ -15,10 +15,17 @@ from .sources import Packing, Source
 Rows = TypeVar("Rows", bound=NDArray[Any])
 
 
-def like(source: Source, **changes: Any) -> dict[str, Any]:
+def _like(source: Source, **changes: Any) -> dict[str, Any]:
     """The fields of a source, for another that is derived from it."""
     fields = ("origin", "shape", "stored_as", "packing", "why_decoded")
     return {field: getattr(source, field) for field in fields} | changes
+
+
+def decoded(source: Source, why: str, **changes: Any) -> dict[str, Any]:
+    """The fields of a derived source that has no packing."""
+    return _like(
+        source, packing=None, why_decoded=(source.why_decoded or why) if source.is_quantized else None, **changes
+    )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,6 +54,12 @@ class _TakenColumns(Source):
     source: Source
     indices: Indices
 
+    def blocks(self, start: int, stop: int) -> Bytes:
+        assert self.packing
+        kind = self.packing.type
+        table = self.source.blocks(start, stop).reshape(stop - start, -1, kind.size)
+        return table.take(self.indices[:: kind.block] // kind.block, axis=1).reshape(stop - start, -1)
+
     def floats(self, start: int, stop: int) -> Floats:
         return self.source.floats(start, stop).take(self.indices, axis=1)
 
@@ -55,10 +68,15 @@ def take(source: Source, axis: int, indices: Indices) -> Source:
     """Gather the rows of each matrix (axis -2), or the elements of each row (axis -1)."""
     if axis == -2:
         shape = (*source.shape[:-2], len(indices), source.row_length)
-        return _TakenRows(source=source, indices=indices, **like(source, shape=shape))
-    why = "its columns are reordered" if source.is_quantized else None
-    fields = like(source, shape=(*source.shape[:-1], len(indices)), packing=None, why_decoded=why)
-    return _TakenColumns(source=source, indices=indices, **fields)
+        return _TakenRows(source=source, indices=indices, **_like(source, shape=shape))
+    shape = (*source.shape[:-1], len(indices))
+    if source.packing and _are_whole_blocks(indices, source.packing.type.block):
+        return _TakenColumns(source=source, indices=indices, **_like(source, shape=shape))
+    return _TakenColumns(source=source, indices=indices, **decoded(source, "its columns are reordered", shape=shape))
+
+
+def _are_whole_blocks(indices: Indices, block: int) -> bool:
+    return np.array_equal(indices, (indices[::block, None] // block * block + np.arange(block)).reshape(-1))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -123,7 +141,53 @@ class _Reshaped(Source):
 
 def reshape(source: Source, shape: tuple[int, ...]) -> Source:
     assert math.prod(shape) == math.prod(source.shape)
-    packing, why = source.packing, source.why_decoded
-    if shape[-1] != source.row_length or (packing and packing.scale and shape[:-2] != source.shape[:-2]):
-        packing, why = None, (why or "it is reshaped") if source.is_quantized else None
-    return _Reshaped(source=source, **like(source, shape=shape, packing=packing, why_decoded=why))
+    has_scales = source.packing and source.packing.scale
+    if shape[-1] != source.row_length or (has_scales and shape[:-2] != source.shape[:-2]):
+        return _Reshaped(source=source, **decoded(source, "it is reshaped", shape=shape))
+    return _Reshaped(source=source, **_like(source, shape=shape))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Transposed(Source):
+    source: Source
+
+    def floats(self, start: int, stop: int) -> Floats:
+        height, length = self.matrix_rows, self.row_length
+        first, last = start // height, (stop - 1) // height + 1
+        matrices = self.source.floats(first * length, last * length).reshape(-1, length, height)
+        return matrices.swapaxes(1, 2).reshape(-1, length)[start - first * height : stop - first * height]
+
+
+def transpose(source: Source) -> Source:
+    """Swap the last two axes. A job reads whole matrices, so they must be small."""
+    shape = (*source.shape[:-2], *source.shape[:-3:-1])
+    return _Transposed(source=source, **decoded(source, "it is transposed", shape=shape))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Applied(Source):
+    source: Source
+    function: Callable[[Floats], Floats]
+
+    def floats(self, start: int, stop: int) -> Floats:
+        return self.function(self.source.floats(start, stop))
+
+
+def apply(source: Source, function: Callable[[Floats], Floats]) -> Source:
+    """Map each value. Jobs are pickled, so `function` cannot be a lambda."""
+    return _Applied(source=source, function=function, **decoded(source, "its values are changed"))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Rescaled(Source):
+    source: Source
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        return self.source.blocks(start, stop)
+
+
+def rescale(source: Source, factors: Floats) -> Source:
+    """Multiply each matrix of a source that has a scale."""
+    assert source.packing and source.packing.scale
+    scale = tuple((np.array(source.packing.scale, np.float32) * factors).tolist())
+    return _Rescaled(source=source, **_like(source, packing=replace(source.packing, scale=scale)))

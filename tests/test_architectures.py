@@ -1,16 +1,248 @@
+import json
+import pkgutil
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
 import pytest
+import torch
+import transformers
 
-from hf2gguf import convert
-from support import judge, tiny
+from gguf_tools import check
+from gguf_tools.matmuls import is_matmul_weight
+from gguf_tools.operations import reshape
+from hf2gguf import Error, convert, supported_models
+from hf2gguf.model.config import Decoder
+from hf2gguf.model.family import FAMILIES as REGISTERED
+from hf2gguf.model.rope import rope_of
+from support import families, ggufs, judge, packers, tiny
+from support.families import FAMILIES, LINEAR, LLAMA3, YARN
 
-OLD = {"rope_theta": 1000.0, "original_max_position_embeddings": 32, "factor": 8.0}
+each_family = pytest.mark.parametrize("name", FAMILIES)
+FLOAT_LIMIT = 3e-3  # llama.cpp's GELU is a table of f16 values; most families are within 1e-5
+PACKED_LIMIT = 0.05  # it rounds the activations of a packed matmul to 8 bits
 ROPES = {
-    "linear": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0},
-    "llama3": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **OLD},
-    "yarn": {"rope_type": "yarn", **OLD},
-    "yarn with a gain": {"rope_type": "yarn", "attention_factor": 1.5, **OLD},
-    "yarn with a ramp": {"rope_type": "yarn", "beta_fast": 2.0, "beta_slow": 0.5, "truncate": False, **OLD},
+    "linear": LINEAR,
+    "llama3": LLAMA3,
+    "yarn": YARN,
+    "yarn with a gain": YARN | {"attention_factor": 1.5},
+    "yarn with a ramp": YARN | {"beta_fast": 2.0, "beta_slow": 0.5, "truncate": False},
 }
+
+
+def error_of(name, folder, out, reference=None, measure=judge.distance):
+    convert(folder, out, outtype="f32")
+    return measure(families.found(name, out), families.expected(name, reference or folder))
+
+
+def test_every_family_has_a_row():
+    assert supported_models() and {name.split()[0] for name in FAMILIES} == set(REGISTERED) - {"kimi_k2"}
+
+
+@each_family
+def test_from_floats(name, tmp_path, out):
+    assert error_of(name, families.build(name, tmp_path), out) < FLOAT_LIMIT
+    assert check(out).problems == []
+    kinds = {
+        tensor.name: tensor.type for tensor in convert(tmp_path / "model", out, outtype="f16", dry_run=True).tensors
+    }
+    matmuls = {tensor for tensor, kind in kinds.items() if kind == "F16" and "token_embd" not in tensor}
+    assert matmuls == set(filter(is_matmul_weight, kinds))
+
+
+@each_family
+def test_from_nvfp4(name, tmp_path, out):
+    folder = families.build(name, tmp_path)
+    twin = packers.quantize(folder, packers.PACKERS["nvfp4"], packers.is_linear_or_fused)
+    assert error_of(name, folder, out, twin, judge.typical_distance) < PACKED_LIMIT
+    assert check(out).problems == []
+    written = ggufs.types(out)
+    assert all(
+        kind == "NVFP4" for tensor, kind in written.items() if "ffn_down" in tensor and tensor.endswith("weight")
+    )
+    assert max(ggufs.values(out, tensor).max() for tensor in written if tensor.endswith("output.scale")) < 0.01
+    convert(folder, out, outtype="f32", requantize=True)
+    assert judge.distance(families.found(name, out), families.expected(name, twin)) < FLOAT_LIMIT
+
+
+@each_family
+def test_every_format(name, tmp_path, out):
+    """Each format gives the values that its float twin gives, and `test_from_floats` proves those."""
+    for number, (label, packer) in enumerate(packers.PACKERS.items()):
+        folder = families.build(name, tmp_path.with_name(f"{tmp_path.name}-{number}"))
+        convert(packers.quantize(folder, packer), plain := tmp_path / "plain.gguf", outtype="f32")
+        convert(folder, out, outtype="f32")
+        assert packer.written_as in {kind for tensor, kind in ggufs.types(out).items() if is_matmul_weight(tensor)}
+        errors = {it.name: it.relative_error for it in check(out, diff=plain).diff.tensors}
+        assert {tensor: error for tensor, error in errors.items() if error is None or error > 1e-3} == {}, label
+
+
+def _same(source, *_):
+    return source
+
+
+LEFT_OUT = [
+    ("llama", "model.decoder.paired_order", lambda heads, size: np.arange(heads * size)),
+    ("llama", "model.rope._add_divisors", _same),
+    ("qwen2", "model.rope._add_yarn", _same),
+    ("phi3", "model.rope._add_long_rope", _same),
+    ("olmo3", "model.decoder.add_window", _same),
+    ("granite", "architectures.granite._add_multipliers", lambda model, config: model.set({"logit_scale": 4.0})),
+    ("granitemoe", "model.experts.halves", lambda both, real: real(both)[::-1]),
+    ("mixtral", "model.experts.stack", lambda parts, real: real(parts[::-1])),
+    ("gemma3_text", "model.builder.apply", _same),
+    ("gemma2", "architectures.gemma.apply", _same),
+    ("gemma3_text", "architectures.gemma.apply", _same),
+    ("gemma4_text", "architectures.gemma4._NEVER_TURNS", 1),
+    ("gemma4_text moe", "architectures.gemma4._add_expert_gains", _same),
+    ("gpt2", "checkpoint.raw.RawTensor.transposed", lambda raw: replace(raw, shape=raw.shape[::-1])),
+    ("gpt_oss", "architectures.gpt_oss._alternate_rows", lambda width: np.arange(2 * width).reshape(2, -1)),
+    ("deepseek_v3", "architectures.deepseek.transpose", lambda it: reshape(it, (4, 64, 32))),
+    ("qwen3_next", "architectures.qwen3_hybrid._by_kind", lambda config: np.split(np.arange(768), [512])),
+    ("qwen3_5_text", "architectures.qwen3_hybrid._tiled_heads", lambda config: np.arange(4)),
+    ("nemotron_h", "model.state_space.apply", _same),
+    ("xlm-roberta", "architectures.bert.take", lambda it, axis, rows, real: real(it, axis, rows - 2)),
+]
+
+
+@pytest.mark.parametrize(("name", "target", "stand_in"), LEFT_OUT, ids=[f"{row[0]} {row[1]}" for row in LEFT_OUT])
+def test_leaving_an_operation_out_fails(name, target, stand_in, tmp_path, out, monkeypatch):
+    supported_models()
+    if callable(stand_in) and "real" in stand_in.__code__.co_varnames:
+        stand_in = partial(stand_in, real=pkgutil.resolve_name(f"hf2gguf.{target}"))
+    monkeypatch.setattr(f"hf2gguf.{target}", stand_in)
+    assert not error_of(name, families.build(name, tmp_path), out) < 5 * FLOAT_LIMIT
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "minimax_m2", "deepseek_v3", "nemotron_h moe", "granitemoe"])
+def test_fused_experts(name, tmp_path, out):
+    folder = families.build(name, tmp_path)
+    tiny.load(folder).save_pretrained(fused := tmp_path / "fused", save_original_format=False)
+    tiny.tokenizer().save_pretrained(fused)
+    assert error_of(name, fused, out, folder) < FLOAT_LIMIT
+
+
+def test_gpt_oss_as_published(tmp_path, out):
+    folder = families.build("gpt_oss", tmp_path)
+    twin = packers.quantize(folder, packers.PACKERS["mxfp4"], lambda _, tensor: tensor.ndim == 3)
+
+    def as_blocks(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            tensors[f"{name}_blocks"] = tensors.pop(name).mT.unflatten(-1, (-1, 16)).contiguous()
+            tensors[f"{name}_scales"] = tensors.pop(f"{name}_weight_scale").mT.contiguous()
+
+    tiny.edit_tensors(folder, as_blocks)
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert error_of("gpt_oss", folder, out, twin, judge.typical_distance) < PACKED_LIMIT
+    assert len(ggufs.barred(out)) == list(ggufs.types(out).values()).count("MXFP4") == 6
+
+
+def test_llama4_past_its_chunk(tmp_path, out):
+    folder = families.build("llama4_text", tmp_path)
+    tokens = np.random.default_rng(0).integers(0, 380, 8192 + 64).tolist()
+    convert(folder, out, outtype="f32")
+    with torch.no_grad():
+        expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([tokens])).logits[0, 8192:]
+    assert judge.typical_distance(judge.logits(out, tokens, 8448)[8192:], expected.numpy()) < FLOAT_LIMIT
+
+
+@pytest.mark.parametrize(
+    ("name", "outer", "text_type", "prefix"),
+    [
+        ("gemma3_text", "Gemma3ForConditionalGeneration", None, "language_model.model."),
+        ("gemma4_text", "Gemma4ForConditionalGeneration", None, "model.language_model."),
+        ("mistral", "Mistral3ForConditionalGeneration", None, "language_model.model."),
+        ("qwen3_5_text", "Qwen3_5ForConditionalGeneration", None, "model.language_model."),
+        ("deepseek_v3", "KimiK25ForConditionalGeneration", "kimi_k2", "language_model.model."),
+    ],
+)
+def test_a_multimodal_checkpoint_gives_its_text_model(name, outer, text_type, prefix, tmp_path, out):
+    folder = families.build(name, tmp_path)
+    expected = tiny.logits(folder)
+    inner = json.loads((folder / "config.json").read_text()) | ({"model_type": text_type} if text_type else {})
+    (folder / "config.json").write_text(json.dumps({"architectures": [outer], "model_type": "x", "text_config": inner}))
+    tower = {"model.vision_tower.patch.weight": torch.ones(2), "multi_modal_projector.bias": torch.ones(2)}
+    tiny.edit_tensors(folder, lambda it: {key.replace("model.", prefix, 1): it[key] for key in it} | tower)
+    assert "2 tensors are left out, of multi_modal_projector, vision_tower" in str(
+        convert(folder, out, outtype="f32").warnings
+    )
+    assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < FLOAT_LIMIT
+
+
+OLD_KEYS = {
+    "gemma3_text": (
+        ["layer_types", "rope_parameters"],
+        {
+            "sliding_window_pattern": 2,
+            "rope_local_base_freq": 100.0,
+            "rope_theta": 500.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+        },
+    ),
+    "gemma4_text moe": (["per_layer_config"], {"global_head_dim": 128, "num_global_key_value_heads": 1}),
+    "phi3": (
+        ["rope_parameters"],
+        {"rope_theta": 1000.0, "partial_rotary_factor": 0.75, "rope_scaling": {"type": "su", **families.FACTORS}},
+    ),
+    "qwen3_next": (["layer_types"], {"full_attention_interval": 2}),
+    "nemotron_h moe": (["layers_block_type"], {"hybrid_override_pattern": "ME*"}),
+    "minimax_m2": (["rope_parameters", "partial_rotary_factor"], {"rotary_dim": 24}),
+}
+
+
+@pytest.mark.parametrize("name", OLD_KEYS)
+def test_the_older_config_keys(name, tmp_path, out):
+    folder = families.build(name, tmp_path)
+    expected = tiny.logits(folder)
+    tiny.edit_json(folder / "config.json", *OLD_KEYS[name][0], **OLD_KEYS[name][1])
+    convert(folder, out, outtype="f32")
+    assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < FLOAT_LIMIT
+
+
+@pytest.mark.parametrize("model_type", sorted({name.split()[0] for name in FAMILIES}))
+def test_defaults_are_transformers(model_type):
+    supported_models()
+    theirs, kind = transformers.AutoConfig.for_model(model_type).to_dict(), REGISTERED[model_type].config
+    ours, stated = (
+        kind.model_validate({}),
+        kind.model_validate({key: it for key, it in theirs.items() if it is not None}),
+    )
+    # transformers fills these in from others. For the last, zero and None both mean none.
+    derived = {"head_dim", "num_key_value_heads", "rope_theta", "hybrid_override_pattern", "sliding_window"}
+    scalars = [key for key, it in ours if isinstance(it, int | float | str) and key not in derived]
+    assert {key: getattr(ours, key) for key in scalars} == {key: getattr(stated, key) for key in scalars}
+    assert isinstance(ours, Decoder) and rope_of(ours) == rope_of(stated)
+    assert (ours.kv_heads, ours.head_size) == (stated.kv_heads, stated.head_size) or "deepseek" in model_type
+
+
+@pytest.mark.parametrize(("declared", "stored"), [(1, False), (0, True), (1, True)])
+@pytest.mark.parametrize("name", ["glm4_moe", "qwen3_5_text", "nemotron_h moe", "deepseek_v3"])
+def test_mtp_layers_follow_the_weights(name, declared, stored, tmp_path, out):
+    folder = families.build(name, tmp_path)
+    expected = tiny.logits(folder)
+    tiny.edit_json(folder / "config.json", num_nextn_predict_layers=declared, mtp_num_hidden_layers=declared)
+    if stored:
+        families.add_mtp(name, folder)
+    is_written = stored and name != "deepseek_v3"
+    assert ("MTP" in str(convert(folder, out, outtype="f32").warnings)) == (not declared or not is_written)
+    assert any("nextn" in tensor for tensor in ggufs.types(out)) == is_written
+    assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < FLOAT_LIMIT
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("llama", {"hidden_act": "gelu"}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 1]}),
+        ("llama4_text", {"use_qk_norm": False}),
+        ("qwen2", {"rope_parameters": LLAMA3}),
+    ],
+)
+def test_what_llama_cpp_would_compute_differently_is_refused(name, change, tmp_path, out):
+    tiny.edit_json((folder := families.build(name, tmp_path)) / "config.json", **change)
+    with pytest.raises(Error, match="architecture cannot run"):
+        convert(folder, out)
 
 
 @pytest.mark.parametrize("rope", ROPES)
@@ -25,22 +257,3 @@ def test_rope_scaling(tmp_path, out, rope, old_keys):
         )
     convert(folder, out, outtype="f32")
     assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < 1e-3
-
-
-@pytest.mark.parametrize(
-    ("model_type", "settings"),
-    [
-        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 48}),
-        ("mistral", {"tie_word_embeddings": True}),
-        ("qwen2", {}),
-        ("qwen3", {"head_dim": 64}),
-        (
-            "qwen3_moe",
-            {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True},
-        ),
-    ],
-)
-def test_families(tmp_path, out, model_type, settings):
-    folder = tiny.build(tmp_path / "model", model_type, save={"max_shard_size": "300KB"}, **settings)
-    convert(folder, out, outtype="f32")
-    assert judge.distance(judge.logits(out, tiny.TOKENS), tiny.logits(folder)) < 1e-3

@@ -28,6 +28,16 @@ def supported_models() -> list[str]:
     return sorted(_by_class())
 
 
+def text_model(config: dict[str, Any]) -> dict[str, Any]:
+    """The config of a multimodal checkpoint's text model, with what only the outer one says."""
+    inner = config.get("text_config")
+    if not isinstance(inner, dict):
+        return config
+    outer = {key: config[key] for key in ("architectures", "eos_token_id", "tie_word_embeddings") if config.get(key)}
+    fallback = {key: config[key] for key in ("bos_token_id", "pad_token_id", "tie_word_embeddings") if key in config}
+    return fallback | inner | outer
+
+
 def family_of(config: dict[str, Any], warnings: list[str]) -> Family:
     identity = validated(_Identity, config, "config.json")
     by_class = {name.lower(): family for name, family in _by_class().items()}

@@ -1,13 +1,16 @@
 """Collect the keys and the named sources that an architecture maps a checkpoint to."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from gguf_tools.arrays import Indices
-from gguf_tools.container.values import Metadata, Value, natural
+import numpy as np
+
+from gguf_tools.arrays import Floats, Indices
+from gguf_tools.container.values import Kind, Metadata, array, natural
 from gguf_tools.errors import Error
-from gguf_tools.operations import take
+from gguf_tools.operations import apply, take
 from gguf_tools.sources import Source
 
 from ..checkpoint.folder import Folder
@@ -59,18 +62,30 @@ class Scope:
         bias: bool = False,
         order: Indices | None = None,
         role: Role = Role.MATMUL,
+        transposed: bool = False,
     ) -> None:
         """`order` rearranges the outputs."""
-        weight = self.read(f"{module}.weight", outputs, inputs)
+        weight = self.read(f"{module}.weight", outputs, inputs, transposed=transposed)
         self.put(f"{name}.weight", weight if order is None else take(weight, -2, order), role)
         if bias:
             offsets = self.read(f"{module}.bias", outputs)
             self.put(f"{name}.bias", offsets if order is None else take(offsets, -1, order))
 
     def norm(self, name: str, module: str, size: int, *, bias: bool = False) -> None:
-        self.put(f"{name}.weight", self.read(f"{module}.weight", size))
+        weight = self.read(f"{module}.gamma" if self.has(f"{module}.gamma") else f"{module}.weight", size)
+        self.put(f"{name}.weight", apply(weight, plus_one) if self.model.norms_start_at_zero else weight)
         if bias:
-            self.put(f"{name}.bias", self.read(f"{module}.bias", size))
+            self.put(
+                f"{name}.bias", self.read(f"{module}.beta" if self.has(f"{module}.beta") else f"{module}.bias", size)
+            )
+
+    def leave_out(self, pattern: str) -> list[str]:
+        """Drop the tensors whose names go on with a match, and return their stored names."""
+        return self.model.weights.drop(f"{re.escape(self.origin)}({pattern})") if self.model.weights else []
+
+
+def plus_one(values: Floats) -> Floats:
+    return values + np.float32(1)
 
 
 class Model:
@@ -82,13 +97,18 @@ class Model:
         self.keys: Metadata = {}
         self.tensors: dict[str, Mapped] = {}
         self.warnings: list[str] = []
+        self.norms_start_at_zero = False  # the checkpoint stores each norm's weight minus one
         self.root = Scope(self)
 
-    def set(self, keys: Mapping[str, bool | int | float | str | Value | None]) -> None:
+    def set(self, keys: Mapping[str, bool | int | float | str | list[int] | list[bool] | None]) -> None:
         """Set keys under the architecture's name, and pass over those that are None."""
         for key, value in keys.items():
-            if value is not None:
-                self.keys[f"{self.architecture}.{key}"] = value if isinstance(value, Value) else natural(value)
+            if isinstance(value, list):
+                self.keys[f"{self.architecture}.{key}"] = array(
+                    Kind.BOOL if type(value[0]) is bool else Kind.INT32, value
+                )
+            elif value is not None:
+                self.keys[f"{self.architecture}.{key}"] = natural(value)
 
     def layers(self, count: int, prefix: str = "layers") -> Iterator[Scope]:
         for index in range(count if self.weights else 0):

@@ -55,6 +55,12 @@ class Decoder(Config):
     def kv_size(self) -> int:
         return self.kv_heads * self.head_size
 
+    def layers_of(self, kind: str, period: int) -> list[bool]:
+        """Which layers are of a kind. With no `layer_types`, all but the last of every `period` are."""
+        if self.layer_types is None:
+            return [(index + 1) % period != 0 for index in range(self.num_hidden_layers)]
+        return [each == kind for each in self.layer_types]
+
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
         if self.num_attention_heads % self.kv_heads:

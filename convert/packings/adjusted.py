@@ -1,30 +1,25 @@
 """Weights with something applied on top of what is stored. No GGUF type holds these, so they are decoded."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from gguf_tools.arrays import Floats
 from gguf_tools.codecs.coding import kernels
-from gguf_tools.operations import like
+from gguf_tools.operations import decoded
 from gguf_tools.sources import Source
 
 from ..checkpoint.raw import RawTensor
 
 
 def times_columns(source: Source, factors: RawTensor, why: str) -> Source:
-    return _TimesColumns(source=source, factors=factors, **_decoded(source, why))
+    return _TimesColumns(source=source, factors=factors, **decoded(source, why))
 
 
 def plus_low_rank(source: Source, up: RawTensor, down: RawTensor, strength: float, why: str) -> Source:
     """source + strength * up @ down."""
     assert source.shape == (up.shape[0], down.shape[1]) and up.shape[1] == down.shape[0]
-    return _PlusLowRank(source=source, up=up, down=down, strength=strength, **_decoded(source, why))
-
-
-def _decoded(source: Source, why: str) -> dict[str, Any]:
-    return like(source, packing=None, why_decoded=why if source.is_quantized else None)
+    return _PlusLowRank(source=source, up=up, down=down, strength=strength, **decoded(source, why))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

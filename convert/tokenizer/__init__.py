@@ -1,16 +1,29 @@
 """From a folder's tokenizer files to llama.cpp's keys. The tokenizer does not depend on the architecture."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from gguf_tools.container.values import Metadata
 from gguf_tools.errors import Error
 
 from ..checkpoint.folder import Folder
+from . import sentencepiece_file, tiktoken_file
+from .byte_fallback import read_byte_fallback
 from .byte_level import read_byte_level
-from .files import TokenizerFiles, read_files
+from .files import Pipeline, TokenizerFiles, flattened, read_files
 from .special import add_special_tokens
 from .templates import template_keys
+from .unigram import read_unigram
 from .vocabulary import Vocabulary
+from .wordpiece import read_wordpiece
+
+_PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    keys: Metadata
+    strips_like_phi3: bool  # its special tokens take the spaces that follow them
 
 
 def read_tokenizer(
@@ -21,20 +34,52 @@ def read_tokenizer(
     *,
     pre_tokenizer: str | None,
     drop_extra_tokens: bool,
-) -> Metadata:
+) -> Tokenizer:
     """`rows` is the number of rows of the embedding."""
     files = read_files(folder)
-    vocabulary = _vocabulary(files, pre_tokenizer, warnings)
-    vocabulary.add(files.added_tokens())
+    vocabulary = _vocabulary(files, pre_tokenizer)
+    if pre_tokenizer and vocabulary.keys["model"] != "gpt2":
+        raise Error("--pre-tokenizer is for byte-level BPE, and this tokenizer is not. Leave it out.")
+    vocabulary.add(added := files.added_tokens())
     vocabulary.fit(rows, drop_extra_tokens, warnings)
     add_special_tokens(vocabulary, files, config, warnings)
+    strips = (
+        any(token.rstrip and token.content == "<|end|>" for token in added) and vocabulary.ids.keys() >= _PHI3_TOKENS
+    )
     try:
-        return vocabulary.encode(rows) | template_keys(folder, files.config)
+        return Tokenizer(vocabulary.encode(rows) | template_keys(folder, files.config), strips)
     except UnicodeEncodeError as error:
         raise Error(f"The tokenizer holds {error.object[:40]!a}, which is not valid Unicode. Correct it.") from error
 
 
-def _vocabulary(files: TokenizerFiles, pre_tokenizer: str | None, warnings: list[str]) -> Vocabulary:
-    if files.pipeline is None:
-        raise Error(f"{files.folder.label} has no tokenizer.json. Copy the tokenizer files of its base model there.")
-    return read_byte_level(files.pipeline, pre_tokenizer, warnings)
+def _vocabulary(files: TokenizerFiles, pre_tokenizer: str | None) -> Vocabulary:
+    if files.pipeline:
+        return _from_pipeline(files.pipeline, pre_tokenizer)
+    if name := next(filter(files.folder.has, sentencepiece_file.NAMES), None):
+        return sentencepiece_file.read(files, name)
+    if name := next(filter(files.folder.has, tiktoken_file.NAMES), None):
+        return tiktoken_file.read(files, name, pre_tokenizer)
+    raise Error(
+        f"{files.folder.label} has no tokenizer.json or tokenizer.model. Copy its base model's tokenizer files there."
+    )
+
+
+def _from_pipeline(pipeline: Pipeline, pre_tokenizer: str | None) -> Vocabulary:
+    model = pipeline.model
+    # Older files name no type.
+    kind = model.type or (
+        "Unigram" if isinstance(model.vocab, list) else "WordPiece" if model.merges is None else "BPE"
+    )
+    if kind == "Unigram":
+        return read_unigram(pipeline)
+    if kind == "WordPiece":
+        return read_wordpiece(pipeline)
+    if kind == "BPE" and not model.continuing_subword_prefix and not model.end_of_word_suffix:
+        if any(step.type == "ByteLevel" for step in flattened(pipeline.pre_tokenizer)):
+            return read_byte_level(pipeline, pre_tokenizer)
+        if model.byte_fallback:
+            return read_byte_fallback(pipeline)
+    raise Error(
+        f"This {kind:.40} tokenizer is of no kind that llama.cpp has: byte-level BPE, BPE with byte fallback, Unigram "
+        "or WordPiece. Check that tokenizer.json is the model's own."
+    )

@@ -8,11 +8,8 @@ from .splitters import splitter_for
 from .vocabulary import Vocabulary
 
 
-def read_byte_level(pipeline: Pipeline, pre_tokenizer: str | None, warnings: list[str]) -> Vocabulary:
+def read_byte_level(pipeline: Pipeline, pre_tokenizer: str | None) -> Vocabulary:
     model, steps = pipeline.model, flattened(pipeline.pre_tokenizer)
-    is_bpe = model.type in ("BPE", None) and not model.continuing_subword_prefix and not model.end_of_word_suffix
-    if not is_bpe or not any(step.type == "ByteLevel" for step in steps):
-        raise Error(f"The tokenizer is {model.type!s:.40} and not byte-level BPE, which is the only kind supported.")
     ids = token_ids(model.vocab, "tokenizer.json's vocabulary")
     normalizers = [step.type for step in flattened(pipeline.normalizer)]
     if pre_tokenizer is None:
@@ -37,7 +34,7 @@ def merge_lines(merges: object, ids: dict[str, int]) -> list[str]:
     for merge in merges:
         try:
             left, right = merge.split(" ") if type(merge) is str else merge
-            is_sound = left in ids and right in ids and left + right in ids
+            is_sound = left in ids and right in ids and left + right in ids and " " not in left + right
         except (TypeError, ValueError):
             is_sound = False
         if not is_sound:

@@ -1,11 +1,13 @@
 """The files that describe a tokenizer, as far as we read them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from gguf_tools.documents import Document, read_text, validated
+from gguf_tools.errors import Error, some
 from gguf_tools.limits import MAX_DIMENSION
 
 from ..checkpoint.folder import Folder
@@ -42,6 +44,11 @@ class Step(Document):
     individual_digits: bool = False
     add_prefix_space: bool | None = None
     use_regex: bool = True
+    content: str | None = None
+    prepend_scheme: str | None = None
+    precompiled_charsmap: str | None = None
+    lowercase: bool = True
+    strip_accents: bool | None = None
     single: list[dict[str, dict[str, Any]]] = []
     special_tokens: dict[str, dict[str, Any]] = {}
     cls: tuple[str, TokenId] | None = None
@@ -59,6 +66,8 @@ class TokenModel(Document):
     vocab: Any
     merges: Any = None
     ignore_merges: bool = False
+    unk_id: TokenId | None = None
+    unk_token: str | None = None
     byte_fallback: bool = False
     continuing_subword_prefix: str | None = None
     end_of_word_suffix: str | None = None
@@ -96,7 +105,8 @@ class TokenizerConfig(Document):
     add_bos_token: bool | None = None
     add_eos_token: bool | None = None
     add_prefix_space: bool | None = None
-    clean_up_tokenization_spaces: bool | None = None
+    do_lower_case: bool = True
+    strip_accents: bool | None = None
     chat_template: str | list[NamedTemplate] | dict[str, str] | None = None
 
 
@@ -144,7 +154,14 @@ def read_files(folder: Folder) -> TokenizerFiles:
 
 
 def _implied_pipeline(folder: Folder, config: TokenizerConfig) -> Pipeline | None:
-    """What transformers builds from vocab.json and merges.txt, for the classes whose splitting we know."""
+    """What transformers builds from vocab.txt, or from vocab.json and merges.txt if we know the class's splitting."""
+    if folder.has("vocab.txt"):
+        words = read_text(folder.file("vocab.txt")).removesuffix("\n").split("\n")
+        return Pipeline(
+            normalizer=Step(type="BertNormalizer", lowercase=config.do_lower_case, strip_accents=config.strip_accents),
+            pre_tokenizer=Step(type="BertPreTokenizer"),
+            model=TokenModel(type="WordPiece", vocab={word: at for at, word in enumerate(words)}),
+        )
     kind = (config.tokenizer_class or "GPT2Tokenizer").removesuffix("Fast")
     if not folder.has("vocab.json") or not folder.has("merges.txt") or kind not in ("GPT2Tokenizer", "Qwen2Tokenizer"):
         return None
@@ -159,3 +176,20 @@ def _implied_pipeline(folder: Folder, config: TokenizerConfig) -> Pipeline | Non
         pre_tokenizer=Step(type="Sequence", pretokenizers=steps),
         model=TokenModel(type="BPE", vocab=folder.json("vocab.json"), merges=merges),
     )
+
+
+def known_steps(pipeline: Pipeline, is_known: Callable[[Step], bool]) -> list[Step]:
+    """The normalizers and pre-tokenizers, provided that llama.cpp does what each of them does."""
+    steps = flattened(pipeline.normalizer) + flattened(pipeline.pre_tokenizer)
+    if unknown := [step.type[:40] for step in steps if not is_known(step)]:
+        raise Error(
+            f"tokenizer.json has steps that llama.cpp lacks for this kind of tokenizer: {some(unknown)}. "
+            "If the model works without them, remove them from a copy of the file."
+        )
+    return steps
+
+
+def adds_space(steps: list[Step]) -> bool:
+    metaspaces = [step for step in steps if step.type == "Metaspace"]
+    asked = (step.prepend_scheme != "never" and step.add_prefix_space is not False for step in metaspaces)
+    return any(step.type == "Prepend" for step in steps) or any(asked)

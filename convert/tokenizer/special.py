@@ -8,13 +8,25 @@ from gguf_tools.documents import Document, validated
 from gguf_tools.errors import Error, some
 
 from .files import TokenizerFiles, flattened
-from .vocabulary import TokenType, Vocabulary
+from .vocabulary import Vocabulary
 
 Ids = Annotated[list[int], BeforeValidator(lambda it: [] if it is None else it if isinstance(it, list) else [it])]
 
 _KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic
 # llama.cpp stops at these by their text, so they need none of its three keys.
-_ALWAYS_STOP = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<EOT>"}
+_ALWAYS_STOP = {
+    *(
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|eot|>",
+        "<|im_end|>",
+        "<|endoftext|>",
+        "<|end_of_text|>",
+        "<|return|>",
+        "<|call|>",
+    ),
+    *("<end_of_turn>", "<turn|>", "<eos>", "<EOT>", "<｜end▁of▁sentence｜>"),
+}
 
 
 class _TokenIds(Document):
@@ -27,10 +39,9 @@ def add_special_tokens(
     vocabulary: Vocabulary, files: TokenizerFiles, config: dict[str, Any], warnings: list[str]
 ) -> None:
     settings, texts = files.config, {at: text for text, at in vocabulary.ids.items()}
-    named = {role: getattr(settings, f"{role}_token") for role in (*_KEYS, "cls")}
+    named = {role: getattr(settings, f"{role}_token") or vocabulary.roles.get(role) for role in (*_KEYS, "cls")}
     for text in (*named.values(), *settings.additional_special_tokens, *settings.extra_special_tokens):
-        if text in vocabulary.ids and vocabulary.types.get(vocabulary.ids[text]) != TokenType.UNKNOWN:
-            vocabulary.types[vocabulary.ids[text]] = TokenType.CONTROL
+        vocabulary.mark_special(text)
     if unknown := [f"{role}_token {text}" for role, text in named.items() if text and text not in vocabulary.ids]:
         warnings.append(f"Not in the vocabulary, so left unset: {some(unknown)}.")
 
@@ -49,13 +60,15 @@ def add_special_tokens(
     ids = {role: found[0] for role, found in listed.items() if found} | ids
     stops = list(dict.fromkeys([*([ids["eos"]] if "eos" in ids else []), *listed["eos"]]))
 
-    first, last = _wrapping(files, ids)
+    first, last = _wrapping(files, ids, vocabulary.wrapped_in)
     for role, at in (("bos", first), ("eos", last)):
         vocabulary.keys[f"add_{role}_token"] = at is not None
         if at is not None:
             if at not in texts:
                 raise Error(f"The tokenizer adds the id {at} to each text, but has no such token. Save it again.")
             ids[role] = at
+    if last is not None and vocabulary.keys["model"] == "bert":
+        ids["sep"] = last  # WordPiece ends a text with this one
     if "eos" in ids:
         ids.setdefault("bos", ids["eos"])  # else the runtime takes token 11, whatever that is
     vocabulary.keys |= {f"{_KEYS[role]}_token_id": at for role, at in ids.items() if role in _KEYS}
@@ -69,11 +82,16 @@ def add_special_tokens(
         warnings.append(f"The model has {len(others) + 1} stop tokens, and llama.cpp has keys for three; {outcome}.")
 
 
-def _wrapping(files: TokenizerFiles, ids: dict[str, int]) -> tuple[int | None, int | None]:
+def _wrapping(files: TokenizerFiles, ids: dict[str, int], usual: tuple[str, ...]) -> tuple[int | None, int | None]:
     """The tokens that go before and after every text. Where there is a tokenizer.json, transformers follows it."""
     if not files.has_pipeline_file or files.pipeline is None:
-        settings = files.config
-        return ids.get("bos") if settings.add_bos_token else None, ids.get("eos") if settings.add_eos_token else None
+        if "cls" in usual:
+            return ids.get("cls"), ids.get("sep")
+        asked = {"bos": files.config.add_bos_token, "eos": files.config.add_eos_token}
+        first, last = (
+            ids.get(role) if wish or (wish is None and role in usual) else None for role, wish in asked.items()
+        )
+        return first, last
     before: list[int] = []
     after: list[int] = []
     for step in flattened(files.pipeline.post_processor):

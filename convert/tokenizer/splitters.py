@@ -22,6 +22,13 @@ def _cased_words(ending: str, digits: str) -> str:
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
+_CJK = "[一-龥\u0800-一가-\ud7ff]+"
+_CASED = r"\s?[every cased letter]+"  # DeepSeek V2 lists them, in some 200 ranges
+_KIMI = r"[\p{Han}]+|" + (
+    _cased_words(f"{_CONTRACTIONS}?", r"\p{N}{1,3}").replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace(r"\n/]", r"\n]")
+)
+
+
 @dataclass(frozen=True)
 class Splitter:
     name: str
@@ -40,6 +47,11 @@ SPLITTERS = (
     ),
     Splitter("tekken", (_cased_words("", r"\p{N}"),), ignore_merges=True),
     Splitter("gpt-4o", (_cased_words(f"{_CONTRACTIONS}?", r"\p{N}{1,3}"),)),
+    Splitter("kimi-k2", (_KIMI,)),
+    Splitter("falcon", ("Punctuation(Contiguous)", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
+    Splitter("bloom", (r" ?[^(\s|[.,!?…。，、।۔،])]+",)),
+    Splitter("deepseek-coder", (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
+    Splitter("deepseek-llm", (r"[\r\n]", _CASED, "\\s?[!-/:-~！-／：-～‘-‟\u3000-。]+", r"\s+$", _CJK, r"\p{N}")),
     Splitter(
         "deepseek-v3",
         (
@@ -73,6 +85,8 @@ def _patterns(step: Step) -> list[str]:
         return [r"\p{N}" if step.individual_digits else r"\p{N}+"]
     if step.type == "Split" and "Regex" in step.pattern:
         pattern = step.pattern["Regex"].replace("\r", r"\r").replace("\n", r"\n")
+        if pattern.startswith("\\s?[A-Za-z\u00b5À-ÖØ-öø-ƺ") and pattern.endswith("\U0001e900-\U0001e943]+"):
+            pattern = _CASED
         # Keeping only the matches is the same as isolating them, for a pattern that matches every character.
         if step.behavior == "Isolated" or (step.behavior == "Removed" and step.invert and pattern.endswith(r"|\s+")):
             return [pattern]

@@ -1,5 +1,7 @@
 """A vocabulary as llama.cpp takes it: one distinct token for each row of the embedding."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -7,6 +9,13 @@ from gguf_tools.container.values import Kind, Metadata, Value, array, natural
 from gguf_tools.errors import Error, some
 
 from .files import AddedToken
+
+_LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>|<(start|end)_of_turn>")
+# llama.cpp's chat parser must see Gemma 4's markers in the output, and control tokens are not printed.
+_SHOWN = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
+# Text-only Gemma 3 models are published with this token and no row for it.
+_PLACEHOLDERS = {"<image_soft_token>"}
+_UNREACHED = -1e9  # the score of a token that has none
 
 
 class TokenType(IntEnum):
@@ -23,6 +32,11 @@ class Vocabulary:
     ids: dict[str, int]
     keys: dict[str, bool | int | str | Value]  # under `tokenizer.ggml.`
     types: dict[int, TokenType] = field(default_factory=dict)  # of the tokens that are not NORMAL
+    scores: dict[int, float] | None = None
+    # Defaults for what tokenizer_config.json may leave out: the token of each role, and those around each text.
+    roles: dict[str, str] = field(default_factory=dict)
+    wrapped_in: tuple[str, ...] = ()
+    spell: Callable[[str, TokenType], str] | None = None  # from the tokenizer's text of a token to llama.cpp's
     added: set[int] = field(default_factory=set)
 
     def add(self, tokens: list[AddedToken]) -> None:
@@ -39,10 +53,16 @@ class Vocabulary:
             if at not in texts:
                 self.added.add(at)
             texts[at] = token.content
-            is_control = token.special or (
-                token.content.startswith(("<|", "<｜")) and token.content.endswith(("|>", "｜>"))
-            )
-            self.types[at] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
+            if token.content in _SHOWN:
+                self.types[at] = TokenType.USER_DEFINED
+            elif token.special or _LOOKS_SPECIAL.fullmatch(token.content):
+                self.types[at] = TokenType.UNKNOWN if self.types.get(at) == TokenType.UNKNOWN else TokenType.CONTROL
+            elif at in self.added or "▁" not in token.content:  # else merges reach it, and it must print as spaces
+                self.types.setdefault(at, TokenType.USER_DEFINED)
+
+    def mark_special(self, text: str | None) -> None:
+        if text in self.ids and text not in _SHOWN and self.types.get(self.ids[text]) != TokenType.UNKNOWN:
+            self.types[self.ids[text]] = TokenType.CONTROL
 
     def fit(self, rows: int, drop_extra: bool, warnings: list[str]) -> None:
         extra = {text: at for text, at in self.ids.items() if at >= rows}
@@ -54,7 +74,7 @@ class Vocabulary:
                 f"The tokenizer has {len(self.ids)} tokens, but the embedding has {rows} rows: {listing} would have "
                 "none. Use the tokenizer that was saved with these weights."
             )
-        if not drop_extra:
+        if not drop_extra and not _PLACEHOLDERS.issuperset(extra):
             raise Error(
                 f"The embedding's {rows} rows end before the added {listing}. Resize the embedding, or leave such "
                 "tokens out with --drop-extra-tokens."
@@ -68,8 +88,14 @@ class Vocabulary:
         types = [TokenType.UNUSED] * rows
         for text, at in self.ids.items():
             texts[at], types[at] = text, self.types.get(at, TokenType.NORMAL)
+            if self.spell:
+                texts[at] = self.spell(text, types[at])
         tokens = [self._filler(at) if text is None else text for at, text in enumerate(texts)]
         keys = self.keys | {"tokens": array(Kind.STRING, tokens), "token_type": array(Kind.INT32, types)}
+        if self.spell and len(set(tokens)) < rows:
+            raise Error("Two tokens differ only in how they mark a space, which llama.cpp cannot load. Remove one.")
+        if self.scores is not None:
+            keys["scores"] = array(Kind.FLOAT32, [self.scores.get(at, _UNREACHED) for at in range(rows)])
         return {f"tokenizer.ggml.{key}": it if isinstance(it, Value) else natural(it) for key, it in keys.items()}
 
     def _filler(self, at: int) -> str:
@@ -77,3 +103,8 @@ class Vocabulary:
         while text in self.ids:  # llama.cpp aborts on a repeated token
             text += "_"
         return text
+
+
+def spaces_in_added(text: str, kind: TokenType) -> str:
+    """llama.cpp looks for a user-defined token in the raw text, where spaces are not yet marked."""
+    return text.replace("▁", " ") if kind == TokenType.USER_DEFINED else text

@@ -65,6 +65,14 @@ def embeddings(path, texts):
     return [np.array(model.embed(text)) for text in texts]
 
 
+@_in_child
+def states(path, tokens):
+    """An encoder's output for each token."""
+    model = _load(path, embedding=True, n_ctx=256)
+    model.tokenize = lambda _text: list(tokens)
+    return np.array(model.embed(""))
+
+
 @cache
 def _ggml():
     return ctypes.CDLL(str(next((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base*"))))

@@ -11,7 +11,18 @@ import torch
 from . import tiny
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-NOT_LINEAR = ("embed", "wte", "wpe", "router", "conv", "mlp.gate.", "moe.gate.", "mixer.gate.", "expert_gate.")
+NOT_LINEAR = (
+    "embed",
+    "wte",
+    "wpe",
+    "router",
+    "conv",
+    "mlp.gate.",
+    "moe.gate.",
+    "mixer.gate.",
+    "expert_gate.",
+    "pooler",
+)
 
 
 def _nearest(values, table):
@@ -152,15 +163,27 @@ def is_linear(name, tensor):
     return fits and name.endswith(".weight") and not any(part in name for part in NOT_LINEAR)
 
 
+def is_linear_or_fused(name, tensor):
+    return is_linear(name, tensor) or (tensor.ndim == 3 and "conv" not in name)
+
+
 def quantize(folder, packer, chosen=is_linear):
     """Pack `folder` in place, and return a float copy that holds the values of the packed weights."""
     twin = shutil.copytree(folder, folder.with_name(f"{folder.name}-decoded"))
+    model_type = json.loads((folder / "config.json").read_text())["model_type"]
     decoded = {}
 
     def pack(tensors):
         for name in [name for name, tensor in tensors.items() if chosen(name, tensor)]:
-            parts, decoded[name] = packer.pack(tensors.pop(name).float())
-            tensors |= {name.removesuffix("weight") + part: it.contiguous() for part, it in parts.items()}
+            weight = tensors.pop(name).float()
+            # Producers turn GPT-2's Conv1D into a linear layer, and leave fused experts as they lie.
+            turned = model_type in ("gpt_oss", "llama4_text") if weight.ndim == 3 else model_type == "gpt2"
+            parts, values = packer.pack(weight.mT.contiguous() if turned else weight)
+            decoded[name] = values.mT if turned else values
+            for part, it in parts.items():
+                fused = name if part == "weight" else f"{name}_{part}"
+                key = name.removesuffix("weight") + part if name.endswith(".weight") else fused
+                tensors[key] = (it.mT if turned and it.ndim == 3 else it).contiguous()
 
     tiny.edit_tensors(folder, pack)
     tiny.edit_tensors(twin, lambda tensors: tensors | {name: it.float().contiguous() for name, it in decoded.items()})

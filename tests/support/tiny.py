@@ -38,13 +38,15 @@ def randomize(model):
         else:
             gain = 0.7 + 0.6 * torch.rand((*tensor.shape[:-2], 1, 1), generator=generator)
             rows = 0.5 + torch.rand((*tensor.shape[:-1], 1), generator=generator)
-            size = 0.3 if "embed" in name else tensor.shape[-1] ** -0.5
+            size = 0.3 if "embed" in name or "wte" in name else tensor.shape[-1] ** -0.5
             tensor.copy_(torch.randn(tensor.shape, generator=generator) * gain * rows * size)
 
 
-def build(folder, model_type="llama", *, dtype=torch.float32, save=None, **settings):
+def build(
+    folder, model_type="llama", *, dtype=torch.float32, save=None, auto=transformers.AutoModelForCausalLM, **settings
+):
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(SHAPE | settings)))
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = auto.from_config(config).eval()
     randomize(model)
     model.to(dtype).save_pretrained(folder, **save or {})
     tokenizer().save_pretrained(folder)

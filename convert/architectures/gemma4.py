@@ -1,0 +1,157 @@
+"""Gemma 4, dense and MoE."""
+
+from typing import Any
+
+import numpy as np
+from pydantic import AliasChoices, Field
+
+from gguf_tools.documents import Document
+from gguf_tools.operations import rescale
+from gguf_tools.sources import Source, constant
+
+from ..model import decoder, experts
+from ..model.builder import Model, Role, Scope
+from ..model.config import Count, Flag, Layers, Length, Size
+from ..model.family import family
+from ..model.rope import rope_of
+from .gemma import Gemma, add_sliding_theta, begin_gemma, gemma_norms
+
+_FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+_NEVER_TURNS = 1e30
+
+
+class _Heads(Document):
+    head_dim: Size | None = None
+    num_key_value_heads: Size | None = None
+
+
+class Gemma4(Gemma):
+    vocab_size: Size = 262144
+    num_hidden_layers: Layers = 30
+    max_position_embeddings: Length = 131072
+    sliding_window: Length = 512
+    rope_parameters: dict[str, Any] | None = {"full_attention": _FULL_ROPE}
+    global_head_dim: Size = 512
+    num_global_key_value_heads: Size | None = None
+    per_layer_config: dict[int, _Heads] | None = None
+    attention_k_eq_v: Flag = False
+    num_kv_shared_layers: Count = 0
+    use_double_wide_mlp: Flag = False
+    hidden_size_per_layer_input: Count | None = 256
+    enable_moe_block: Flag = False
+    num_experts: Size | None = None
+    top_k_experts: Size | None = None
+    moe_intermediate_size: Size | None = Field(
+        None, validation_alias=AliasChoices("moe_intermediate_size", "expert_intermediate_size")
+    )
+
+    @property
+    def slides(self) -> list[bool]:
+        return [*self.layers_of("sliding_attention", 6)[:-1], False]
+
+    def heads(self, index: int, slides: bool) -> tuple[int, int]:
+        """The number of key-value heads of a layer, and their size."""
+        if self.per_layer_config is not None:
+            own = self.per_layer_config.get(index, _Heads())
+            return own.num_key_value_heads or self.kv_heads, own.head_dim or self.head_size
+        if slides:
+            return self.kv_heads, self.head_size
+        return (self.attention_k_eq_v and self.num_global_key_value_heads) or self.kv_heads, self.global_head_dim
+
+    def has_cache(self, index: int) -> bool:
+        return index < self.num_hidden_layers - self.num_kv_shared_layers
+
+    def width(self, index: int) -> int:
+        return self.intermediate_size * (2 if self.use_double_wide_mlp and not self.has_cache(index) else 1)
+
+
+@family(Gemma4, "gemma4_text", "Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+def gemma4(model: Model, config: Gemma4) -> None:
+    slides, hidden, extra = config.slides, config.hidden_size, config.hidden_size_per_layer_input
+    begin_gemma(model, "gemma4", config, slides)
+    _add_keys(model, config)
+    if extra:
+        root, total = model.root, extra * config.num_hidden_layers
+        root.linear("per_layer_token_embd", "embed_tokens_per_layer", config.vocab_size, total, role=Role.EMBEDDING)
+        root.linear("per_layer_model_proj", "per_layer_model_projection", total, hidden)
+        root.norm("per_layer_proj_norm", "per_layer_projection_norm", extra)
+    for layer in model.layers(config.num_hidden_layers):
+        gemma_norms(layer, hidden)
+        _attention(layer.at("self_attn"), config, slides[layer.index])
+        decoder.gated_mlp(layer.at("mlp"), hidden, config.width(layer.index))
+        layer.put("layer_output_scale.weight", layer.read("layer_scalar", 1))
+        if config.enable_moe_block:
+            _moe(layer, config.num_experts or 1, hidden, config.moe_intermediate_size or 1)
+        if extra:
+            layer.linear("inp_gate", "per_layer_input_gate", extra, hidden)
+            layer.linear("proj", "per_layer_projection", hidden, extra)
+            layer.norm("post_norm", "post_per_layer_input_norm", hidden)
+
+
+def _add_keys(model: Model, config: Gemma4) -> None:
+    slides, count = config.slides, config.num_hidden_layers
+    heads = [config.heads(index, each) for index, each in enumerate(slides)]
+    full_size, cached = heads[-1][1], count - config.num_kv_shared_layers
+    sizes = [config.head_size if each else full_size for each in slides]
+    model.require([size for _, size in heads] == sizes, "layers of one kind with heads of several sizes")
+    is_shareable = cached >= 2 and (cached == count or slides[cached - 2 : cached] == [True, False])
+    model.require(is_shareable, "shared caches that are not those of a sliding layer and of the full one after it")
+
+    rope = rope_of(config)
+    model.require(rope.rope_type in ("proportional", "default") and rope.factor in (None, 1), "scaled RoPE")
+    turning = rope.dimensions(full_size) // 2 if rope.rope_type == "proportional" else full_size // 2
+    divisors = np.where(np.arange(full_size // 2) < turning, 1, _NEVER_TURNS)
+    model.root.put("rope_freqs.weight", constant("the RoPE settings", divisors))
+    add_sliding_theta(model, rope_of(config, sliding_theta=1e4))
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        model.set({key: full_size, f"{key}_swa": config.head_size})
+    model.set(
+        {
+            "rope.freq_base": rope.rope_theta,
+            "attention.head_count_kv": [kv_heads for kv_heads, _ in heads],
+            "feed_forward_length": [config.width(index) for index in range(count)],
+            "attention.shared_kv_layers": config.num_kv_shared_layers,
+            "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
+        }
+    )
+    if config.enable_moe_block:
+        model.require(config.num_experts and config.top_k_experts, "experts with no num_experts or top_k_experts")
+        experts.add_expert_keys(model, config.num_experts or 1, config.top_k_experts or 1, config.moe_intermediate_size)
+
+
+def _attention(block: Scope, config: Gemma4, slides: bool) -> None:
+    (kv_heads, size), hidden = config.heads(block.index, slides), config.hidden_size
+    block.linear("attn_q", "q_proj", config.num_attention_heads * size, hidden)
+    block.linear("attn_output", "o_proj", hidden, config.num_attention_heads * size)
+    block.norm("attn_q_norm", "q_norm", size)
+    if not config.has_cache(block.index):
+        block.leave_out("[kv]_")  # the first releases store these, and never use them
+        return
+    block.linear("attn_k", "k_proj", kv_heads * size, hidden)
+    block.norm("attn_k_norm", "k_norm", size)
+    if slides or not config.attention_k_eq_v:
+        block.linear("attn_v", "v_proj", kv_heads * size, hidden)
+    decoder.cache_scales(block)
+
+
+def _moe(layer: Scope, count: int, hidden: int, width: int) -> None:
+    experts.router(layer, count, hidden, "router.proj")
+    layer.put("ffn_gate_inp.scale", layer.read("router.scale", hidden))
+    layer.norm("pre_ffw_norm_2", "pre_feedforward_layernorm_2", hidden)
+    for number in (1, 2):
+        layer.norm(f"post_ffw_norm_{number}", f"post_feedforward_layernorm_{number}", hidden)
+    if layer.has("experts.gate_up_proj"):
+        layer.put("ffn_gate_up_exps.weight", layer.read("experts.gate_up_proj", count, 2 * width, hidden), Role.MATMUL)
+        layer.put("ffn_down_exps.weight", layer.read("experts.down_proj", count, hidden, width), Role.MATMUL)
+    else:
+        experts.routed_experts(layer.at("moe") if layer.has("moe.") else layer, count, hidden, width)
+    _add_expert_gains(layer, layer.read("router.per_expert_scale", count))
+
+
+def _add_expert_gains(layer: Scope, gains: Source) -> None:
+    """llama.cpp keeps this parameter in the tensor that a quantization scale would take."""
+    down = layer.model.tensors[f"{layer.target}ffn_down_exps.weight"].source
+    if down.packing and down.packing.scale:
+        layer.put("ffn_down_exps.weight", rescale(down, gains.floats(0, 1)[0]), Role.MATMUL)
+    else:
+        layer.put("ffn_down_exps.scale", gains)

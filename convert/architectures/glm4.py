@@ -1,0 +1,77 @@
+"""GLM-4, dense and MoE (GLM-4.5 and later)."""
+
+from pydantic import Field
+
+from ..model import decoder, experts, prediction
+from ..model.builder import Model, Role
+from ..model.config import Count, Decoder, Flag, Layers, Length, Positive, Size
+from ..model.experts import EXPERT_COUNT, Gating, GroupedExperts
+from ..model.family import family
+from ..model.rope import Runs, add_rope, rope_of
+from .deepseek import feed_forward
+
+
+class Glm4(Decoder):
+    vocab_size: Size = 151552
+    intermediate_size: Size = 13696
+    num_hidden_layers: Layers = 40
+    num_key_value_heads: Size | None = 2
+    head_dim: Size | None = 128
+    max_position_embeddings: Length = 131072
+    rms_norm_eps: Positive = 1.5625e-7
+    partial_rotary_factor: Positive | None = 0.5
+    attention_bias: Flag = True
+
+
+class Glm4Moe(GroupedExperts):
+    vocab_size: Size = 151552
+    intermediate_size: Size = 10944
+    num_hidden_layers: Layers = 46
+    num_attention_heads: Size = 96
+    num_key_value_heads: Size | None = 8
+    max_position_embeddings: Length = 131072
+    rms_norm_eps: Positive = 1e-5
+    partial_rotary_factor: Positive | None = 0.5
+    use_qk_norm: Flag = False
+    n_routed_experts: Size = Field(128, validation_alias=EXPERT_COUNT)
+    moe_intermediate_size: Size = 1408
+    first_k_dense_replace: Count = 1
+    num_nextn_predict_layers: Count = 1
+
+
+@family(Glm4, "glm4", "Glm4ForCausalLM")
+def glm4(model: Model, config: Glm4) -> None:
+    decoder.begin(model, "glm4", config)
+    add_rope(model, rope_of(config), config.head_size, Runs.PARTIAL)
+    decoder.frame(model, config)
+    for layer in model.layers(config.num_hidden_layers):
+        decoder.layer_norms(layer, config.hidden_size)
+        layer.norm("post_attention_norm", "post_self_attn_layernorm", config.hidden_size)
+        layer.norm("post_ffw_norm", "post_mlp_layernorm", config.hidden_size)
+        decoder.attention(layer, config, bias=config.attention_bias)
+        decoder.fused_mlp(layer.at("mlp"), config.hidden_size, config.intermediate_size)
+
+
+@family(Glm4Moe, "glm4_moe", "Glm4MoeForCausalLM")
+def glm4_moe(model: Model, config: Glm4Moe) -> None:
+    count, hidden = config.num_hidden_layers, config.hidden_size
+    decoder.begin(model, "glm4moe", config)
+    add_rope(model, rope_of(config), config.head_size, Runs.PARTIAL)
+    experts.add_grouped_keys(model, config, Gating.SIGMOID)
+    model.set({"leading_dense_block_count": config.first_k_dense_replace})
+    decoder.frame(model, config)
+    predicting = prediction.layers_after(model, count)
+    prediction.follow_weights(model, count, config.num_nextn_predict_layers, len(predicting))
+    for layer in [*model.layers(count), *predicting]:
+        decoder.layer_norms(layer, hidden, "post_attention_norm")
+        decoder.attention(layer, config, bias=config.attention_bias)
+        if config.use_qk_norm:
+            decoder.qk_norms(layer, config.head_size, config.head_size)
+        feed_forward(layer, config, config.first_k_dense_replace, Gating.SIGMOID)
+    for layer in predicting:
+        prediction.joining(layer, hidden)
+        layer.norm("nextn.shared_head_norm", "shared_head.norm", hidden)
+        if layer.has("embed_tokens."):
+            layer.linear("nextn.embed_tokens", "embed_tokens", config.vocab_size, hidden, role=Role.EMBEDDING)
+        if layer.has("shared_head.head."):
+            layer.linear("nextn.shared_head_head", "shared_head.head", config.vocab_size, hidden)

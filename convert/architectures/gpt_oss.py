@@ -1,0 +1,67 @@
+"""gpt-oss, with its experts in MXFP4 or in floats."""
+
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from gguf_tools.arrays import Indices
+from gguf_tools.operations import take
+
+from ..model import decoder, experts
+from ..model.builder import Model, Role
+from ..model.config import Decoder, Flag, Layers, Length, Positive, Size
+from ..model.experts import EXPERT_COUNT
+from ..model.family import family
+from ..model.rope import Runs, add_rope, rope_of
+
+_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+
+
+class GptOss(Decoder):
+    vocab_size: Size = 201088
+    hidden_size: Size = 2880
+    intermediate_size: Size = 2880
+    num_hidden_layers: Layers = 36
+    num_attention_heads: Size = 64
+    num_key_value_heads: Size | None = 8
+    head_dim: Size | None = 64
+    max_position_embeddings: Length = 131072
+    rms_norm_eps: Positive = 1e-5
+    rope_theta: Positive | None = 150000.0
+    rope_parameters: dict[str, Any] | None = _ROPE
+    attention_bias: Flag = True
+    sliding_window: Length = 128
+    num_local_experts: Size = Field(128, validation_alias=EXPERT_COUNT)
+    num_experts_per_tok: Size = 4
+    swiglu_limit: float = 7.0
+    swiglu_alpha: float = 1.702
+
+
+@family(GptOss, "gpt_oss", "GptOssForCausalLM")
+def gpt_oss(model: Model, config: GptOss) -> None:
+    count, hidden, width = config.num_local_experts, config.hidden_size, config.intermediate_size
+    decoder.begin(model, "gpt-oss", config)
+    model.require(config.attention_bias, "no attention_bias")
+    model.require((config.swiglu_limit, config.swiglu_alpha) == (7, 1.702), "another swiglu_limit or swiglu_alpha")
+    add_rope(model, rope_of(config), config.head_size, Runs.NEAR_RAMP)
+    decoder.add_window(model, config.sliding_window, config.layers_of("sliding_attention", 2))
+    experts.add_expert_keys(model, count, config.num_experts_per_tok, width)
+    decoder.frame(model, config, can_tie=False)
+    for layer in model.layers(config.num_hidden_layers):
+        decoder.layer_norms(layer, hidden, "post_attention_norm")
+        decoder.attention(layer, config, bias=True, out_bias=True)
+        layer.put("attn_sinks.weight", layer.read("self_attn.sinks", config.num_attention_heads))
+        experts.router(layer, count, hidden, "mlp.router", bias=True)
+        block = layer.at("mlp.experts")
+        both = block.read("gate_up_proj", count, 2 * width, hidden, transposed=True)
+        biases = block.read("gate_up_proj_bias", count, 2 * width)
+        for name, rows in zip(("gate", "up"), _alternate_rows(width), strict=True):
+            block.put(f"ffn_{name}_exps.weight", take(both, -2, rows), Role.MATMUL)
+            block.put(f"ffn_{name}_exps.bias", take(biases, -1, rows))
+        block.put("ffn_down_exps.weight", block.read("down_proj", count, hidden, width, transposed=True), Role.MATMUL)
+        block.put("ffn_down_exps.bias", block.read("down_proj_bias", count, hidden))
+
+
+def _alternate_rows(width: int) -> tuple[Indices, Indices]:
+    return np.arange(0, 2 * width, 2), np.arange(1, 2 * width, 2)

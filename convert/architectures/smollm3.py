@@ -1,0 +1,36 @@
+"""SmolLM3: a Llama with no RoPE in every fourth layer."""
+
+from ..model import decoder
+from ..model.builder import Model
+from ..model.config import Flag, Layers, Length, Positive, Size
+from ..model.family import family
+from ..model.rope import Runs
+from .llama import Llama, dense_llama
+
+
+class SmolLm3(Llama):
+    vocab_size: Size = 128256
+    hidden_size: Size = 2048
+    num_hidden_layers: Layers = 36
+    num_attention_heads: Size = 16
+    num_key_value_heads: Size | None = 4
+    max_position_embeddings: Length = 32768
+    rope_theta: Positive | None = 2e6
+    tie_word_embeddings: Flag = True
+    no_rope_layers: list[bool] | None = None  # true means that the layer does have RoPE
+    no_rope_layer_interval: Size = 4
+    use_sliding_window: Flag = False
+    sliding_window: Length | None = None
+
+
+def require_no_rope_in_fourth(model: Model, layers: int, listed: list[bool] | None, interval: int) -> None:
+    usual, implied = ([(index + 1) % period != 0 for index in range(layers)] for period in (4, interval))
+    model.require((listed or implied)[:layers] == usual, "other layers without RoPE than every fourth")
+
+
+@family(SmolLm3, "smollm3", "SmolLM3ForCausalLM")
+def smollm3(model: Model, config: SmolLm3) -> None:
+    dense_llama(model, "smollm3", config, Runs.PLAIN)
+    model.require(not config.attention_bias and not config.mlp_bias, "attention_bias or mlp_bias")
+    require_no_rope_in_fourth(model, config.num_hidden_layers, config.no_rope_layers, config.no_rope_layer_interval)
+    decoder.limit_to_window(model, config, config.sliding_window if config.use_sliding_window else None)

@@ -1,0 +1,40 @@
+"""StarCoder2."""
+
+from pydantic import Field
+
+from ..model import decoder
+from ..model.builder import Model
+from ..model.config import Decoder, Flag, Layers, Length, Positive, Size
+from ..model.family import family
+from ..model.rope import add_rope, rope_of
+
+
+class StarCoder2(Decoder):
+    vocab_size: Size = 49152
+    hidden_size: Size = 3072
+    intermediate_size: Size = 12288
+    num_hidden_layers: Layers = 30
+    num_attention_heads: Size = 24
+    num_key_value_heads: Size | None = 2
+    max_position_embeddings: Length = 4096
+    hidden_act: str = "gelu_pytorch_tanh"
+    rms_norm_eps: Positive = Field(1e-5, validation_alias="norm_epsilon")
+    tie_word_embeddings: Flag = True
+    use_bias: Flag = True
+    sliding_window: Length | None = None
+
+
+@family(StarCoder2, "starcoder2", "Starcoder2ForCausalLM")
+def starcoder2(model: Model, config: StarCoder2) -> None:
+    hidden = config.hidden_size
+    decoder.begin(model, "starcoder2", config, decoder.GELU, rms=False)
+    decoder.require_full_heads(model, config)
+    model.require(config.use_bias, "no biases")
+    decoder.limit_to_window(model, config, config.sliding_window)
+    add_rope(model, rope_of(config), config.head_size)
+    decoder.embedding_and_head(model, config)
+    model.root.norm("output_norm", "norm", hidden, bias=True)
+    for layer in model.layers(config.num_hidden_layers):
+        decoder.layer_norms(layer, hidden, bias=True)
+        decoder.attention(layer, config, bias=True, out_bias=True)
+        decoder.plain_mlp(layer.at("mlp"), "c_fc", "c_proj", hidden, config.intermediate_size, bias=True)

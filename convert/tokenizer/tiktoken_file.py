@@ -1,0 +1,42 @@
+"""A tiktoken rank file, as Kimi ships it. The splitter is in the model's Python code, which is never run."""
+
+import base64
+
+from gguf_tools.container.values import Kind, array
+from gguf_tools.documents import read_text
+from gguf_tools.errors import Error
+
+from .files import TokenizerFiles, token_ids
+from .vocabulary import Vocabulary
+
+NAMES = ("tiktoken.model",)
+_SPLITTER_OF_CLASS = {"TikTokenTokenizer": "kimi-k2"}
+# Byte-level BPE spells each byte that has no visible character with one from U+0100 on.
+_INVISIBLE = [*range(33), *range(127, 161), 173]
+_SPELLING = {byte: 256 + place for place, byte in enumerate(_INVISIBLE)}
+_LONGEST_TOKEN = 4096
+
+
+def read(files: TokenizerFiles, name: str, pre_tokenizer: str | None) -> Vocabulary:
+    splitter = pre_tokenizer or _SPLITTER_OF_CLASS.get(files.config.tokenizer_class or "")
+    if not splitter:
+        raise Error(f"{name} does not say how text is split, and its class is not Kimi's. Pass --pre-tokenizer NAME.")
+    try:
+        entries = [line.split() for line in read_text(files.folder.file(name)).splitlines() if line.strip()]
+        ranks = {
+            base64.b64decode(text, validate=True).decode("latin-1").translate(_SPELLING): int(rank)
+            for text, rank in entries
+        }
+    except ValueError as error:
+        raise Error(f"{name} is damaged: a line is not a base64 token and its rank. Download it again.") from error
+    ids = token_ids(ranks, name)
+    if not ids or max(map(len, ids)) > _LONGEST_TOKEN:
+        raise Error(f"{name} is empty, or has a token over the limit of {_LONGEST_TOKEN} bytes. Download it again.")
+    # tiktoken joins the pair whose result has the lowest rank, however that result is cut in two.
+    merges = [
+        f"{text[:cut]} {text[cut:]}"
+        for text in sorted(ids, key=ids.__getitem__)
+        for cut in range(1, len(text))
+        if text[:cut] in ids and text[cut:] in ids
+    ]
+    return Vocabulary(ids, {"model": "gpt2", "pre": splitter, "merges": array(Kind.STRING, merges)})

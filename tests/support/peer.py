@@ -1,0 +1,27 @@
+"""Run llama.cpp's own converter on many folders in one process. Usage: peer.py LLAMA_CPP FOLDER..."""
+
+import logging
+import runpy
+import sys
+
+if __name__ == "__main__":
+    root, *folders = sys.argv[1:]
+    sys.path[:1] = [root, f"{root}/gguf-py"]
+    logging.disable(logging.WARNING)
+    from conversion import base
+
+    # It knows tokenizers by a hash or by the architecture, and the tiny models all have one byte-level BPE.
+    base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "llama-bpe"
+    prepare = base.TextModel.prepare_metadata
+
+    def with_our_tokenizer(self, vocab_only):
+        self.set_vocab = self._set_vocab_gpt2
+        prepare(self, vocab_only)
+
+    base.TextModel.prepare_metadata = with_our_tokenizer
+    for folder in folders:
+        sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", f"{folder}/peer.gguf"]
+        try:
+            runpy.run_path(f"{root}/convert_hf_to_gguf.py", run_name="__main__")
+        except Exception as error:
+            print(f"{folder}: {error!r}")
