@@ -97,6 +97,6 @@ def _scales(weight: PlannedTensor) -> Iterator[PlannedTensor]:
     packing = weight.source.packing
     if weight.copied and packing:
         for suffix, values in zip(SCALE_SUFFIXES, (packing.scale, packing.input_scale), strict=True):
-            if values is not None:
-                name = weight.name.removesuffix(".weight") + suffix
+            name = weight.name.removesuffix(".weight") + suffix
+            if values is not None and not name.endswith("ffn_gate_up_exps.input_scale"):  # llama.cpp refuses that one
                 yield kept(name, constant(weight.source.origin, values), "a scale of its weight")

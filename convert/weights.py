@@ -62,7 +62,7 @@ class Weights:
             stored = [name] if name in self.tensors else [part for part in stored if part.startswith(f"{key}_")]
         prefix = prefix_of(self.tensors[stored[0]].name) if stored else "" if key == "lm_head" else self._prefix
         if stored:
-            if len(shape) == 2 and name in self.tensors and self.tensors[name].dtype not in FLOATS:
+            if len(shape) == 2 and (name not in self.tensors or self.tensors[name].dtype not in FLOATS):
                 transposed = False  # producers quantize GPT-2's Conv1D as a plain linear layer
             module = Module(prefix + key, key, shape, self.tensors, is_parameter, transposed)
             try:

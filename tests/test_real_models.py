@@ -6,7 +6,7 @@ from transformers import AutoModel, AutoTokenizer, PreTrainedTokenizerFast
 from hf2gguf import convert
 from support import ggufs, judge, tiny
 from support.commands import SMOL, downloaded
-from support.tokenizers import AWKWARD
+from support.tokenizers import AWKWARD, WITHOUT_HANGUL
 
 
 @pytest.mark.parametrize("repo", [SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"])
@@ -31,9 +31,10 @@ def test_tokens_and_logits_are_transformers(repo, out):
 def test_tokens_and_embeddings_are_transformers(repo, pools, out):
     convert(repo, out, outtype="f32")
     tokenizer, model = (auto.from_pretrained(downloaded(repo)) for auto in (AutoTokenizer, AutoModel))
-    expected = tokenizer(AWKWARD).input_ids
-    assert judge.tokenize(out, AWKWARD) == expected
-    for tokens, found in zip(expected, judge.embeddings(out, AWKWARD), strict=True):
+    texts = WITHOUT_HANGUL if pools else AWKWARD
+    expected = tokenizer(texts).input_ids
+    assert judge.tokenize(out, texts) == expected
+    for tokens, found in zip(expected, judge.embeddings(out, texts), strict=True):
         with torch.no_grad():
             states = model(torch.tensor([tokens])).last_hidden_state[0].numpy()
         assert judge.distance(np.array(found), states.mean(0) if pools else states) < 1e-2

@@ -23,8 +23,9 @@ def read_byte_fallback(pipeline: Pipeline) -> Vocabulary:
     if pipeline.model.unk_token in ids:
         vocabulary.roles["unk"] = pipeline.model.unk_token
         types[ids[pipeline.model.unk_token]] = TokenType.UNKNOWN
-    if "<turn|>" in ids and not has_prefix:  # Gemma 4's merges have an order that no scores give
+    if {"<turn|>", "<bos>"} <= ids.keys() and not has_prefix:  # Gemma 4's merges have an order that no scores give
         vocabulary.keys |= {"model": "gemma4", "merges": array(Kind.STRING, merges)}
+        vocabulary.roles["bos"] = "<bos>"  # the runtime always adds it, and aborts if it has none
     else:  # the runtime joins the pair whose result scores highest
         ranked = reversed(list(enumerate(merges)))
         vocabulary.scores = {ids[line.replace(" ", "")]: -float(rank) for rank, line in ranked}

@@ -13,17 +13,14 @@ def read_byte_level(pipeline: Pipeline, pre_tokenizer: str | None) -> Vocabulary
     ids = token_ids(model.vocab, "tokenizer.json's vocabulary")
     normalizers = [step.type for step in flattened(pipeline.normalizer)]
     if pre_tokenizer is None:
-        if set(normalizers) - {"NFC"}:
+        if set(normalizers) - {"NFC"}:  # llama.cpp skips NFC, which nearly all text already is in
             raise Error(
                 f"The tokenizer's normalizer ({', '.join(normalizers)[:200]}) is one that llama.cpp lacks for BPE. "
                 "To go without it, name the splitter with --pre-tokenizer NAME."
             )
         pre_tokenizer = splitter_for(steps, model.ignore_merges).name
     merges = array(Kind.STRING, merge_lines(model.merges, ids))
-    vocabulary = Vocabulary(ids, {"model": "gpt2", "pre": pre_tokenizer, "merges": merges})
-    if "NFC" in normalizers:
-        vocabulary.keys["normalizer.nfc"] = True
-    return vocabulary
+    return Vocabulary(ids, {"model": "gpt2", "pre": pre_tokenizer, "merges": merges})
 
 
 def merge_lines(merges: object, ids: dict[str, int]) -> list[str]:

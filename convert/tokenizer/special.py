@@ -69,7 +69,9 @@ def add_special_tokens(
             ids[role] = at
     if last is not None and vocabulary.keys["model"] == "bert":
         ids["sep"] = last  # WordPiece ends a text with this one
-    if "eos" in ids:
+    if "eos" not in ids:
+        warnings.append("The model names no end-of-sequence token, so llama.cpp will guess one. Set eos_token_id.")
+    else:
         ids.setdefault("bos", ids["eos"])  # else the runtime takes token 11, whatever that is
     vocabulary.keys |= {f"{_KEYS[role]}_token_id": at for role, at in ids.items() if role in _KEYS}
     vocabulary.keys["clean_spaces"] = False

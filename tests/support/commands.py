@@ -42,6 +42,8 @@ def downloaded(repo):
     """The folder of a real model, with its safetensors and its small files."""
     names = [sibling.rfilename for sibling in huggingface_hub.model_info(repo).siblings]
     for name in names:
-        if name.endswith((".safetensors", ".json", ".txt", ".model", ".md")) and "onnx" not in name:
+        if name.endswith((".safetensors", ".json", ".txt", ".model", ".md")) and not name.startswith(
+            ("onnx", "openvino")
+        ):
             huggingface_hub.hf_hub_download(repo, name)
     return Path(huggingface_hub.hf_hub_download(repo, "config.json")).parent

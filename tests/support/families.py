@@ -100,7 +100,7 @@ FAMILIES = {
     "olmo2": {"tie_word_embeddings": True},
     "olmo3": SLIDING | {"rope_parameters": _by_kind(YARN | {"attention_factor": 1.3}, 1000.0)},
     "starcoder2": {"tie_word_embeddings": True},
-    "gpt2": {"n_inner": 192, "tie_word_embeddings": True},
+    "gpt2": {"n_inner": 192, "n_ctx": 256, "tie_word_embeddings": True},
     "glm4": {"head_dim": 48},
     "glm4_moe": ROUTED | {"head_dim": 48, "use_qk_norm": True, "attention_bias": True, "num_nextn_predict_layers": 0},
     "gpt_oss": LOCAL | SLIDING | {"head_dim": 48, "rope_parameters": YARN},

@@ -3,15 +3,18 @@
 import logging
 import runpy
 import sys
+import traceback
 
 if __name__ == "__main__":
     root, *folders = sys.argv[1:]
     sys.path[:1] = [root, f"{root}/gguf-py"]
     logging.disable(logging.WARNING)
+    import transformers
     from conversion import base
 
     # It knows tokenizers by a hash or by the architecture, and the tiny models all have one byte-level BPE.
     base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "llama-bpe"
+    transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFast.from_pretrained
     prepare = base.TextModel.prepare_metadata
 
     def with_our_tokenizer(self, vocab_only):
@@ -24,4 +27,4 @@ if __name__ == "__main__":
         try:
             runpy.run_path(f"{root}/convert_hf_to_gguf.py", run_name="__main__")
         except Exception as error:
-            print(f"{folder}: {error!r}")
+            traceback.print_exception(error, limit=-2)

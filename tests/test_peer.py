@@ -1,0 +1,57 @@
+"""Our files beside those of llama.cpp's converter. docs/models.md gives the reason for each difference."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from gguf_tools import check
+from hf2gguf import convert
+from support import families, ggufs, tiny
+from support.commands import PEER, ROOT
+
+# The peer takes a dense Nemotron-H that transformers saved for a MoE, and its file does not load.
+NAMES = [name for name in families.FAMILIES if name != "nemotron_h"]
+WITH_MTP = ("glm4_moe", "nemotron_h moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+_MERGED = r"attn_(qkv|gate)|ssm_(alpha|beta)"
+DELIBERATE = {
+    "mistral": "context_length",
+    "ministral3": "yarn_log_multiplier",
+    "smollm3": "rope_pattern",
+    "llama4_text": "rope_pattern",
+    "qwen2_moe": r"^output\.",
+    "olmo2": r"^output\.",
+    "olmo3": "yarn_attn_factor|freq_base_swa",
+    "qwen3_5_text": _MERGED,
+    "qwen3_5_moe_text": _MERGED,
+    "nemotron_h moe": r"\.rope\.|attn_[qk]\.",
+    "gemma2": r"attn_q\.",
+    "gemma3_text": "attn_q_norm",
+    "gemma4_text": "head_count_kv",
+    "gemma4_text moe": "feed_forward_length",
+    "phi3": "sliding_window",
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    built = {name: families.build(name, tmp_path_factory.mktemp("peer")) for name in NAMES}
+    for name in WITH_MTP:
+        families.add_mtp(name, built[name])
+        tiny.edit_json(built[name] / "config.json", num_nextn_predict_layers=1, mtp_num_hidden_layers=1)
+    subprocess.run([sys.executable, ROOT / "tests/support/peer.py", PEER, *built.values()], check=True)
+    return built
+
+
+def test_metadata_and_tensors_agree(folders, out):
+    differences = {}
+    for name, folder in folders.items():
+        convert(folder, out, outtype="f32")
+        assert check(folder / "peer.gguf").problems == []
+        ours, theirs = ggufs.keys(out), ggufs.keys(folder / "peer.gguf")
+        names = [key for key in theirs if not key.startswith("general.") and ours.get(key) != theirs[key]]
+        tensors = check(out, diff=folder / "peer.gguf").diff.tensors
+        names += [tensor.name for tensor in tensors if tensor.note or tensor.relative_error > 1e-6]
+        differences[name] = [each for each in names if not re.search(DELIBERATE.get(name, "^$"), each)]
+    assert {name: names for name, names in differences.items() if names} == {}
