@@ -30,6 +30,7 @@ DELIBERATE = {
     "gemma3_text": "attn_q_norm",
     "gemma4_text": "head_count_kv",
     "gemma4_text moe": "feed_forward_length",
+    "gpt2": "feed_forward_length",
     "phi3": "sliding_window",
 }
 

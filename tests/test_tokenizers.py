@@ -13,7 +13,7 @@ from hf2gguf import Error, convert
 from hf2gguf.tokenizer.splitters import SPLITTERS
 from support import ggufs, judge, tiny, tokenizers
 from support.commands import PEER, downloaded
-from support.tokenizers import AWKWARD, WITHOUT_HANGUL, WITHOUT_MARKS
+from support.tokenizers import AWKWARD, WITHOUT_HANGUL, WITHOUT_CASE_OR_MARKS
 
 PATTERNS = {splitter.name: splitter.patterns for splitter in SPLITTERS}
 BYTE_LEVEL = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -44,7 +44,7 @@ def test_each_splitter_cuts_as_the_tokenizers_library_does(splitter, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     path = vocabulary_file(tmp_path)
     assert ggufs.keys(path)["tokenizer.ggml.pre"] == splitter.name
-    texts = WITHOUT_MARKS if splitter.name == "kimi-k2" else AWKWARD
+    texts = WITHOUT_CASE_OR_MARKS if splitter.name == "kimi-k2" else AWKWARD
     assert judge.tokenize(path, texts) == tokenizer(texts).input_ids
 
 
@@ -150,7 +150,7 @@ def test_tiktoken_as_kimi_ships_it(tmp_path):
     encoding = tiktoken.Encoding(
         "kimi", pat_str=PATTERNS["kimi-k2"][0], mergeable_ranks=ranks, special_tokens={"[EOS]": 950}
     )
-    texts = [*WITHOUT_MARKS, "the end[EOS]"]
+    texts = [*WITHOUT_CASE_OR_MARKS, "the end[EOS]"]
     assert judge.tokenize(vocabulary_file(tmp_path), texts) == encoding.encode_batch(texts, allowed_special="all")
 
 

@@ -15,6 +15,7 @@ from . import types_in
 _IMPORTING = threading.RLock()
 # The bits of 2^40. Below it, the sums of squares in a search for scales stay finite.
 _SEARCH_LIMIT = (127 + 40) << 23
+_TILE = 512  # the most values that an encoder takes in one step
 
 
 @cache
@@ -28,21 +29,35 @@ def kernels(name: str) -> ModuleType:
     return load_module(f"{__package__}.kernels.{name}")
 
 
-def encode(kind: GgmlType, values: Floats) -> Bytes:
-    """Encode rows. Raises OverflowError if a value is not finite, or too large for the type."""
+def encoder_of(kind: GgmlType) -> ModuleType:
+    return load_module(f"{__package__}.encoders.{kind.name.lower()}")
+
+
+def encode(kind: GgmlType, values: Floats, importance: Floats | None = None, targets: Floats | None = None) -> Bytes:
+    """Encode rows. Raises OverflowError if a value is not finite, or too large for the type.
+
+    `importance` weighs the error of each column. The scales always come from `values`, and the codes from `targets`.
+    """
     rows, length = values.shape
-    if length % kind.block:
-        raise ValueError(f"{kind.name} blocks do not divide rows of {length}")
-    values = np.require(values, np.float32, ["C", "A", "W"])
-    if values.size and not _below(
-        values.view(np.uint32), _SEARCH_LIMIT if kind.block > 1 else _INFINITY_BITS[types.F32]
-    ):
+    if length % kind.block or (targets is not None and targets.shape != values.shape):
+        raise ValueError(f"{kind.name} blocks do not divide rows of {length}, or the targets have another shape")
+    flat = _whole_tiles(values)
+    if flat.size and not _below(flat.view(np.uint32), _SEARCH_LIMIT if kind.block > 1 else _INFINITY_BITS[types.F32]):
         raise OverflowError(kind.name)
-    out = np.empty((rows, kind.bytes_for(length)), np.uint8)
-    encoder = load_module(f"{__package__}.encoders.{kind.name.lower()}")
-    if not encoder.encode(values.reshape(-1), out.reshape(-1)):
+    out = np.empty(kind.bytes_for(flat.size), np.uint8)
+    if kind.block == 1:
+        fits = encoder_of(kind).encode(flat, out)
+    else:
+        weights = None if importance is None else _whole_tiles(np.broadcast_to(importance, values.shape))
+        fits = encoder_of(kind).encode(flat, flat if targets is None else _whole_tiles(targets), weights, out)
+    if not fits:
         raise OverflowError(kind.name)
-    return out
+    return out[: kind.bytes_for(values.size)].reshape(rows, kind.bytes_for(length))
+
+
+def _whole_tiles(values: Floats) -> Floats:
+    flat = np.require(values, np.float32, ["C", "A", "W"]).reshape(-1)
+    return np.pad(flat, (0, -flat.size % _TILE)) if flat.size % _TILE else flat
 
 
 def decode(kind: GgmlType, blocks: Bytes) -> Floats:

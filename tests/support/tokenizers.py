@@ -22,9 +22,9 @@ AWKWARD = [
     " ",
     "a",
 ]
-# llama.cpp's own limits: its WordPiece drops the vowels of Hangul, and its Kimi splitter cuts words at combining marks.
+# llama.cpp's own limits: its WordPiece drops the vowels of Hangul, and its Kimi splitter knows no case or marks.
 WITHOUT_HANGUL = [text.replace("안녕하세요", "") for text in AWKWARD]
-WITHOUT_MARKS = [text.replace("नमस्ते", "") for text in AWKWARD]
+WITHOUT_CASE_OR_MARKS = [text.replace("नमस्ते", "").lower() for text in AWKWARD]
 
 
 def corpus():

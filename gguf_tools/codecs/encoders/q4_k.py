@@ -3,30 +3,39 @@
 import numpy as np
 
 from ...arrays import Bytes, Floats
-from ..kernels.affine import LENGTH, codes_at, search, store_scales
+from ..kernels.affine import codes_at, store_scales, two_levels
 from ..kernels.jit import kernel
-from ..kernels.lanes import WIDTH, fma, store_bytes
-from ..kernels.tiles import reciprocal
+from ..kernels.lanes import (
+    WIDTH,
+    fma,
+    store_bytes,
+)
+from ..kernels.tiles import (
+    fill,
+    new_tile,
+    reciprocal,
+)
 
+LEVELS = np.linspace(0, 1, 16)
 _TOP = 15.0
 
 
 @kernel
-def encode(values: Floats, out: Bytes) -> bool:
-    tile = np.empty(LENGTH * WIDTH, np.float32)
-    blocks = len(values) // 256
-    for first in range(0, blocks, 2):
-        second = min(first + 1, blocks - 1)
-        d, dmin, scales, minimums = search(values, first, second, tile, _TOP)
+def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
+    tile, weight_tile = new_tile(values), new_tile(weights)
+    for start in range(0, len(values), 32 * WIDTH):
+        fill(tile, values, start, 32)
+        fill(weight_tile, weights, start, 32)
+        d, dmin, scales, minimums = two_levels(tile, weight_tile, 32, _TOP, 63.0)
         gains, depths = reciprocal(d * scales), dmin * minimums
-        for half in range(second - first + 1):
-            at, start = (first + half) * 144, (first + half) * 256
+        for half in range(2):
+            at = (start // 256 + half) * 144
             if not store_scales(out, at, half, d, dmin, scales, minimums):
                 return False
             for pair in range(4):
-                for part in range(0, LENGTH, WIDTH):
-                    index, sub_block = start + pair * 64 + part, half * 8 + pair * 2
-                    low = codes_at(values, index, gains, depths, sub_block, _TOP)
-                    high = codes_at(values, index + LENGTH, gains, depths, sub_block + 1, _TOP)
+                for part in range(0, 32, WIDTH):
+                    sub_block = half * 8 + pair * 2
+                    low = codes_at(targets, start + sub_block * 32 + part, gains, depths, sub_block, _TOP)
+                    high = codes_at(targets, start + sub_block * 32 + 32 + part, gains, depths, sub_block + 1, _TOP)
                     store_bytes(out, at + 16 + pair * 32 + part, fma(high, 16.0, low))
     return True

@@ -5,78 +5,75 @@ import numpy as np
 from ...arrays import Bytes, Floats
 from ..kernels.jit import helper, kernel
 from ..kernels.lanes import (
-    WIDTH,
     Lanes,
     floor,
     fma,
     lane,
     load,
-    max_of_halves,
     maximum,
     minimum,
     splat,
     store_bytes,
-    swap_halves,
     where,
 )
-from ..kernels.tiles import extremes, fill_half, nearest_code, reciprocal, round_up_to_f16, store_f16
+from ..kernels.signed import error_at
+from ..kernels.tiles import (
+    extremes,
+    fill,
+    max_in_block,
+    nearest_code,
+    new_tile,
+    reciprocal,
+    round_up_to_f16,
+    store_f16,
+)
 
-_LENGTH = 16
-_TRIALS = 12
+LEVELS = np.linspace(0, 1, 64)
 
 
 @helper
-def _search(tile: Floats) -> tuple[Lanes, Lanes]:
+def _search(tile: Floats, weights: Floats | None) -> tuple[Lanes, Lanes]:
     """Try the 8-bit scales themselves, by true error, so that no fit is spoiled by rounding afterwards."""
-    low, high = extremes(tile, _LENGTH)
+    low, high = extremes(tile, 16)
     # Codes reach -32 but only 31, so the scale's sign sends the value of largest size to the negative end.
     sign = where(high > -low, splat(-1.0), splat(1.0))
     step = maximum(high, -low) * (1 / 32)
-    largest = max_of_halves(step)
-    d = round_up_to_f16(maximum(largest, swap_halves(largest)) * (1 / 120))
+    d = round_up_to_f16(max_in_block(step, 16) * (1 / 120))
     first = floor(step * reciprocal(d) * 0.992)
 
-    scales = splat(0.0)
-    least = splat(np.inf)
-    for trial in range(_TRIALS):
+    scales, least = splat(0.0), splat(np.inf)
+    for trial in range(12):
         scale = nearest_code((first + trial) * sign, -128.0, 127.0)
-        step = d * scale
-        gain = reciprocal(step)
-        error = splat(0.0)
-        for element in range(_LENGTH):
-            x = load(tile, element * WIDTH)
-            miss = fma(nearest_code(x * gain, -32.0, 31.0), -step, x)
-            error = fma(miss, miss, error)
+        error = error_at(tile, weights, 16, 32.0, d * scale)
         least, scales = minimum(error, least), where(error < least, scale, scales)
     return d, scales
 
 
 @helper
 def _split_codes(values: Floats, start: int, gains: Lanes, sub_block: int) -> tuple[Lanes, Lanes]:
-    codes = nearest_code(load(values, start + sub_block * _LENGTH) * lane(gains, sub_block), -32.0, 31.0) + 32.0
+    codes = nearest_code(load(values, start + sub_block * 16) * lane(gains, sub_block), -32.0, 31.0) + 32.0
     top_bits = floor(codes * (1 / 16))
     return fma(top_bits, -16.0, codes), top_bits
 
 
 @kernel
-def encode(values: Floats, out: Bytes) -> bool:
-    tile = np.empty(_LENGTH * WIDTH, np.float32)
-    for block in range(len(values) // 256):
-        at, start = block * 210, block * 256
-        for half in range(2):
-            fill_half(tile, half, values, start + half * 128, _LENGTH)
-        d, scales = _search(tile)
+def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
+    tile, weight_tile = new_tile(values), new_tile(weights)
+    for start in range(0, len(values), 256):
+        fill(tile, values, start, 16)
+        fill(weight_tile, weights, start, 16)
+        d, scales = _search(tile, weight_tile)
+        at, gains = start // 256 * 210, reciprocal(d * scales)
         if not store_f16(out, at + 208, lane(d, 0)):
             return False
         store_bytes(out, at + 192, scales)
-        gains = reciprocal(d * scales)
         # Each 128 weights are four runs of 32. Runs 0 and 2 share nibble bytes, as do runs 1 and 3.
         for half in range(2):
             for part in range(2):
-                low0, top0 = _split_codes(values, start, gains, half * 8 + part)
-                low1, top1 = _split_codes(values, start, gains, half * 8 + part + 2)
-                low2, top2 = _split_codes(values, start, gains, half * 8 + part + 4)
-                low3, top3 = _split_codes(values, start, gains, half * 8 + part + 6)
+                low0, top0 = _split_codes(targets, start, gains, half * 8 + part)
+                low1, top1 = _split_codes(targets, start, gains, half * 8 + part + 2)
+                low2, top2 = _split_codes(targets, start, gains, half * 8 + part + 4)
+                low3, top3 = _split_codes(targets, start, gains, half * 8 + part + 6)
                 store_bytes(out, at + half * 64 + part * 16, fma(low2, 16.0, low0))
                 store_bytes(out, at + half * 64 + part * 16 + 32, fma(low3, 16.0, low1))
                 top_bits = fma(fma(fma(top3, 4.0, top2), 4.0, top1), 4.0, top0)

@@ -1,21 +1,62 @@
 """Q8_0: 32 weights in 34 bytes, as d * code. An f16 d, then signed bytes."""
 
+import numpy as np
+
 from ...arrays import Bytes, Floats
-from ..kernels.jit import kernel
-from ..kernels.lanes import WIDTH, lane, load, max_of_halves, maximum, rint, store_bytes, swap_halves
-from ..kernels.tiles import reciprocal, round_up_to_f16, store_f16
+from ..kernels.jit import helper, kernel
+from ..kernels.lanes import (
+    WIDTH,
+    Lanes,
+    lane,
+    load,
+    maximum,
+    minimum,
+    splat,
+    store_bytes,
+    where,
+)
+from ..kernels.signed import error_at
+from ..kernels.tiles import (
+    extremes,
+    fill,
+    nearest_code,
+    new_tile,
+    reciprocal,
+    round_up_to_f16,
+    store_f16,
+)
+
+LEVELS = np.linspace(0, 1, 255)
+# Rounding d up moves the largest value down by under an eighth of a code, so this centres it on 127.
+_REACH = 127.045
+
+
+@helper
+def _weighted_steps(tile: Floats, weights: Floats, step: Lanes) -> Lanes:
+    best, least = step, splat(np.inf)
+    for trial in range(4):
+        wider = round_up_to_f16(step * (1 + trial / 128))
+        error = error_at(tile, weights, 32, 128.0, wider)
+        best, least = where(error < least, wider, best), minimum(error, least)
+    return best
 
 
 @kernel
-def encode(values: Floats, out: Bytes) -> bool:
-    for block in range(len(values) // 32):
-        first, second = load(values, block * 32), load(values, block * 32 + WIDTH)
-        largest = maximum(abs(first), abs(second))
-        # Rounding d up moves the largest value down by under an eighth of a code, so this centres it on 127.
-        d = round_up_to_f16(max_of_halves(maximum(largest, swap_halves(largest))) * (1 / 127.045))
-        if not store_f16(out, block * 34, lane(d, 0)):
-            return False
-        gain = reciprocal(d)
-        store_bytes(out, block * 34 + 2, rint(first * gain))
-        store_bytes(out, block * 34 + 2 + WIDTH, rint(second * gain))
+def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
+    tile, weight_tile = new_tile(values), new_tile(weights)
+    for start in range(0, len(values), 32 * WIDTH):
+        fill(tile, values, start, 32)
+        low, high = extremes(tile, 32)
+        steps = round_up_to_f16(maximum(high, -low) * (1 / _REACH))
+        if weights is not None:
+            fill(weight_tile, weights, start, 32)
+            steps = _weighted_steps(tile, weight_tile, steps)
+        gains = reciprocal(steps)
+        for block in range(WIDTH):
+            at = (start // 32 + block) * 34
+            if not store_f16(out, at, lane(steps, block)):
+                return False
+            for part in (0, WIDTH):
+                scaled = load(targets, start + 32 * block + part) * lane(gains, block)
+                store_bytes(out, at + 2 + part, nearest_code(scaled, -127.0, 127.0))
     return True

@@ -1,94 +1,102 @@
-"""The search that Q4_K and Q5_K share: weight = d * scale * code - dmin * minimum, in sub-blocks of 32."""
+"""The search for types with a scale and a minimum: weight = step * code + base, for codes from 0 to `top`."""
 
 import numpy as np
 
 from ...arrays import Bytes, Floats
 from .jit import helper
-from .lanes import WIDTH, Lanes, floor, fma, lane, load, max_of_halves, maximum, minimum, splat, where
-from .tiles import extremes, fill_half, nearest_code, reciprocal, round_up_to_f16, store_f16
+from .lanes import WIDTH, Lanes, floor, fma, lane, load, maximum, minimum, splat, where
+from .tiles import extremes, max_in_block, nearest_code, reciprocal, round_up_to_f16, store_f16, trials, weight_at
 
-LENGTH = 32
 # Each trial places a sub-block's lowest value this far from code 0, and its highest this far from the top code.
-_SPANS = np.array([(0, 0), (0, -0.7), (0.7, 0), (0.3, -0.3), (-0.3, 0.3), (-0.3, -0.3), (0.3, 0.3)], np.float32)
+_SPANS = np.array(
+    [
+        *[(0, 0), (0, -0.7), (0.7, 0), (0.3, -0.3), (-0.3, 0.3), (-0.3, -0.3), (0.3, 0.3)],
+        *[(0, 0.6), (-0.6, 0), (0, -0.35), (0.35, 0), (-0.7, 0.7), (0.4, -0.8), (0.8, -0.4)],
+    ],
+    np.float32,
+)
 
 
 @helper
-def _fit(tile: Floats, total: Lanes, gain: Lanes, shift: Lanes, top: float) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-    """Round with x * gain + shift, then fit x = step * code + base by least squares, with base <= 0.
-
-    Returns step, base, the mean code, and how much of the sum of squares the fit explains.
-    """
-    codes = squares = products = splat(0.0)
-    for element in range(LENGTH):
-        x = load(tile, element * WIDTH)
-        code = nearest_code(fma(x, gain, shift), 0.0, top)
-        codes += code
-        squares = fma(code, code, squares)
-        products = fma(code, x, products)
-    mean_code = codes * (1 / LENGTH)
-    step = maximum((products - mean_code * total) * reciprocal(squares - mean_code * codes), 0.0)
-    base = total * (1 / LENGTH) - step * mean_code
-    step = where(base > 0.0, products * reciprocal(squares), step)
-    base = minimum(base, 0.0)
-    return step, base, mean_code, step * products + base * total
-
-
-@helper
-def _best_line(tile: Floats, top: float) -> tuple[Lanes, Lanes, Lanes]:
-    low, high = extremes(tile, LENGTH)
-    low = minimum(low, 0.0)
+def best_line(
+    tile: Floats, weights: Floats | None, length: int, top: float, highest_base: float
+) -> tuple[Lanes, Lanes, Lanes]:
+    """Round in several ways, fit a line to each by least squares, and keep the best: step, base and the mean code."""
+    low, high = extremes(tile, length)
+    low = minimum(low, highest_base)
     per_range = reciprocal(high - low)
-    total = splat(0.0)
-    for element in range(LENGTH):
-        total += load(tile, element * WIDTH)
+    total = mass = splat(0.0)
+    for element in range(length):
+        total, mass = (
+            fma(weight_at(weights, element), load(tile, element * WIDTH), total),
+            mass + weight_at(weights, element),
+        )
+    per_mass = reciprocal(mass)
 
     step = base = mean_code = splat(0.0)
-    best = splat(-1.0)
-    for trial in range(len(_SPANS) + 1):
-        if trial < len(_SPANS):
+    best, count = splat(-np.inf), trials(weights, 7, len(_SPANS))
+    for trial in range(count + 1):
+        if trial < count:
             first, last = _SPANS[trial, 0], top + _SPANS[trial, 1]
             gain = per_range * (last - first)
             shift = first - low * gain
         else:  # round once more, with the best line so far
             gain = reciprocal(step)
             shift = -base * gain
-        new_step, new_base, new_mean_code, explained = _fit(tile, total, gain, shift, top)
+        codes = squares = products = splat(0.0)
+        for element in range(length):
+            x = load(tile, element * WIDTH)
+            code = nearest_code(fma(x, gain, shift), 0.0, top)
+            weighted = weight_at(weights, element) * code
+            codes, squares, products = codes + weighted, fma(weighted, code, squares), fma(weighted, x, products)
+        new_mean = codes * per_mass
+        spread = squares - new_mean * codes
+        # Where all codes are equal, the spread is only rounding noise.
+        new_step = where(
+            spread > squares * 1e-5,
+            maximum((products - new_mean * total) * reciprocal(spread), 0.0),
+            (high - low) * (1 / top),
+        )
+        new_base = total * per_mass - new_step * new_mean
+        new_step = where(new_base > highest_base, products * reciprocal(squares), new_step)
+        new_base = minimum(new_base, highest_base)
+        explained = new_step * products + new_base * total
         better = explained > best
-        best, mean_code = where(better, explained, best), where(better, new_mean_code, mean_code)
+        best, mean_code = where(better, explained, best), where(better, new_mean, mean_code)
         step, base = where(better, new_step, step), where(better, new_base, base)
     return step, base, mean_code
 
 
 @helper
-def _error(tile: Floats, step: Lanes, depth: Lanes, top: float) -> Lanes:
+def _error(tile: Floats, weights: Floats | None, length: int, step: Lanes, depth: Lanes, top: float) -> Lanes:
     gain = reciprocal(step)
     error = splat(0.0)
-    for element in range(LENGTH):
+    for element in range(length):
         x = load(tile, element * WIDTH) + depth
         miss = fma(nearest_code(x * gain, 0.0, top), -step, x)
-        error = fma(miss, miss, error)
+        error = fma(weight_at(weights, element) * miss, miss, error)
     return error
 
 
 @helper
-def search(values: Floats, first: int, second: int, tile: Floats, top: float) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-    """Find d, dmin and the 6-bit scales and minimums of two super-blocks, for codes from 0 to `top`."""
-    fill_half(tile, 0, values, first * 256, LENGTH)
-    fill_half(tile, 1, values, second * 256, LENGTH)
-    step, base, mean_code = _best_line(tile, top)
-    d = round_up_to_f16(max_of_halves(step) * (1 / 63))
-    dmin = round_up_to_f16(max_of_halves(abs(base)) * (1 / 63))
+def two_levels(
+    tile: Floats, weights: Floats | None, length: int, top: float, most: float
+) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """For K types, where step = d * scale and base = -dmin * minimum: find d, dmin, and whole numbers up to `most`."""
+    step, base, mean_code = best_line(tile, weights, length, top, 0.0)
+    d = round_up_to_f16(max_in_block(step, length) * (1 / most))
+    dmin = round_up_to_f16(max_in_block(abs(base), length) * (1 / most))
 
     per_dmin = reciprocal(dmin)
     scale_below = floor(step * reciprocal(d))
     scales = minimums = splat(0.0)
     least = splat(np.inf)
     for trial in range(4):
-        scale = minimum(scale_below + (trial >> 1), 63.0)
+        scale = minimum(scale_below + (trial >> 1), most)
         # A rounded scale tilts the line; turning it about its mean keeps the fit.
         depth = (d * scale - step) * mean_code - base
-        offset = nearest_code(floor(depth * per_dmin) + (trial & 1), 0.0, 63.0)
-        error = _error(tile, d * scale, dmin * offset, top)
+        offset = nearest_code(floor(depth * per_dmin) + (trial & 1), 0.0, most)
+        error = _error(tile, weights, length, d * scale, dmin * offset, top)
         better = error < least
         least, scales, minimums = minimum(error, least), where(better, scale, scales), where(better, offset, minimums)
     return d, dmin, scales, minimums
@@ -96,7 +104,7 @@ def search(values: Floats, first: int, second: int, tile: Floats, top: float) ->
 
 @helper
 def store_scales(out: Bytes, at: int, half: int, d: Lanes, dmin: Lanes, scales: Lanes, minimums: Lanes) -> bool:
-    """Write the 16 bytes that open a super-block; false if its values are too large for the type."""
+    """Write the 16 bytes that open a super-block of Q4_K or Q5_K; false if its values are too large for the type."""
     for j in range(4):
         low, high = half * 8 + j, half * 8 + j + 4
         high_scale, high_minimum = int(lane(scales, high)), int(lane(minimums, high))

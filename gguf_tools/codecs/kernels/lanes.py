@@ -147,6 +147,12 @@ def swap_halves(builder: Any, a: Any) -> Any:
     return _shuffle(builder, a, a, [i ^ 8 for i in range(WIDTH)])
 
 
+@_primitive("l", types.uint16)
+def as_bits(builder: Any, mask: Any) -> Any:
+    """The result of a comparison, with lane i in bit i."""
+    return builder.bitcast(mask, ir.IntType(WIDTH))
+
+
 @_primitive("li", types.float32)
 def lane(builder: Any, a: Any, index: Any) -> Any:
     return builder.extract_element(a, index)
@@ -166,11 +172,21 @@ def store(builder: Any, floats: Any, index: Any, a: Any) -> None:
     builder.store(a, _address(builder, floats, index, _FLOATS), align=4)
 
 
+def _store_bytes(builder: Any, out: Any, index: Any, a: Any, count: int) -> None:
+    narrow = builder.trunc(builder.fptosi(a, _INTS), ir.VectorType(ir.IntType(8), WIDTH))
+    first = _shuffle(builder, narrow, narrow, list(range(count)))
+    builder.store(first, _address(builder, out, index, first.type), align=1)
+
+
 @_primitive("ail", types.none)
 def store_bytes(builder: Any, out: Any, index: Any, a: Any) -> None:
     """Store whole numbers from -128 to 255 as one byte each."""
-    vector = ir.VectorType(ir.IntType(8), WIDTH)
-    builder.store(builder.trunc(builder.fptosi(a, _INTS), vector), _address(builder, out, index, vector), align=1)
+    _store_bytes(builder, out, index, a, WIDTH)
+
+
+@_primitive("ail", types.none)
+def store_8_bytes(builder: Any, out: Any, index: Any, a: Any) -> None:
+    _store_bytes(builder, out, index, a, 8)
 
 
 @_primitive("aiiai", types.none)

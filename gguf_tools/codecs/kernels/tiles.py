@@ -1,6 +1,10 @@
 """Steps that the block encoders share. A tile holds 16 sub-blocks, one to a lane, element by element."""
 
+from typing import Any
+
 import numpy as np
+from numba.core import types
+from numba.extending import overload
 
 from ...arrays import Bytes, Floats
 from .jit import helper
@@ -9,11 +13,13 @@ from .lanes import (
     Lanes,
     floor,
     load,
+    max_of_halves,
     maximum,
     minimum,
     power_of_two_below,
     rint,
     splat,
+    swap_halves,
     transpose_8x8,
     where,
 )
@@ -21,11 +27,36 @@ from .lanes import (
 F16_MAX = 65504.0
 
 
+def new_tile(values: Floats | None) -> Any:
+    """With no weights there is no tile of them, and the compiler drops all that would use one."""
+    raise NotImplementedError("only compiled code calls it")
+
+
+@overload(new_tile)  # type: ignore[untyped-decorator]
+def _new_tile_by_type(values):  # type: ignore[no-untyped-def]
+    return (lambda values: None) if values is types.none else (lambda values: np.empty(32 * WIDTH, np.float32))
+
+
 @helper
-def fill_half(tile: Floats, half: int, values: Floats, start: int, length: int) -> None:
-    """Put the 8 sub-blocks of `length` values that begin at `start` in one half of the lanes."""
-    for element in range(0, length, 8):
-        transpose_8x8(values, start + element, length, tile, element * WIDTH + half * 8)
+def fill(tile: Floats | None, values: Floats | None, start: int, length: int) -> None:
+    """Take in the 16 sub-blocks of `length` values that begin at `start`."""
+    if values is not None:
+        for half in range(2):
+            for element in range(0, length, 8):
+                transpose_8x8(values, start + half * 8 * length + element, length, tile, element * WIDTH + half * 8)
+
+
+@helper
+def weight_at(weights: Floats | None, element: int) -> Lanes:
+    if weights is None:
+        return splat(1.0)
+    return load(weights, element * WIDTH)
+
+
+@helper
+def trials(weights: Floats | None, plain: int, weighted: int) -> int:
+    """Weights make the error jump about from one scale to the next, so more trials pay."""
+    return plain if weights is None else weighted
 
 
 @helper
@@ -35,6 +66,12 @@ def extremes(tile: Floats, length: int) -> tuple[Lanes, Lanes]:
         x = load(tile, element * WIDTH)
         low, high = minimum(x, low), maximum(x, high)
     return low, high
+
+
+@helper
+def max_in_block(x: Lanes, length: int) -> Lanes:
+    """The maximum over a super-block of 256: half the lanes for sub-blocks of 32, and all of them for those of 16."""
+    return max_of_halves(x if length == 32 else maximum(x, swap_halves(x)))
 
 
 @helper
@@ -49,20 +86,29 @@ def reciprocal(x: Lanes) -> Lanes:
 
 
 @helper
+def _f16_step(x: Lanes) -> Lanes:
+    return maximum(power_of_two_below(x) * 2.0**-10, 2.0**-24)
+
+
+@helper
 def round_up_to_f16(x: Lanes) -> Lanes:
-    """Upwards, so that a scale neither clips its largest value nor flushes to zero. `x` is not negative."""
-    step = maximum(power_of_two_below(x) * 2.0**-10, 2.0**-24)
-    return abs(floor(-x / step)) * step
+    """Away from zero, so that a scale neither clips its largest value nor flushes to zero."""
+    size = abs(floor(-abs(x) / _f16_step(x))) * _f16_step(x)
+    return where(x < 0.0, -size, size)
+
+
+@helper
+def round_to_f16(x: Lanes) -> Lanes:
+    """To the nearest, except among the subnormals, whose steps are too coarse to risk clipping."""
+    return where(abs(x) < 2.0**-14, round_up_to_f16(x), rint(x / _f16_step(x)) * _f16_step(x))
 
 
 @helper
 def store_f16(out: Bytes, index: int, scale: np.float32) -> bool:
-    """Store a result of `round_up_to_f16`; false if it is beyond the range of f16."""
-    if not scale <= F16_MAX:
+    """Store a value that is already rounded to f16; false if it is beyond the range of f16."""
+    size = np.float32(abs(scale))
+    if not size <= F16_MAX:
         return False
-    if scale < 2.0**-14:  # noqa: SIM108
-        bits = int(scale * 2.0**24)
-    else:
-        bits = (np.float32(scale).view(np.int32) >> 13) - (112 << 10)  # type: ignore[assignment]
-    out[index], out[index + 1] = bits & 0xFF, bits >> 8
+    bits = int(size * 2.0**24) if size < 2.0**-14 else int(np.float32(size).view(np.int32) >> 13) - (112 << 10)
+    out[index], out[index + 1] = bits & 0xFF, bits >> 8 | (0x80 if scale < 0 else 0)
     return True

@@ -1,0 +1,70 @@
+"""NVFP4: 64 weights in 36 bytes. Four E4M3 scales, then four groups in which byte j holds elements j and j + 8."""
+
+import numpy as np
+
+from ...arrays import Bytes, Floats
+from ..kernels.fp4 import FP4_LEVELS, fp4_code, fp4_error
+from ..kernels.jit import helper, kernel
+from ..kernels.lanes import (
+    WIDTH,
+    Lanes,
+    floor,
+    fma,
+    lane,
+    load,
+    maximum,
+    minimum,
+    power_of_two_below,
+    splat,
+    store_8_bytes,
+    swap_halves,
+    where,
+)
+from ..kernels.tiles import (
+    extremes,
+    fill,
+    max_in_block,
+    new_tile,
+)
+
+LEVELS = FP4_LEVELS
+_SMALLEST, _LARGEST = 2.0**-9, 448.0
+
+
+@helper
+def _e4m3_step(scale: Lanes) -> Lanes:
+    return maximum(power_of_two_below(scale) * 0.125, _SMALLEST)
+
+
+@helper
+def _search(tile: Floats, weights: Floats | None, peak: Lanes) -> Lanes:
+    """Go up through the E4M3 scales, from one that clips the largest value a little to one that sends it near 4."""
+    step = _e4m3_step(peak * (1 / 6.3))
+    scale = minimum(maximum(floor(peak * (1 / 6.3) / step) * step, _SMALLEST), _LARGEST)
+    best, least = scale, splat(np.inf)
+    for _ in range(8):
+        error = fp4_error(tile, weights, 16, scale)
+        best, least = where(error < least, scale, best), minimum(error, least)
+        scale = minimum(scale + _e4m3_step(scale), _LARGEST)
+    return best
+
+
+@kernel
+def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
+    tile, weight_tile = new_tile(values), new_tile(weights)
+    for start in range(0, len(values), 256):
+        fill(tile, values, start, 16)
+        fill(weight_tile, weights, start, 16)
+        low, high = extremes(tile, 16)
+        peaks = maximum(high, -low)
+        if lane(max_in_block(peaks, 16), 0) > 6.3 * _LARGEST:
+            return False
+        scales = _search(tile, weight_tile, peaks)
+        gains = 1.0 / scales
+        for group in range(WIDTH):
+            at, scale = (start // 64 + group // 4) * 36, np.float32(lane(scales, group))
+            normal = (np.float32(scale).view(np.int32) >> 20) - (120 << 3)
+            out[at + group % 4] = int(scale / _SMALLEST) if scale < 2.0**-6 else normal
+            codes = fp4_code(load(targets, start + 16 * group) * lane(gains, group))
+            store_8_bytes(out, at + 4 + group % 4 * 8, fma(swap_halves(codes), 16.0, codes))
+    return True

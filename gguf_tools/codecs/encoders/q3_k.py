@@ -1,0 +1,66 @@
+"""Q3_K: 256 weights in 110 bytes, as d * scale * (code - 4). Third bits (32), low bits (64), scales (12), d (2)."""
+
+import numpy as np
+
+from ...arrays import Bytes, Floats
+from ..kernels.jit import helper, kernel
+from ..kernels.lanes import (
+    Lanes,
+    floor,
+    fma,
+    lane,
+    load,
+    splat,
+    store_8_bytes,
+    store_bytes,
+    swap_halves,
+    where,
+)
+from ..kernels.signed import two_levels
+from ..kernels.tiles import (
+    fill,
+    nearest_code,
+    new_tile,
+    reciprocal,
+    store_f16,
+    trials,
+)
+
+LEVELS = np.linspace(0, 1, 8)
+_REACHES = np.array([-4, -3.6, -4.4, -3.2, 3.2, 2.9, 3.5, -3.8, -4.2, -4.8, -3.4, -2.9], np.float32)
+
+
+@helper
+def _store_scales(out: Bytes, at: int, scales: Lanes) -> None:
+    """Six bits each: eight bytes of low nibbles, then four of top bits."""
+    top_bits = floor((scales + 32.0) * (1 / 16))
+    nibbles = fma(top_bits, -16.0, scales + 32.0)
+    store_8_bytes(out, at, fma(swap_halves(nibbles), 16.0, nibbles))
+    pairs = fma(swap_halves(top_bits), 16.0, top_bits)
+    for j in range(4):
+        out[at + 8 + j] = int(lane(pairs, j) + 4 * lane(pairs, j + 4))
+
+
+@kernel
+def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
+    tile, weight_tile, reaches = new_tile(values), new_tile(weights), _REACHES[: trials(weights, 5, len(_REACHES))]
+    for start in range(0, len(values), 256):
+        fill(tile, values, start, 16)
+        fill(weight_tile, weights, start, 16)
+        d, scales = two_levels(tile, weight_tile, 16, 4.0, reaches)
+        at, gains = start // 256 * 110, reciprocal(d * scales)
+        if not store_f16(out, at + 108, lane(d, 0)):
+            return False
+        _store_scales(out, at + 96, scales)
+        for part in range(2):
+            third_bits = splat(0.0)
+            for half in range(2):
+                packed = splat(0.0)
+                for run in range(4):
+                    sub_block = half * 8 + run * 2 + part
+                    level = nearest_code(load(targets, start + sub_block * 16) * lane(gains, sub_block), -4.0, 3.0)
+                    third_bits = where(level < 0.0, third_bits, third_bits + (1 << half * 4 + run))
+                    packed = fma(where(level < 0.0, level + 4.0, level), 1 << 2 * run, packed)
+                store_bytes(out, at + 32 + half * 32 + part * 16, packed)
+            store_bytes(out, at + part * 16, third_bits)
+    return True

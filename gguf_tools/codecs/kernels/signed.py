@@ -1,0 +1,84 @@
+"""The search for types with a scale alone: weight = step * level.
+
+Their levels reach further below zero than above, so the sign of the step decides which way the long end points.
+`half` is the number of negative levels, or CURVED for the levels of IQ4.
+"""
+
+import numpy as np
+
+from ...arrays import Floats
+from .jit import helper
+from .lanes import WIDTH, Lanes, floor, fma, load, minimum, splat, where
+from .tiles import extremes, max_in_block, nearest_code, reciprocal, round_up_to_f16, weight_at
+
+CURVED = 0.0
+IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
+_BOUNDS = (IQ4_LEVELS[1:] + IQ4_LEVELS[:-1]) / 2
+_PLACES = np.arange(16, dtype=np.float32)
+IQ4_REACHES = np.array([-127, -121, -133, 113, 119, 107, -115, 125, -139, -124, -130, 116, 110, -109, 101], np.float32)
+
+
+@helper
+def _by_bounds(x: Lanes, results: Floats) -> Lanes:
+    found = splat(results[0])
+    for at in range(15):
+        found = where(x > _BOUNDS[at], results[at + 1], found)
+    return found
+
+
+@helper
+def iq4_code(x: Lanes) -> Lanes:
+    return _by_bounds(x, _PLACES)
+
+
+@helper
+def nearest_level(x: Lanes, half: float) -> Lanes:
+    if half == CURVED:
+        return _by_bounds(x, IQ4_LEVELS)
+    return nearest_code(x, -half, half - 1.0)
+
+
+@helper
+def best_step(tile: Floats, weights: Floats | None, length: int, half: float, reaches: Floats) -> Lanes:
+    """Each trial sends the value of largest size to one of `reaches`, rounds, and fits the step by least squares."""
+    low, high = extremes(tile, length)
+    per_peak = reciprocal(where(high > -low, high, low))
+    step, best = splat(0.0), splat(0.0)
+    for trial in range(len(reaches)):
+        gain = per_peak * reaches[trial]
+        squares = products = splat(0.0)
+        for element in range(length):
+            x = load(tile, element * WIDTH)
+            level = nearest_level(x * gain, half)
+            weighted = weight_at(weights, element) * level
+            squares, products = fma(weighted, level, squares), fma(weighted, x, products)
+        fitted = products * reciprocal(squares)
+        better = fitted * products > best
+        step, best = where(better, fitted, step), where(better, fitted * products, best)
+    return step
+
+
+@helper
+def error_at(tile: Floats, weights: Floats | None, length: int, half: float, step: Lanes) -> Lanes:
+    gain = reciprocal(step)
+    error = splat(0.0)
+    for element in range(length):
+        x = load(tile, element * WIDTH)
+        miss = fma(nearest_level(x * gain, half), -step, x)
+        error = fma(weight_at(weights, element) * miss, miss, error)
+    return error
+
+
+@helper
+def two_levels(tile: Floats, weights: Floats | None, length: int, half: float, reaches: Floats) -> tuple[Lanes, Lanes]:
+    """For step = d * scale, with a scale from -32 to 31 for each sub-block."""
+    step = best_step(tile, weights, length, half, reaches)
+    above, below = max_in_block(step, length), max_in_block(-step, length)
+    d = round_up_to_f16(where(above > below, -above, below) * (1 / 32))
+    first = floor(step * reciprocal(d))
+    scales, least = splat(0.0), splat(np.inf)
+    for trial in range(2):
+        scale = nearest_code(first + trial, -32.0, 31.0)
+        error = error_at(tile, weights, length, half, d * scale)
+        least, scales = minimum(error, least), where(error < least, scale, scales)
+    return d, scales
