@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from gguf_tools.cli.options import EXIT_CODES, SETTINGS, type_choice, writing_options
+from gguf_tools.cli.options import EXIT_CODES, SETTINGS, TYPES_HELP, parsed_by, type_list, writing_options
 from gguf_tools.cli.progress import showing_progress
 from gguf_tools.cli.terminal import exit_on_failure, say
 
@@ -17,12 +17,18 @@ def _print_models(context: click.Context, _parameter: click.Parameter, wanted: b
         context.exit()
 
 
-@click.command("hf2gguf", context_settings=SETTINGS, epilog=EXIT_CODES)
+@click.command("hf2gguf", context_settings=SETTINGS, epilog=f"{TYPES_HELP}\n\n{EXIT_CODES}")
 @click.argument("source")
 @click.argument("output", metavar="[OUT.gguf]", required=False)
 @click.option("--outfile", metavar="PATH", help="Another way to give OUT.gguf.")
-@click.option("--outtype", type=type_choice("auto"), default="auto", help="For float weights. auto keeps 16 bits.")
-@click.option("--requantize", is_flag=True, help="Apply --outtype to packed weights too.")
+@click.option(
+    "--outtype",
+    metavar="TYPE[,TYPE...]",
+    default="auto",
+    callback=parsed_by(lambda given: type_list(given, also=("auto",))),
+    help="A plain type or a mix, for the weights stored as floats, the embedding too. auto keeps 16 bits.",
+)
+@click.option("--requantize", "--allow-requantize", is_flag=True, help="Apply --outtype to packed weights too.")
 @click.option("--fp8-as-q8", is_flag=True, help="Write FP8 as Q8_0, and drop KV-cache scales, for older runtimes.")
 @click.option("--revision", metavar="REV", help="The branch, tag or commit of a Hub model.")
 @click.option("--base", metavar="SOURCE", help="The model to merge a LoRA adapter into. Default: the one it names.")
@@ -40,19 +46,20 @@ def _print_models(context: click.Context, _parameter: click.Parameter, wanted: b
     help="List the model classes, and exit.",
 )
 @writing_options
-def main(output: str | None, outfile: str | None, as_json: bool, verbose: bool, **options: Any) -> None:
+def main(
+    output: str | None, outfile: str | None, outtype: list[str], as_json: bool, verbose: bool, **options: Any
+) -> None:
     """Convert a Hugging Face checkpoint to GGUF. SOURCE is a folder or a Hub id.
 
-    OUT.gguf may hold {ftype}, or be a folder; by default the file is named after the model. A PATTERN is a glob for
-    whole tensor names or, if no name matches that way, a regular expression.
+    OUT.gguf may hold {ftype}, or be a folder; by default the file is named after the model.
     """
     if output and outfile:
         raise click.UsageError("Give either OUT.gguf or --outfile, not both.")
     with exit_on_failure(verbose):
-        from gguf_tools.cli.summary import show_report
+        from gguf_tools.cli.summary import show_reports
 
         from .conversion import convert
 
         with showing_progress() as progress:
-            report = convert(output=output or outfile, **options, progress=progress)
-        show_report(report, as_json=as_json, verbose=verbose)
+            reports = convert(output=output or outfile, outtype=outtype, **options, progress=progress)
+        show_reports(reports, as_json=as_json, verbose=verbose)

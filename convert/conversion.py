@@ -2,62 +2,77 @@
 
 import os
 import time
-from collections.abc import Mapping
 from pathlib import Path
+from typing import Unpack, overload
 
-from gguf_tools.codecs import encodable_type
-from gguf_tools.executor import Progress, write_plan
-from gguf_tools.output import check_target, fill_template, names_folder
-from gguf_tools.report import Report, report_of
+from gguf_tools.options import PathLike, WriteOptions, check_options
+from gguf_tools.output import fill_template, names_folder
+from gguf_tools.production import Order, choose, produce
+from gguf_tools.report import Report
+from gguf_tools.targets import target_named
 
 from .checkpoint.adapter import with_base
 from .checkpoint.folder import LocalFolder, open_folder
 from .metadata import Override, file_name, read_override
-from .planning import map_model, plan_model
+from .planning import draft_of, map_model
 from .tensor_types import Wishes
 
 
+class ConvertOptions(WriteOptions, total=False):
+    revision: str | None
+    base: PathLike | None
+    requantize: bool
+    fp8_as_q8: bool
+    model_name: str | None
+    metadata: PathLike | None
+    vocab_only: bool
+    pre_tokenizer: str | None
+    drop_extra_tokens: bool
+
+
+@overload
 def convert(
-    source: str | os.PathLike[str],
-    output: str | os.PathLike[str] | None = None,
+    source: PathLike, output: PathLike | None = None, *, outtype: str = "auto", **options: Unpack[ConvertOptions]
+) -> Report: ...
+@overload
+def convert(
+    source: PathLike, output: PathLike | None = None, *, outtype: list[str], **options: Unpack[ConvertOptions]
+) -> list[Report]: ...
+def convert(
+    source: PathLike,
+    output: PathLike | None = None,
     *,
-    outtype: str = "auto",
-    revision: str | None = None,
-    base: str | os.PathLike[str] | None = None,
-    requantize: bool = False,
-    fp8_as_q8: bool = False,
-    prec_a4: Mapping[str, bool] | None = None,
-    model_name: str | None = None,
-    metadata: str | os.PathLike[str] | None = None,
-    vocab_only: bool = False,
-    pre_tokenizer: str | None = None,
-    drop_extra_tokens: bool = False,
-    threads: int | None = None,
-    dry_run: bool = False,
-    progress: Progress | None = None,
-) -> Report:
+    outtype: str | list[str] = "auto",
+    **options: Unpack[ConvertOptions],
+) -> Report | list[Report]:
     """Convert a checkpoint, given as a folder or a Hub id, to a GGUF file. Raises `Error` if it cannot.
 
-    The arguments are the options of `hf2gguf`. `progress` is called with the bytes written and the total.
+    The arguments are the options of `hf2gguf`. A list of types gives a file and a report for each.
     """
-    started = time.perf_counter()
-    wishes = Wishes(None if outtype.lower() == "auto" else encodable_type(outtype), requantize, fp8_as_q8)
-    override = read_override(Path(metadata)) if metadata else Override()
-    override.name = model_name or override.name
-    given = open_folder(source, revision)
-    folder = with_base(given, base)
+    started, vocab_only = time.perf_counter(), bool(options.get("vocab_only"))
+    check_options(options, ConvertOptions)
+    names, mix = [outtype] if isinstance(outtype, str) else outtype or ["auto"], bool(options.get("mix"))
+    targets = [None if name.lower() == "auto" else target_named(name, mix=mix) for name in names]
+    metadata = [Path(file)] if (file := options.get("metadata")) else []
+    override = read_override(metadata[0]) if metadata else Override()
+    override.name = options.get("model_name") or override.name
+    given = open_folder(source, options.get("revision"))
+    folder = with_base(given, options.get("base"))
     model = map_model(
-        folder, override, vocab_only=vocab_only, pre_tokenizer=pre_tokenizer, drop_extra_tokens=drop_extra_tokens
+        folder,
+        override,
+        vocab_only=vocab_only,
+        pre_tokenizer=options.get("pre_tokenizer"),
+        drop_extra_tokens=bool(options.get("drop_extra_tokens")),
     )
-    plan = plan_model(model, wishes, prec_a4 or {})
 
-    label = plan.file_type.name if plan.file_type else "vocab"
-    if output is None or names_folder(output):
+    def path_for(label: str | None) -> Path:
+        if output is not None and not names_folder(output):
+            return fill_template(Path(output), label or "vocab")
         home = given.path if type(given) is LocalFolder else Path()
-        target = Path(output or home) / file_name(model.about, label, vocab_only=vocab_only)
-    else:
-        target = fill_template(Path(output), label)
-    check_target(target, [*folder.opened, *([Path(metadata)] if metadata else [])])
-    if not dry_run:
-        write_plan(plan, target, threads, progress)
-    return report_of(plan, os.fspath(source), target, dry_run=dry_run, seconds=time.perf_counter() - started)
+        return Path(output or home) / file_name(model.about, label or "vocab", vocab_only=vocab_only)
+
+    draft = draft_of(model, Wishes(bool(options.get("requantize")), bool(options.get("fp8_as_q8"))))
+    order = Order(os.fspath(source), [*folder.opened, *metadata], targets, path_for, options, started)
+    reports = produce(draft, order, choose(draft, order))
+    return reports if isinstance(outtype, list) else reports[0]

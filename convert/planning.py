@@ -1,6 +1,5 @@
-"""From a folder to a complete plan of the output."""
+"""From a folder to a draft of the output."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +8,9 @@ import gguf
 from gguf_tools.container.values import Metadata, natural
 from gguf_tools.documents import validated
 from gguf_tools.errors import Error, raise_all, some
-from gguf_tools.plan import FILE_TYPE_KEY, QUANTIZATION_VERSION, QUANTIZATION_VERSION_KEY, Plan
-from gguf_tools.precision import overridden, write_tags
+from gguf_tools.plan import FILE_TYPE_KEY, QUANTIZATION_VERSION, QUANTIZATION_VERSION_KEY, commonest_type
+from gguf_tools.precision import write_tags
+from gguf_tools.retyping import Draft
 
 from .architectures import family_of, text_model
 from .checkpoint.adapter import AdapterFolder, is_adapter
@@ -22,7 +22,7 @@ from .lora import Adapter, Merging
 from .metadata import Override, describe, fit_name, general_keys
 from .model.builder import Mapped, Model
 from .model.pooling import add_pooling
-from .tensor_types import Wishes, choose_types, file_type_of
+from .tensor_types import Wishes, default_types
 from .tokenizer import Tokenizer, read_tokenizer
 from .weights import Weights
 
@@ -113,14 +113,17 @@ def _read_weights(
     return Weights(folder.label, tensors, source_format)
 
 
-def plan_model(model: MappedModel, wishes: Wishes, prec_a4: Mapping[str, bool]) -> Plan:
-    warnings = list(model.warnings)
-    tensors = choose_types(model.architecture, model.tensors, wishes, warnings)
-    file_type = file_type_of(tensors, wishes.outtype)
-    metadata = dict(model.metadata)
-    if file_type and file_type.file_type is not None:
-        metadata[FILE_TYPE_KEY] = natural(file_type.file_type)
+def draft_of(model: MappedModel, wishes: Wishes) -> Draft:
+    warnings, metadata = list(model.warnings), dict(model.metadata)
+    tensors, weights = default_types(model.architecture, model.tensors, wishes, warnings)
+    kind = commonest_type(it for it in tensors if it.type.is_quantized) or commonest_type(
+        it for it in tensors if it.name in weights
+    )
+    if kind and kind.file_type is not None:
+        metadata[FILE_TYPE_KEY] = natural(kind.file_type)
     metadata[QUANTIZATION_VERSION_KEY] = natural(QUANTIZATION_VERSION)
-    barred = {t.name: False for t in tensors if t.type.is_fp4 and not (t.source.packing and t.source.packing.a4)}
-    write_tags(metadata, overridden(barred, prec_a4, tensors))
-    return Plan(metadata, tensors, file_type, warnings)
+    write_tags(
+        metadata,
+        {it.name: False for it in tensors if it.type.is_fp4 and it.source.packing and not it.source.packing.a4},
+    )
+    return Draft(metadata, tensors, weights, warnings)

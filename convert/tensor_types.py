@@ -1,21 +1,14 @@
-"""Choose the type of each tensor of a converted model."""
+"""The type of each tensor of a converted model when no type is asked for, and which tensors may get another."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gguf_tools.container import types
 from gguf_tools.container.types import GgmlType
 from gguf_tools.errors import some
-from gguf_tools.plan import (
-    KV_SCALE_SUFFIXES,
-    SCALE_SUFFIXES,
-    PlannedTensor,
-    commonest_type,
-    encoded,
-    kept,
-    misfit_reason,
-)
+from gguf_tools.plan import KV_SCALE_SUFFIXES, SCALE_SUFFIXES, PlannedTensor, kept, planned
+from gguf_tools.retyping import Weight
 from gguf_tools.scales import applies_scale
 from gguf_tools.sources import Source, constant
 
@@ -26,35 +19,33 @@ _HALF_TYPES = (types.BF16, types.F16)
 
 @dataclass(frozen=True)
 class Wishes:
-    outtype: GgmlType | None  # None is `auto`
     requantize: bool
     fp8_as_q8: bool
 
 
-def choose_types(
+def default_types(
     architecture: str, mapped: Mapping[str, Mapped], wishes: Wishes, warnings: list[str]
-) -> list[PlannedTensor]:
-    reasons = {name: _why_decoded(each.source, applies_scale(architecture, name)) for name, each in mapped.items()}
+) -> tuple[list[PlannedTensor], dict[str, Weight]]:
     stored = Counter(each.source.packing.type for each in mapped.values() if each.source.packing)
     half = max(_HALF_TYPES, key=lambda kind: (stored[kind], kind == types.F16))
-    tensors = []
+    tensors, weights, decoded = [], {}, defaultdict(list)
     for name, each in mapped.items():
-        if not (wishes.fp8_as_q8 and name.endswith(KV_SCALE_SUFFIXES)):
-            tensors += [tensor := _choose(name, each, reasons[name], wishes, half), *_scales(tensor)]
-
-    decoded = defaultdict(list)
-    for name, each in mapped.items():
-        if each.role != Role.FLOAT and (why := reasons[name]) and not _is_asked(each.source, wishes):
+        source = each.source
+        if each.role == Role.FLOAT:
+            if not (wishes.fp8_as_q8 and name.endswith(KV_SCALE_SUFFIXES)):
+                tensors.append(
+                    PlannedTensor(name, source, types.F32, "kept", "llama.cpp reads it as F32", copied=False)
+                )
+            continue
+        why = _why_decoded(source, applies_scale(architecture, name))
+        tensor, follows = _default(name, source, why, wishes, half)
+        scales = list(_scales(tensor))
+        tensors += [tensor, *scales]
+        weights[name] = Weight(source, tuple(scale.name for scale in scales), follows, follows)
+        if why and follows and not wishes.requantize:
             decoded[why].append(name)
     warnings += [f"Decoded {some(names, 3)}: {why}." for why, names in decoded.items()]
-    return tensors
-
-
-def file_type_of(tensors: list[PlannedTensor], outtype: GgmlType | None) -> GgmlType | None:
-    if outtype and outtype.is_quantized and any(tensor.type == outtype for tensor in tensors):
-        return outtype
-    quantized = commonest_type(tensor for tensor in tensors if tensor.type.is_quantized)
-    return quantized or outtype or commonest_type(tensor for tensor in tensors if tensor.type in _HALF_TYPES)
+    return tensors, weights
 
 
 def _why_decoded(source: Source, takes_scale: bool) -> str | None:
@@ -63,34 +54,18 @@ def _why_decoded(source: Source, takes_scale: bool) -> str | None:
     return source.why_decoded
 
 
-def _is_fp8(source: Source) -> bool:
-    return types.F8_E4M3.name in source.stored_as
-
-
-def _is_asked(source: Source, wishes: Wishes) -> bool:
-    return wishes.requantize or (wishes.fp8_as_q8 and _is_fp8(source))
-
-
-def _choose(name: str, each: Mapped, why: str | None, wishes: Wishes, half: GgmlType) -> PlannedTensor:
-    source = each.source
+def _default(name: str, source: Source, why: str | None, wishes: Wishes, half: GgmlType) -> tuple[PlannedTensor, bool]:
+    """The tensor's plan, and whether `--outtype` applies to it."""
     stored = source.packing.type if source.packing else None
-    if each.role == Role.FLOAT:
-        return PlannedTensor(name, source, types.F32, "kept", "llama.cpp reads it as F32", copied=False)
-    if stored and stored.is_quantized and not why and not _is_asked(source, wishes):
-        return kept(name, source, "exact: its codes are repacked")
-    if stored not in _HALF_TYPES:
-        stored = half
-    if wishes.fp8_as_q8 and _is_fp8(source) and not (wishes.requantize and wishes.outtype):
-        wanted, reason = types.Q8_0, "--fp8-as-q8"
-    else:
-        wanted = wishes.outtype or stored
-        reason = "--requantize" if source.is_quantized else "--outtype" if wishes.outtype else "16 bits by default"
-    tensor = encoded(name, source, wanted, reason)
-    if tensor is None:
-        tensor = encoded(name, source, stored, reason)
-        assert tensor
-        tensor = replace(tensor, action="kept" if tensor.copied else "fallback", reason=misfit_reason(source))
-    return replace(tensor, reason=f"decoded: {why}") if why else tensor
+    if wishes.fp8_as_q8 and types.F8_E4M3.name in source.stored_as:
+        fits = source.row_length % types.Q8_0.block == 0
+        return planned(name, source, types.Q8_0 if fits else half, "--fp8-as-q8"), wishes.requantize
+    if stored and stored.is_quantized and not why and not wishes.requantize:
+        return kept(name, source, "exact: its codes are repacked"), False
+    if stored in _HALF_TYPES:
+        return kept(name, source, "16 bits, as stored"), True
+    reason = f"decoded: {why}" if why else "--requantize" if source.is_quantized else "16 bits by default"
+    return planned(name, source, half, reason), True
 
 
 def _scales(weight: PlannedTensor) -> Iterator[PlannedTensor]:

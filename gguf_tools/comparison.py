@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .container import types
-from .executor import row_spans
-from .sources import Source
+from .sources import Source, row_spans
 from .threads import run_in_order
 
 

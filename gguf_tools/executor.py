@@ -1,91 +1,114 @@
-"""Run a plan: cut it into jobs of a few rows, run them on threads, and write their bytes in order."""
+"""Run plans: cut their tensors into jobs of a few rows, and write each job's bytes to every file that needs them."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from .arrays import Bytes
+from .arrays import Bytes, Floats
 from .codecs.coding import all_finite, encode, is_finite
 from .container import types
-from .container.types import GgmlType
 from .errors import Error
-from .output import atomic_output
+from .importance import column_weights
+from .options import Progress
+from .output import Output, atomic_outputs
 from .plan import Plan, PlannedTensor
-from .sources import Source
-from .threads import run_in_order
-
-Progress = Callable[[int, int], None]
-
-# Large enough to hide Python's overhead, small enough to stay in the CPU's cache.
-JOB_BYTES = 4 << 20
+from .sources import row_spans
+from .threads import Runner, on_threads
 
 
 @dataclass(frozen=True)
 class Job:
-    """Pure and picklable. Blocks never span rows, so the bytes do not depend on how rows are grouped."""
+    """Rows of one source, in each form that is wanted. It is pure and picklable.
 
-    tensor: PlannedTensor
+    Blocks never span rows, so the bytes do not depend on how rows are grouped.
+    """
+
+    forms: tuple[PlannedTensor, ...]
     start: int
     stop: int
 
-    def __call__(self) -> Bytes:
-        tensor, source = self.tensor, self.tensor.source
-        if tensor.copied:
-            blocks = source.blocks(self.start, self.stop)
-            if not is_finite(tensor.type, blocks):
-                raise self._not_finite()
-            return blocks
-        with np.errstate(all="ignore"):
-            values = source.floats(self.start, self.stop)
-        try:
-            return encode(tensor.type, values)
-        except OverflowError:
-            if not all_finite(values):
-                raise self._not_finite() from None
-            wider = "f32" if tensor.type == types.BF16 else "bf16"
-            raise Error(
-                f"{self._name()} holds {np.abs(values).max():.3g}, which is too large for {tensor.type.name}. "
-                f"Use --outtype {wider} (in gguf-requant: --type {wider})."
-            ) from None
+    def __call__(self) -> list[Bytes]:
+        values = None
+        if not all(tensor.copied for tensor in self.forms):
+            with np.errstate(all="ignore"):
+                values = self.forms[0].source.floats(self.start, self.stop)
+        return [self._copy(it) if it.copied or values is None else self._encode(it, values) for it in self.forms]
 
-    def _name(self) -> str:
-        name, origin = self.tensor.name, self.tensor.source.origin
-        return name if name == origin else f"{origin} ({name})"
+    def _copy(self, tensor: PlannedTensor) -> Bytes:
+        blocks = tensor.source.blocks(self.start, self.stop)
+        if not is_finite(tensor.type, blocks):
+            raise _not_finite(tensor)
+        return blocks
 
-    def _not_finite(self) -> Error:
-        return Error(
-            f"{self._name()} holds NaN or infinity, so the model would give garbage. "
-            "Download the source again, or export it again from a sound checkpoint."
-        )
+    def _encode(self, tensor: PlannedTensor, values: Floats) -> Bytes:
+        matrix = self.start // tensor.source.matrix_rows
+        weights = column_weights(tensor.importance.floats(matrix, matrix + 1)[0]) if tensor.importance else None
+        return encode_rows(tensor, values / np.float32(tensor.divisors[matrix]) if tensor.divisors else values, weights)
 
 
-def row_spans(source: Source, held_as: GgmlType) -> Iterator[tuple[int, int]]:
-    if not source.rows * source.row_length:
-        return
-    row_bytes = held_as.bytes_for(source.row_length)
-    step = max(JOB_BYTES // row_bytes, 1)
-    # Within one expert, so that a job reads one stored tensor; but tiny matrices, as of convolutions, go together.
-    span = source.matrix_rows if source.matrix_rows * row_bytes >= 4096 else source.rows
-    for first in range(0, source.rows, span):
-        for start in range(first, first + span, step):
-            yield start, min(start + step, first + span)
+def encode_rows(tensor: PlannedTensor, values: Floats, weights: Floats | None) -> Bytes:
+    try:
+        return encode(tensor.type, values, weights)
+    except OverflowError:
+        if not all_finite(values):
+            raise _not_finite(tensor) from None
+        wider = "f32" if tensor.type == types.BF16 else "bf16"
+        raise Error(
+            f"{_name(tensor)} holds {np.abs(values).max():.3g}, which is too large for {tensor.type.name}. "
+            f"Use --outtype {wider} (in gguf-requant: --type {wider})."
+        ) from None
 
 
-def write_plan(plan: Plan, target: Path, threads: int | None = None, progress: Progress | None = None) -> None:
-    jobs = (
-        Job(tensor, *span)
-        for tensor in plan.tensors
-        for span in row_spans(tensor.source, tensor.type if tensor.copied else types.F32)
+def _name(tensor: PlannedTensor) -> str:
+    return tensor.name if tensor.name == tensor.source.origin else f"{tensor.source.origin} ({tensor.name})"
+
+
+def _not_finite(tensor: PlannedTensor) -> Error:
+    return Error(
+        f"{_name(tensor)} holds NaN or infinity, so the model would give garbage. "
+        "Download the source again, or export it again from a sound checkpoint."
     )
-    with atomic_output(target, plan.encoded_header, plan.size) as output, closing(run_in_order(jobs, threads)) as done:
+
+
+def _jobs_of(forms: tuple[PlannedTensor, ...]) -> list[Job]:
+    held_as = forms[0].type if all(tensor.copied for tensor in forms) else types.F32
+    by_matrix = any(tensor.importance or tensor.divisors for tensor in forms)
+    return [Job(forms, *span) for span in row_spans(forms[0].source, held_as, by_matrix=by_matrix)]
+
+
+def write_plans(
+    models: Sequence[Mapping[Path, Plan]], run: Runner | None = None, progress: Progress | None = None
+) -> None:
+    """Each model is its parts, in order. A source is read once, and a form that several files share is encoded once."""
+    plans = {path: plan for parts in models for path, plan in parts.items()}
+    total = sum(plan.size for plan in plans.values())
+    with atomic_outputs([{path: plan.size for path, plan in parts.items()} for parts in models]) as outputs:
+        places: dict[PlannedTensor, list[tuple[Output, int]]] = defaultdict(list)
+        forms = defaultdict(list)
+        done = total
+        for path, plan in plans.items():
+            outputs[path].write_header(plan.encoded_header)
+            for tensor, offset in zip(plan.tensors, plan.offsets, strict=True):
+                places[tensor].append((outputs[path], len(plan.encoded_header) + offset))
+                done -= tensor.size
+        for tensor in places:
+            forms[tensor.source].append(tensor)
         if progress:
-            progress(output.written, plan.size)
-        for job, data in done:
-            output.write(data.reshape(-1).data)
-            if job.stop == job.tensor.source.rows:
-                output.write(bytes(-job.tensor.size % plan.alignment))
-            if progress:
-                progress(output.written, plan.size)
+            progress(done, total)
+        jobs = (job for group in forms.values() for job in _jobs_of(tuple(group)))
+        with closing((run or on_threads(None))(jobs)) as results:
+            for job, pieces in results:
+                for tensor, piece in zip(job.forms, pieces, strict=True):
+                    for output, offset in places[tensor]:
+                        output.write_at(
+                            offset + job.start * tensor.type.bytes_for(tensor.source.row_length), piece.reshape(-1).data
+                        )
+                        done += piece.size
+                if progress:
+                    progress(done, total)
+        if done != total:
+            raise Error(f"Wrote {done} bytes where {total} were planned. Please report this.")

@@ -1,19 +1,59 @@
-"""Which tensors are matmul weights. It is an allow-list, because runtimes read other tensors as raw floats."""
+"""Which tensors are matmul weights. Profiles are allow-lists, because runtimes read other tensors as raw floats."""
 
+import os
 import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Literal
 
-_ATTENTION = r"(cross_)?attn_(q|k|v|o|output|qkv|qkv_gate|gate|q_a|q_b|kv_a_mqa|kv_b|k_b|v_b)"
-_FEED_FORWARD = r"ffn_(gate|up|down|gate_up)(_exps|_shexp|_chexps)?|ffn_latent_(up|down)"
-_STATE_SPACE = r"ssm_(in|out|alpha|beta|ba|beta_alpha)|shortconv\.(in|out)_proj"
-_OTHERS = r"inp_gate|proj|nextn\.(eh_proj|shared_head_head)"
-_IN_LAYER = "|".join((_ATTENTION, _FEED_FORWARD, _STATE_SPACE, _OTHERS))
+from pydantic import ConfigDict, Field
 
-_BY_RUNTIME = {
-    "llama.cpp": rf"((enc|dec)\.)?blk\.\d+\.({_IN_LAYER})\.weight|(output|per_layer_model_proj)\.weight",
-    "locate-anything.cpp": r"lm\.blk\.\d+\.(attn_[qkvo]|ffn_(gate|up|down))\.weight|lm\.output\.weight",
-}
-_MATMUL = re.compile("|".join(_BY_RUNTIME.values()))
+from .container.values import Metadata
+from .documents import Document, read_object, validated
+from .errors import Error
+from .files import InputFile
+
+_FOLDER = Path(__file__).parent / "profiles"
+_ON_REQUEST = {"llama.cpp-vision"}
 
 
-def is_matmul_weight(name: str) -> bool:
-    return _MATMUL.fullmatch(name) is not None
+class Profile(Document):
+    """The tensors that one runtime passes only to matrix multiplication, so that they may be of any type."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    schema_version: Literal[1] = 1
+    description: str = ""
+    include: list[re.Pattern[str]] = Field(description="Regular expressions, each for a whole tensor name.")
+    exclude: list[re.Pattern[str]] = Field([], description="Likewise; these win.")
+    max_dimensions: int = Field(3, ge=2, description="Stacked experts have three.")
+    min_size: int = Field(1, ge=1, description="The least number of rows, and of columns.")
+    needs_key: str | None = Field(None, description="Unless it is asked for, it applies only to files with this key.")
+
+    def takes(self, name: str, shape: tuple[int, ...]) -> bool:
+        fits = 2 <= len(shape) <= self.max_dimensions and min(shape[-2:]) >= self.min_size
+        return (
+            fits
+            and any(it.fullmatch(name) for it in self.include)
+            and not any(it.fullmatch(name) for it in self.exclude)
+        )
+
+
+@cache
+def built_in() -> dict[str, Profile]:
+    return {path.stem: _read(path) for path in sorted(_FOLDER.glob("*.json"))}
+
+
+def profiles_for(metadata: Metadata, asked: Sequence[str | os.PathLike[str]]) -> list[Profile]:
+    """The profiles that are asked for, by name or by file; with none, the built-in ones that suit the file."""
+    known = built_in()
+    for name in map(os.fspath, asked):
+        if name not in known and not Path(name).exists():
+            raise Error(f"There is no profile '{name}'. Give a JSON file, or one of {', '.join(known)}.")
+    usual = [it for name, it in known.items() if name not in _ON_REQUEST and it.needs_key in (None, *metadata)]
+    return [known.get(os.fspath(name)) or _read(Path(name)) for name in asked] or usual
+
+
+def _read(path: Path) -> Profile:
+    return validated(Profile, read_object(InputFile.at(path)), str(path))

@@ -6,8 +6,9 @@ import secrets
 import shutil
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
@@ -41,75 +42,100 @@ def check_target(target: Path, inputs: Iterable[Path]) -> None:
             raise Error(f"The output {target} is also an input. Choose another output name.")
 
 
+class _Flusher:
+    """Flushes behind the writes, so that the disk works while the cores do."""
+
+    def __init__(self) -> None:
+        self.pool = ThreadPoolExecutor(1)
+        self._running: Future[None] | None = None
+        self._files: set[FileIO] = set()
+        self._bytes = 0
+
+    def wrote(self, file: FileIO, size: int) -> None:
+        self._files.add(file)
+        self._bytes += size
+        is_idle = not self._running or self._running.done()
+        if self._bytes >= (_FLUSH_EVERY if is_idle else _MAX_UNFLUSHED):
+            self.start()
+
+    def start(self) -> Future[None]:
+        if self._running:
+            self._running.result()  # the system reports a failed write only once
+        self._running = self.pool.submit(_flush, self._files)
+        self._files, self._bytes = set(), 0
+        return self._running
+
+
+def _flush(files: Iterable[FileIO]) -> None:
+    for file in files:
+        os.fsync(file.fileno())
+
+
+@dataclass(frozen=True)
 class Output:
-    """Appends to a file, and flushes behind itself, so that the disk works while the cores do."""
+    """A temporary file beside its target, already of its full size."""
 
-    def __init__(self, file: FileIO) -> None:
-        self.written = 0
-        self._file = file
-        self._flusher = ThreadPoolExecutor(1)
-        self._flush: Future[None] | None = None
-        self._flushed = 0
+    final: Path
+    temporary: Path
+    file: FileIO
+    flusher: _Flusher
 
-    def write(self, data: bytes | memoryview) -> None:
+    def write_at(self, offset: int, data: bytes | memoryview) -> None:
         rest = memoryview(data)
-        self.written += len(rest)
+        self.file.seek(offset)
         while rest:
-            rest = rest[self._file.write(rest) :]
-        unflushed = self.written - self._flushed
-        if unflushed >= _MAX_UNFLUSHED or (unflushed >= _FLUSH_EVERY and (not self._flush or self._flush.done())):
-            self._start_flush()
+            rest = rest[self.file.write(rest) :]
+        self.flusher.wrote(self.file, len(data))
 
-    def finish(self) -> None:
-        # The magic number comes last, so that what a killed run leaves behind never loads.
-        self._file.seek(0)
-        self._file.write(MAGIC)
-        self._start_flush().result()
-
-    def close(self) -> None:
-        self._flusher.shutdown(wait=False)
-        self._file.close()
-
-    def _start_flush(self) -> Future[None]:
-        if self._flush:
-            self._flush.result()  # the system reports a failed write only once
-        self._flushed = self.written
-        self._flush = self._flusher.submit(os.fsync, self._file.fileno())
-        return self._flush
+    def write_header(self, header: bytes) -> None:
+        """The magic number comes last of all, so that what a killed run leaves behind never loads."""
+        self.write_at(len(MAGIC), memoryview(header)[len(MAGIC) :])
 
 
 @contextlib.contextmanager
-def atomic_output(target: Path, header: bytes, size: int) -> Iterator[Output]:
-    with _explained(target):
-        final = Path(os.path.realpath(target))
-        final.parent.mkdir(parents=True, exist_ok=True)
-        # A digest stands for the name, which may be too long to extend.
-        prefix = f".gguf-{zlib.crc32(os.fsencode(final.name)):08x}-"
-        _remove_abandoned(final.parent, prefix)
-        free = shutil.disk_usage(final.parent).free
-        if free < size:
+def atomic_outputs(models: Sequence[Mapping[Path, int]]) -> Iterator[dict[Path, Output]]:
+    """For each model, the size of each of its parts. No target is touched until all files are complete."""
+    sizes = {path: size for parts in models for path, size in parts.items()}
+    first, flusher = next(iter(sizes)), _Flusher()
+    with _explained(first), contextlib.ExitStack() as cleanup:
+        cleanup.callback(flusher.pool.shutdown, wait=False)
+        finals = {path: Path(os.path.realpath(path)) for path in sizes}
+        for final in finals.values():
+            final.parent.mkdir(parents=True, exist_ok=True)
+            _remove_abandoned(final)
+        needed, free = sum(sizes.values()), shutil.disk_usage(finals[first].parent).free
+        if free < needed:
             raise Error(
-                f"Too little disk space for {target}: it needs {size} bytes, and {free} are free. "
+                f"Too little disk space for {first}: it needs {needed} bytes, and {free} are free. "
                 "Free some space, or write to another disk."
             )
-        temporary, file = _create_locked(final.parent, prefix)
-        output = Output(file)
-        try:
-            output.write(bytes(len(MAGIC)))
-            output.write(memoryview(header)[len(MAGIC) :])
-            yield output
-            if output.written != size:
-                raise Error(f"Wrote {output.written} bytes of {target} where {size} were planned. Please report this.")
-            output.finish()
+        outputs = {}
+        for path, final in finals.items():
+            temporary, file = _create_locked(final)
+            cleanup.callback(temporary.unlink, missing_ok=True)
+            cleanup.enter_context(file).truncate(sizes[path])
+            outputs[path] = Output(final, temporary, file, flusher)
+        yield outputs
+        flusher.start().result()
+        for output in outputs.values():
+            output.write_at(0, MAGIC)
+        flusher.start().result()
+        for parts in models:
+            _publish([outputs[path] for path in parts])
+
+
+def _publish(parts: list[Output]) -> None:
+    """A split model loads only with its first part, so the old one goes first and the new one comes last."""
+    with _held(parts[0].final.parent):
+        for output in parts:
             with contextlib.suppress(OSError):
-                shutil.copymode(final, temporary)
+                shutil.copymode(output.final, output.temporary)
             if sys.platform == "win32":  # Windows cannot rename an open file; elsewhere the lock must outlast this
-                output.close()
-            temporary.replace(final)
-        finally:
-            output.close()
-            temporary.unlink(missing_ok=True)
-        _flush_folder(final.parent)
+                output.file.close()
+        if len(parts) > 1:
+            parts[0].final.unlink(missing_ok=True)
+        for output in reversed(parts):
+            output.temporary.replace(output.final)
 
 
 @contextlib.contextmanager
@@ -123,9 +149,14 @@ def _explained(target: Path) -> Iterator[None]:
         ) from error
 
 
-def _create_locked(folder: Path, prefix: str) -> tuple[Path, FileIO]:
+def _prefix(final: Path) -> str:
+    """A digest stands for the name, which may be too long to extend."""
+    return f".gguf-{zlib.crc32(os.fsencode(final.name)):08x}-"
+
+
+def _create_locked(final: Path) -> tuple[Path, FileIO]:
     while True:
-        path = folder / f"{prefix}{secrets.token_hex(6)}.partial"
+        path = final.parent / f"{_prefix(final)}{secrets.token_hex(6)}.partial"
         file = FileIO(path, "xb")
         try:
             _lock(file)
@@ -139,9 +170,9 @@ def _create_locked(folder: Path, prefix: str) -> tuple[Path, FileIO]:
         file.close()
 
 
-def _remove_abandoned(folder: Path, prefix: str) -> None:
+def _remove_abandoned(final: Path) -> None:
     """Delete what killed runs left. A running one holds a lock, or on Windows a handle that forbids deletion."""
-    for path in folder.glob(f"{prefix}*.partial"):
+    for path in final.parent.glob(f"{_prefix(final)}*.partial"):
         with contextlib.suppress(OSError):
             if sys.platform == "win32":
                 path.unlink()
@@ -158,11 +189,19 @@ def _lock(file: FileIO) -> None:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def _flush_folder(folder: Path) -> None:
-    """Make the rename durable, where the system lets a folder be opened."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+@contextlib.contextmanager
+def _held(folder: Path) -> Iterator[None]:
+    """Keep other runs from renaming meanwhile, then make the renames durable; where the system allows either."""
+    with contextlib.ExitStack() as stack:
+        descriptor = None
+        if sys.platform != "win32":
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.fsync(descriptor)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from .errors import Error, some
 
 
-def matching(option: str, pattern: str, names: Collection[str]) -> set[str]:
+def matching(option: str, pattern: str, names: Collection[str], kind: str = "tensor") -> set[str]:
     """A pattern is a glob if, as one, it matches a whole name; otherwise a regular expression, found anywhere.
 
     Globs come first, so that `blk.1.*` leaves `blk.10` alone; expressions are what llama-quantize's users write.
@@ -21,7 +21,7 @@ def matching(option: str, pattern: str, names: Collection[str]) -> set[str]:
             found = set()
     if not found:
         raise Error(
-            f"{option} '{pattern}' matches no tensor. Give a glob or a regular expression for names like "
+            f"{option} '{pattern}' matches no {kind}. Give a glob or a regular expression for names like "
             f"{some(layer_patterns(names), 6)}."
         )
     return found

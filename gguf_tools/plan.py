@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Literal
 
-from .container import types
 from .container.header import Header, TensorInfo, alignment_of, padded
 from .container.types import GgmlType
 from .container.values import Metadata
@@ -19,17 +19,23 @@ QUANTIZATION_VERSION = 2
 SCALE_SUFFIXES = (".scale", ".input_scale")
 KV_SCALE_SUFFIXES = (".k_scale", ".v_scale")
 
+ALREADY = "it has that type already"
+
 Action = Literal["quantized", "fallback", "kept"]
 
 
 @dataclass(frozen=True)
 class PlannedTensor:
+    """Two are equal if they have the same name and bytes."""
+
     name: str
     source: Source
     type: GgmlType
-    action: Action
-    reason: str
+    action: Action = field(compare=False)
+    reason: str = field(compare=False)
     copied: bool  # the source's blocks are written as they are; otherwise its true values are encoded
+    importance: Source | None = None  # a row for each of its matrices
+    divisors: tuple[float, ...] | None = None  # the new global scale of each matrix
 
     @property
     def weights(self) -> int:
@@ -48,20 +54,24 @@ class PlannedTensor:
 class Plan:
     metadata: Metadata
     tensors: list[PlannedTensor]
-    file_type: GgmlType | None
+    file_type: str | None = None
     warnings: list[str] = field(default_factory=list)
     version: int = 3
+    is_mix: bool = False
 
     @cached_property
     def alignment(self) -> int:
         return alignment_of(self.metadata)
 
     @cached_property
+    def offsets(self) -> list[int]:
+        """Where each tensor begins, from the end of the header."""
+        return list(accumulate((padded(tensor.size, self.alignment) for tensor in self.tensors), initial=0))[:-1]
+
+    @cached_property
     def encoded_header(self) -> bytes:
-        infos, offset = [], 0
-        for tensor in self.tensors:
-            infos.append(TensorInfo(tensor.name, tensor.source.shape, tensor.type, offset))
-            offset += padded(tensor.size, self.alignment)
+        placed = zip(self.tensors, self.offsets, strict=True)
+        infos = [TensorInfo(tensor.name, tensor.source.shape, tensor.type, offset) for tensor, offset in placed]
         return Header(self.metadata, infos, self.version).encode()
 
     @cached_property
@@ -74,21 +84,10 @@ def kept(name: str, source: Source, reason: str) -> PlannedTensor:
     return PlannedTensor(name, source, source.packing.type, "kept", reason, copied=True)
 
 
-def encoded(name: str, source: Source, wanted: GgmlType, reason: str) -> PlannedTensor | None:
-    """Plan a tensor as `wanted`, or as Q8_0 if its rows are too short for that. None if neither divides its rows."""
-    length = source.row_length
-    kind = next((kind for kind in (wanted, types.Q8_0) if length % kind.block == 0), None)
-    if kind is None:
-        return None
-    if kind != wanted:
-        reason = f"{wanted.name} blocks of {wanted.block} do not divide rows of {length}"
+def planned(name: str, source: Source, kind: GgmlType, reason: str, action: Action = "quantized") -> PlannedTensor:
     if source.packing and source.packing.type == kind and source.packing.scale is None:
-        return kept(name, source, f"already {kind.name}" if kind == wanted else reason)
-    return PlannedTensor(name, source, kind, "quantized" if kind == wanted else "fallback", reason, copied=False)
-
-
-def misfit_reason(source: Source) -> str:
-    return f"blocks of {types.Q8_0.block} do not divide rows of {source.row_length}"
+        return kept(name, source, ALREADY)
+    return PlannedTensor(name, source, kind, action, reason, copied=False)
 
 
 def commonest_type(tensors: Iterable[PlannedTensor]) -> GgmlType | None:

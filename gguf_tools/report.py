@@ -1,6 +1,7 @@
 """What a run did, or with `dry_run` would do. `--json` prints it, and `schemas/report.json` describes it."""
 
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -31,15 +32,17 @@ class TensorReport(Record):
 
 
 class Report(Record):
-    """The result of hf2gguf or gguf-requant."""
+    """The result of hf2gguf or gguf-requant. For several types, --json prints an array of these."""
 
     schema_version: Literal[1] = 1
     source: str
-    output: str
+    output: str = Field(description="The file to load: the first part, if there are several.")
+    files: list[str]
     dry_run: bool
     architecture: str | None
     file_type: str | None = Field(description="The type that names the file; null if it holds no weights.")
-    size_bytes: int = Field(description="The size of the whole file.")
+    is_mix: bool = Field(description="Whether it follows a recipe of llama-quantize, which covers the embedding too.")
+    size_bytes: int = Field(description="Of all the files.")
     parameters: int = Field(description="The number of weights, not counting scale tensors.")
     bits_per_weight: float = Field(description="All tensor data, scales included, over `parameters`.")
     quantized: int
@@ -56,7 +59,7 @@ def readable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def report_of(plan: Plan, source: str, output: Path, *, dry_run: bool, seconds: float) -> Report:
+def report_of(plan: Plan, source: str, parts: Mapping[Path, Plan], *, dry_run: bool, seconds: float) -> Report:
     tags = read_tags(plan.metadata)
     actions = Counter(tensor.action for tensor in plan.tensors)
     parameters = sum(tensor.weights for tensor in plan.tensors if not tensor.is_scale)
@@ -77,11 +80,13 @@ def report_of(plan: Plan, source: str, output: Path, *, dry_run: bool, seconds: 
     ]
     return Report(
         source=readable(source),
-        output=readable(str(output)),
+        output=readable(str(next(iter(parts)))),
+        files=[readable(str(path)) for path in parts],
         dry_run=dry_run,
         architecture=architecture and readable(architecture),
-        file_type=plan.file_type.name if plan.file_type else None,
-        size_bytes=plan.size,
+        file_type=plan.file_type,
+        is_mix=plan.is_mix,
+        size_bytes=sum(part.size for part in parts.values()),
         parameters=parameters,
         bits_per_weight=8 * sum(tensor.size for tensor in plan.tensors) / max(parameters, 1),
         quantized=actions["quantized"],

@@ -1,6 +1,7 @@
 """Tensors as lazy sources of rows. Nothing is read until a job asks for a range."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,9 @@ from .arrays import Bytes, Floats
 from .codecs.coding import decode
 from .container.types import F32, GgmlType
 from .files import InMemory, Storage
+
+# Large enough to hide Python's overhead, small enough to stay in the CPU's cache.
+JOB_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -84,3 +88,16 @@ def constant(origin: str, values: ArrayLike) -> Source:
     array = np.asarray(values, np.float32)
     storage = InMemory(array.tobytes())
     return Stored(origin=origin, shape=array.shape, stored_as=F32.name, packing=Packing(F32), storage=storage, offset=0)
+
+
+def row_spans(source: Source, held_as: GgmlType, *, by_matrix: bool = False) -> Iterator[tuple[int, int]]:
+    """Cut a source into jobs."""
+    if not source.rows * source.row_length:
+        return
+    row_bytes = held_as.bytes_for(source.row_length)
+    step = max(JOB_BYTES // row_bytes, 1)
+    # Within one expert, so that a job reads one stored tensor; but tiny matrices, as of convolutions, go together.
+    span = source.matrix_rows if by_matrix or source.matrix_rows * row_bytes >= 4096 else source.rows
+    for first in range(0, source.rows, span):
+        for start in range(first, first + span, step):
+            yield start, min(start + step, first + span)

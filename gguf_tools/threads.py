@@ -4,8 +4,9 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from .errors import Error
 
@@ -29,6 +30,14 @@ def thread_count(threads: int | None) -> int:
     if threads is not None and threads < 1:
         raise Error(f"threads is {threads}. Give 1 or more.")
     return threads or usable_cores()
+
+
+class Runner(Protocol):
+    def __call__(self, jobs: Iterable[J]) -> Generator[tuple[J, Any], None, None]: ...
+
+
+def on_threads(threads: int | None) -> Runner:
+    return partial(run_in_order, threads=thread_count(threads))
 
 
 def run_in_order(jobs: Iterable[J], threads: int | None) -> Generator[tuple[J, Any], None, None]:

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from gguf_tools import check
-from gguf_tools.matmuls import is_matmul_weight
+from gguf_tools.matmuls import built_in
 from gguf_tools.operations import reshape
 from hf2gguf import Error, convert, supported_models
 from hf2gguf.model.config import Decoder
@@ -28,6 +28,10 @@ ROPES = {
     "yarn with a gain": YARN | {"attention_factor": 1.5},
     "yarn with a ramp": YARN | {"beta_fast": 2.0, "beta_slow": 0.5, "truncate": False},
 }
+
+
+def is_matmul_weight(name):
+    return built_in()["llama.cpp"].takes(name, (64, 64))
 
 
 def error_of(name, folder, out, reference=None, measure=judge.distance):

@@ -7,7 +7,7 @@ import pytest
 from gguf_tools import check, requantize
 from gguf_tools.container.reader import read_gguf
 from gguf_tools.container.values import Kind, array, natural
-from gguf_tools.executor import write_plan
+from gguf_tools.executor import write_plans
 from gguf_tools.gguf_sources import sources_of
 from gguf_tools.plan import Plan, kept
 from gguf_tools.precision import NAMES_KEY, PREC_A4_KEY
@@ -67,7 +67,7 @@ def test_faults(packed, out, message):
     for name, value in FAULTS[message].items():
         holder = metadata if name in metadata else sources
         holder.pop(name) if value is None else holder.update({name: value})
-    write_plan(Plan(metadata, [kept(name, source, "") for name, source in sources.items()], None), out)
+    write_plans([{out: Plan(metadata, [kept(name, source, "") for name, source in sources.items()])}])
     out.write_bytes(out.read_bytes().replace(struct.pack("<f", 1234.5), struct.pack("<f", np.nan)))
     assert any(message in problem for problem in check(out).problems)
 

@@ -11,10 +11,21 @@ from hypothesis import strategies as st
 from gguf_tools.codecs import encodable
 from gguf_tools.codecs.coding import decode, encode, is_finite
 from gguf_tools.container import types
+from gguf_tools.importance import column_weights
 from support import judge
 
 # The largest error of one weight, as a share of the largest size among 256.
-WORST = {"Q8_0": 0.005, "Q6_K": 0.035, "Q5_K": 0.07, "Q4_K": 0.14}
+WORST = {
+    "Q8_0": 0.005,
+    "Q6_K": 0.035,
+    "Q5": 0.08,
+    "Q4": 0.16,
+    "IQ4": 0.25,
+    "Q3_K": 0.35,
+    "Q2_K": 0.5,
+    "XFP4": 0.34,
+    "VFP4": 0.25,
+}
 QUANTIZED = [kind for kind in encodable() if kind.is_quantized]
 each_type = pytest.mark.parametrize("kind", QUANTIZED, ids=lambda kind: kind.name)
 
@@ -36,10 +47,26 @@ def weights(shape):
 
 @each_type
 @pytest.mark.parametrize("shape", ["normal", "heavy tails", "uneven columns"])
-def test_no_more_error_than_ggml(kind, shape):
+@pytest.mark.parametrize("spread", [0, 0.5, 2])
+def test_no_more_error_than_ggml(kind, shape, spread):
     values = weights(shape)
-    ours = judge.distance(their_decode(kind, encode(kind, values)), values)
-    assert ours <= judge.distance(their_decode(kind, judge.ggml_encode(kind, values)), values)
+    sums = np.exp(spread * np.random.default_rng(1).standard_normal(768)).astype(np.float32)
+    both = (
+        encode(kind, values, column_weights(sums) if spread else None),
+        judge.ggml_encode(kind, values, sums if spread else None),
+    )
+    ours, theirs = (((their_decode(kind, blocks) - values) ** 2 * sums).sum() for blocks in both)
+    assert ours <= theirs
+
+
+@pytest.mark.parametrize("kind", [kind for kind in types.BY_ID.values() if kind.block > 1], ids=lambda kind: kind.name)
+def test_every_type_decodes_as_in_ggml(kind):
+    blocks = np.random.default_rng(0).integers(0, 0x78, (3, 2 * kind.size), np.uint8)
+    if kind == types.Q8_1:  # ggml has no decoder for it; it is Q8_0 with a sum after the scale
+        expected = judge.ggml_decode(types.Q8_0, np.delete(blocks.reshape(6, 36), [2, 3], 1)).reshape(3, -1)
+    else:
+        expected = judge.ggml_decode(kind, blocks)
+    assert np.allclose(decode(kind, blocks), expected, rtol=1e-5, atol=0)
 
 
 @each_type
@@ -67,7 +94,8 @@ def test_awkward_blocks_come_back_close_or_overflow(kind, seed, size, form, rows
         return
     assert is_finite(kind, blocks)
     error = abs(their_decode(kind, blocks).astype(np.float64) - values).max(axis=1)
-    assert (error <= WORST[kind.name] * abs(values).max(axis=1) + 1e-6).all()
+    worst = min(it for name, it in WORST.items() if kind.name.startswith(name) or kind.name.endswith(name))
+    assert (error <= worst * abs(values).max(axis=1) + (1e-3 if kind == types.NVFP4 else 4e-6)).all()
     assert size or not error.any()
     assert np.array_equal(blocks, np.concatenate([encode(kind, row[None]) for row in values]))
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from gguf_tools.container import types
 from gguf_tools.container.reader import read_gguf
 from gguf_tools.container.values import Kind, array, scalar
-from gguf_tools.executor import write_plan
+from gguf_tools.executor import write_plans
 from gguf_tools.plan import Plan, kept
 from gguf_tools.sources import constant
 from support import ggufs
@@ -32,7 +32,7 @@ def test_the_gguf_package_reads_what_we_write(tmp_path_factory, entries, shapes,
     }
     metadata["general.alignment"] = scalar(Kind.UINT32, alignment)
     arrays = {f"t{i}": ggufs.random(*shape, seed=i) for i, shape in enumerate(shapes)}
-    write_plan(Plan(metadata, [kept(name, constant(name, it), "") for name, it in arrays.items()], None), path)
+    write_plans([{path: Plan(metadata, [kept(name, constant(name, it), "") for name, it in arrays.items()])}])
 
     theirs = gguf.GGUFReader(path)
     for i, (kind, item) in enumerate(entries):

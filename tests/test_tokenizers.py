@@ -13,7 +13,7 @@ from hf2gguf import Error, convert
 from hf2gguf.tokenizer.splitters import SPLITTERS
 from support import ggufs, judge, tiny, tokenizers
 from support.commands import PEER, downloaded
-from support.tokenizers import AWKWARD, WITHOUT_HANGUL, WITHOUT_CASE_OR_MARKS
+from support.tokenizers import AWKWARD, WITHOUT_CASE_OR_MARKS, WITHOUT_HANGUL
 
 PATTERNS = {splitter.name: splitter.patterns for splitter in SPLITTERS}
 BYTE_LEVEL = pre_tokenizers.ByteLevel(add_prefix_space=False)

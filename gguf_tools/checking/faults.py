@@ -15,13 +15,12 @@ from ..container.header import alignment_of, padded
 from ..container.parts import GgufModel
 from ..container.values import Kind
 from ..errors import Error, some
-from ..executor import row_spans
 from ..gguf_sources import sources_of
 from ..plan import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
 from ..precision import read_tags
 from ..runtimes import architecture_of
 from ..scales import applies_scale
-from ..sources import Stored
+from ..sources import Stored, row_spans
 from ..threads import run_in_order
 
 _LAYER = re.compile(r"blk\.(\d{1,6})\.(.*)", re.DOTALL)

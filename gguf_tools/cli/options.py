@@ -6,7 +6,10 @@ from typing import Any, TypeVar
 
 import click
 
-from ..codecs import encodable
+from ..codecs import encodable_type
+from ..errors import Error
+from ..options import byte_count, key_override, type_patterns
+from ..targets import mix_names, plain_names, target_named
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -14,8 +17,37 @@ SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 EXIT_CODES = "Exit codes: 0 done, 1 refused or failed, 2 usage, 3 a quality check failed."
 
 
-def type_choice(*extra: str) -> click.Choice[str]:
-    return click.Choice([*extra, *(kind.name.lower() for kind in encodable())], case_sensitive=False)
+TYPES_HELP = (
+    f"Plain types: {', '.join(plain_names())}. "
+    f"Mixes, which give each tensor the type that llama-quantize does, the token embedding too: {', '.join(mix_names())}. "
+    "Several, with commas between and {ftype} in the output's name, are written from one read. "
+    "A PATTERN is a glob for whole tensor names or, if no name matches that way, a regular expression."
+)
+
+
+def parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    """A callback that makes a usage error of ours."""
+
+    def callback(_context: click.Context, _parameter: click.Parameter, given: Any) -> Any:
+        try:
+            return None if given is None else parse(given)
+        except Error as error:
+            raise click.BadParameter(str(error)) from error
+
+    return callback
+
+
+def type_list(given: str, also: tuple[str, ...] = ()) -> list[str]:
+    names = [name.strip() for name in given.split(",")]
+    return [name if name.lower() in also else target_named(name).name for name in names]
+
+
+def _one_type(given: str) -> str:
+    return encodable_type(given).name
+
+
+def _typed_patterns(entries: tuple[str, ...]) -> dict[str, str]:
+    return {pattern: _one_type(kind) for pattern, kind in type_patterns(entries).items()}
 
 
 def _parse_tags(_context: click.Context, _parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, bool]:
@@ -43,7 +75,43 @@ def common_options(command: F) -> F:
 
 
 def writing_options(command: F) -> F:
+    one_type: dict[str, Any] = {"metavar": "TYPE", "callback": parsed_by(_one_type)}
     return with_options(
+        click.option("--mix", is_flag=True, help="Take a plain type as llama-quantize's recipe of that name."),
+        click.option("--pure", is_flag=True, help="Give every tensor of a mix its base type."),
+        click.option("--imatrix", metavar="FILE", help="An importance matrix, in llama.cpp's GGUF or legacy format."),
+        click.option(
+            "--tensor-type",
+            "tensor_types",
+            multiple=True,
+            metavar="PATTERN=TYPE",
+            callback=parsed_by(_typed_patterns),
+            help="A type for the matching weights. Repeatable; the first match wins.",
+        ),
+        click.option("--tensor-type-file", metavar="FILE", help="More PATTERN=TYPE entries."),
+        click.option("--output-tensor-type", **one_type, help="A type for the output head."),
+        click.option("--token-embedding-type", **one_type, help="A type for the token embedding."),
+        click.option("--leave-output-tensor", is_flag=True, help="Do not quantize the output head."),
+        click.option(
+            "--fallback",
+            type=click.Choice(["q8_0", "nearest", "error"], case_sensitive=False),
+            help="For rows that a type's blocks do not divide. Default: q8_0, or nearest in a mix.",
+        ),
+        click.option(
+            "--override-kv",
+            multiple=True,
+            metavar="KEY=TYPE:VALUE",
+            callback=parsed_by(lambda entries: dict(map(key_override, entries))),
+            help="Set a key; TYPE is int, float, bool or str. Repeatable.",
+        ),
+        click.option(
+            "--split-max-size",
+            metavar="SIZE",
+            callback=parsed_by(lambda size: None if size == "0" else byte_count(size)),
+            help="Split into files of at most this size, such as 500M or 48G.",
+        ),
+        click.option("--split-max-tensors", type=click.IntRange(min=0), metavar="N", help="Split by tensor count."),
+        click.option("--no-tensor-first-split", is_flag=True, help="Put only the metadata in the first part."),
         click.option(
             "--prec-a4",
             multiple=True,

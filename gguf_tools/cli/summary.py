@@ -8,15 +8,16 @@ from .terminal import say, show_json, show_table, size_text
 _ACTIVATIONS = {None: "-", True: "W4A4", False: "W4A8"}
 
 
-def show_report(report: Report, *, as_json: bool, verbose: bool) -> None:
-    for warning in report.warnings:
+def show_reports(reports: list[Report], *, as_json: bool, verbose: bool) -> None:
+    for warning in dict.fromkeys(warning for report in reports for warning in report.warnings):
         say(f"warning: {warning}", stderr=True)
     if as_json:
-        show_json(report)
+        show_json(reports if len(reports) > 1 else reports[0])
         return
-    if report.tensors and (verbose or report.dry_run):
-        _show_tensors(report)
-    _show_summary(report)
+    for report in reports:
+        if verbose or report.dry_run:
+            _show_tensors(report)
+        _show_summary(report)
 
 
 def _show_tensors(report: Report) -> None:
@@ -36,7 +37,7 @@ def _show_tensors(report: Report) -> None:
 
 
 def _show_summary(report: Report) -> None:
-    size = size_text(report.size_bytes)
+    size = size_text(report.size_bytes) + (f" in {len(report.files)} parts" if len(report.files) > 1 else "")
     if report.dry_run:
         say(f"Would write {report.output} ({size})")
     else:
@@ -44,6 +45,10 @@ def _show_summary(report: Report) -> None:
     if report.tensors:
         kinds = Counter(tensor.type for tensor in report.tensors)
         say(f"  {report.parameters:,} weights at {report.bits_per_weight:.2f} bits per weight")
+        if report.is_mix:
+            say(f"  {report.file_type} is a mix: llama-quantize's type for each tensor, the token embedding included")
+        elif report.quantized and report.file_type not in ("F32", "F16", "BF16"):
+            say("  A plain type, the same for every chosen tensor; --mix gives llama-quantize's recipe instead")
         say(f"  Tensors: {report.quantized} quantized, {report.fallback} fallen back, {report.kept} kept")
         say("  Types: " + ", ".join(f"{count} {name}" for name, count in kinds.most_common()))
     tags = Counter(tensor.prec_a4 for tensor in report.tensors if tensor.prec_a4 is not None)

@@ -31,8 +31,8 @@ def _visible(character: str) -> str:
     return character if character.isprintable() else character.encode("unicode_escape").decode()
 
 
-def show_json(record: "Record") -> None:
-    say(json.dumps(record.model_dump(), indent=2))
+def show_json(content: "Record | Sequence[Record]") -> None:
+    say(json.dumps(content, indent=2, default=lambda record: record.model_dump()))
 
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -1,6 +1,7 @@
 """Turn floats into ggml blocks and back. This file stays free of numpy, because `--help` lists the types."""
 
 import pkgutil
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -20,8 +21,16 @@ def encodable() -> tuple[GgmlType, ...]:
     return types_in("encoders")
 
 
-def encodable_type(name: str) -> GgmlType:
+def encodable_type(name: str, also: Sequence[str] = ()) -> GgmlType:
+    """`also` lists the other names that the caller takes, for the message."""
     kind = BY_NAME.get(name.upper())
     if kind is None or kind not in encodable():
-        raise Error(f"Cannot write the type '{name}'. Choose from {', '.join(k.name.lower() for k in encodable())}.")
+        is_known = (kind and kind.block > 1) or name.upper() in ("IQ2_M", "IQ3_XS", "IQ3_M")
+        fault = (
+            "is not yet encodable (llama-quantize writes the IQ and ternary types)"
+            if is_known
+            else "is no type to write"
+        )
+        choices = ", ".join([*(each.name.lower() for each in encodable()), *also])
+        raise Error(f"'{name.lower()}' {fault}. Choose from {choices}.")
     return kind

@@ -53,3 +53,14 @@ def barred(path):
     found = keys(path)
     tags = zip(found.get("general.tensor_extra.name", []), found.get("general.tensor_extra.prec_a4", []), strict=True)
     return [name for name, allowed in tags if not allowed]
+
+
+def shapes(path):
+    return {tensor.name: tensor.shape for tensor in read_gguf(path).header.tensors}
+
+
+def write_importance(path, sums):
+    tensors = {f"{name}.in_sum2": it for name, it in sums.items()}
+    tensors |= {f"{name}.counts": np.ones((it.size // it.shape[-1], 1), np.float32) for name, it in sums.items()}
+    keys = {"imatrix.datasets": ["C:\\texts\\wiki.txt"], "imatrix.chunk_count": 7, "imatrix.chunk_size": 512}
+    return write(path, tensors, keys=keys)

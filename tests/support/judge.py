@@ -96,6 +96,19 @@ def ggml_decode(kind, blocks):
     return out
 
 
+@_in_child
+def quantize(source, target, file_type, importance=None):
+    """llama-quantize, as the library has it."""
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype, settings.nthread = file_type, 1
+    if importance:
+        pointer = ctypes.POINTER(ctypes.c_float)
+        entries = [(name.encode(), sums.ctypes.data_as(pointer), sums.size) for name, sums in importance.items()]
+        settings.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
+    with llama_cpp._utils.suppress_stdout_stderr(disable=False):
+        assert llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)) == 0
+
+
 def distance(found, expected):
     """Relative RMS."""
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))

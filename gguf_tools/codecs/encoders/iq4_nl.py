@@ -1,6 +1,5 @@
 """IQ4_NL: 32 weights in 18 bytes, laid out as Q4_0, with levels that crowd towards zero."""
 
-
 from ...arrays import Bytes, Floats
 from ..kernels.jit import kernel
 from ..kernels.lanes import (

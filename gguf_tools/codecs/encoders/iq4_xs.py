@@ -1,6 +1,5 @@
 """IQ4_XS: 256 weights in 136 bytes. d (2), the scales' top bits (2) and nibbles (4), codes as in IQ4_NL (128)."""
 
-
 from ...arrays import Bytes, Floats
 from ..kernels.jit import kernel
 from ..kernels.lanes import (
