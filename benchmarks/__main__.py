@@ -11,7 +11,10 @@ GROUPS = {
     "memory": converting.memory,
     "formats": formats.formats,
     "limits": limits.limits,
+    "mixes": quantizing.mixes,
     "quantize": quantizing.quantize,
+    "weighted": quantizing.weighted,
+    "simple": quantizing.simple,
 }
 
 if __name__ == "__main__":

@@ -63,9 +63,9 @@ def ours(command: str, *arguments: object, repeats: int = 3) -> Run:
     return _median(runs)
 
 
-def beside_copying(files: list[Path], command: str, *arguments: object) -> tuple[Run, Run]:
+def beside_copying(files: list[Path], command: str, *arguments: object, repeats: int = 5) -> tuple[Run, Run]:
     """Ours and a flushed copy, by turns, because a disk's speed drifts."""
-    pairs = [(ours(command, *arguments, repeats=1), _copy(files)) for _ in range(5)]
+    pairs = [(ours(command, *arguments, repeats=1), _copy(files)) for _ in range(repeats)]
     return _median([run for run, _ in pairs]), Run(_median([copy for _, copy in pairs]).seconds, 0)
 
 

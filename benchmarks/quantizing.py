@@ -1,43 +1,105 @@
-"""Quantization: speed, and the error of every tensor."""
+"""Quantization: speed, the error of every tensor, and divergence in llama.cpp."""
 
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from gguf_tools.container.reader import read_gguf
-from gguf_tools.gguf_sources import sources_of
+from gguf_tools.container.parts import read_model
+from gguf_tools.gguf_sources import true_sources
+from gguf_tools.importance import read_importance
 
 from . import inputs
-from .measure import MEMORY_LIMIT_MB, OUT, WORK, ours, peer_quantize, row
+from .judging import divergence, importance_matrix
+from .measure import MEMORY_LIMIT_MB, OUT, WORK, beside_copying, ours, peer_convert, peer_quantize, row
 
 _THEIRS = WORK / "theirs.gguf"
-_TARGETS = {"q5_k": 8, "q4_k": 8, "q6_k": 4}
+_TARGETS = {"q2_k": 8, "q4_k": 8, "q5_k": 8, "q6_k": 4, "q3_k": 3, "iq4_nl": 3, "iq4_xs": 3}
+_NEAR_COPYING = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4", "nvfp4")
 _SAMPLED_ROWS = 256
 
 
-def error_ratios(source: Path, first: Path, second: Path) -> list[float]:
+def error_ratios(source: Path, first: Path, second: Path, matrix: Path | None = None) -> list[float]:
     """For each tensor that both files quantize alike, the first's RMS error over the second's, decoded by `gguf`."""
-    originals, *files = (sources_of(read_gguf(path)) for path in (source, first, second))
+    originals, *files = (true_sources(read_model(path)) for path in (source, first, second))
+    sums = read_importance(matrix).sums if matrix else {}
     ratios = []
     for name, original in originals.items():
         kind = files[0][name].packing.type
         if kind.is_quantized and kind == files[1][name].packing.type:
             starts = range(0, original.rows - 16, max(16, original.rows * 16 // _SAMPLED_ROWS))
             truth = np.concatenate([original.floats(at, at + 16) for at in starts])
-            blocks = [np.concatenate([file[name].blocks(at, at + 16) for at in starts]) for file in files]
-            errors = [np.linalg.norm(gguf.dequantize(it, gguf.GGMLQuantizationType(kind.id)) - truth) for it in blocks]
+            weights = np.sqrt(sums[name].floats(0, 1)) if name in sums else 1
+            errors = []
+            for packed in (file[name] for file in files):
+                blocks = np.concatenate([packed.blocks(at, at + 16) for at in starts])
+                values = gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind.id)) * (packed.packing.scale or 1)
+                errors.append(np.linalg.norm((values - truth) * weights))
             ratios.append(float(errors[0] / errors[1]))
     return ratios
 
 
+def _arguments(kind: str) -> tuple[object, ...]:
+    # llama-quantize quantizes the embedding too, so both do the same work.
+    return "gguf-requant", "--type", kind, "--include", "token_embd", inputs.smol_bf16(), OUT
+
+
+def _errors_of(matrix: Path | None = None) -> tuple[str, bool]:
+    errors = error_ratios(inputs.smol_bf16(), OUT, _THEIRS, matrix)
+    return f"error {np.mean(errors):.3f}, worst {max(errors):.3f}", max(errors) <= 1
+
+
+def _compare(kind: str, target: float, matrix: Path | None = None) -> None:
+    weighted = ("--imatrix", matrix) if matrix else ()
+    run = ours(*_arguments(kind), *weighted)
+    peer = peer_quantize(inputs.smol_bf16(), _THEIRS, kind, "--pure", *weighted)
+    speed, (errors, is_closer) = peer.seconds / run.seconds, _errors_of(matrix)
+    met = speed >= target and is_closer and run.megabytes < MEMORY_LIMIT_MB
+    row(kind.upper() + ", importance matrix" * bool(matrix), run, peer, f"{speed:.1f}x", errors, met=met)
+
+
 def quantize() -> None:
-    source = inputs.smol_bf16()
     for kind, target in _TARGETS.items():
-        # llama-quantize quantizes the embedding too, so both do the same work.
-        run = ours("gguf-requant", "--type", kind, "--include", "token_embd", source, OUT)
-        peer = peer_quantize(source, _THEIRS, kind, "--pure")
-        speed, errors = peer.seconds / run.seconds, error_ratios(source, OUT, _THEIRS)
-        met = speed >= target and max(errors) <= 1 and run.megabytes < MEMORY_LIMIT_MB
-        row(kind.upper(), run, peer, f"{speed:.1f}x", f"error {np.mean(errors):.3f}, worst {max(errors):.3f}", met=met)
-    _THEIRS.unlink()
+        _compare(kind, target)
+    one, two = (ours(*_arguments("q4_k"), "--threads", count) for count in (1, 2))
+    row(
+        "Q4_K, two threads against one",
+        two,
+        one,
+        f"{one.seconds / two.seconds:.2f}x",
+        met=one.seconds >= 1.7 * two.seconds,
+    )
+
+
+def weighted() -> None:
+    for kind in ("q2_k", "q4_k", "q5_k"):
+        _compare(kind, _TARGETS[kind], importance_matrix("1.7B", chunks=2))
+
+
+def simple() -> None:
+    """ggml does not search for these types' scales, so a copy is the nearer mark."""
+    source = inputs.smol_bf16()
+    for kind in _NEAR_COPYING:
+        run, copy = beside_copying([source], *_arguments(kind), repeats=3)
+        peer = peer_quantize(source, _THEIRS, "q8_0", "--pure", "--tensor-type", f"weight={kind}")
+        errors, is_closer = _errors_of()
+        is_fast = 3 * run.seconds <= peer.seconds or run.seconds <= 1.3 * copy.seconds
+        ratios = f"{peer.seconds / run.seconds:.1f}x", f"{run.seconds / copy.seconds:.2f} of copying"
+        row(kind.upper(), run, peer, *ratios, errors, met=is_fast and is_closer and run.megabytes < MEMORY_LIMIT_MB)
+
+
+def mixes() -> None:
+    between = WORK / "between.gguf"
+    for kind in ("q4_k_m", "q3_k_m"):
+        run = ours("hf2gguf", inputs.smol(), OUT, "--outtype", kind)
+        if kind == "q4_k_m":
+            first = peer_convert(inputs.smol(), between, "--outtype", "bf16")
+        second = peer_quantize(between, _THEIRS, kind)
+        kinds = [{name: it.type for name, it in read_model(path).tensors.items()} for path in (OUT, _THEIRS)]
+        speed = (first.seconds + second.seconds) / run.seconds
+        met = kinds[0] == kinds[1] and (speed >= 10 or kind != "q4_k_m")
+        row(f"Checkpoint to {kind.upper()}", run, f"{first} then {second}", f"{speed:.1f}x", met=met)
+        (mine, my_noise), (theirs, their_noise) = (divergence("1.7B", path, chunks=4) for path in (OUT, _THEIRS))
+        figures = f"{mine:.4f} ± {my_noise:.4f}", f"{theirs:.4f} ± {their_noise:.4f}"
+        row(f"KL divergence of {kind.upper()}", *figures, met=mine <= theirs + np.hypot(my_noise, their_noise))
+    between.unlink()

@@ -48,11 +48,11 @@ def built_in() -> dict[str, Profile]:
 def profiles_for(metadata: Metadata, asked: Sequence[str | os.PathLike[str]]) -> list[Profile]:
     """The profiles that are asked for, by name or by file; with none, the built-in ones that suit the file."""
     known = built_in()
-    for name in map(os.fspath, asked):
+    for name in map(str, asked):
         if name not in known and not Path(name).exists():
             raise Error(f"There is no profile '{name}'. Give a JSON file, or one of {', '.join(known)}.")
     usual = [it for name, it in known.items() if name not in _ON_REQUEST and it.needs_key in (None, *metadata)]
-    return [known.get(os.fspath(name)) or _read(Path(name)) for name in asked] or usual
+    return [known.get(str(name)) or _read(Path(name)) for name in asked] or usual
 
 
 def _read(path: Path) -> Profile:

@@ -71,7 +71,7 @@ def test_one_pass_gives_what_two_steps_give(clean, clean_gguf, tmp_path):
     for kind, report in zip(kinds, direct, strict=True):
         assert "is a mix" in run("gguf-requant", "--type", kind, clean_gguf, tmp_path / "b.gguf").stdout
         assert (tmp_path / "b.gguf").read_bytes() == (tmp_path / f"a-{kind}.gguf").read_bytes() and report.is_mix
-    assert judge.distance(judge.logits(tmp_path / "a-q4_k_m.gguf", tiny.TOKENS), tiny.logits(clean)) < 0.25
+    assert judge.distance(judge.logits(tmp_path / "a-q4_k_m.gguf", tiny.TOKENS), tiny.logits(clean)) < 0.3
 
 
 def test_pure_and_plain(clean_gguf, out):

@@ -19,7 +19,7 @@ EXIT_CODES = "Exit codes: 0 done, 1 refused or failed, 2 usage, 3 a quality chec
 
 TYPES_HELP = (
     f"Plain types: {', '.join(plain_names())}. "
-    f"Mixes, which give each tensor the type that llama-quantize does, the token embedding too: {', '.join(mix_names())}. "
+    f"Mixes, with llama-quantize's type for each tensor, the token embedding too: {', '.join(mix_names())}. "
     "Several, with commas between and {ftype} in the output's name, are written from one read. "
     "A PATTERN is a glob for whole tensor names or, if no name matches that way, a regular expression."
 )

@@ -24,7 +24,7 @@ _WORK = ("type", "tensor_type", "output_tensor", "token_embedding", "prec_a4", "
     "profiles",
     multiple=True,
     metavar="NAME|FILE",
-    help="Which tensors are matmul weights, such as llama.cpp-vision. Repeatable. Default: those of the known runtimes.",
+    help="Which tensors are matmul weights, such as llama.cpp-vision. Repeatable. Default: the built-in ones.",
 )
 @click.option("--keep-split", is_flag=True, help="Split the output as the input is split.")
 @writing_options

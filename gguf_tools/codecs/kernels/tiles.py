@@ -32,7 +32,7 @@ def new_tile(values: Floats | None) -> Any:
     raise NotImplementedError("only compiled code calls it")
 
 
-@overload(new_tile)  # type: ignore[untyped-decorator]
+@overload(new_tile)
 def _new_tile_by_type(values):  # type: ignore[no-untyped-def]
     return (lambda values: None) if values is types.none else (lambda values: np.empty(32 * WIDTH, np.float32))
 
