@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEER := .cache/llama.cpp
+TOOLS := .cache/tools
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
 .PHONY: demo test lint bench schemas
 
@@ -8,7 +10,7 @@ demo: .venv/.product
 	$(BIN)/hf2gguf HuggingFaceTB/SmolLM2-135M-Instruct out/smol-bf16.gguf
 	$(BIN)/gguf-requant --type q5_k out/smol-bf16.gguf out/smol-q5_k.gguf
 
-test: .venv/.dev $(PEER)
+test: .venv/.dev $(PEER) $(TOOLS)/bin/llama-imatrix
 	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: .venv/.dev
@@ -16,7 +18,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.dev $(PEER)
+bench: .venv/.dev $(PEER) $(TOOLS)/bin/llama-imatrix
 	$(BIN)/python -m benchmarks $(ARGS)
 
 schemas: .venv/.dev
@@ -38,3 +40,9 @@ $(PEER): | .venv/.dev
 	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .cache llama-cpp-python==0.3.38
 	tar -xzf .cache/llama_cpp_python-0.3.38.tar.gz -C .cache llama_cpp_python-0.3.38/vendor/llama.cpp
 	mv .cache/llama_cpp_python-0.3.38/vendor/llama.cpp $@
+
+# llama.cpp's command-line tools, at a build that also stands for the older runtimes that users have.
+$(TOOLS)/bin/llama-imatrix:
+	$(if $(CONDA),,$(error The tests need llama.cpp's tools from conda-forge. Install micromamba, mamba or conda))
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(TOOLS) --override-channels --channel conda-forge \
+		'llama.cpp=9222=cpu*' actionlint

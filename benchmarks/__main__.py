@@ -2,7 +2,7 @@
 
 import sys
 
-from . import converting, formats, limits, quantizing
+from . import calibrating, converting, formats, limits, quantizing
 from .measure import WORK, missed
 
 GROUPS = {
@@ -15,6 +15,9 @@ GROUPS = {
     "quantize": quantizing.quantize,
     "weighted": quantizing.weighted,
     "simple": quantizing.simple,
+    "runner": calibrating.runner,
+    "calibrate": calibrating.calibrate,
+    "calibrate-large": calibrating.calibrate_large,
 }
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -29,10 +30,11 @@ def _run(tool: str, model: Path, text: Path, chunks: int, *options: object) -> s
     return done.stdout + done.stderr
 
 
-def importance_matrix(size: str, chunks: int) -> Path:
-    if not (path := WORK / f"imatrix-{size}-{chunks}.gguf").exists():
-        _run("llama-imatrix", inputs.smol_bf16(size), technical_text(), chunks, "--no-ppl", "-o", path)
-    return path
+def importance_matrix(size: str, chunks: int) -> tuple[Path, float]:
+    """The file, and the seconds that llama-imatrix took."""
+    path, started = WORK / f"imatrix-{size}-{chunks}.gguf", time.perf_counter()
+    _run("llama-imatrix", inputs.smol_bf16(size), technical_text(), chunks, "--no-ppl", "-o", path)
+    return path, time.perf_counter() - started
 
 
 def divergence(size: str, model: Path, chunks: int) -> tuple[float, float]:

@@ -72,8 +72,9 @@ def quantize() -> None:
 
 
 def weighted() -> None:
+    matrix, _ = importance_matrix("1.7B", chunks=2)
     for kind in ("q2_k", "q4_k", "q5_k"):
-        _compare(kind, _TARGETS[kind], importance_matrix("1.7B", chunks=2))
+        _compare(kind, _TARGETS[kind], matrix)
 
 
 def simple() -> None:

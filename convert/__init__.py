@@ -5,14 +5,24 @@ from typing import TYPE_CHECKING
 from gguf_tools.errors import Error
 from gguf_tools.lazy import lazy_names
 
-__all__ = ["Error", "Report", "convert", "supported_models"]
+__all__ = ["CalibrationReport", "Error", "Report", "VerifyReport", "calibrate", "convert", "supported_models", "verify"]
 
 if TYPE_CHECKING:
     from gguf_tools.report import Report
 
     from .architectures import supported_models
+    from .calibrating.matrix import calibrate
     from .conversion import convert
+    from .reports import CalibrationReport, VerifyReport
+    from .verifying.verify import verify
 else:
     __getattr__ = lazy_names(
-        __name__, Report="gguf_tools.report", convert=".conversion", supported_models=".architectures"
+        __name__,
+        convert=".conversion",
+        supported_models=".architectures",
+        calibrate=".calibrating.matrix",
+        verify=".verifying.verify",
+        Report="gguf_tools.report",
+        CalibrationReport=".reports",
+        VerifyReport=".reports",
     )

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Unpack, overload
 
+from gguf_tools.errors import Error
 from gguf_tools.options import PathLike, WriteOptions, check_options
 from gguf_tools.output import fill_template, names_folder
 from gguf_tools.production import Order, choose, produce
@@ -14,20 +15,9 @@ from gguf_tools.targets import target_named
 from .checkpoint.adapter import with_base
 from .checkpoint.folder import LocalFolder, open_folder
 from .metadata import Override, file_name, read_override
+from .options import ConvertOptions
 from .planning import draft_of, map_model
 from .tensor_types import Wishes
-
-
-class ConvertOptions(WriteOptions, total=False):
-    revision: str | None
-    base: PathLike | None
-    requantize: bool
-    fp8_as_q8: bool
-    model_name: str | None
-    metadata: PathLike | None
-    vocab_only: bool
-    pre_tokenizer: str | None
-    drop_extra_tokens: bool
 
 
 @overload
@@ -74,5 +64,12 @@ def convert(
 
     draft = draft_of(model, Wishes(bool(options.get("requantize")), bool(options.get("fp8_as_q8"))))
     order = Order(os.fspath(source), [*folder.opened, *metadata], targets, path_for, options, started)
-    reports = produce(draft, order, choose(draft, order))
+    if options.get("calibrate") or options.get("target_size") or options.get("target_bpw"):
+        if vocab_only:
+            raise Error("--vocab-only writes no weights, so there is nothing to calibrate. Leave one of them out.")
+        from .calibrating.production import produce_calibrated
+
+        reports = produce_calibrated(model, draft, order, options)
+    else:
+        reports = produce(draft, order, choose(draft, order))
     return reports if isinstance(outtype, list) else reports[0]

@@ -1,5 +1,7 @@
 """From a folder to a draft of the output."""
 
+from collections.abc import Mapping
+from gguf_tools.options import PathLike
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +15,8 @@ from gguf_tools.precision import write_tags
 from gguf_tools.retyping import Draft
 
 from .architectures import family_of, text_model
-from .checkpoint.adapter import AdapterFolder, is_adapter
-from .checkpoint.folder import Folder
+from .checkpoint.adapter import AdapterFolder, is_adapter, with_base
+from .checkpoint.folder import Folder, open_folder
 from .checkpoint.inventory import read_tensors
 from .checkpoint.names import canonical
 from .formats import detect_format
@@ -24,15 +26,27 @@ from .model.builder import Mapped, Model
 from .model.pooling import add_pooling
 from .tensor_types import Wishes, default_types
 from .tokenizer import Tokenizer, read_tokenizer
-from .weights import Weights
+from .weights import Taken, Weights
 
 _OTHER_MODALITIES = r"((vision|audio)_(tower|model)|visual|(multi_modal|mm)_projector|embed_(vision|audio))\."
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    """A checkpoint under its own names, with every weight decoded."""
+
+    folder: Folder
+    model_type: str
+    config: dict[str, Any]
+    taken: Mapping[str, Taken]
+    is_encoder: bool
 
 
 @dataclass(frozen=True)
 class MappedModel:
     """A checkpoint under llama.cpp's names, before any type is chosen."""
 
+    source: SourceModel
     architecture: str
     about: gguf.Metadata
     metadata: Metadata
@@ -92,7 +106,15 @@ def map_model(
     fit_name(about, tokenizer.strips_like_phi3, warnings)
     identity = {"general.architecture": natural(model.architecture), "general.type": natural("model")}
     metadata = identity | general_keys(about) | model.keys | tokenizer.keys
-    return MappedModel(model.architecture, about, metadata, tensors, list(dict.fromkeys(warnings + model.warnings)))
+    taken, is_encoder = model.weights.taken if model.weights else {}, model.architecture == "bert"
+    source = SourceModel(folder, family.model_type, content, taken, is_encoder)
+    return MappedModel(source, model.architecture, about, metadata, tensors, list(dict.fromkeys(warnings + model.warnings)))
+
+
+def open_model(source: PathLike, revision: str | None, base: PathLike | None) -> MappedModel:
+    """For running it, where tokens with no embedding do not matter."""
+    folder = with_base(open_folder(source, revision), base)
+    return map_model(folder, Override(), vocab_only=False, pre_tokenizer=None, drop_extra_tokens=True)
 
 
 def _read_config(folder: Folder) -> dict[str, Any]:

@@ -33,12 +33,19 @@ class Absent(Source):
         return np.zeros((stop - start, self.row_length), np.float32)
 
 
+@dataclass(frozen=True)
+class Taken:
+    source: Source
+    is_transposed: bool  # transformers holds it with the last two axes the other way round
+
+
 class Weights:
     """Names are canonical: see `checkpoint.names`."""
 
     def __init__(self, label: str, tensors: Iterable[RawTensor], source_format: Format) -> None:
         self.label, self.format = label, source_format
         self.tensors: dict[str, RawTensor] = {}
+        self.taken: dict[str, Taken] = {}
         self.problems: list[str] = []
         for tensor in tensors:
             other = self.tensors.setdefault(canonical(tensor.name), tensor)
@@ -62,12 +69,13 @@ class Weights:
             stored = [name] if name in self.tensors else [part for part in stored if part.startswith(f"{key}_")]
         prefix = prefix_of(self.tensors[stored[0]].name) if stored else "" if key == "lm_head" else self._prefix
         if stored:
-            if len(shape) == 2 and (name not in self.tensors or self.tensors[name].dtype not in FLOATS):
-                transposed = False  # producers quantize GPT-2's Conv1D as a plain linear layer
-            module = Module(prefix + key, key, shape, self.tensors, is_parameter, transposed)
+            # Producers quantize GPT-2's Conv1D as a plain linear layer.
+            is_linear = len(shape) == 2 and (name not in self.tensors or self.tensors[name].dtype not in FLOATS)
+            module = Module(prefix + key, key, shape, self.tensors, is_parameter, transposed and not is_linear)
             try:
                 source = self.format.decode(module)
                 self._unused.difference_update(module.used)
+                self.taken[name] = Taken(source, transposed)
                 return source
             except Error as error:
                 self.problems.append(str(error))

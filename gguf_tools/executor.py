@@ -33,13 +33,13 @@ class Job:
 
     def __call__(self) -> list[Bytes]:
         values = None
-        if not all(tensor.copied for tensor in self.forms):
+        if not all(map(_is_ready, self.forms)):
             with np.errstate(all="ignore"):
                 values = self.forms[0].source.floats(self.start, self.stop)
-        return [self._copy(it) if it.copied or values is None else self._encode(it, values) for it in self.forms]
+        return [self._copy(it) if _is_ready(it) or values is None else self._encode(it, values) for it in self.forms]
 
     def _copy(self, tensor: PlannedTensor) -> Bytes:
-        blocks = tensor.source.blocks(self.start, self.stop)
+        blocks = (tensor.encoded or tensor.source).blocks(self.start, self.stop)
         if not is_finite(tensor.type, blocks):
             raise _not_finite(tensor)
         return blocks
@@ -48,6 +48,10 @@ class Job:
         matrix = self.start // tensor.source.matrix_rows
         weights = column_weights(tensor.importance.floats(matrix, matrix + 1)[0]) if tensor.importance else None
         return encode_rows(tensor, values / np.float32(tensor.divisors[matrix]) if tensor.divisors else values, weights)
+
+
+def _is_ready(tensor: PlannedTensor) -> bool:
+    return tensor.copied or tensor.encoded is not None
 
 
 def encode_rows(tensor: PlannedTensor, values: Floats, weights: Floats | None) -> Bytes:

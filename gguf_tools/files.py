@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol, Self
+import tempfile
+import threading
 
 import numpy as np
 
@@ -22,6 +24,8 @@ _SLAB_BYTES = 256 << 10
 class Storage(Protocol):
     def read(self, offset: int, size: int) -> Bytes: ...
 
+
+class StridedStorage(Storage, Protocol):
     def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
         """`count` pieces of `size` bytes that begin `stride` bytes apart, one to a row."""
         ...
@@ -110,3 +114,35 @@ class InMemory:
 
     def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
         return np.ndarray((count, size), np.uint8, self.data, offset, (stride, 1)).copy()
+
+
+class Scratch:
+    """Bytes that are appended, then read back. The file has no name, so a killed run leaves nothing."""
+
+    def __init__(self, near: Path) -> None:
+        self.size = 0
+        self._folder = next(folder for folder in (near.absolute(), *near.absolute().parents) if folder.is_dir())
+        self._file: IO[bytes] | None = None
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._file:
+            self._file.close()
+
+    def append(self, data: Bytes) -> None:
+        try:
+            self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            self._file.seek(self.size)
+            self.size += self._file.write(data.tobytes())
+            self._file.flush()
+        except OSError as error:
+            raise Error(f"Cannot write in {self._folder}: {error.strerror}. Check its free space.") from error
+
+    def read(self, offset: int, size: int) -> Bytes:
+        assert self._file
+        with self._lock:
+            self._file.seek(offset)
+            return np.frombuffer(self._file.read(size), np.uint8)

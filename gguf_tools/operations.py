@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -191,3 +191,18 @@ def rescale(source: Source, factors: Floats) -> Source:
     assert source.packing and source.packing.scale
     scale = tuple((np.array(source.packing.scale, np.float32) * factors).tolist())
     return _Rescaled(source=source, **_like(source, packing=replace(source.packing, scale=scale)))
+
+
+def rows_from(source: Source, known: Container[Source]) -> tuple[Source | None, Indices | None]:
+    """The first of `known` that a source was derived from, and the order that its columns were given."""
+    columns = None
+    while source not in known:
+        if isinstance(source, _Stacked):
+            source = source.parts[0]
+        elif isinstance(source, _TakenRows | _TakenColumns | _Applied | _Rescaled):
+            if isinstance(source, _TakenColumns):
+                columns = source.indices if columns is None else source.indices[columns]
+            source = source.source
+        else:
+            return None, None
+    return source, columns

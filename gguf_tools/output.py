@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from io import FileIO
+from io import BufferedWriter, FileIO
 from pathlib import Path
 
 from .container.header import MAGIC
@@ -40,6 +40,20 @@ def check_target(target: Path, inputs: Iterable[Path]) -> None:
             raise Error(f"The output {target} is not a regular file. Name a file to write.")
         if any(path.exists() and target.samefile(path) for path in inputs):
             raise Error(f"The output {target} is also an input. Choose another output name.")
+
+
+def write_text(target: Path, text: str) -> None:
+    """A small file, replaced only by a complete one."""
+    with _explained(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(target)
+        temporary, file = _create_locked(target)
+        try:
+            with BufferedWriter(file) as stream:
+                stream.write(text.encode(errors="backslashreplace"))
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
 class _Flusher:

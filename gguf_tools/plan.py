@@ -36,6 +36,7 @@ class PlannedTensor:
     copied: bool  # the source's blocks are written as they are; otherwise its true values are encoded
     importance: Source | None = None  # a row for each of its matrices
     divisors: tuple[float, ...] | None = None  # the new global scale of each matrix
+    encoded: Source | None = None  # its blocks, if calibration has made them already
 
     @property
     def weights(self) -> int:

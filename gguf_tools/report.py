@@ -50,6 +50,7 @@ class Report(Record):
     kept: int
     runtime_requirements: list[str] = Field(description="Why the file needs a recent llama.cpp; empty if it does not.")
     warnings: list[str]
+    tensor_type_file: str | None = Field(None, description="Where the types picked for a target size were written.")
     seconds: float
     tensors: list[TensorReport]
 

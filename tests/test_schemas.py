@@ -5,11 +5,12 @@ from pathlib import Path
 
 from gguf_tools import CheckReport, Report
 from gguf_tools.matmuls import Profile
+from hf2gguf import CalibrationReport, VerifyReport
 from hf2gguf.formats.modelopt import QuantConfigFile
 from hf2gguf.metadata import Override
 
 FOLDER = Path(__file__).parents[1] / "schemas"
-WRITTEN = {"report": Report, "check": CheckReport}
+WRITTEN = {"report": Report, "check": CheckReport, "calibration": CalibrationReport, "verify": VerifyReport}
 READ = {"modelopt-config": QuantConfigFile, "metadata-override": Override, "profile": Profile}
 
 

@@ -11,7 +11,7 @@ from gguf_tools.arrays import Bytes, Floats
 from gguf_tools.codecs.coding import decode
 from gguf_tools.codecs.minifloats import E8M0
 from gguf_tools.container.types import BY_NAME
-from gguf_tools.files import Storage
+from gguf_tools.files import StridedStorage
 from gguf_tools.sources import Packing, Source
 
 # By safetensors' names. Floats that numpy lacks are read as their bits.
@@ -40,7 +40,7 @@ class RawTensor:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    storage: Storage
+    storage: StridedStorage
     offset: int
     is_transposed: bool = False  # the last two axes are stored the other way round
 

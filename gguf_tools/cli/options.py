@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -50,9 +51,16 @@ def _typed_patterns(entries: tuple[str, ...]) -> dict[str, str]:
     return {pattern: _one_type(kind) for pattern, kind in type_patterns(entries).items()}
 
 
+def _entries(given: str) -> list[str]:
+    try:
+        return Path(given[1:]).read_text(encoding="utf-8-sig").split() if given.startswith("@") else [given]
+    except (OSError, ValueError) as error:
+        raise click.BadParameter(f"Cannot read {given[1:]}: {error}") from error
+
+
 def _parse_tags(_context: click.Context, _parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, bool]:
     tags: dict[str, bool] = {}
-    for item in given:
+    for item in (line for entry in given for line in _entries(entry)):
         pattern, _, value = item.rpartition("=")
         if not pattern or value.lower() not in ("true", "false"):
             raise click.BadParameter(f"{item!r} is not PATTERN=true or PATTERN=false.")
@@ -117,7 +125,8 @@ def writing_options(command: F) -> F:
             multiple=True,
             metavar="PATTERN=true|false",
             callback=_parse_tags,
-            help="Allow or bar 4-bit activations for the matching FP4 tensors. Repeatable; a later pattern wins.",
+            help="Allow or bar 4-bit activations for the matching FP4 tensors. Repeatable; a later pattern wins. "
+            "@FILE reads entries from a file.",
         ),
         click.option("--dry-run", is_flag=True, help="Show each tensor's type, size and reason; write nothing."),
         common_options,

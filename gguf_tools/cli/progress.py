@@ -6,37 +6,50 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from contextlib import AbstractContextManager
+from ..options import Progress
 from .terminal import say, size_text
 
 _SECONDS_BETWEEN_LINES = 5.0
 
 
+def showing_progress() -> AbstractContextManager[Progress]:
+    return _showing("Writing", size_text)
+
+
+def showing_layers() -> AbstractContextManager[Progress]:
+    return _showing("Running", lambda layers: f"{layers:.3g} layers")
+
+
 @contextlib.contextmanager
-def showing_progress() -> Iterator[Callable[[int, int], None]]:
+def _showing(verb: str, amount: Callable[[float], str]) -> Iterator[Progress]:
     in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
     if in_ci or not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
-        yield _Lines()
+        yield _Lines(verb, amount)
         return
 
     from rich import progress
     from rich.console import Console
 
+    in_bytes = [progress.DownloadColumn(), progress.TransferSpeedColumn()]
     bar = progress.Progress(
-        progress.TextColumn("Writing"),
+        progress.TextColumn(verb),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
+        *(in_bytes if amount is size_text else [progress.MofNCompleteColumn()]),
         progress.TimeRemainingColumn(),
         console=Console(stderr=True),
         transient=True,
     )
 
     def update(done: int, total: int) -> None:
-        if not bar.task_ids:  # not before now, because a download draws its own bars
+        if not bar.task_ids:  # only while there is work, because downloads and other stages draw their own bars
             bar.add_task("", total=total)
             bar.start()
         bar.update(bar.task_ids[0], completed=done)
+        if done == total:
+            bar.stop()
+            bar.remove_task(bar.task_ids[0])
 
     try:
         yield update
@@ -46,17 +59,19 @@ def showing_progress() -> Iterator[Callable[[int, int], None]]:
 
 
 class _Lines:
-    def __init__(self) -> None:
-        self.started: float | None = None
+    def __init__(self, verb: str, amount: Callable[[float], str]) -> None:
+        self.verb, self.amount = verb, amount
+        self.start: tuple[float, int] | None = None
         self.last = 0.0
 
     def __call__(self, done: int, total: int) -> None:
         now = time.monotonic()
-        if self.started is None:
-            self.started = self.last = now
-            say(f"Writing {size_text(total)}", stderr=True)
-        elif now - self.last >= _SECONDS_BETWEEN_LINES:
-            self.last = now
-            speed = done / (now - self.started)
+        if self.start is None:
+            self.start, self.last = (now, done), now
+            say(f"{self.verb} {self.amount(total)}", stderr=True)
+        elif now - self.last >= _SECONDS_BETWEEN_LINES and done > self.start[1]:
+            self.last, speed = now, (done - self.start[1]) / (now - self.start[0])
             left = (total - done) / speed
-            say(f"{done / total:4.0%}  {size_text(done)}  {size_text(speed)}/s  {left:.0f} s left", stderr=True)
+            say(f"{done / total:4.0%}  {self.amount(done)}  {self.amount(speed)}/s  {left:.0f} s left", stderr=True)
+        if done == total:
+            self.start = None

@@ -3,14 +3,13 @@
 from collections import Counter
 
 from ..report import Report
-from .terminal import say, show_json, show_table, size_text
+from .terminal import say, show_json, show_table, size_text, warn
 
 _ACTIVATIONS = {None: "-", True: "W4A4", False: "W4A8"}
 
 
 def show_reports(reports: list[Report], *, as_json: bool, verbose: bool) -> None:
-    for warning in dict.fromkeys(warning for report in reports for warning in report.warnings):
-        say(f"warning: {warning}", stderr=True)
+    warn(warning for report in reports for warning in report.warnings)
     if as_json:
         show_json(reports if len(reports) > 1 else reports[0])
         return
@@ -47,6 +46,8 @@ def _show_summary(report: Report) -> None:
         say(f"  {report.parameters:,} weights at {report.bits_per_weight:.2f} bits per weight")
         if report.is_mix:
             say(f"  {report.file_type} is a mix: llama-quantize's type for each tensor, the token embedding included")
+        elif report.tensor_type_file:
+            say(f"  The types that were picked are in {report.tensor_type_file}")
         elif report.quantized and report.file_type not in ("F32", "F16", "BF16"):
             say("  A plain type, the same for every chosen tensor; --mix gives llama-quantize's recipe instead")
         say(f"  Tensors: {report.quantized} quantized, {report.fallback} fallen back, {report.kept} kept")

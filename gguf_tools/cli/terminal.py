@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -25,6 +25,11 @@ def say(text: str, *, stderr: bool = False) -> None:
     lines = (line if line.isprintable() else "".join(map(_visible, line)) for line in text.split("\n"))
     encoding = stream.encoding or "utf-8"
     print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in dict.fromkeys(warnings):
+        say(f"warning: {warning}", stderr=True)
 
 
 def _visible(character: str) -> str:

@@ -5,13 +5,15 @@ from typing import Any
 import click
 
 from gguf_tools.cli.options import EXIT_CODES, SETTINGS, TYPES_HELP, parsed_by, type_list, writing_options
-from gguf_tools.cli.progress import showing_progress
+from gguf_tools.cli.progress import showing_layers, showing_progress
+from gguf_tools.options import byte_count
+from .options import running_options, source_options
 from gguf_tools.cli.terminal import exit_on_failure, say
 
 
 def _print_models(context: click.Context, _parameter: click.Parameter, wanted: bool) -> None:
     if wanted:
-        from .architectures import supported_models
+        from ..architectures import supported_models
 
         say("\n".join(supported_models()))
         context.exit()
@@ -30,8 +32,11 @@ def _print_models(context: click.Context, _parameter: click.Parameter, wanted: b
 )
 @click.option("--requantize", "--allow-requantize", is_flag=True, help="Apply --outtype to packed weights too.")
 @click.option("--fp8-as-q8", is_flag=True, help="Write FP8 as Q8_0, and drop KV-cache scales, for older runtimes.")
-@click.option("--revision", metavar="REV", help="The branch, tag or commit of a Hub model.")
-@click.option("--base", metavar="SOURCE", help="The model to merge a LoRA adapter into. Default: the one it names.")
+@click.option("--calibrate", metavar="TEXT", help="Quantize with error feedback, from the model's activations on this file.")
+@click.option("--target-size", metavar="SIZE", callback=parsed_by(byte_count), help="Pick the types for the least divergence within this size, such as 4.5GB.")
+@click.option("--target-bpw", type=click.FloatRange(1, 32), metavar="BITS", help="Likewise, within these bits per weight.")
+@running_options("64")
+@source_options
 @click.option("--model-name", metavar="NAME", help="The model's name in the file.")
 @click.option("--metadata", metavar="FILE", help="JSON with general.* keys that replace the model card's.")
 @click.option("--vocab-only", is_flag=True, help="Write the tokenizer and the metadata, and no tensors.")
@@ -58,8 +63,8 @@ def main(
     with exit_on_failure(verbose):
         from gguf_tools.cli.summary import show_reports
 
-        from .conversion import convert
+        from ..conversion import convert
 
-        with showing_progress() as progress:
-            reports = convert(output=output or outfile, outtype=outtype, **options, progress=progress)
+        with showing_progress() as progress, showing_layers() as layers:
+            reports = convert(output=output or outfile, outtype=outtype, **options, progress=progress, layer_progress=layers)
         show_reports(reports, as_json=as_json, verbose=verbose)

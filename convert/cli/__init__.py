@@ -1,0 +1,1 @@
+"""The commands that read checkpoints. Only this package prints or exits."""

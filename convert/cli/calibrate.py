@@ -1,0 +1,36 @@
+"""The gguf-calibrate command."""
+
+from typing import Any
+
+import click
+
+from gguf_tools.cli.options import EXIT_CODES, SETTINGS, common_options
+from gguf_tools.cli.progress import showing_layers
+from gguf_tools.cli.terminal import exit_on_failure, say, show_json, warn
+from gguf_tools.errors import some
+
+from .options import running_options, source_options
+
+
+@click.command("gguf-calibrate", context_settings=SETTINGS, epilog=EXIT_CODES)
+@click.argument("source")
+@click.option("--text", required=True, metavar="FILE", help="Text like that which the model will see.")
+@click.option("-o", "--output", default="imatrix.gguf", show_default=True, metavar="FILE")
+@click.option("--process-output", is_flag=True, help="Cover the output head too.")
+@source_options
+@running_options("all")
+@common_options
+def main(as_json: bool, verbose: bool, **options: Any) -> None:
+    """Write an importance matrix for --imatrix and for llama-quantize. SOURCE is a folder or a Hub id."""
+    with exit_on_failure(verbose):
+        from ..calibrating.matrix import calibrate
+
+        with showing_layers() as progress:
+            report = calibrate(**options, progress=progress)
+        warn(report.warnings)
+        warn(f"{name}: no token reached the experts {some(map(str, experts), 12)}. Give more text, of more kinds." for name, experts in report.unrouted_experts.items())
+        if as_json:
+            show_json(report)
+        else:
+            say(f"Wrote {report.output} in {report.seconds:.1f} s")
+            say(f"  {report.entries} weights, from {report.tokens:,} tokens in {report.chunks} chunks, on {report.device}")

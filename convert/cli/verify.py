@@ -1,0 +1,64 @@
+"""The gguf-verify command."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gguf_tools.cli.options import EXIT_CODES, SETTINGS, common_options
+from gguf_tools.cli.progress import showing_layers
+from gguf_tools.cli.terminal import CHECK_FAILED, exit_on_failure, say, show_json, show_table, size_text, warn
+
+from .options import running_options, source_options
+
+if TYPE_CHECKING:
+    from ..reports import ActivationStudy, FileVerdict
+
+
+@click.command("gguf-verify", context_settings=SETTINGS, epilog=EXIT_CODES)
+@click.argument("source")
+@click.argument("files", metavar="FILE.gguf...", nargs=-1, required=True)
+@click.option("--text", metavar="FILE", help="The text to run. Default: a built-in one.")
+@click.option("--max-kld", type=click.FloatRange(min=0), metavar="X", help="The limit on mean KL divergence. Default: from the file's types.")
+@click.option("--plot", metavar="FILE.png", help="Draw size against divergence.")
+@click.option("--activations", is_flag=True, help="Rank the FP4 tensors by the harm of 4-bit activations; write tags.")
+@source_options
+@running_options("8")
+@common_options
+def main(as_json: bool, verbose: bool, **options: Any) -> None:
+    """Run each file in llama.cpp, and compare it with SOURCE: a folder, a Hub id or another GGUF file."""
+    with exit_on_failure(verbose):
+        from ..verifying.verify import verify
+
+        with showing_layers() as progress:
+            report = verify(**options, progress=progress)
+        warn(warning for verdict in report.files for warning in verdict.warnings)
+        if as_json:
+            show_json(report)
+        else:
+            say(f"Ran {report.source} on {report.tokens:,} tokens, on {report.device}")
+            for verdict in report.files:
+                _show(verdict, verbose)
+    sys.exit(0 if report.passed else CHECK_FAILED)
+
+
+def _show(verdict: "FileVerdict", verbose: bool) -> None:
+    say(f"{verdict.file} ({size_text(verdict.size_bytes)}): {'passed' if verdict.passed else 'FAILED'}")
+    if found := verdict.divergence:
+        say(f"  KL divergence: mean {found.mean_kld:.3g} +/- {found.mean_kld_error:.2g} (limit {found.max_kld:.3g}), 99th percentile {found.p99_kld:.3g}")
+        say(f"  Top-1 agreement {found.top1_agreement:.1%}; perplexity ratio {found.perplexity_ratio:.4f}")
+    if verdict.embedding_error is not None:
+        say(f"  Relative error of the embeddings: {verdict.embedding_error:.3g}")
+    for problem in verdict.problems[:20]:
+        say(f"  problem: {problem}")
+    for suspect in verdict.suspects:
+        say(f"  likely cause: {suspect}")
+    if verdict.activations:
+        _show_activations(verdict.activations, verbose)
+
+
+def _show_activations(study: "ActivationStudy", verbose: bool) -> None:
+    say(f"  Simulated KL divergence: W4A8 {study.w4a8_kld:.3g}, W4A4 {study.w4a4_kld:.3g}, with the tags {study.suggested_kld:.3g}\n")
+    rows = [(it.name, f"{it.kld:.2g}", str(it.prec_a4).lower()) for it in study.tensors[: None if verbose else 15]]
+    show_table(("tensor", "harm of W4A4", "prec_a4"), rows)
+    say(f"  Apply the tags with --prec-a4 @{study.tags_file}")

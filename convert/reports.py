@@ -1,0 +1,73 @@
+"""What gguf-calibrate and gguf-verify report. `--json` prints these, and `schemas/` describes them."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from gguf_tools.report import Record
+
+
+class CalibrationReport(Record):
+    """The result of gguf-calibrate."""
+
+    schema_version: Literal[1] = 1
+    source: str
+    output: str
+    device: str
+    tokens: int
+    chunks: int
+    entries: int = Field(description="The number of weights that the matrix covers.")
+    unrouted_experts: dict[str, list[int]] = Field(description="By weight: the experts that no token reached.")
+    warnings: list[str]
+    seconds: float
+
+
+class Divergence(Record):
+    """Of the file's next-token distribution from the source's, over all tokens."""
+
+    mean_kld: float
+    mean_kld_error: float = Field(description="The standard error of the mean.")
+    p99_kld: float
+    top1_agreement: float = Field(description="The share of tokens where both pick the same next one.")
+    perplexity_ratio: float = Field(description="The file's over the source's.")
+    max_kld: float = Field(description="The limit on mean_kld.")
+
+
+class ActivationHarm(Record):
+    name: str
+    kld: float = Field(description="An estimate of what 4-bit activations add in this matmul alone.")
+    prec_a4: bool = Field(description="The suggested tag.")
+
+
+class ActivationStudy(Record):
+    """Simulated in the source model. Each divergence is from unrounded activations."""
+
+    w4a8_kld: float
+    w4a4_kld: float
+    suggested_kld: float = Field(description="With the suggested tags.")
+    tags_file: str
+    tensors: list[ActivationHarm] = Field(description="The most harmed first.")
+
+
+class FileVerdict(Record):
+    file: str
+    passed: bool
+    problems: list[str]
+    suspects: list[str] = Field(description="On failure: the keys and tensors that differ most from the source.")
+    warnings: list[str]
+    size_bytes: int
+    divergence: Divergence | None = Field(None, description="Null for an encoder, or if the file did not run.")
+    embedding_error: float | None = Field(None, description="For an encoder: the relative RMS error of its states.")
+    activations: ActivationStudy | None = None
+
+
+class VerifyReport(Record):
+    """The result of gguf-verify."""
+
+    schema_version: Literal[1] = 1
+    source: str
+    passed: bool
+    device: str = Field(description="Where the source ran.")
+    tokens: int
+    files: list[FileVerdict]
+    seconds: float

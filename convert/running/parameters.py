@@ -1,0 +1,68 @@
+"""Find the checkpoint's weights for each parameter of transformers' model.
+
+This does not go through our architectures' mapping, so that it can judge it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gguf_tools.container import types
+from gguf_tools.errors import Error
+from gguf_tools.sources import Source, row_spans
+
+from ..checkpoint.names import canonical
+from ..weights import Taken
+
+# transformers' name for a part, and the one that published checkpoints have.
+_RENAMES = (
+    (".mlp.", ".block_sparse_moe."),
+    (".router.weight", ".router.layer.weight"),
+    (".experts.gate_up_proj", ".input_linear.weight"),
+    (".experts.down_proj", ".output_linear.weight"),
+    (".experts.", ".moe.experts."),
+    ("LayerNorm.weight", "LayerNorm.gamma"),
+    ("LayerNorm.bias", "LayerNorm.beta"),
+)
+_EXPERT_PARTS = {
+    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "down_proj": (("down_proj",), ("w2",)),
+    "up_proj": (("up_proj",),),
+}
+_TIED = ("lm_head.weight", "embed_tokens.weight", "wte.weight", "embeddings.weight")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    pieces: tuple[Source, ...]  # their rows, one after another, are the parameter's
+    shape: tuple[int, ...]
+    is_transposed: bool  # transformers holds its matrices with the inputs first
+
+    def read(self) -> torch.Tensor:
+        values, filled = np.empty(sum(it.rows * it.row_length for it in self.pieces), np.float32), 0
+        for piece in self.pieces:
+            for span in row_spans(piece, types.F32):
+                rows = piece.floats(*span)
+                values[filled : filled + rows.size] = rows.reshape(-1)
+                filled += rows.size
+        if self.is_transposed:
+            return torch.from_numpy(values.reshape(*self.shape[:-2], *self.shape[:-3:-1])).mT.contiguous()
+        return torch.from_numpy(values.reshape(self.shape))
+
+
+def find_parameter(name: str, shape: tuple[int, ...], taken: Mapping[str, Taken], model_type: str) -> Parameter:
+    key = canonical(name)
+    spellings = [key, *(_TIED if key in _TIED else ())]
+    for ours, theirs in _RENAMES:
+        spellings += [spelling.replace(ours, theirs) for spelling in spellings if ours in spelling]
+    for spelling in spellings:
+        if spelling in taken:
+            return Parameter((taken[spelling].source,), shape, taken[spelling].is_transposed)
+        experts, _, fused = spelling.rpartition(".")
+        for parts in _EXPERT_PARTS.get(fused, ()):
+            names = [f"{experts}.{index}.{part}.weight" for index in range(shape[0]) for part in parts]
+            if all(each in taken for each in names):
+                return Parameter(tuple(taken[each].source for each in names), shape, model_type == "llama4_text")
+    raise Error(f"transformers' model has {name}, which the checkpoint lacks. Try another version of transformers.")

@@ -1,0 +1,49 @@
+"""The tokenizer that a checkpoint came with."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import transformers
+
+from gguf_tools.container.values import Metadata
+from gguf_tools.documents import read_text
+from ..tokenizer.sentencepiece_file import NAMES as SENTENCEPIECE_FILES
+from gguf_tools.errors import Error
+
+from ..checkpoint.folder import Folder
+from ..tokenizer.splitters import SPLITTERS
+from ..tokenizer.tiktoken_file import NAMES as TIKTOKEN_FILES
+from ..tokenizer.vocabulary import TokenType
+
+Encode = Callable[[str], list[int]]
+
+
+def source_tokenizer(folder: Folder, metadata: Metadata) -> Encode:
+    """The model's own tokenizer, which adds its special tokens. No code from the folder is run."""
+    if folder.has("tokenizer.json"):
+        fast = tokenizers.Tokenizer.from_str(read_text(folder.file("tokenizer.json")))
+        fast.no_truncation()
+        fast.no_padding()
+    elif any(map(folder.has, TIKTOKEN_FILES)):
+        fast = _from_keys(metadata)
+    else:
+        home = folder.file(next(filter(folder.has, (*SENTENCEPIECE_FILES, "vocab.json", "vocab.txt")))).path.parent
+        slow: Any = transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=False)
+        return lambda text: list(slow(text, verbose=False).input_ids)
+    return lambda text: list(fast.encode(text).ids)
+
+
+def _from_keys(metadata: Metadata) -> Any:
+    tokens, kinds, merges, pre = (metadata[f"tokenizer.ggml.{key}"].decode() for key in ("tokens", "token_type", "merges", "pre"))
+    patterns = next((splitter.patterns for splitter in SPLITTERS if splitter.name == pre), None)
+    if patterns is None:
+        raise Error(f"Only llama.cpp can split text as '{pre}'. Add a tokenizer.json to the model.")
+    ids = {text: at for at, text in enumerate(tokens)}
+    fast = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [tuple(merge.split(" ")) for merge in merges]))
+    steps = [tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
+    spelling = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    fast.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([*steps, spelling])
+    fast.add_special_tokens([text for text, kind in zip(tokens, kinds, strict=True) if kind == TokenType.CONTROL])
+    return fast

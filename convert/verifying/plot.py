@@ -1,0 +1,25 @@
+"""Draw size against divergence."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from gguf_tools.errors import Error
+
+
+def draw(points: Mapping[str, tuple[int, float, float]], path: Path) -> None:
+    """Each point is a file's bytes, its mean KL divergence, and the error of that."""
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes = figure.add_subplot(xlabel="Size (MB)", ylabel="Mean KL divergence", yscale="log")
+    axes.grid(which="both", alpha=0.3)
+    axes.margins(0.2)
+    for label, (size, mean, error) in points.items():
+        place = size / 1e6, max(mean, 1e-9)
+        axes.errorbar(*place, yerr=error, fmt="o", capsize=3)
+        axes.annotate(label, place, xytext=(6, 4), textcoords="offset points", fontsize=8, parse_math=False)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path)
+    except (OSError, ValueError) as error:
+        raise Error(f"Cannot write the plot {path}: {error}. Name a .png, .svg or .pdf file.") from error

@@ -1,0 +1,42 @@
+"""Round columns one after another, each making up for the errors of those before it."""
+
+import numpy as np
+
+from ...arrays import Floats
+from .jit import kernel
+
+_STRIP = 256  # rows at a time, so that a block's errors stay in the CPU's cache
+
+
+@kernel
+def round_block(
+    values: Floats, carried: Floats, shares: Floats, lows: Floats, spans: Floats, levels: Floats, is_even: bool
+) -> Floats:
+    """Every array is [column, row]. A weight may become low + span * level; returns what each became.
+
+    `carried` is the correction from earlier blocks, and `shares[i, j]` how much of column i's error column j takes.
+    """
+    rounded, top = np.empty_like(values), np.float32(len(levels) - 1)
+    errors, target = np.zeros((len(values), _STRIP), np.float32), np.zeros(_STRIP, np.float32)
+    for first in range(0, values.shape[1], _STRIP):
+        count = min(_STRIP, values.shape[1] - first)
+        for column in range(len(values)):
+            own, extra, low, span = values[column, first:], carried[column, first:], lows[column, first:], spans[column, first:]
+            for row in range(count):
+                target[row] = own[row] + extra[row]
+            for earlier in range(column):
+                share, missed = shares[earlier, column], errors[earlier]
+                for row in range(_STRIP):
+                    target[row] += share * missed[row]
+            out = rounded[column, first:]
+            for row in range(count):
+                place = (target[row] - low[row]) / span[row] if span[row] else np.float32(0)
+                if is_even:
+                    level = np.rint(min(max(place, np.float32(0)), np.float32(1)) * top) / top
+                else:
+                    level = levels[0]
+                    for at in range(1, len(levels)):
+                        level = levels[at] if 2 * place > levels[at - 1] + levels[at] else level
+                out[row] = low[row] + span[row] * level
+                errors[column, row] = own[row] - out[row]
+    return rounded
