@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from gguf_tools.errors import Error
 from gguf_tools.lazy import lazy_names
 
-__all__ = ["CalibrationReport", "Error", "Report", "VerifyReport", "calibrate", "convert", "supported_models", "verify"]
+__all__ = ["CalibrationReport", "Error", "PublishReport", "Report", "VerifyReport", "calibrate", "convert", "publish", "supported_models", "verify"]
 
 if TYPE_CHECKING:
     from gguf_tools.report import Report
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from .architectures import supported_models
     from .calibrating.matrix import calibrate
     from .conversion import convert
+    from .publishing.publish import publish
+    from .publishing.report import PublishReport
     from .reports import CalibrationReport, VerifyReport
     from .verifying.verify import verify
 else:
@@ -22,6 +24,8 @@ else:
         supported_models=".architectures",
         calibrate=".calibrating.matrix",
         verify=".verifying.verify",
+        publish=".publishing.publish",
+        PublishReport=".publishing.report",
         Report="gguf_tools.report",
         CalibrationReport=".reports",
         VerifyReport=".reports",

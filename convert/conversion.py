@@ -10,6 +10,7 @@ from gguf_tools.options import PathLike, WriteOptions, check_options
 from gguf_tools.output import fill_template, names_folder
 from gguf_tools.production import Order, choose, produce
 from gguf_tools.report import Report
+from gguf_tools.threads import usable_cores
 from gguf_tools.targets import target_named
 
 from .checkpoint.adapter import with_base
@@ -18,6 +19,9 @@ from .metadata import Override, file_name, read_override
 from .options import ConvertOptions
 from .planning import draft_of, map_model
 from .tensor_types import Wishes
+
+
+_REQUESTS_AT_ONCE = 8  # a thread that waits for the network needs no core
 
 
 @overload
@@ -46,8 +50,11 @@ def convert(
     metadata = [Path(file)] if (file := options.get("metadata")) else []
     override = read_override(metadata[0]) if metadata else Override()
     override.name = options.get("model_name") or override.name
-    given = open_folder(source, options.get("revision"))
-    folder = with_base(given, options.get("base"))
+    remote = bool(options.get("remote") or options.get("scheduler"))  # workers do not have the driver's cache
+    given = open_folder(source, options.get("revision"), remote=remote)
+    folder = with_base(given, options.get("base"), remote=remote)
+    if remote and not folder.is_local and not options.get("threads") and not options.get("calibrate"):
+        options["threads"] = max(usable_cores(), _REQUESTS_AT_ONCE)
     model = map_model(
         folder,
         override,

@@ -8,6 +8,7 @@ class ConvertOptions(WriteOptions, total=False):
 
     revision: str | None
     base: PathLike | None
+    remote: bool
     requantize: bool
     fp8_as_q8: bool
     model_name: str | None

@@ -111,9 +111,9 @@ def map_model(
     return MappedModel(source, model.architecture, about, metadata, tensors, list(dict.fromkeys(warnings + model.warnings)))
 
 
-def open_model(source: PathLike, revision: str | None, base: PathLike | None) -> MappedModel:
+def open_model(source: PathLike, revision: str | None, base: PathLike | None, remote: bool = False) -> MappedModel:
     """For running it, where tokens with no embedding do not matter."""
-    folder = with_base(open_folder(source, revision), base)
+    folder = with_base(open_folder(source, revision, remote=remote), base, remote=remote)
     return map_model(folder, Override(), vocab_only=False, pre_tokenizer=None, drop_extra_tokens=True)
 
 

@@ -39,6 +39,9 @@ class InputFile:
     size: int
     modified: int
 
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"path": self.path.absolute()}  # a worker has another working folder
+
     @classmethod
     def at(cls, path: Path) -> "InputFile":
         try:

@@ -15,7 +15,6 @@ Progress: TypeAlias = Callable[[int, int], None]
 Fallback: TypeAlias = Literal["q8_0", "nearest", "error"]
 KeyValue: TypeAlias = bool | int | float | str
 
-_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 
 
 class WriteOptions(TypedDict, total=False):
@@ -36,6 +35,7 @@ class WriteOptions(TypedDict, total=False):
     split_max_tensors: int | None
     no_tensor_first_split: bool
     threads: int | None
+    scheduler: str | None
     dry_run: bool
     progress: Progress | None
 
@@ -53,15 +53,6 @@ def check_options(options: WriteOptions, kind: type) -> None:
 
 def files_named(options: WriteOptions) -> list[Path]:
     return [Path(name) for name in (options.get("imatrix"), options.get("tensor_type_file")) if name]
-
-
-def byte_count(size: int | str) -> int:
-    """From a number, or from text such as 500M, 4.5GB or 2GiB."""
-    match = re.fullmatch(r"(\d+(?:\.\d*)?)\s*([KMGT]?)(I?)B?", str(size).strip().upper())
-    unit = 0 if not match else 1024 ** list(_UNITS).index(match[2]) if match[3] else _UNITS[match[2]]
-    if not match or float(match[1]) * unit < 1:
-        raise Error(f"'{size}' is not a size. Give bytes, or a number with K, M, G or T, such as 4.5G.")
-    return round(float(match[1]) * unit)
 
 
 def type_patterns(entries: Iterable[str]) -> dict[str, str]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .assembly import assemble
+from contextlib import nullcontext
+from .cluster import on_cluster
 from .container import types
 from .errors import Error
 from .executor import write_plans
@@ -58,11 +60,12 @@ def produce(
     for path in (path for _, parts in outputs for path in parts):
         check_target(path, [*order.inputs, *files_named(options)])
     if not dry_run:
-        run = on_threads(options.get("threads"))
-        if scaled or refine:
-            choices = _with_divisors(choices, global_scales({name: it.source for name, it in scaled.items()}, run))
-            outputs = _outputs(draft, order, refine(choices) if refine else choices, importance)
-        write_plans([parts for _, parts in outputs], run, options.get("progress"))
+        address = options.get("scheduler")
+        with on_cluster(address) if address else nullcontext(on_threads(options.get("threads"))) as run:
+            if scaled or refine:
+                choices = _with_divisors(choices, global_scales({name: it.source for name, it in scaled.items()}, run))
+                outputs = _outputs(draft, order, refine(choices) if refine else choices, importance)
+            write_plans([parts for _, parts in outputs], run, options.get("progress"))
     seconds = time.perf_counter() - order.started
     return [report_of(plan, order.source, parts, dry_run=dry_run, seconds=seconds) for plan, parts in outputs]
 

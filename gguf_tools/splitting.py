@@ -8,7 +8,8 @@ from .container.header import ALIGNMENT_KEY, padded
 from .container.parts import COUNT_KEY, NUMBER_KEY, TENSORS_KEY, part_path
 from .container.values import Kind, scalar
 from .errors import Error
-from .options import WriteOptions, byte_count
+from .options import WriteOptions
+from .sizes import byte_count
 from .plan import Plan, PlannedTensor
 
 _PART_HEADER_BYTES = 256  # more than the split.* keys and the padding take

@@ -1,6 +1,6 @@
 import pytest
 
-from support import ggufs, tiny
+from support import ggufs, packers, tiny
 from support.commands import run
 
 
@@ -44,3 +44,21 @@ def test_a_rerun_resumes_an_interrupted_download(hub, tmp_path, out):
     hub.faults.clear()
     run("hf2gguf", "org/tiny", out, env=hub.env)
     assert hub.count("GET .*model-00001") == 1
+
+
+@pytest.mark.parametrize("packer", ["nvfp4", "awq"])
+def test_remote_gives_the_same_bytes_and_stores_no_weights(hub, tmp_path, out, packer):
+    packers.quantize(folder := tiny.build(tmp_path / "model", hidden_size=512), packers.PACKERS[packer])
+    hub.add("org/tiny", folder)
+    for outcome in (429, 503, "drop"):
+        hub.fail("GET .*safetensors", outcome, times=1)
+    run("hf2gguf", "org/tiny", out, "--remote", env=hub.env)
+    assert not list(tmp_path.glob("hub-home/**/*.safetensors"))
+    run("hf2gguf", "org/tiny", downloaded := tmp_path / "downloaded.gguf", env=hub.env)
+    assert out.read_bytes() == downloaded.read_bytes()
+
+
+def test_a_server_that_ignores_ranges(hub, clean, out):
+    hub.add("org/tiny", clean)
+    hub.ignores_ranges = True
+    assert "ignores range requests" in run("hf2gguf", "org/tiny", out, "--remote", env=hub.env, code=1).stderr

@@ -27,6 +27,7 @@ def calibrate(
     text: PathLike,
     revision: str | None = None,
     base: PathLike | None = None,
+    remote: bool = False,
     chunks: int | None = None,
     context: int | None = None,
     process_output: bool = False,
@@ -38,7 +39,7 @@ def calibrate(
 
     `progress` is called with the layers done and their number.
     """
-    started, model = time.perf_counter(), open_model(source, revision, base)
+    started, model = time.perf_counter(), open_model(source, revision, base, remote)
     check_target(Path(output), [*model.source.folder.opened, Path(text)])
     prepared = prepare(model, text, device, context, chunks, threads)
     squares = Squares(prepared.runner.device.sum_dtype)

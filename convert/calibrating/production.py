@@ -9,7 +9,7 @@ from gguf_tools.container.parts import whole_path
 from gguf_tools.container.types import GgmlType
 from gguf_tools.errors import Error
 from gguf_tools.files import Scratch
-from gguf_tools.options import byte_count
+from gguf_tools.sizes import byte_count
 from gguf_tools.output import write_text
 from gguf_tools.production import Order, choose, produce
 from gguf_tools.report import Report

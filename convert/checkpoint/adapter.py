@@ -41,13 +41,13 @@ def is_adapter(folder: Folder) -> bool:
     return folder.has(CONFIG)
 
 
-def with_base(folder: Folder, base: str | os.PathLike[str] | None) -> Folder:
+def with_base(folder: Folder, base: str | os.PathLike[str] | None, *, remote: bool = False) -> Folder:
     if not is_adapter(folder):
         if base is not None:
             raise Error(f"--base is for a LoRA adapter, but {folder.label} has no {CONFIG}. Leave it out.")
         return folder
     if base is not None:
-        return AdapterFolder(folder, open_folder(base))
+        return AdapterFolder(folder, open_folder(base, remote=remote))
     if any(map(_FULL_WEIGHTS.fullmatch, folder.names())):  # they may hold the adapter already
         return folder
     config = folder.json(CONFIG)
@@ -55,7 +55,7 @@ def with_base(folder: Folder, base: str | os.PathLike[str] | None) -> Folder:
     if not named or not isinstance(named, str):
         raise Error(f"{CONFIG} in {folder.label} names no base model. Give it with --base.")
     try:
-        found = open_folder(named, revision if isinstance(revision, str) and not Path(named).is_dir() else None)
+        found = open_folder(named, revision if isinstance(revision, str) and not Path(named).is_dir() else None, remote=remote)
     except Error as error:
         raise Error(f"The adapter's base model cannot be opened; give it with --base. {error}") from error
     if type(found) is LocalFolder and not folder.is_local:

@@ -17,6 +17,7 @@ class Folder(ABC):
     """Names are relative, with `/` between their parts."""
 
     is_local = False
+    commit: str | None = None  # if it is from the Hub
 
     def __init__(self, label: str, model_id: str) -> None:
         self.label = label
@@ -32,6 +33,10 @@ class Folder(ABC):
     @abstractmethod
     def fetch(self, names: list[str]) -> list[Path]:
         """Where the files are on disk, once any download is done."""
+
+    def prepare_weights(self, names: list[str]) -> None:
+        """They are about to be opened, so any downloads can run side by side."""
+        self.fetch(names)
 
     def file(self, name: str) -> InputFile:
         path = self.fetch([name])[0]
@@ -67,7 +72,8 @@ class LocalFolder(Folder):
         return [self.path / name for name in names]
 
 
-def open_folder(source: str | os.PathLike[str], revision: str | None = None) -> Folder:
+def open_folder(source: str | os.PathLike[str], revision: str | None = None, *, remote: bool = False) -> Folder:
+    """`remote` streams the weights of a Hub model."""
     text, path = os.fspath(source), Path(source)
     if os.path.isdir(path):  # noqa: PTH112 - it never raises
         if revision:
@@ -81,4 +87,4 @@ def open_folder(source: str | os.PathLike[str], revision: str | None = None) -> 
 
     from .hub import open_hub
 
-    return open_hub(text.replace(os.sep, "/"), revision)
+    return open_hub(text.replace(os.sep, "/"), revision, remote)

@@ -30,7 +30,7 @@ def read_tensors(folder: Folder, warnings: list[str], named: str | None = None) 
     if absent and not folder.is_local:
         raise_all(folder.label, problems)
     present = [name for name in names if folder.has(name)]
-    folder.fetch(present)
+    folder.prepare_weights(present)
     found: dict[str, tuple[str, RawTensor]] = {}
     for name in present:
         try:

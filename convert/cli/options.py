@@ -7,10 +7,15 @@ import click
 from gguf_tools.cli.options import F, with_options
 
 
+def remote_option(command: F) -> F:
+    return click.option("--remote", is_flag=True, help="Stream a Hub model's weights instead of downloading them.")(command)
+
+
 def source_options(command: F) -> F:
     return with_options(
         click.option("--revision", metavar="REV", help="The branch, tag or commit of a Hub model."),
         click.option("--base", metavar="SOURCE", help="The model to merge a LoRA adapter into. Default: the one it names."),
+        remote_option,
     )(command)
 
 

@@ -60,19 +60,16 @@ def _is_encoder(metadata: Metadata) -> bool:
     return causal is not None and not causal.decode()
 
 
-def from_checkpoint(
-    source: PathLike, revision: str | None, base: PathLike | None, sample: Sample, folder: Path, progress: Progress | None
-) -> Reference:
+def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: Progress | None) -> Reference:
     from ..calibrating.prepared import prepare
     from ..running.text import source_tokenizer
 
-    model = open_model(source, revision, base)
     prepared = prepare(model, sample.text, sample.device, sample.context, sample.chunks, sample.threads)
     outputs = [folder / f"{index}.npy" for index in range(len(prepared.batches))]
     for path, output in zip(outputs, prepared.runner.outputs(prepared.batches, progress=progress), strict=True):
         values = output[0].cpu().numpy()
         if not np.isfinite(values).all():
-            raise Error(f"{source} itself gives NaN or infinity in transformers. Download or export it again.")
+            raise Error("The source itself gives NaN or infinity in transformers. Download or export it again.")
         np.save(path, values if model.source.is_encoder else log_softmax(values))
     write_plans([{folder / "vocabulary.gguf": Plan(model.metadata, [])}])
     listed = [it.get("eos_token_id") for it in (model.source.config, model.source.folder.json("generation_config.json"))]

@@ -19,6 +19,7 @@ from gguf_tools.options import PathLike, Progress
 from gguf_tools.report import readable
 from gguf_tools.threads import thread_count
 
+from ..planning import open_model
 from ..reports import Divergence, FileVerdict, VerifyReport
 from .measures import default_limit
 from .reference import Reference, Sample, from_checkpoint, from_gguf
@@ -35,6 +36,7 @@ def verify(
     *,
     revision: str | None = None,
     base: PathLike | None = None,
+    remote: bool = False,
     text: PathLike | None = None,
     chunks: int | None = None,
     context: int | None = None,
@@ -61,7 +63,7 @@ def verify(
         if Path(source).is_file():
             reference = from_gguf(Path(source), sample, Path(folder))
         else:
-            reference = from_checkpoint(source, revision, base, sample, Path(folder), progress)
+            reference = from_checkpoint(open_model(source, revision, base, remote), sample, Path(folder), progress)
         expected = expected_of(reference)
         verdicts = [_judge(path, reference, expected, max_kld, threads, activations) for path in paths]
     if plot:

@@ -9,7 +9,8 @@ import click
 
 from ..codecs import encodable_type
 from ..errors import Error
-from ..options import byte_count, key_override, type_patterns
+from ..options import key_override, type_patterns
+from ..sizes import byte_count
 from ..targets import mix_names, plain_names, target_named
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -82,6 +83,10 @@ def common_options(command: F) -> F:
     )(command)
 
 
+def scheduler_option(command: F) -> F:
+    return click.option("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask cluster.")(command)
+
+
 def writing_options(command: F) -> F:
     one_type: dict[str, Any] = {"metavar": "TYPE", "callback": parsed_by(_one_type)}
     return with_options(
@@ -129,5 +134,6 @@ def writing_options(command: F) -> F:
             "@FILE reads entries from a file.",
         ),
         click.option("--dry-run", is_flag=True, help="Show each tensor's type, size and reason; write nothing."),
+        scheduler_option,
         common_options,
     )(command)

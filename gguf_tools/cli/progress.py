@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 
 from contextlib import AbstractContextManager
 from ..options import Progress
-from .terminal import say, size_text
+from .terminal import say
+from ..sizes import size_text
 
 _SECONDS_BETWEEN_LINES = 5.0
 

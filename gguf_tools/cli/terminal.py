@@ -47,14 +47,6 @@ def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
         say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells) + "\n")
 
 
-def size_text(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.95:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1000
-    return f"{size:.2f} TB"
-
-
 class _Terminated(KeyboardInterrupt):
     pass
 

@@ -1,11 +1,20 @@
 """A stand-in for the Hub on loopback, which the real client talks to."""
 
+import base64
 import hashlib
 import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+
+TOKEN, READ_TOKEN = "hf_stand_in_write", "hf_stand_in_read"
+_PART = 1 << 20
+
+
+def git_digest(data):
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 
 
 def commit_of(files):
@@ -19,6 +28,11 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN": ""}
+        self.env["HF_HUB_DISABLE_XET"] = "1"  # the stand-in speaks Git LFS, the Hub's other upload protocol
+        self.commits = []
+        self.large_files = {}
+        self.parts = {}
+        self.ignores_ranges = False
         self.repos = {}
         self.requests = []
         self.faults = []
@@ -48,7 +62,7 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         request = f"{self.command} {unquote(urlsplit(self.path).path)}"
         self.server.requests.append(request)
-        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.body = self.read_body()
         fault = next((it for it in self.server.faults if it["times"] and re.search(it["request"], request)), None)
         self.drops = bool(fault) and fault["outcome"] == "drop"
         if fault:
@@ -62,8 +76,26 @@ class Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_POST = do_PUT = answer
 
+    def read_body(self):
+        if self.headers.get("Transfer-Encoding") != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        chunks = []
+        while size := int(self.rfile.readline(), 16):
+            chunks.append(self.rfile.read(size + 2)[:size])
+        self.rfile.readline()
+        return b"".join(chunks)
+
     def routes(self):
         return {
+            "GET /api/whoami-v2": self.whoami,
+            "POST /api/repos/create": self.create,
+            "GET /api/models/REPO/auth-check/write": lambda _: self.may_write() and self.send({}),
+            "POST /api/validate-yaml": lambda: self.send({"errors": [], "warnings": []}),
+            "POST /api/models/REPO/preupload/main": self.preupload,
+            r"POST /REPO\.git/info/lfs/objects/batch": self.batch,
+            r"PUT /storage/(\w+)/(\d+)": self.put_part,
+            r"POST /storage/(\w+)": self.join_parts,
+            "POST /api/models/REPO/commit/main": self.commit,
             "GET /api/models/REPO(?:/revision/(.+))?": self.info,
             "(?:GET|HEAD) /REPO/resolve/([^/]+)/(.+)": self.download,
         }
@@ -91,7 +123,7 @@ class Handler(BaseHTTPRequestHandler):
     def info(self, repo, revision):
         if (files := self.files(repo, revision)) is not None:
             siblings = [
-                {"rfilename": name, "size": len(data)}
+                {"rfilename": name, "size": len(data), "blobId": git_digest(data)}
                 | (
                     {"lfs": {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 130}}
                     if name.endswith(".gguf")
@@ -109,7 +141,68 @@ class Handler(BaseHTTPRequestHandler):
         data = files[name]
         headers = {"X-Repo-Commit": commit_of(files), "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        if not wanted:
+        if not wanted or self.server.ignores_ranges:
             return self.send(data, 200, headers)
         first, last = int(wanted[1]), min(int(wanted[2] or len(data)), len(data) - 1)
         return self.send(data[first : last + 1], 206, headers | {"Content-Range": f"bytes {first}-{last}/{len(data)}"})
+
+    def may_write(self):
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        return token == TOKEN or self.refuse(403 if token == READ_TOKEN else 401)
+
+    def whoami(self):
+        is_known = self.headers.get("Authorization", "").removeprefix("Bearer ") in (TOKEN, READ_TOKEN)
+        return self.send({"name": "user"}) if is_known else self.refuse(401)
+
+    def create(self):
+        if self.may_write():
+            asked = json.loads(self.body)
+            repo = f"{asked['organization']}/{asked['name']}"
+            status = 409 if repo in self.server.repos else 200
+            self.server.repos.setdefault(repo, {})
+            self.send({"url": f"{self.server.url}/{repo}"}, status)
+
+    def preupload(self, repo):
+        if self.may_write():
+            files, answers = self.server.repos[repo], []
+            for path in (file["path"] for file in json.loads(self.body)["files"]):
+                is_large = path.endswith(".gguf")
+                held = path in files and (hashlib.sha256(files[path]).hexdigest() if is_large else git_digest(files[path]))
+                answers.append({"path": path, "uploadMode": "lfs" if is_large else "regular", "shouldIgnore": False, "oid": held or None})
+            self.send({"files": answers})
+
+    def batch(self, _repo):
+        if self.may_write():
+            objects = json.loads(self.body)["objects"]
+            for each in objects:
+                if each["oid"] not in self.server.large_files:
+                    place = f"{self.server.url}/storage/{each['oid']}"
+                    parts = {f"{number + 1:05}": f"{place}/{number}" for number in range(-(-each["size"] // _PART))}
+                    each["actions"] = {"upload": {"href": place, "header": {"chunk_size": str(_PART), **parts}}}
+            self.send({"transfer": "multipart", "objects": objects})
+
+    def put_part(self, oid, number):
+        self.server.parts[oid, int(number)] = self.body
+        self.send(b"stored", headers={"ETag": f"part-{number}"})
+
+    def join_parts(self, oid):
+        data = b"".join(self.server.parts[oid, part["partNumber"] - 1] for part in json.loads(self.body)["parts"])
+        if hashlib.sha256(data).hexdigest() != oid:
+            return self.refuse(422)
+        self.server.large_files[oid] = data
+        return self.send({})
+
+    def commit(self, repo):
+        if self.may_write():
+            files = dict(self.server.repos[repo])
+            for line in map(json.loads, self.body.splitlines()):
+                value = line["value"]
+                if line["key"] == "file":
+                    files[value["path"]] = base64.b64decode(value["content"])
+                elif line["key"] == "lfsFile":
+                    files[value["path"]] = self.server.large_files[value["oid"]]
+                elif line["key"] == "deletedFile":
+                    del files[value["path"]]
+            self.server.repos[repo] = files
+            self.server.commits.append(repo)
+            self.send({"commitUrl": f"{self.server.url}/{repo}/commit/{commit_of(files)}", "commitOid": commit_of(files)})

@@ -1,0 +1,87 @@
+"""The gguf-publish command."""
+
+import sys
+from functools import partial
+from typing import TYPE_CHECKING, Any, TextIO
+
+import click
+
+from gguf_tools.cli.options import EXIT_CODES, SETTINGS, common_options, scheduler_option
+from gguf_tools.cli.progress import showing_layers, showing_progress
+from gguf_tools.cli.terminal import CHECK_FAILED, exit_on_failure, say, show_json, show_table, warn
+from gguf_tools.sizes import size_text
+
+from .options import device_option, remote_option
+
+if TYPE_CHECKING:
+    from ..publishing.report import BuildReport, ModelReport, PublishReport
+
+_HEADINGS = ("file", "size", "KL divergence", "state")
+
+
+@click.command("gguf-publish", context_settings=SETTINGS, epilog=EXIT_CODES)
+@click.argument("recipe", metavar="RECIPE.toml")
+@click.option("--out", default="dist", show_default=True, metavar="FOLDER", help="Where the files are built.")
+@click.option("--upload/--no-upload", default=True, help="Upload to the Hub (the default), or only build and check.")
+@click.option("--dry-run", is_flag=True, help="Show what is current and what would be built; change nothing.")
+@click.option("--summary", type=click.File("a", encoding="utf-8"), metavar="FILE", help="Append a Markdown summary, as for a CI job.")
+@remote_option
+@scheduler_option
+@device_option
+@common_options
+def main(summary: TextIO | None, as_json: bool, verbose: bool, **options: Any) -> None:
+    """Build, check and upload the models of a recipe. A rerun does only what is missing or stale."""
+    with exit_on_failure(verbose):
+        from ..publishing.publish import publish
+
+        show = partial(_show, dry_run=options["dry_run"], as_json=as_json)
+        with showing_progress() as progress, showing_layers() as layers:
+            report = publish(**options, progress=progress, layer_progress=layers, on_model=show)
+        if as_json:
+            show_json(report)
+        if summary:
+            summary.write(_markdown(report))
+            summary.flush()
+    outcomes = {model.outcome for model in report.models}
+    sys.exit(1 if "failed" in outcomes else CHECK_FAILED if "check failed" in outcomes else 0)
+
+
+def _ending(model: "ModelReport", dry_run: bool) -> str:
+    if model.outcome != "done":
+        return model.error or "a check failed, so nothing was uploaded"
+    if dry_run:
+        return f"would be in {model.repo or model.folder}"
+    if model.repo is None:
+        return f"ready in {model.folder}"
+    return f"released to {model.repo} as commit {model.commit[:12]}" if model.commit else f"{model.repo} is current"
+
+
+def _row(build: "BuildReport", dry_run: bool) -> tuple[str, ...]:
+    states = {"published": "current on the Hub", "built": "current on disk", "missing": "to build" if dry_run else "built"}
+    divergence = "-" if build.mean_kld is None else f"{build.mean_kld:.3g}"
+    return build.files[0], size_text(build.size_bytes), divergence, "FAILED" if build.problems else states[build.found]
+
+
+def _show(model: "ModelReport", *, dry_run: bool, as_json: bool) -> None:
+    warn(f"{model.name}: {warning}" for warning in model.warnings)
+    for build in model.builds:
+        for problem in build.problems:
+            say(f"problem: {build.files[0]}: {problem}", stderr=True)
+    if model.outcome != "done":
+        say(f"error: {model.name}: {_ending(model, dry_run)}", stderr=True)
+    if not as_json and model.builds:
+        say(f"{model.name}: {_ending(model, dry_run)}")
+        show_table(_HEADINGS, [_row(build, dry_run) for build in model.builds])
+
+
+def _markdown(report: "PublishReport") -> str:
+    from ..publishing.card import as_text
+
+    lines = []
+    for model in report.models:
+        lines += [f"### {as_text(model.name)}", "", as_text(_ending(model, report.dry_run)), ""]
+        if model.builds:
+            rows = [_HEADINGS, ("---",) * len(_HEADINGS), *(_row(build, report.dry_run) for build in model.builds)]
+            lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
+        lines += [f"- {as_text(problem)}" for build in model.builds for problem in build.problems]
+    return "\n".join([*lines, ""])

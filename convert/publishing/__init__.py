@@ -1,0 +1,1 @@
+"""From a recipe to checked files on the Hub."""

@@ -1,0 +1,76 @@
+"""What was published, and from what. A rerun reads it to see what is still current."""
+
+import hashlib
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from gguf_tools.documents import Document, read_object, validated
+from gguf_tools.errors import Error
+from gguf_tools.files import InputFile
+
+NAME = "manifest.json"
+
+
+class File(Document):
+    name: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._-]*\.gguf$")
+    size_bytes: int
+    sha256: str
+
+
+class Build(Document):
+    """The file of one type, or its parts."""
+
+    type: str = Field(description="As the recipe names it.")
+    label: str = Field(description="As the file's name has it.")
+    fingerprint: str = Field(description="A digest of the source, the options, the type and the converter.")
+    files: list[File] = Field(min_length=1)
+    bits_per_weight: float
+    runtime_requirements: list[str]
+    checks: list[Literal["gguf-check", "gguf-verify"]] = Field([], description="Those that it has passed.")
+    mean_kld: float | None = None
+    top1_agreement: float | None = None
+
+
+class Origin(Document):
+    name: str = Field(description="The Hub id, or the folder's own name.")
+    is_on_hub: bool
+    revision: str = Field(description="The commit, or for a folder a SHA-256 of its files.")
+
+
+class Manifest(Document):
+    """manifest.json, which gguf-publish writes beside the files."""
+
+    schema_version: Literal[1] = 1
+    name: str
+    source: Origin
+    base: Origin | None = Field(None, description="The model that an adapter was merged into.")
+    tool_version: str
+    options: dict[str, Any] = Field(description="Those that shape the files. A file is given as its SHA-256.")
+    license: dict[str, str] = Field({}, description="The source's license, license_name and license_link.")
+    builds: list[Build]
+
+    def text(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
+
+
+def read_manifest(path: Path, warnings: list[str]) -> Manifest | None:
+    """A damaged one costs only a rebuild. A newer one is refused, since we would undo what we do not understand."""
+    if not path.exists():
+        return None
+    try:
+        content = read_object(InputFile.at(path))
+        is_newer = isinstance(version := content.get("schema_version"), int) and version > 1
+        manifest = None if is_newer else validated(Manifest, content, NAME)
+    except Error as error:
+        warnings.append(f"An earlier manifest is passed over: {error}")
+        return None
+    if manifest is None:
+        raise Error(f"The earlier {NAME} has the schema version {version}. Upgrade hf2gguf.")
+    return manifest
+
+
+def sha256_of(path: Path) -> str:
+    with InputFile.at(path).path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

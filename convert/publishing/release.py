@@ -1,0 +1,209 @@
+"""Bring one model's release up to date: build what is stale, check it, and upload it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf_tools import check
+from gguf_tools.container.parts import read_model, whole_path
+from gguf_tools.errors import Error
+from gguf_tools.extras import lacking
+from gguf_tools.options import Progress
+from gguf_tools.output import write_text
+from gguf_tools.report import Report, readable
+from gguf_tools.version import build as tool_version
+
+from ..conversion import convert
+from . import manifest
+from .card import model_card
+from .inputs import pin
+from .manifest import Build, File, Manifest, read_manifest, sha256_of
+from .recipe import Entry
+from .report import BuildReport, ModelReport, State
+from .repository import Repository
+
+# Like the manifest, but it also lists files that are built and not yet checked, so that a rerun need not build them.
+_PROGRESS = ".built.json"
+_VERIFY_NEEDS = ("llama_cpp", "torch", "transformers", "greenlet")
+
+
+@dataclass(frozen=True)
+class Settings:
+    out: Path
+    home: Path  # the recipe's folder
+    upload: bool
+    dry_run: bool
+    remote: bool
+    scheduler: str | None
+    device: str
+    threads: int | None
+    progress: Progress | None
+    layer_progress: Progress | None
+
+
+def folder_of(entry: Entry, settings: Settings) -> Path:
+    return settings.out / f"{entry.name}-GGUF"
+
+
+class Release:
+    def __init__(self, entry: Entry, settings: Settings) -> None:
+        self.entry, self.settings, self.folder = entry, settings, folder_of(entry, settings)
+        self.warnings: list[str] = []
+        self.can_verify = not lacking(*_VERIFY_NEEDS)
+        if entry.max_kld is not None and not self.can_verify:
+            raise Error("max_kld needs gguf-verify. Install the `verify` extra: pip install 'hf2gguf[verify]'.")
+        self.repository = Repository(entry, self.warnings, create=not settings.dry_run) if settings.upload else None
+        self.inputs = pin(entry, settings.home, remote=settings.remote)
+        self.builds: dict[str, Build] = {}
+        self.license: dict[str, str] = {}
+        self.found: dict[str, State] = dict.fromkeys(entry.types, "missing")
+        self.problems: dict[str, list[str]] = {kind: [] for kind in entry.types}
+
+    def run(self) -> ModelReport:
+        self._take_stock()
+        if missing := [kind for kind in self.entry.types if kind not in self.builds]:
+            self._build(missing)
+        commit = None
+        if not self.settings.dry_run:
+            self._check()
+            if not any(self.problems.values()):
+                commit = self._publish()
+        return ModelReport(
+            name=self.entry.name,
+            outcome="check failed" if any(self.problems.values()) else "done",
+            folder=readable(str(self.folder)),
+            revision=self.inputs.origin.revision,
+            repo=self.repository and self.repository.id,
+            commit=commit,
+            builds=[self._report_of(kind) for kind in self.entry.types],
+            warnings=list(dict.fromkeys(self.warnings)),
+        )
+
+    def _take_stock(self) -> None:
+        on_disk = [read_manifest(self.folder / name, self.warnings) for name in (_PROGRESS, manifest.NAME)]
+        on_hub = self.repository and self.repository.manifest
+        for earlier in filter(None, [on_hub, *on_disk]):
+            for build in earlier.builds:
+                if self.found.get(build.type) == "missing" and build.fingerprint == self.inputs.fingerprint(build.type):
+                    if self.repository and self.repository.holds(build) and self._meets_limit(build):
+                        self.found[build.type] = "published"
+                    elif all(self._is_on_disk(file) for file in build.files):
+                        self.found[build.type] = "built"
+                    else:
+                        continue
+                    self.builds[build.type], self.license = build, earlier.license
+
+    def _is_on_disk(self, file: File) -> bool:
+        path = self.folder / file.name
+        return path.is_file() and path.stat().st_size == file.size_bytes and sha256_of(path) == file.sha256
+
+    def _meets_limit(self, build: Build) -> bool:
+        limit = self.entry.max_kld
+        return limit is None or ("gguf-verify" in build.checks and (build.mean_kld or 0) <= limit)
+
+    def _build(self, kinds: list[str]) -> None:
+        settings = self.settings
+        reports = convert(
+            self.inputs.source,
+            self.folder / f"{self.entry.name}-{{FTYPE}}.gguf",
+            outtype=kinds,
+            **self.inputs.reading,
+            **self.inputs.converting,
+            scheduler=None if self.entry.calibrate else settings.scheduler,
+            device=settings.device,
+            threads=settings.threads,
+            dry_run=settings.dry_run,
+            progress=settings.progress,
+            layer_progress=settings.layer_progress,
+        )
+        self.builds |= {kind: self._build_of(kind, report) for kind, report in zip(kinds, reports, strict=True)}
+        self.warnings += [warning for report in reports for warning in report.warnings]
+        if len({build.label for build in self.builds.values()}) < len(self.builds):
+            raise Error("auto gives the file name of another type in the recipe. Leave one of the two out.")
+        if not settings.dry_run:
+            keys = read_model(Path(reports[0].output)).metadata
+            names = {name: "general." + name.replace("_", ".") for name in ("license", "license_name", "license_link")}
+            self.license = {name: readable(str(keys[key].decode())) for name, key in names.items() if key in keys}
+            for name in (manifest.NAME, "README.md"):  # they describe files that are now replaced
+                (self.folder / name).unlink(missing_ok=True)
+            self._save(_PROGRESS)
+
+    def _build_of(self, kind: str, report: Report) -> Build:
+        paths = list(map(Path, report.files))
+        if self.settings.dry_run:
+            files = [File(name=path.name, size_bytes=report.size_bytes // len(paths), sha256="") for path in paths]
+        else:
+            files = [File(name=path.name, size_bytes=path.stat().st_size, sha256=sha256_of(path)) for path in paths]
+        return Build(
+            type=kind,
+            label=whole_path(paths[0]).stem.removeprefix(f"{self.entry.name}-"),
+            fingerprint=self.inputs.fingerprint(kind),
+            files=files,
+            bits_per_weight=round(report.bits_per_weight, 3),
+            runtime_requirements=report.runtime_requirements,
+        )
+
+    def _check(self) -> None:
+        local = {kind: self.folder / it.files[0].name for kind, it in self.builds.items() if self.found[kind] != "published"}
+        for kind, path in local.items():
+            if "gguf-check" not in self.builds[kind].checks:
+                self.problems[kind] = check(path, threads=self.settings.threads).problems
+                self.builds[kind].checks = [] if self.problems[kind] else ["gguf-check"]
+        is_due = {kind: it.checks == ["gguf-check"] or not self._meets_limit(it) for kind, it in self.builds.items()}
+        due = {kind: path for kind, path in local.items() if is_due[kind] and not self.problems[kind]}
+        if due and self.can_verify:
+            self._verify(due)
+        elif due:
+            self.warnings.append("The files were not run in llama.cpp. Install the `verify` extra for that.")
+        if local:
+            self._save(_PROGRESS)
+
+    def _verify(self, paths: dict[str, Path]) -> None:
+        from ..verifying.verify import verify
+
+        settings = self.settings
+        report = verify(
+            self.inputs.source,
+            list(paths.values()),
+            **self.inputs.reading,
+            max_kld=self.entry.max_kld,
+            device=settings.device,
+            threads=settings.threads,
+            progress=settings.layer_progress,
+        )
+        for kind, verdict in zip(paths, report.files, strict=True):
+            build, self.problems[kind] = self.builds[kind], verdict.problems
+            build.checks = ["gguf-check", "gguf-verify"] if verdict.passed else ["gguf-check"]
+            if verdict.divergence:
+                build.mean_kld = float(f"{verdict.divergence.mean_kld:.4g}")
+                build.top1_agreement = round(verdict.divergence.top1_agreement, 4)
+            self.warnings += verdict.warnings
+
+    def _save(self, name: str) -> Manifest:
+        content = Manifest(
+            name=self.entry.name,
+            source=self.inputs.origin,
+            base=self.inputs.base,
+            tool_version=tool_version(),
+            options=self.inputs.recorded,
+            license=self.license,
+            builds=[self.builds[kind] for kind in self.entry.types],
+        )
+        write_text(self.folder / name, content.text())
+        return content
+
+    def _publish(self) -> str | None:
+        content, texts = self._save(manifest.NAME), [self.folder / "README.md", self.folder / manifest.NAME]
+        write_text(texts[0], model_card(content, self.repository.id if self.repository else self.entry.repo))
+        (self.folder / _PROGRESS).unlink(missing_ok=True)
+        return self.repository.release(content, self.folder, texts) if self.repository else None
+
+    def _report_of(self, kind: str) -> BuildReport:
+        build = self.builds[kind]
+        return BuildReport(
+            type=kind,
+            found=self.found[kind],
+            files=[file.name for file in build.files],
+            size_bytes=sum(file.size_bytes for file in build.files),
+            mean_kld=build.mean_kld,
+            problems=self.problems[kind],
+        )

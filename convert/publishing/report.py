@@ -1,0 +1,42 @@
+"""What gguf-publish reports. `--json` prints it, and `schemas/publish.json` describes it."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from gguf_tools.report import Record
+
+State = Literal["published", "built", "missing"]
+
+
+class BuildReport(Record):
+    """One type of one model."""
+
+    type: str
+    found: State = Field(description="Before the run: current on the Hub, current on disk, or missing or stale.")
+    files: list[str]
+    size_bytes: int
+    mean_kld: float | None
+    problems: list[str] = Field(description="What gguf-check or gguf-verify found.")
+
+
+class ModelReport(Record):
+    name: str
+    outcome: Literal["done", "failed", "check failed"]
+    error: str | None = None
+    folder: str
+    revision: str | None = Field(None, description="The source's commit, or a digest of its folder.")
+    repo: str | None = None
+    commit: str | None = Field(None, description="Null if nothing was uploaded.")
+    builds: list[BuildReport] = []
+    warnings: list[str] = []
+
+
+class PublishReport(Record):
+    """The result of gguf-publish."""
+
+    schema_version: Literal[1] = 1
+    dry_run: bool
+    passed: bool
+    models: list[ModelReport]
+    seconds: float
