@@ -24,7 +24,13 @@ def _compare(size: str, kinds: tuple[str, ...], chunks: int, judged_chunks: int)
         figures = (f"{bytes_} bytes, {mean:.4f} ± {noise:.4f}" for bytes_, mean, noise in (mine, theirs))
         times = f"{run}", f"{gathering:.0f} s then {peer.seconds:.0f} s"
         ratio = mine[1] / theirs[1]
-        row(f"SmolLM2-{size} {kind.upper()}", *figures, f"{ratio:.2f}", *times, met=ratio <= _TARGET and mine[0] <= theirs[0])
+        row(
+            f"SmolLM2-{size} {kind.upper()}",
+            *figures,
+            f"{ratio:.2f}",
+            *times,
+            met=ratio <= _TARGET and mine[0] <= theirs[0],
+        )
         points |= {f"{size} {kind.upper()}, calibrated": mine, f"{size} {kind.upper()}, llama-quantize": theirs}
         path.unlink()
     return points
@@ -42,4 +48,9 @@ def runner() -> None:
     folder = inputs.smol()
     run = ours("gguf-calibrate", folder, "--text", technical_text(), "--chunks", 1, "-o", OUT, repeats=1)
     in_float32 = 2 * (folder / "model.safetensors").stat().st_size / 1e6
-    row("SmolLM2-1.7B in the layer runner", run, f"{run.megabytes / in_float32:.2f} of its float32 weights", met=run.megabytes < in_float32 / 2)
+    row(
+        "SmolLM2-1.7B in the layer runner",
+        run,
+        f"{run.megabytes / in_float32:.2f} of its float32 weights",
+        met=run.megabytes < in_float32 / 2,
+    )

@@ -5,7 +5,18 @@ from typing import TYPE_CHECKING
 from gguf_tools.errors import Error
 from gguf_tools.lazy import lazy_names
 
-__all__ = ["CalibrationReport", "Error", "PublishReport", "Report", "VerifyReport", "calibrate", "convert", "publish", "supported_models", "verify"]
+__all__ = [
+    "CalibrationReport",
+    "Error",
+    "PublishReport",
+    "Report",
+    "VerifyReport",
+    "calibrate",
+    "convert",
+    "publish",
+    "supported_models",
+    "verify",
+]
 
 if TYPE_CHECKING:
     from gguf_tools.report import Report

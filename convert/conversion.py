@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Unpack, overload
 
 from gguf_tools.errors import Error
-from gguf_tools.options import PathLike, WriteOptions, check_options
+from gguf_tools.options import PathLike, check_options
 from gguf_tools.output import fill_template, names_folder
 from gguf_tools.production import Order, choose, produce
 from gguf_tools.report import Report
-from gguf_tools.threads import usable_cores
 from gguf_tools.targets import target_named
+from gguf_tools.threads import usable_cores
 
 from .checkpoint.adapter import with_base
 from .checkpoint.folder import LocalFolder, open_folder
@@ -19,7 +19,6 @@ from .metadata import Override, file_name, read_override
 from .options import ConvertOptions
 from .planning import draft_of, map_model
 from .tensor_types import Wishes
-
 
 _REQUESTS_AT_ONCE = 8  # a thread that waits for the network needs no core
 

@@ -1,7 +1,6 @@
 """From a folder to a draft of the output."""
 
 from collections.abc import Mapping
-from gguf_tools.options import PathLike
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ import gguf
 from gguf_tools.container.values import Metadata, natural
 from gguf_tools.documents import validated
 from gguf_tools.errors import Error, raise_all, some
+from gguf_tools.options import PathLike
 from gguf_tools.plan import FILE_TYPE_KEY, QUANTIZATION_VERSION, QUANTIZATION_VERSION_KEY, commonest_type
 from gguf_tools.precision import write_tags
 from gguf_tools.retyping import Draft
@@ -108,7 +108,9 @@ def map_model(
     metadata = identity | general_keys(about) | model.keys | tokenizer.keys
     taken, is_encoder = model.weights.taken if model.weights else {}, model.architecture == "bert"
     source = SourceModel(folder, family.model_type, content, taken, is_encoder)
-    return MappedModel(source, model.architecture, about, metadata, tensors, list(dict.fromkeys(warnings + model.warnings)))
+    return MappedModel(
+        source, model.architecture, about, metadata, tensors, list(dict.fromkeys(warnings + model.warnings))
+    )
 
 
 def open_model(source: PathLike, revision: str | None, base: PathLike | None, remote: bool = False) -> MappedModel:

@@ -16,7 +16,11 @@ _MOST_CHARACTERS_IN_A_TOKEN = 32  # on average; it only spares the tokenizer mos
 
 
 def windows_of(
-    file: PathLike | None, encode: Callable[[str], list[int]], metadata: Metadata, context: int | None, chunks: int | None
+    file: PathLike | None,
+    encode: Callable[[str], list[int]],
+    metadata: Metadata,
+    context: int | None,
+    chunks: int | None,
 ) -> list[list[int]]:
     """Windows of equal length; a rest that fills none is dropped. Each begins with BOS if the model's texts do."""
     if (context or CONTEXT) < 2 or (chunks or 1) < 1:

@@ -30,7 +30,9 @@ def on_cluster(address: str) -> Iterator[Runner]:
             # The scheduler gives the jobs of a lost worker to the others.
             yield from in_order(client.get_executor(pure=False), jobs, max(window, 4))
         except distributed.KilledWorker as error:
-            raise Error("A job killed several Dask workers in turn. Give each more memory, and see their logs.") from error
+            raise Error(
+                "A job killed several Dask workers in turn. Give each more memory, and see their logs."
+            ) from error
 
     with client:
         _check_workers(client)
@@ -47,4 +49,6 @@ def _check_workers(client: Any) -> None:
     except ImportError:
         builds = {"none"}
     if builds != {build()}:  # another encoder might give other bytes
-        raise Error(f"The Dask workers have hf2gguf {', '.join(sorted(builds))}, not {build()}. Install the same on all.")
+        raise Error(
+            f"The Dask workers have hf2gguf {', '.join(sorted(builds))}, not {build()}. Install the same on all."
+        )

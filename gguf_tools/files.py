@@ -3,13 +3,13 @@
 import contextlib
 import os
 import stat
+import tempfile
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 from typing import IO, Protocol, Self
-import tempfile
-import threading
 
 import numpy as np
 

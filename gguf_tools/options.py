@@ -16,7 +16,6 @@ Fallback: TypeAlias = Literal["q8_0", "nearest", "error"]
 KeyValue: TypeAlias = bool | int | float | str
 
 
-
 class WriteOptions(TypedDict, total=False):
     """Each is the flag of that name. `progress` is called with the bytes written and the total."""
 

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .assembly import assemble
-from contextlib import nullcontext
 from .cluster import on_cluster
 from .container import types
 from .errors import Error

@@ -9,8 +9,8 @@ from .container.parts import COUNT_KEY, NUMBER_KEY, TENSORS_KEY, part_path
 from .container.values import Kind, scalar
 from .errors import Error
 from .options import WriteOptions
-from .sizes import byte_count
 from .plan import Plan, PlannedTensor
+from .sizes import byte_count
 
 _PART_HEADER_BYTES = 256  # more than the split.* keys and the padding take
 _TENSOR_INFO_BYTES = 96  # and than the entry of a tensor takes, beside its name

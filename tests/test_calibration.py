@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 
@@ -6,7 +5,7 @@ from gguf_tools import check, requantize
 from hf2gguf import Error, calibrate, convert
 from hf2gguf.windows import BUILT_IN_TEXT as TEXT
 from support import families, ggufs, judge, tiny
-from support.commands import SMOL, run, run_json, tool
+from support.commands import run, run_json, tool
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe", "qwen3_5_text", "gpt_oss", "gpt2", "nemotron_h moe"])
@@ -14,11 +13,34 @@ def test_the_matrix_is_llama_imatrixs(name, tmp_path):
     folder, model, ours, theirs = families.build(name, tmp_path), *(tmp_path / f"{it}.gguf" for it in "abc")
     convert(folder, model, outtype="f32")
     calibrate(folder, ours, text=TEXT, context=256, chunks=3)
-    tool("llama-imatrix", "-m", model, "-f", TEXT, "-c", 256, "-b", 256, "--chunks", 3, "-o", theirs, "-t", 1, "-fa", "off")
+    tool(
+        "llama-imatrix",
+        "-m",
+        model,
+        "-f",
+        TEXT,
+        "-c",
+        256,
+        "-b",
+        256,
+        "--chunks",
+        3,
+        "-o",
+        theirs,
+        "-t",
+        1,
+        "-fa",
+        "off",
+    )
     assert set(ggufs.types(ours)) == {it for it in ggufs.types(theirs) if "gate_inp" not in it}
     assert max(it.relative_error or 0 for it in check(ours, diff=theirs).diff.tensors) < 0.03
-    assert ggufs.shapes(ours).items() <= {it: shape if len(shape) == 2 else (1, *shape) for it, shape in ggufs.shapes(theirs).items()}.items()
-    assert "did not find weights for blk" not in tool("llama-quantize", "--imatrix", ours, model, tmp_path / "q.gguf", "q4_0")
+    assert (
+        ggufs.shapes(ours).items()
+        <= {it: shape if len(shape) == 2 else (1, *shape) for it, shape in ggufs.shapes(theirs).items()}.items()
+    )
+    assert "did not find weights for blk" not in tool(
+        "llama-quantize", "--imatrix", ours, model, tmp_path / "q.gguf", "q4_0"
+    )
     assert not requantize(model, tmp_path / "q.gguf", type="q4_0", imatrix=theirs).warnings
 
 
@@ -36,7 +58,9 @@ def correlated(tmp_path_factory):
     """Error feedback lives on inputs that are correlated, as those of trained models are."""
     folder = tiny.build(tmp_path_factory.mktemp("correlated") / "model", hidden_size=256, intermediate_size=256)
     mixing = torch.from_numpy(ggufs.random(256, 24) @ ggufs.random(24, 256, seed=1)) / 80
-    tiny.edit_tensors(folder, lambda it: it.update({"model.embed_tokens.weight": it["model.embed_tokens.weight"] @ mixing}))
+    tiny.edit_tensors(
+        folder, lambda it: it.update({"model.embed_tokens.weight": it["model.embed_tokens.weight"] @ mixing})
+    )
     return folder
 
 
@@ -59,7 +83,9 @@ def test_every_family_calibrates(name, tmp_path, out):
     folder = families.build(name, tmp_path)
     budget = {"outtype": "q8_0"} if families.is_encoder(name) else {"target_bpw": 11}
     report = convert(folder, out, calibrate=TEXT, chunks=2, context=64, **budget)
-    quantized = [it for it in report.tensors if it.type.startswith("Q") and "embd" not in it.name and "_b." not in it.name]
+    quantized = [
+        it for it in report.tensors if it.type.startswith("Q") and "embd" not in it.name and "_b." not in it.name
+    ]
     assert quantized and all("calibrated" in tensor.reason for tensor in quantized)
     assert judge.typical_distance(families.found(name, out), families.expected(name, folder)) < 0.2
 
@@ -67,7 +93,10 @@ def test_every_family_calibrates(name, tmp_path, out):
 def test_a_budget_is_kept_and_spent_better_than_by_one_type(tmp_path, out):
     folder = tiny.build(tmp_path / "model", hidden_size=256, intermediate_size=256)
     # The second layer hardly matters, so its bits are better spent on the first.
-    tiny.edit_tensors(folder, lambda it: [it[name].mul_(0.05) for name in it if ".1." in name and ("o_proj" in name or "down" in name)])
+    tiny.edit_tensors(
+        folder,
+        lambda it: [it[name].mul_(0.05) for name in it if ".1." in name and ("o_proj" in name or "down" in name)],
+    )
     plain = convert(folder, tmp_path / "plain.gguf", outtype="q4_k")
     report = run_json("hf2gguf", folder, out, "--target-size", plain.size_bytes)
     assert 0.97 * plain.size_bytes < out.stat().st_size <= plain.size_bytes

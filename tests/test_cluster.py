@@ -23,7 +23,9 @@ def test_two_workers_give_the_same_bytes_also_if_one_is_killed(cluster, mixed, f
     workers = list(cluster.run(os.getpid).values())
 
     def written(name, **more):
-        return [(tmp_path / it.output).read_bytes() for it in convert("mixed", f"{name}-{{ftype}}.gguf", **options, **more)]
+        return [
+            (tmp_path / it.output).read_bytes() for it in convert("mixed", f"{name}-{{ftype}}.gguf", **options, **more)
+        ]
 
     def kill_one(done, total):
         if done > total / 3 and len(workers) == 2:

@@ -27,7 +27,9 @@ main(sys.argv[1:])
 
 def recipe_with(tmp_path, *models):
     tables = [{"source": "org/tiny", "name": "Tiny", "types": ["q8_0", "q4_0"]} | model for model in models]
-    text = "".join("[[model]]\n" + "".join(f"{key} = {json.dumps(it)}\n" for key, it in table.items()) for table in tables)
+    text = "".join(
+        "[[model]]\n" + "".join(f"{key} = {json.dumps(it)}\n" for key, it in table.items()) for table in tables
+    )
     (tmp_path / "recipe.toml").write_text(text)
     return tmp_path / "recipe.toml"
 
@@ -54,11 +56,21 @@ def test_the_example_recipe_end_to_end(tmp_path):
     flags = ["--out", tmp_path, "--no-upload", "--summary", tmp_path / "summary.md"]
     assert "ready in" in run("gguf-publish", ROOT / "examples/recipe.toml", *flags).stdout
     folder = tmp_path / "Smol-GGUF"
-    assert {path.name for path in folder.iterdir()} == {"Smol-Q8_0.gguf", "Smol-Q4_K_M.gguf", "README.md", "manifest.json"}
+    assert {path.name for path in folder.iterdir()} == {
+        "Smol-Q8_0.gguf",
+        "Smol-Q4_K_M.gguf",
+        "README.md",
+        "manifest.json",
+    }
     manifest = conforming(json.loads((folder / "manifest.json").read_text()), "manifest")
     for build in manifest["builds"]:
-        assert build["files"][0]["sha256"] == hashlib.sha256((folder / build["files"][0]["name"]).read_bytes()).hexdigest()
-        assert build["checks"] == ["gguf-check", "gguf-verify"] and f"| {build['mean_kld']:.2g} |" in (folder / "README.md").read_text()
+        assert (
+            build["files"][0]["sha256"] == hashlib.sha256((folder / build["files"][0]["name"]).read_bytes()).hexdigest()
+        )
+        assert (
+            build["checks"] == ["gguf-check", "gguf-verify"]
+            and f"| {build['mean_kld']:.2g} |" in (folder / "README.md").read_text()
+        )
     front = yaml.safe_load((folder / "README.md").read_text().split("---\n")[1])
     assert front == {"base_model": SMOL, "base_model_relation": "quantized", "license": "apache-2.0", "tags": ["gguf"]}
     assert "Smol-Q4_K_M.gguf" in (tmp_path / "summary.md").read_text()
@@ -89,7 +101,13 @@ def test_faults_are_retried_and_a_failed_upload_resumes(publishing, hub):
     assert "a rerun only uploads" in publishing(code=1)[0]["error"]
     hub.faults.clear()
     hub.large_files.popitem()
-    for request, outcome in [("whoami", 429), ("PUT", 503), ("batch", "drop"), ("POST .*commit", 500), ("POST .*commit", "drop")]:
+    for request, outcome in [
+        ("whoami", 429),
+        ("PUT", 503),
+        ("batch", "drop"),
+        ("POST .*commit", 500),
+        ("POST .*commit", "drop"),
+    ]:
         hub.fail(request, outcome, times=1)
     assert states(publishing()[0]) == ["built"] * 2
     assert len(hub.commits) == 1 and len(hub.repos["user/Tiny-GGUF"]) == 4 and not any(it["times"] for it in hub.faults)
@@ -103,13 +121,19 @@ def test_a_refused_token_stops_it_before_any_work(publishing, hub, token):
 
 
 def test_one_failure_does_not_stop_the_others(publishing, hub):
-    first, second = publishing(models=[{"source": "org/absent", "name": "Gone"}, {"repo": "team/x", "split_max_size": "1M"}], code=1)
-    assert "org/absent" in first["error"] and second["commit"] and "Tiny-Q8_0-00001-of-00002.gguf" in hub.repos["team/x"]
+    first, second = publishing(
+        models=[{"source": "org/absent", "name": "Gone"}, {"repo": "team/x", "split_max_size": "1M"}], code=1
+    )
+    assert (
+        "org/absent" in first["error"] and second["commit"] and "Tiny-Q8_0-00001-of-00002.gguf" in hub.repos["team/x"]
+    )
 
 
 def test_a_file_that_fails_is_never_uploaded(hub, clean, tmp_path):
     recipe = recipe_with(tmp_path, {"source": str(clean), "max_kld": 0.005})
-    report = run_json("gguf-publish", recipe, "--out", tmp_path / "dist", env=hub.env | {"HF_TOKEN": TOKEN}, code=3, schema="publish")
+    report = run_json(
+        "gguf-publish", recipe, "--out", tmp_path / "dist", env=hub.env | {"HF_TOKEN": TOKEN}, code=3, schema="publish"
+    )
     assert [bool(build["problems"]) for build in report["models"][0]["builds"]] == [False, True]
     assert not hub.commits and not hub.large_files and not (tmp_path / "dist/Tiny-GGUF/manifest.json").exists()
 
@@ -119,7 +143,9 @@ def test_what_makes_a_file_stale(folder, tmp_path, monkeypatch):
     (folder / "README.md").write_text("---\nlicense: other\nlicense_name: '<script>[x](http://a.b)\n\n  # y'\n---\n")
 
     def found(**options):
-        (model,) = publish(recipe_with(tmp_path, {"source": "tiny", "types": ["q8_0"]} | options), tmp_path / "dist", upload=False).models
+        (model,) = publish(
+            recipe_with(tmp_path, {"source": "tiny", "types": ["q8_0"]} | options), tmp_path / "dist", upload=False
+        ).models
         return model.builds[0].found
 
     assert [found(), found()] == ["missing", "built"]
@@ -128,7 +154,12 @@ def test_what_makes_a_file_stale(folder, tmp_path, monkeypatch):
     assert str(tmp_path) not in card + (tmp_path / "dist/Tiny-GGUF/manifest.json").read_text()
     with (tmp_path / "dist/Tiny-GGUF/Tiny-Q8_0.gguf").open("r+b") as file:
         file.write(b"oops")
-    assert [found(), found(output_tensor_type="f16"), found(output_tensor_type="f16"), found()] == ["missing", "missing", "built", "missing"]
+    assert [found(), found(output_tensor_type="f16"), found(output_tensor_type="f16"), found()] == [
+        "missing",
+        "missing",
+        "built",
+        "missing",
+    ]
     tiny.edit_json(folder / "generation_config.json", top_k=5)
     assert found() == "missing"
     monkeypatch.setattr("hf2gguf.publishing.inputs.build", lambda: "a fixed converter")
@@ -137,7 +168,12 @@ def test_what_makes_a_file_stale(folder, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("model", "message"),
-    [({"typs": []}, "typs"), ({"types": ["q9"]}, "'q9' is no type"), ({"name": "../x"}, "name"), ({"split_max_size": "big"}, "not a size")],
+    [
+        ({"typs": []}, "typs"),
+        ({"types": ["q9"]}, "'q9' is no type"),
+        ({"name": "../x"}, "name"),
+        ({"split_max_size": "big"}, "not a size"),
+    ],
 )
 def test_a_bad_recipe(tmp_path, model, message):
     with pytest.raises(Error, match=message):

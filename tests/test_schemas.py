@@ -6,13 +6,20 @@ from pathlib import Path
 from gguf_tools import CheckReport, Report
 from gguf_tools.matmuls import Profile
 from hf2gguf import CalibrationReport, PublishReport, VerifyReport
-from hf2gguf.publishing.manifest import Manifest
-from hf2gguf.publishing.recipe import Recipe
 from hf2gguf.formats.modelopt import QuantConfigFile
 from hf2gguf.metadata import Override
+from hf2gguf.publishing.manifest import Manifest
+from hf2gguf.publishing.recipe import Recipe
 
 FOLDER = Path(__file__).parents[1] / "schemas"
-WRITTEN = {"report": Report, "check": CheckReport, "calibration": CalibrationReport, "verify": VerifyReport, "publish": PublishReport, "manifest": Manifest}
+WRITTEN = {
+    "report": Report,
+    "check": CheckReport,
+    "calibration": CalibrationReport,
+    "verify": VerifyReport,
+    "publish": PublishReport,
+    "manifest": Manifest,
+}
 READ = {"modelopt-config": QuantConfigFile, "metadata-override": Override, "profile": Profile, "recipe": Recipe}
 
 

@@ -16,7 +16,9 @@ QUICK = {"chunks": 1, "context": 128, "threads": 1}
 def without(source, target, *names):
     file = read_gguf(source)
     metadata = {key: value for key, value in file.header.metadata.items() if key not in names}
-    write_plans([{target: Plan(metadata, [kept(name, it, "") for name, it in sources_of(file).items() if name not in names])}])
+    write_plans(
+        [{target: Plan(metadata, [kept(name, it, "") for name, it in sources_of(file).items() if name not in names])}]
+    )
     return target
 
 
@@ -64,7 +66,12 @@ def test_dropped_yarn_and_a_gguf_source(tmp_path):
     convert(families.build("qwen3", tmp_path), right := tmp_path / "right.gguf")
     wrong = without(right, tmp_path / "wrong.gguf", "qwen3.rope.scaling.type", "qwen3.rope.scaling.factor")
     shown = run("gguf-verify", right, wrong, right, "--chunks", 1, code=3).stdout
-    assert "rope.scaling.factor is missing" in shown and "over the limit" in shown and "right.gguf (" in shown and ": passed" in shown
+    assert (
+        "rope.scaling.factor is missing" in shown
+        and "over the limit" in shown
+        and "right.gguf (" in shown
+        and ": passed" in shown
+    )
 
 
 def test_one_scale_off_by_half(mixed, tmp_path):
@@ -77,6 +84,7 @@ def test_one_scale_off_by_half(mixed, tmp_path):
 
 def test_activations(tmp_path, out):
     folder = families.build("qwen2", tmp_path)
+
     # One large input ruins the 4-bit rounding of its whole group, and the weights ignore it.
     def add_outliers(tensors):
         tensors["model.layers.1.post_attention_layernorm.weight"][::16] *= 60

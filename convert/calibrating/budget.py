@@ -35,7 +35,12 @@ class Option:
 
 
 def options_for(
-    defaults: Mapping[str, GgmlType], tensors: Mapping[str, Mapped], prepared: Prepared, *, weighted: bool, feedback: bool
+    defaults: Mapping[str, GgmlType],
+    tensors: Mapping[str, Mapped],
+    prepared: Prepared,
+    *,
+    weighted: bool,
+    feedback: bool,
 ) -> dict[str, list[Option]]:
     """For each weight that is free to change, the types that fit it, its default among them."""
     found = Sensitivity(prepared.runner.device.sum_dtype)
@@ -48,7 +53,9 @@ def options_for(
         kinds = [kind for kind in ladder if not (feedback and kind.name.startswith("IQ"))]  # they take no feedback
         if site is None and name not in lookups:  # nothing is known of it, so it is kept safe
             kinds = [kind for kind in kinds if kind == types.Q8_0]
-        parameter = site.parameter if site else HEAD if name == "token_embd.weight" and "output.weight" not in tensors else ""
+        parameter = (
+            site.parameter if site else HEAD if name == "token_embd.weight" and "output.weight" not in tensors else ""
+        )
         costs = np.zeros(len(kinds))
         for expert, rows in enumerate(_sampled_rows(source)):
             # What a squared error in each column adds to the divergence.
@@ -78,7 +85,9 @@ def allocate(options: Mapping[str, list[Option]], fixed: int, budget: int) -> di
     chosen = {name: min(each, key=lambda it: (it.size, it.divergence)) for name, each in options.items()}
     spare = budget - fixed - sum(option.size for option in chosen.values())
     if spare < 0:
-        raise Error(f"The smallest file of this model takes {budget - spare} bytes, over the {budget} asked for. Allow more.")
+        raise Error(
+            f"The smallest file of this model takes {budget - spare} bytes, over the {budget} asked for. Allow more."
+        )
     while True:
         steps = [
             ((now.divergence - option.divergence) / (option.size - now.size), name, place)

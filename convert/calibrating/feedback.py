@@ -36,10 +36,14 @@ class _Feedback:
     shares: torch.Tensor  # [i, j]: how much of the error of the i-th in that order the j-th takes
 
 
-def with_feedback(choices: list[Choice], prepared: Prepared, scratch: Scratch, progress: Progress | None) -> list[Choice]:
+def with_feedback(
+    choices: list[Choice], prepared: Prepared, scratch: Scratch, progress: Progress | None
+) -> list[Choice]:
     """Encode each weight as soon as the text has passed its layer, and keep the blocks in `scratch`."""
     sites, device = prepared.sites, prepared.runner.device
-    forms = (it for choice in choices for it in choice.values() if it.name in sites and it.type.block > 1 and not it.copied)
+    forms = (
+        it for choice in choices for it in choice.values() if it.name in sites and it.type.block > 1 and not it.copied
+    )
     waiting, done = dict.fromkeys(forms), {}
     grams = Grams({sites[tensor.name].parameter for tensor in waiting})
 
@@ -53,13 +57,22 @@ def with_feedback(choices: list[Choice], prepared: Prepared, scratch: Scratch, p
                     latest = {gram: _feedback(gram, site, device)}
                 for blocks in _encoded(tensor, expert, latest[gram] if gram else None):
                     scratch.append(blocks)
-            stored = Stored(origin=tensor.name, shape=tensor.source.shape, stored_as=tensor.type.name, packing=Packing(tensor.type), storage=scratch, offset=offset)
+            stored = Stored(
+                origin=tensor.name,
+                shape=tensor.source.shape,
+                stored_as=tensor.type.name,
+                packing=Packing(tensor.type),
+                storage=scratch,
+                offset=offset,
+            )
             done[tensor] = replace(tensor, encoded=stored, reason=f"{tensor.reason}; calibrated")
             del waiting[tensor]
         grams.clear()
 
     if waiting:
-        for _ in prepared.runner.outputs(prepared.batches, watcher=grams, after_layer=encode_seen, logits=False, progress=progress):
+        for _ in prepared.runner.outputs(
+            prepared.batches, watcher=grams, after_layer=encode_seen, logits=False, progress=progress
+        ):
             pass
     return [{name: done.get(tensor, tensor) for name, tensor in choice.items()} for choice in choices]
 
@@ -83,14 +96,18 @@ def _encoded(tensor: PlannedTensor, expert: int, feedback: _Feedback | None) -> 
     source, kind = tensor.source, tensor.type
     first, last = expert * source.matrix_rows, (expert + 1) * source.matrix_rows
     for start in range(first, last, step := max(_WEIGHTS_AT_ONCE // source.row_length, 1)):
-        values = source.floats(start, min(start + step, last)) / np.float32(tensor.divisors[expert] if tensor.divisors else 1)
-        plain = encode_rows(tensor, values, feedback and feedback.importance)
+        values = source.floats(start, min(start + step, last)) / np.float32(
+            tensor.divisors[expert] if tensor.divisors else 1
+        )
+        plain = encode_rows(tensor, values, feedback.importance if feedback else None)
         levels = encoder_of(kind).LEVELS
         if feedback is None or levels is None:
             yield plain
             continue
         # Far targets land on the end codes, which shows each weight's range whatever the type's layout is.
-        low, high = (decode(kind, encode(kind, values, feedback.importance, np.full_like(values, far))) for far in (-_FAR, _FAR))
+        low, high = (
+            decode(kind, encode(kind, values, feedback.importance, np.full_like(values, far))) for far in (-_FAR, _FAR)
+        )
         yield encode(kind, values, feedback.importance, _rounded(values, low, high - low, levels, feedback))
 
 
@@ -102,7 +119,9 @@ def _rounded(values: Floats, low: Floats, span: Floats, levels: Floats, feedback
         block = slice(start, start + _BLOCK)
         carried = (shares[:start, block].T @ errors[:start]).cpu().numpy()
         within = shares[block, block].cpu().contiguous().numpy()
-        found = kernels("feedback").round_block(columns[block], carried, within, lows[block], spans[block], levels.astype(np.float32), is_even)
+        found = kernels("feedback").round_block(
+            columns[block], carried, within, lows[block], spans[block], levels.astype(np.float32), is_even
+        )
         rounded[feedback.order[block]] = found
         errors[block] = torch.from_numpy(columns[block] - found)
     return torch.from_numpy(rounded).T.contiguous().numpy()

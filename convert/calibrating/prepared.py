@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from gguf_tools.options import PathLike
-
 from gguf_tools.threads import thread_count
+
 from ..planning import MappedModel
 from ..running.devices import open_device
 from ..running.runner import LayerRunner
@@ -26,7 +26,9 @@ class Prepared:
         return sum(batch.numel() for batch in self.batches)
 
 
-def prepare(model: MappedModel, text: PathLike | None, device: str, context: int | None, chunks: int | None, threads: int | None) -> Prepared:
+def prepare(
+    model: MappedModel, text: PathLike | None, device: str, context: int | None, chunks: int | None, threads: int | None
+) -> Prepared:
     torch.set_num_threads(thread_count(threads))
     place, encode = open_device(device), source_tokenizer(model.source.folder, model.metadata)
     windows = windows_of(text, encode, model.metadata, context, chunks)

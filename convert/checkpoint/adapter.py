@@ -55,7 +55,9 @@ def with_base(folder: Folder, base: str | os.PathLike[str] | None, *, remote: bo
     if not named or not isinstance(named, str):
         raise Error(f"{CONFIG} in {folder.label} names no base model. Give it with --base.")
     try:
-        found = open_folder(named, revision if isinstance(revision, str) and not Path(named).is_dir() else None, remote=remote)
+        found = open_folder(
+            named, revision if isinstance(revision, str) and not Path(named).is_dir() else None, remote=remote
+        )
     except Error as error:
         raise Error(f"The adapter's base model cannot be opened; give it with --base. {error}") from error
     if type(found) is LocalFolder and not folder.is_local:

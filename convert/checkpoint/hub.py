@@ -3,7 +3,6 @@
 import contextlib
 import posixpath
 import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,12 +10,12 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from gguf_tools.errors import Error
-
 from gguf_tools.files import InputFile
+
 from .folder import Folder, LocalFolder
 from .hub_errors import Unreachable, explained
-from .retries import retried
 from .remote import RemoteFile
+from .retries import retried
 
 _PARALLEL_DOWNLOADS = 4
 
@@ -69,7 +68,9 @@ def open_hub(repo: str, revision: str | None, remote: bool) -> Folder:
             raise
         return _CachedFolder(repo, Path(cached).parent)
     _remember(repo, revision, str(info.sha))
-    return (_StreamedFolder if remote else HubFolder)(repo, str(info.sha), [sibling.rfilename for sibling in info.siblings or []])
+    return (_StreamedFolder if remote else HubFolder)(
+        repo, str(info.sha), [sibling.rfilename for sibling in info.siblings or []]
+    )
 
 
 def _remember(repo: str, revision: str | None, commit: str) -> None:
@@ -84,5 +85,3 @@ class _CachedFolder(LocalFolder):
         super().__init__(snapshot)
         self.commit = snapshot.name
         self.label = f"{repo} (the cached copy, since the Hub cannot be reached)"
-
-

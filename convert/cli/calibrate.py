@@ -28,9 +28,12 @@ def main(as_json: bool, verbose: bool, **options: Any) -> None:
         with showing_layers() as progress:
             report = calibrate(**options, progress=progress)
         warn(report.warnings)
-        warn(f"{name}: no token reached the experts {some(map(str, experts), 12)}. Give more text, of more kinds." for name, experts in report.unrouted_experts.items())
+        warn(
+            f"{name}: no token reached the experts {some(map(str, experts), 12)}. Give more text, of more kinds."
+            for name, experts in report.unrouted_experts.items()
+        )
         if as_json:
             show_json(report)
         else:
             say(f"Wrote {report.output} in {report.seconds:.1f} s")
-            say(f"  {report.entries} weights, from {report.tokens:,} tokens in {report.chunks} chunks, on {report.device}")
+            say(f"  {report.entries} weights, {report.tokens:,} tokens in {report.chunks} chunks, on {report.device}")

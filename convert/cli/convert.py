@@ -6,9 +6,10 @@ import click
 
 from gguf_tools.cli.options import EXIT_CODES, SETTINGS, TYPES_HELP, parsed_by, type_list, writing_options
 from gguf_tools.cli.progress import showing_layers, showing_progress
-from gguf_tools.sizes import byte_count
-from .options import running_options, source_options
 from gguf_tools.cli.terminal import exit_on_failure, say
+from gguf_tools.sizes import byte_count
+
+from .options import running_options, source_options
 
 
 def _print_models(context: click.Context, _parameter: click.Parameter, wanted: bool) -> None:
@@ -32,9 +33,18 @@ def _print_models(context: click.Context, _parameter: click.Parameter, wanted: b
 )
 @click.option("--requantize", "--allow-requantize", is_flag=True, help="Apply --outtype to packed weights too.")
 @click.option("--fp8-as-q8", is_flag=True, help="Write FP8 as Q8_0, and drop KV-cache scales, for older runtimes.")
-@click.option("--calibrate", metavar="TEXT", help="Quantize with error feedback, from the model's activations on this file.")
-@click.option("--target-size", metavar="SIZE", callback=parsed_by(byte_count), help="Pick the types for the least divergence within this size, such as 4.5GB.")
-@click.option("--target-bpw", type=click.FloatRange(1, 32), metavar="BITS", help="Likewise, within these bits per weight.")
+@click.option(
+    "--calibrate", metavar="TEXT", help="Quantize with error feedback, from the model's activations on this file."
+)
+@click.option(
+    "--target-size",
+    metavar="SIZE",
+    callback=parsed_by(byte_count),
+    help="Pick the types for the least divergence within this size, such as 4.5GB.",
+)
+@click.option(
+    "--target-bpw", type=click.FloatRange(1, 32), metavar="BITS", help="Likewise, within these bits per weight."
+)
 @running_options("64")
 @source_options
 @click.option("--model-name", metavar="NAME", help="The model's name in the file.")
@@ -66,5 +76,7 @@ def main(
         from ..conversion import convert
 
         with showing_progress() as progress, showing_layers() as layers:
-            reports = convert(output=output or outfile, outtype=outtype, **options, progress=progress, layer_progress=layers)
+            reports = convert(
+                output=output or outfile, outtype=outtype, **options, progress=progress, layer_progress=layers
+            )
         show_reports(reports, as_json=as_json, verbose=verbose)

@@ -24,7 +24,12 @@ _HEADINGS = ("file", "size", "KL divergence", "state")
 @click.option("--out", default="dist", show_default=True, metavar="FOLDER", help="Where the files are built.")
 @click.option("--upload/--no-upload", default=True, help="Upload to the Hub (the default), or only build and check.")
 @click.option("--dry-run", is_flag=True, help="Show what is current and what would be built; change nothing.")
-@click.option("--summary", type=click.File("a", encoding="utf-8"), metavar="FILE", help="Append a Markdown summary, as for a CI job.")
+@click.option(
+    "--summary",
+    type=click.File("a", encoding="utf-8"),
+    metavar="FILE",
+    help="Append a Markdown summary, as for a CI job.",
+)
 @remote_option
 @scheduler_option
 @device_option
@@ -57,7 +62,11 @@ def _ending(model: "ModelReport", dry_run: bool) -> str:
 
 
 def _row(build: "BuildReport", dry_run: bool) -> tuple[str, ...]:
-    states = {"published": "current on the Hub", "built": "current on disk", "missing": "to build" if dry_run else "built"}
+    states = {
+        "published": "current on the Hub",
+        "built": "current on disk",
+        "missing": "to build" if dry_run else "built",
+    }
     divergence = "-" if build.mean_kld is None else f"{build.mean_kld:.3g}"
     return build.files[0], size_text(build.size_bytes), divergence, "FAILED" if build.problems else states[build.found]
 

@@ -20,7 +20,12 @@ if TYPE_CHECKING:
 @click.argument("source")
 @click.argument("files", metavar="FILE.gguf...", nargs=-1, required=True)
 @click.option("--text", metavar="FILE", help="The text to run. Default: a built-in one.")
-@click.option("--max-kld", type=click.FloatRange(min=0), metavar="X", help="The limit on mean KL divergence. Default: from the file's types.")
+@click.option(
+    "--max-kld",
+    type=click.FloatRange(min=0),
+    metavar="X",
+    help="The limit on mean KL divergence. Default: from the file's types.",
+)
 @click.option("--plot", metavar="FILE.png", help="Draw size against divergence.")
 @click.option("--activations", is_flag=True, help="Rank the FP4 tensors by the harm of 4-bit activations; write tags.")
 @source_options
@@ -46,7 +51,10 @@ def main(as_json: bool, verbose: bool, **options: Any) -> None:
 def _show(verdict: "FileVerdict", verbose: bool) -> None:
     say(f"{verdict.file} ({size_text(verdict.size_bytes)}): {'passed' if verdict.passed else 'FAILED'}")
     if found := verdict.divergence:
-        say(f"  KL divergence: mean {found.mean_kld:.3g} +/- {found.mean_kld_error:.2g} (limit {found.max_kld:.3g}), 99th percentile {found.p99_kld:.3g}")
+        say(
+            f"  KL divergence: mean {found.mean_kld:.3g} +/- {found.mean_kld_error:.2g} (limit {found.max_kld:.3g}), "
+            f"99th percentile {found.p99_kld:.3g}"
+        )
         say(f"  Top-1 agreement {found.top1_agreement:.1%}; perplexity ratio {found.perplexity_ratio:.4f}")
     if verdict.embedding_error is not None:
         say(f"  Relative error of the embeddings: {verdict.embedding_error:.3g}")
@@ -59,7 +67,10 @@ def _show(verdict: "FileVerdict", verbose: bool) -> None:
 
 
 def _show_activations(study: "ActivationStudy", verbose: bool) -> None:
-    say(f"  Simulated KL divergence: W4A8 {study.w4a8_kld:.3g}, W4A4 {study.w4a4_kld:.3g}, with the tags {study.suggested_kld:.3g}\n")
+    say(
+        f"  Simulated KL divergence: W4A8 {study.w4a8_kld:.3g}, W4A4 {study.w4a4_kld:.3g}, "
+        f"with the tags {study.suggested_kld:.3g}\n"
+    )
     rows = [(it.name, f"{it.kld:.2g}", str(it.prec_a4).lower()) for it in study.tensors[: None if verbose else 15]]
     show_table(("tensor", "harm of W4A4", "prec_a4"), rows)
     say(f"  Apply the tags with --prec-a4 @{study.tags_file}")

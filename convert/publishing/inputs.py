@@ -35,7 +35,9 @@ class Inputs:
 
 def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
     """`home` is the recipe's folder."""
-    source, base = (name and (str(home / name) if (home / name).is_dir() else name) for name in (entry.source, entry.base))
+    source, base = (
+        name and (str(home / name) if (home / name).is_dir() else name) for name in (entry.source, entry.base)
+    )
     assert source
     given = open_folder(source, entry.revision)
     folder = with_base(given, base)
@@ -58,7 +60,16 @@ def _origin(folder: Folder) -> Origin:
         return Origin(name=folder.model_id, is_on_hub=True, revision=folder.commit)
     assert isinstance(folder, LocalFolder)
     # By content, since a fresh checkout has other times. Of the subfolders, only these two kinds are ever read.
-    inner = [name for path in folder.path.glob("*") if path.name.endswith(("_Pooling", "_chat_templates")) for name in folder.names(path.name)]
-    names = [name for name in sorted([*folder.names(), *inner]) if not name.startswith(".") and not name.endswith((".gguf", ".toml"))]
+    inner = [
+        name
+        for path in folder.path.glob("*")
+        if path.name.endswith(("_Pooling", "_chat_templates"))
+        for name in folder.names(path.name)
+    ]
+    names = [
+        name
+        for name in sorted([*folder.names(), *inner])
+        if not name.startswith(".") and not name.endswith((".gguf", ".toml"))
+    ]
     listing = json.dumps([(name, sha256_of(folder.path / name)) for name in names])
     return Origin(name=folder.model_id, is_on_hub=False, revision=hashlib.sha256(listing.encode()).hexdigest())

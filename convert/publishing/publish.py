@@ -34,7 +34,9 @@ def publish(
     """
     started, path = time.perf_counter(), Path(recipe)
     entries = read_recipe(path).model
-    settings = Settings(Path(out), path.parent, upload, dry_run, remote, scheduler, device, threads, progress, layer_progress)
+    settings = Settings(
+        Path(out), path.parent, upload, dry_run, remote, scheduler, device, threads, progress, layer_progress
+    )
     models = []
     for entry in entries:
         try:

@@ -80,7 +80,7 @@ class Release:
 
     def _take_stock(self) -> None:
         on_disk = [read_manifest(self.folder / name, self.warnings) for name in (_PROGRESS, manifest.NAME)]
-        on_hub = self.repository and self.repository.manifest
+        on_hub = self.repository.manifest if self.repository else None
         for earlier in filter(None, [on_hub, *on_disk]):
             for build in earlier.builds:
                 if self.found.get(build.type) == "missing" and build.fingerprint == self.inputs.fingerprint(build.type):
@@ -143,7 +143,9 @@ class Release:
         )
 
     def _check(self) -> None:
-        local = {kind: self.folder / it.files[0].name for kind, it in self.builds.items() if self.found[kind] != "published"}
+        local = {
+            kind: self.folder / it.files[0].name for kind, it in self.builds.items() if self.found[kind] != "published"
+        }
         for kind, path in local.items():
             if "gguf-check" not in self.builds[kind].checks:
                 self.problems[kind] = check(path, threads=self.settings.threads).problems

@@ -58,7 +58,7 @@ class Repository:
         def commit() -> str:
             # A try that seemed to fail may have landed, and the Hub refuses to delete a file twice.
             present = {it.rfilename for it in self._api.model_info(self.id).siblings or []} if removed else set()
-            operations = [
+            operations: list[hub.CommitOperation] = [
                 *(hub.CommitOperationAdd(path.name, path) for path in added),
                 *(hub.CommitOperationDelete(name) for name in sorted(removed & present)),
             ]
@@ -79,7 +79,9 @@ class Repository:
             cause = error.__cause__ if isinstance(error, RuntimeError) and error.__cause__ else error
             status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
             if status in (401, 403):
-                raise Error(f"The Hub refuses the token for {self.id} (HTTP {status}). Set HF_TOKEN to one with write access.") from None
+                raise Error(
+                    f"The Hub refuses the token for {self.id} (HTTP {status}). Set HF_TOKEN to one with write access."
+                ) from None
             # A storage URL is signed, so none is shown.
             told = getattr(cause, "server_message", None) if status else f"{type(cause).__name__}: {cause}"
             detail = re.sub(r"https?://\S+", "<URL>", str(told or "")).replace(hub.get_token() or "\0", "<token>")

@@ -24,7 +24,7 @@ from gguf_tools.sources import Source, row_spans
 
 from ..planning import SourceModel
 from .devices import Device
-from .parameters import Parameter, find_parameter
+from .parameters import find_parameter
 from .watching import Watcher, Watching
 
 HEAD = "lm_head.weight"
@@ -40,7 +40,9 @@ class LayerRunner:
         self.device, self.is_encoder = device, source.is_encoder
         self.model = _empty_model(source)
         shapes = {name: tuple(tensor.shape) for name, tensor in self.model.state_dict().items()}
-        self.parameters = {name: find_parameter(name, it, source.taken, source.model_type) for name, it in shapes.items()}
+        self.parameters = {
+            name: find_parameter(name, it, source.taken, source.model_type) for name, it in shapes.items()
+        }
         lists = ((name, module) for name, module in self.model.named_modules() if isinstance(module, nn.ModuleList))
         self._prefix, self.layers = next(lists)
         self._watching = Watching()
@@ -91,7 +93,9 @@ class LayerRunner:
             if after_layer:
                 after_layer()
 
-    def backpropagate(self, batch: torch.Tensor, watcher: Watcher, loss: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def backpropagate(
+        self, batch: torch.Tensor, watcher: Watcher, loss: Callable[[torch.Tensor], torch.Tensor]
+    ) -> None:
         """Only each layer's input is kept. On the way back the layer is read and run again."""
 
         def loaded(index: int, forward: Callable[[], Any]) -> Any:
@@ -147,7 +151,10 @@ class LayerRunner:
         self._set(self.device.upload({name: self.parameters[name].read() for name in names}))
 
     def _require_room(self) -> None:
-        sizes = (sum(4 * it.rows * it.row_length for name in self._names_in(index) for it in self.parameters[name].pieces) for index in range(len(self.layers)))
+        sizes = (
+            sum(4 * it.rows * it.row_length for name in self._names_in(index) for it in self.parameters[name].pieces)
+            for index in range(len(self.layers))
+        )
         needed, free = 2 * max(sizes), self.device.free_bytes()
         if free is not None and free < needed:
             raise Error(f"Two layers need {needed} bytes, and {self.device.label} has {free} free. Use --device cpu.")
@@ -179,7 +186,7 @@ class LayerRunner:
 
     def _embed(self, name: str, module: nn.Embedding, forward: Callable[..., Any], ids: torch.Tensor) -> torch.Tensor:
         """Read only the rows that the batch uses."""
-        used, places = ids.cpu().unique(return_inverse=True)
+        used, places = torch.unique(ids.cpu(), return_inverse=True)
         rows = take(self.parameters[name].pieces[0], -2, used.numpy()).floats(0, len(used))
         _replace(module, "weight", torch.from_numpy(rows).to(ids.device).requires_grad_(torch.is_grad_enabled()))
         module.padding_idx = None
@@ -220,12 +227,18 @@ def _empty_model(source: SourceModel) -> Any:
     options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
     with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
         try:
-            config = transformers.AutoConfig.for_model(_SAME_LAYERS.get(source.model_type, source.model_type), **settings)
-            return auto.from_config(config, **options, **({"add_pooling_layer": False} if source.is_encoder else {})).eval()
+            config = transformers.AutoConfig.for_model(
+                _SAME_LAYERS.get(source.model_type, source.model_type), **settings
+            )
+            return auto.from_config(
+                config, **options, **({"add_pooling_layer": False} if source.is_encoder else {})
+            ).eval()
         except Exception as error:
             cause = str(error).strip().splitlines()[0][:300] if str(error).strip() else repr(error)
-            raise Error(f"transformers {transformers.__version__} cannot build this model: {cause}. Upgrade it.") from error
+            raise Error(
+                f"transformers {transformers.__version__} cannot build this model: {cause}. Upgrade it."
+            ) from error
 
 
-def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
     return nn.Parameter(parameter.to("meta"), requires_grad=False)

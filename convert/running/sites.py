@@ -22,9 +22,11 @@ class Site:
         return self.source.rows // self.source.matrix_rows
 
 
-def sites_of(tensors: Mapping[str, Mapped], parameters: Mapping[str, Parameter], role: Role = Role.MATMUL) -> dict[str, Site]:
+def sites_of(
+    tensors: Mapping[str, Mapped], parameters: Mapping[str, Parameter], role: Role = Role.MATMUL
+) -> dict[str, Site]:
     """Weights with no counterpart are absent: MTP layers, and the two that latent attention makes of kv_b."""
-    names = list(parameters) if role == Role.MATMUL else list(reversed(parameters))  # a tied pair has two names
+    names = list(parameters) if role == Role.MATMUL else list(parameters)[::-1]  # a tied pair has two names
     owners = {piece: name for name in names for piece in parameters[name].pieces}
     sites = {}
     for name, mapped in tensors.items():

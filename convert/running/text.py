@@ -1,7 +1,6 @@
 """The tokenizer that a checkpoint came with."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -9,10 +8,10 @@ import transformers
 
 from gguf_tools.container.values import Metadata
 from gguf_tools.documents import read_text
-from ..tokenizer.sentencepiece_file import NAMES as SENTENCEPIECE_FILES
 from gguf_tools.errors import Error
 
 from ..checkpoint.folder import Folder
+from ..tokenizer.sentencepiece_file import NAMES as SENTENCEPIECE_FILES
 from ..tokenizer.splitters import SPLITTERS
 from ..tokenizer.tiktoken_file import NAMES as TIKTOKEN_FILES
 from ..tokenizer.vocabulary import TokenType
@@ -36,7 +35,9 @@ def source_tokenizer(folder: Folder, metadata: Metadata) -> Encode:
 
 
 def _from_keys(metadata: Metadata) -> Any:
-    tokens, kinds, merges, pre = (metadata[f"tokenizer.ggml.{key}"].decode() for key in ("tokens", "token_type", "merges", "pre"))
+    tokens, kinds, merges, pre = (
+        metadata[f"tokenizer.ggml.{key}"].decode() for key in ("tokens", "token_type", "merges", "pre")
+    )
     patterns = next((splitter.patterns for splitter in SPLITTERS if splitter.name == pre), None)
     if patterns is None:
         raise Error(f"Only llama.cpp can split text as '{pre}'. Add a tokenizer.json to the model.")

@@ -46,14 +46,21 @@ class Watching(TorchFunctionMode):
         finally:
             self.watcher = None
 
-    def __torch_function__(self, function: Callable[..., Any], _types: Any, arguments: Any = (), options: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., Any], _types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
         at = _INPUT_AT.get(getattr(function, "__name__", ""))
         weight = arguments[at + 1] if at is not None and len(arguments) > at + 1 else None
         name = None if weight is None else self._names.get(id(weight if weight._base is None else weight._base))
         if at is None or weight is None or name is None or self.watcher is None:
             return function(*arguments, **options or {})
         if weight.ndim == 3:  # Llama 4 gives each expert every token, with zeros for those that go elsewhere
-            return torch.stack([self._routed(name, expert, *pair) for expert, pair in enumerate(zip(arguments[0], weight, strict=True))])
+            return torch.stack(
+                [
+                    self._routed(name, expert, *pair)
+                    for expert, pair in enumerate(zip(arguments[0], weight, strict=True))
+                ]
+            )
         expert = weight.storage_offset() // weight.numel()
         inputs = self.watcher.before(name, expert, arguments[at])
         outputs = function(*arguments[:at], inputs, *arguments[at + 1 :], **options or {})

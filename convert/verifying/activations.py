@@ -27,7 +27,7 @@ _SAMPLED_ROWS = 64
 
 def rounded(inputs: torch.Tensor, kind: GgmlType | None) -> torch.Tensor:
     """To an FP4 type, with one global scale for each token; or for None to 8 bits, in blocks of 32."""
-    groups = inputs.unflatten(-1, (-1, 32 if kind in (None, MXFP4) else 16))
+    groups = torch.unflatten(inputs, -1, (-1, 32 if kind in (None, MXFP4) else 16))
     peaks = groups.abs().amax(-1, keepdim=True).clamp(min=1e-20)
     if kind is None:
         return ((groups * (127 / peaks)).round() * (peaks / 127)).flatten(-2)
@@ -65,7 +65,10 @@ class _Harm(Sensitivity):
             rows = np.unique(np.linspace(0, site.source.matrix_rows - 1, _SAMPLED_ROWS).astype(np.intp))
             weight = torch.from_numpy(take(site.source, -2, rows).floats(expert * len(rows), (expert + 1) * len(rows)))
             plain = inputs.detach().flatten(0, -2)[:, site.columns]
-            four, eight = (((rounded(plain, it) - plain) @ weight.to(plain.device).T).square().mean(1).sum() for it in (self._kinds[name], None))
+            four, eight = (
+                ((rounded(plain, it) - plain) @ weight.to(plain.device).T).square().mean(1).sum()
+                for it in (self._kinds[name], None)
+            )
             self.moved[name, expert] += float(four - eight)
         return super().before(name, expert, inputs)
 
@@ -79,7 +82,9 @@ def study(model: GgufModel, reference: Reference) -> ActivationStudy | None:
     prepared = reference.prepared
     if prepared is None:
         raise Error("--activations runs the source's layers, so SOURCE must be a checkpoint, not a GGUF file.")
-    sites = {name: it for name, it in prepared.sites.items() if name in model.tensors and model.tensors[name].type.is_fp4}
+    sites = {
+        name: it for name, it in prepared.sites.items() if name in model.tensors and model.tensors[name].type.is_fp4
+    }
     if not sites:
         return None
     kinds = {site.parameter: model.tensors[name].type for name, site in sites.items()}
@@ -90,7 +95,9 @@ def study(model: GgufModel, reference: Reference) -> ActivationStudy | None:
     # The speed gained goes with a weight's size, so those are barred that do more harm than their size earns.
     usual = sum(harms.values()) / sum(sizes.values())
     ranked = sorted(harms, key=harms.__getitem__, reverse=True)
-    tensors = [ActivationHarm(name=name, kld=harms[name], prec_a4=harms[name] <= usual * sizes[name]) for name in ranked]
+    tensors = [
+        ActivationHarm(name=name, kld=harms[name], prec_a4=harms[name] <= usual * sizes[name]) for name in ranked
+    ]
     tags_file = whole_path(Path(model.paths[0])).with_suffix(".prec-a4.txt")
     write_text(tags_file, "".join(f"{it.name}={str(it.prec_a4).lower()}\n" for it in tensors))
     barred = {sites[it.name].parameter: None for it in tensors if not it.prec_a4}
@@ -106,4 +113,11 @@ def study(model: GgufModel, reference: Reference) -> ActivationStudy | None:
 def _divergence(prepared: Prepared, reference: Reference, kinds: Mapping[str, GgmlType | None]) -> float:
     outputs = prepared.runner.outputs(prepared.batches, watcher=_Rounding(kinds))
     pairs = zip(outputs, reference.outputs, reference.windows, strict=True)
-    return float(np.mean([token_measures(np.load(path), log_softmax(it[0].cpu().numpy()), window)[:, 0] for it, path, window in pairs]))
+    return float(
+        np.mean(
+            [
+                token_measures(np.load(path), log_softmax(it[0].cpu().numpy()), window)[:, 0]
+                for it, path, window in pairs
+            ]
+        )
+    )

@@ -55,7 +55,9 @@ def compare(path: Path, windows: list[list[int]], is_encoder: bool, threads: int
     for window, found, reference in zip(windows, _outputs(path, windows, is_encoder, threads), references, strict=True):
         expected = np.load(reference)
         if found.shape != expected.shape:
-            raise ValueError(f"the file gives {found.shape[1]} values for each token, and the source {expected.shape[1]}")
+            raise ValueError(
+                f"the file gives {found.shape[1]} values for each token, and the source {expected.shape[1]}"
+            )
         squares = np.stack([((found - expected) ** 2).sum(1), (expected**2).sum(1)], 1) if is_encoder else None
         rows.append(token_measures(expected, found, window) if squares is None else squares)
     return np.concatenate(rows)
@@ -67,14 +69,23 @@ def rendered(template: str, conversations: list[list[dict[str, str]]]) -> list[s
     def refuse(message: str) -> None:
         raise ValueError(message)
 
-    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
     sandbox.filters["tojson"] = json.dumps
-    names = {"bos_token": "<BOS>", "eos_token": "<EOS>", "raise_exception": refuse, "strftime_now": datetime(2025, 1, 1).strftime}
+    names = {
+        "bos_token": "<BOS>",
+        "eos_token": "<EOS>",
+        "raise_exception": refuse,
+        "strftime_now": datetime(2025, 1, 1).strftime,
+    }
     texts = []
     for messages in conversations:
         try:
             # transformers' own tag marks the assistant's text, and prints nothing.
-            plain = re.sub(r"(\{%-?\s*)(end)?generation", lambda it: it[1] + ("endif" if it[2] else "if true"), template)
+            plain = re.sub(
+                r"(\{%-?\s*)(end)?generation", lambda it: it[1] + ("endif" if it[2] else "if true"), template
+            )
             texts.append(sandbox.from_string(plain).render(messages=messages, add_generation_prompt=True, **names))
         except Exception as error:
             texts.append(f"fails with {type(error).__name__}")

@@ -23,7 +23,9 @@ def token_measures(expected: Floats, found: Floats, window: list[int]) -> Floats
     expected, gap = expected[:-1], expected[:-1] - found[:-1]
     divergence = (np.exp(expected) * gap).sum(axis=1, dtype=np.float64)
     agrees = expected.argmax(axis=1) == found[:-1].argmax(axis=1)
-    return np.stack([np.maximum(divergence, 0), agrees, gap[np.arange(len(gap)), window[1:]]], axis=1).astype(np.float32)
+    return np.stack([np.maximum(divergence, 0), agrees, gap[np.arange(len(gap)), window[1:]]], axis=1).astype(
+        np.float32
+    )
 
 
 def default_limit(squared_error: float, *, is_quantized: bool, has_experts: bool) -> float:

@@ -17,7 +17,7 @@ from gguf_tools.runtimes import architecture_of
 from gguf_tools.sources import Source
 from gguf_tools.threads import thread_count
 
-from ..planning import MappedModel, open_model
+from ..planning import MappedModel
 from ..windows import windows_of
 from .measures import log_softmax
 from .runtime import RuntimeFailure, in_child
@@ -72,7 +72,9 @@ def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: 
             raise Error("The source itself gives NaN or infinity in transformers. Download or export it again.")
         np.save(path, values if model.source.is_encoder else log_softmax(values))
     write_plans([{folder / "vocabulary.gguf": Plan(model.metadata, [])}])
-    listed = [it.get("eos_token_id") for it in (model.source.config, model.source.folder.json("generation_config.json"))]
+    listed = [
+        it.get("eos_token_id") for it in (model.source.config, model.source.folder.json("generation_config.json"))
+    ]
     stops = {at for each in listed for at in (each if isinstance(each, list) else [each]) if isinstance(at, int)}
     return Reference(
         model.metadata,
@@ -91,7 +93,13 @@ def from_gguf(source: Path, sample: Sample, folder: Path) -> Reference:
     model = read_model(source)
     first = model.paths[0]
     try:
-        windows = windows_of(sample.text, lambda text: in_child("vocabulary", first, [text])[0][0], model.metadata, sample.context, sample.chunks)
+        windows = windows_of(
+            sample.text,
+            lambda text: in_child("vocabulary", first, [text])[0][0],
+            model.metadata,
+            sample.context,
+            sample.chunks,
+        )
         outputs = [folder / f"{index}.npy" for index in range(len(windows))]
         in_child("record", first, windows, _is_encoder(model.metadata), thread_count(sample.threads), outputs)
     except RuntimeFailure as failure:

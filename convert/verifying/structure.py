@@ -51,7 +51,9 @@ def compare_structure(model: GgufModel, metadata: Metadata, tensors: Mapping[str
             problems.append(f"{name} has the shape {list(found.shape)}, where the source gives {list(expected.shape)}.")
             continue
         usual = _usual_error(model.tensors[name].type)
-        error, gain = _error_and_gain(_sample(name, theirs, expected.matrix_rows), _sample(name, tensors, expected.matrix_rows))
+        error, gain = _error_and_gain(
+            _sample(name, theirs, expected.matrix_rows), _sample(name, tensors, expected.matrix_rows)
+        )
         total, weights = total + min(error, usual) ** 2 * math.prod(found.shape), weights + math.prod(found.shape)
         if not abs(gain - 1) <= 0.05 + usual:
             cause = "its rows may be in another order" if abs(gain) < 0.25 else "its scale may be wrong"
@@ -100,8 +102,16 @@ def _differing_keys(found: Metadata, expected: Metadata, prefix: str) -> dict[st
     for key in {**expected, **found}:
         if key.startswith(prefix) or key == "tokenizer.ggml.pre":
             ours, theirs = (it[key].decode() if key in it else None for it in (found, expected))
-            is_idle = key.endswith(("rope.scaling.type", "rope.scaling.factor")) and {ours, theirs} <= {None, "none", 1.0}
-            is_close = isinstance(ours, float) and isinstance(theirs, float) and math.isclose(ours, theirs, rel_tol=1e-4)
+            is_idle = key.endswith(("rope.scaling.type", "rope.scaling.factor")) and {ours, theirs} <= {
+                None,
+                "none",
+                1.0,
+            }
+            is_close = (
+                isinstance(ours, float) and isinstance(theirs, float) and math.isclose(ours, theirs, rel_tol=1e-4)
+            )
             if ours != theirs and not is_idle and not is_close and (theirs is not None or "rope.scaling" in key):
-                texts[key] = f"{key} is {'missing' if ours is None else repr(ours):.60}, where the source gives {theirs!r:.60}"
+                texts[key] = (
+                    f"{key} is {'missing' if ours is None else repr(ours):.60}, where the source gives {theirs!r:.60}"
+                )
     return texts

@@ -105,7 +105,9 @@ def _judge(
         elif reference.is_encoder:
             embedding_error = math.sqrt(measures[:, 0].sum() / measures[:, 1].sum())
             if embedding_error**2 > limit:
-                problems.append(f"The embeddings' relative error is {embedding_error:.3g}, over {math.sqrt(limit):.3g}.")
+                problems.append(
+                    f"The embeddings' relative error is {embedding_error:.3g}, over {math.sqrt(limit):.3g}."
+                )
         elif (divergence := _summary(measures, limit)).mean_kld > limit:
             problems.append(f"The mean KL divergence is {divergence.mean_kld:.3g}, over the limit of {limit:.3g}.")
     if activations:
@@ -128,7 +130,9 @@ def _judge(
 
 def _limit(model: GgufModel, squared_error: float) -> float:
     is_quantized = any(tensor.type.is_quantized for tensor in model.tensors.values())
-    return default_limit(squared_error, is_quantized=is_quantized, has_experts=any("_exps." in name for name in model.tensors))
+    return default_limit(
+        squared_error, is_quantized=is_quantized, has_experts=any("_exps." in name for name in model.tensors)
+    )
 
 
 def _summary(measures: Floats, limit: float) -> Divergence:

@@ -27,7 +27,7 @@ _TEMPLATE_SECONDS = 30
 
 @dataclass(frozen=True)
 class Expected:
-    """Where even a fresh conversion differs from the source, llama.cpp itself falls short, and a file is not to blame."""
+    """Where even a fresh conversion differs from the source, llama.cpp falls short, and a file is not to blame."""
 
     tokens: dict[str, list[int]]
     stops: set[int]
@@ -41,9 +41,11 @@ def expected_of(reference: Reference) -> Expected:
     fresh, stops = in_child("vocabulary", reference.vocabulary_file, texts)
     own = list(map(reference.encode, texts)) if reference.encode else fresh
     agreed = {text: tokens for text, tokens, theirs in zip(texts, fresh, own, strict=True) if tokens == theirs}
-    problems, warnings = [], []
+    problems: list[str] = []
+    warnings: list[str] = []
     if differing := [text for text in texts if text not in agreed]:
-        note = f"llama.cpp cannot match the source's tokenizer on {len(differing)} of {len(texts)} texts, such as {differing[0]!r:.80}."
+        share = f"{len(differing)} of {len(texts)} texts, such as {differing[0]!r:.80}"
+        note = f"llama.cpp cannot match the source's tokenizer on {share}."
         (problems if len(differing) > len(texts) // 2 else warnings).append(note)
     if lost := reference.stop_tokens - stops:
         warnings.append(f"llama.cpp cannot stop at the source's tokens {some(map(str, sorted(lost)))}.")
@@ -63,13 +65,22 @@ def vocabulary_problems(path: Path, metadata: Metadata, expected: Expected) -> l
             "Check tokenizer.ggml.pre and tokenizer.ggml.add_bos_token."
         )
     if lost := expected.stops - stops:
-        problems.append(f"Generation does not stop at {some(map(str, sorted(lost)))}. Check tokenizer.ggml.eos_token_id.")
+        problems.append(
+            f"Generation does not stop at {some(map(str, sorted(lost)))}. Check tokenizer.ggml.eos_token_id."
+        )
     template = _template(metadata)
     if expected.template is not None and template != expected.template:
         try:
-            ours, theirs = (in_child("rendered", it or "", _CONVERSATIONS, timeout=_TEMPLATE_SECONDS) for it in (template, expected.template))
+            ours, theirs = (
+                in_child("rendered", it or "", _CONVERSATIONS, timeout=_TEMPLATE_SECONDS)
+                for it in (template, expected.template)
+            )
         except RuntimeFailure as failure:
             return [*problems, f"tokenizer.chat_template cannot be rendered: {failure}."]
-        differing = (f"{mine!r:.100}, where the source's gives {right!r:.100}" for mine, right in zip(ours, theirs, strict=True) if mine != right)
+        differing = (
+            f"{mine!r:.100}, where the source's gives {right!r:.100}"
+            for mine, right in zip(ours, theirs, strict=True)
+            if mine != right
+        )
         problems += [f"tokenizer.chat_template gives {text}." for text in differing][:1]
     return problems

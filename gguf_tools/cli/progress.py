@@ -5,11 +5,11 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-
 from contextlib import AbstractContextManager
+
 from ..options import Progress
-from .terminal import say
 from ..sizes import size_text
+from .terminal import say
 
 _SECONDS_BETWEEN_LINES = 5.0
 

@@ -30,7 +30,9 @@ def run(command, *arguments, code=0, env=None, **options):
 
 def tool(name, *arguments):
     """One of the programs that `make test` installs."""
-    done = subprocess.run([ROOT / ".cache/tools/bin" / name, *map(str, arguments)], capture_output=True, text=True, errors="replace")
+    done = subprocess.run(
+        [ROOT / ".cache/tools/bin" / name, *map(str, arguments)], capture_output=True, text=True, errors="replace"
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
 

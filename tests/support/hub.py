@@ -8,7 +8,6 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-
 TOKEN, READ_TOKEN = "hf_stand_in_write", "hf_stand_in_read"
 _PART = 1 << 20
 
@@ -167,8 +166,17 @@ class Handler(BaseHTTPRequestHandler):
             files, answers = self.server.repos[repo], []
             for path in (file["path"] for file in json.loads(self.body)["files"]):
                 is_large = path.endswith(".gguf")
-                held = path in files and (hashlib.sha256(files[path]).hexdigest() if is_large else git_digest(files[path]))
-                answers.append({"path": path, "uploadMode": "lfs" if is_large else "regular", "shouldIgnore": False, "oid": held or None})
+                held = path in files and (
+                    hashlib.sha256(files[path]).hexdigest() if is_large else git_digest(files[path])
+                )
+                answers.append(
+                    {
+                        "path": path,
+                        "uploadMode": "lfs" if is_large else "regular",
+                        "shouldIgnore": False,
+                        "oid": held or None,
+                    }
+                )
             self.send({"files": answers})
 
     def batch(self, _repo):
@@ -205,4 +213,6 @@ class Handler(BaseHTTPRequestHandler):
                     del files[value["path"]]
             self.server.repos[repo] = files
             self.server.commits.append(repo)
-            self.send({"commitUrl": f"{self.server.url}/{repo}/commit/{commit_of(files)}", "commitOid": commit_of(files)})
+            self.send(
+                {"commitUrl": f"{self.server.url}/{repo}/commit/{commit_of(files)}", "commitOid": commit_of(files)}
+            )

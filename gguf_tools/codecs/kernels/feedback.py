@@ -21,7 +21,12 @@ def round_block(
     for first in range(0, values.shape[1], _STRIP):
         count = min(_STRIP, values.shape[1] - first)
         for column in range(len(values)):
-            own, extra, low, span = values[column, first:], carried[column, first:], lows[column, first:], spans[column, first:]
+            own, extra, low, span = (
+                values[column, first:],
+                carried[column, first:],
+                lows[column, first:],
+                spans[column, first:],
+            )
             for row in range(count):
                 target[row] = own[row] + extra[row]
             for earlier in range(column):
