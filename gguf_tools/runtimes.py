@@ -34,6 +34,18 @@ def requirements(metadata: Metadata, tensors: Iterable[tuple[str, GgmlType]]) ->
                 f"NVFP4 weights on {architecture}: {_OLD} may load the file, ignore its scales and give garbage; "
                 "hf2gguf --requantize avoids them"
             )
+    if _has_irregular_layers(metadata):
+        reasons.append(f"full attention in other layers than its interval gives: {_OLD} does not load that")
     if PREC_A4_KEY in metadata:
         reasons.append("activation precision tags: older builds ignore them, and use 4-bit activations on Blackwell")
     return reasons
+
+
+def _has_irregular_layers(metadata: Metadata) -> bool:
+    keys = (f"{architecture_of(metadata)}.{key}" for key in ("attention.recurrent_layers", "full_attention_interval"))
+    listed, interval = (metadata[key].decode() if key in metadata else None for key in keys)
+    if not isinstance(listed, list) or not isinstance(interval, int) or interval < 1:
+        return False
+    # The last may be an MTP layer, which the interval does not cover.
+    count = metadata.get(f"{architecture_of(metadata)}.nextn_predict_layers")
+    return any(it != bool((at + 1) % interval) for at, it in enumerate(listed[: -1 if count else None]))

@@ -11,7 +11,10 @@ from support.commands import run, run_json, tool
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe", "qwen3_5_text", "gpt_oss", "gpt2", "nemotron_h moe"])
 def test_the_matrix_is_llama_imatrixs(name, tmp_path):
     folder, model, ours, theirs = families.build(name, tmp_path), *(tmp_path / f"{it}.gguf" for it in "abc")
-    convert(folder, model, outtype="f32")
+    if name == "qwen3_5_text":  # this build of llama-imatrix goes by the interval
+        assert "its interval" in convert(folder, model, dry_run=True).runtime_requirements[0]
+        tiny.edit_json(folder / "config.json", full_attention_interval=2)
+    assert not convert(folder, model, outtype="f32").runtime_requirements
     calibrate(folder, ours, text=TEXT, context=256, chunks=3)
     tool(
         "llama-imatrix",

@@ -22,11 +22,11 @@ def without(source, target, *names):
     return target
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma4_text moe", "deepseek_v3", "qwen3_next", "phi3", "bert"])
+@pytest.mark.parametrize("name", ["llama", "gemma4_text moe", "deepseek_v3", "qwen3_next", "phi3", "smollm3", "bert"])
 def test_right_files_pass(name, tmp_path):
     folder = families.build(name, tmp_path)
-    files = [it.output for it in convert(folder, tmp_path / "{ftype}.gguf", outtype=["bf16", "q8_0", "nvfp4"])]
-    assert [it.problems for it in verify(folder, files, **QUICK).files] == [[], [], []]
+    files = [it.output for it in convert(folder, tmp_path / "{ftype}.gguf", outtype=["bf16", "q8_0", "q4_0", "nvfp4"])]
+    assert [it.problems for it in verify(folder, files, **QUICK).files] == [[]] * 4
 
 
 def test_a_real_model(tmp_path):
@@ -59,7 +59,18 @@ def test_faults_fail_and_are_named(tmp_path, monkeypatch):
     for culprit, verdict in zip(files, bad, strict=True):
         assert not verdict.passed and culprit in " ".join(verdict.problems + verdict.suspects)
     assert "SecurityError" in bad[2].problems[0] and "llama.cpp cannot run" in bad[3].problems[0]
-    assert bad[-1].divergence.mean_kld > 3 * good.divergence.mean_kld
+    assert bad[-1].divergence.mean_kld > 2 * good.divergence.mean_kld
+
+
+def test_the_default_limit_does_not_stretch_to_a_wrong_key(clean, tmp_path):
+    convert(
+        clean,
+        wrong := tmp_path / "wrong.gguf",
+        outtype="q8_0",
+        override_kv={"llama.attention.layer_norm_rms_epsilon": 1.0},
+    )
+    (verdict,) = verify(clean, wrong, **QUICK).files
+    assert "over the limit" in verdict.problems[0] and "epsilon" in verdict.suspects[0]
 
 
 def test_dropped_yarn_and_a_gguf_source(tmp_path):

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from greenlet import getcurrent, greenlet
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -25,10 +24,10 @@ from gguf_tools.sources import Source, row_spans
 from ..planning import SourceModel
 from .devices import Device
 from .parameters import find_parameter
+from .skeleton import empty_model
 from .watching import Watcher, Watching
 
 HEAD = "lm_head.weight"
-_SAME_LAYERS = {"kimi_k2": "deepseek_v3"}
 
 
 class _HeadReached(Exception):
@@ -38,7 +37,7 @@ class _HeadReached(Exception):
 class LayerRunner:
     def __init__(self, source: SourceModel, device: Device) -> None:
         self.device, self.is_encoder = device, source.is_encoder
-        self.model = _empty_model(source)
+        self.model = empty_model(source)
         shapes = {name: tuple(tensor.shape) for name, tensor in self.model.state_dict().items()}
         self.parameters = {
             name: find_parameter(name, it, source.taken, source.model_type) for name, it in shapes.items()
@@ -104,7 +103,10 @@ class LayerRunner:
                 self._install(index, self._read_layer(index))
             return forward()
 
-        self._before_layer = lambda index, forward: checkpoint(loaded, index, forward, use_reentrant=False)
+        def contexts() -> tuple[Any, Any]:
+            return contextlib.nullcontext(), self._watching.by(Watcher())  # the second run must take the same steps
+
+        self._before_layer = partial(checkpoint, loaded, use_reentrant=False, context_fn=contexts)
         self._wants_logits = True
         with self._guarded(), torch.enable_grad():
             with self._watching.by(watcher):
@@ -141,6 +143,7 @@ class LayerRunner:
         for name, module in self.model.named_modules():
             if isinstance(module, nn.Embedding):
                 streamed.add(f"{name}.weight")
+                _replace(module, "weight", torch.empty(0, device=self.device.place))  # a model may ask where it is
                 module.forward = partial(self._embed, f"{name}.weight", module, module.forward)  # type: ignore[method-assign]
         if not self.is_encoder:
             self.model.lm_head.forward = self._head
@@ -216,29 +219,3 @@ def _times_rows(hidden: torch.Tensor, source: Source, start: int, stop: int) -> 
 def _replace(module: nn.Module, attribute: str, tensor: torch.Tensor) -> None:
     holder: dict[str, Any] = module._parameters if attribute in module._parameters else module._buffers
     holder[attribute] = tensor
-
-
-def _empty_model(source: SourceModel) -> Any:
-    """Parameters take no memory, while buffers such as RoPE's frequencies are computed as usual."""
-    dropped = ("model_type", "quantization_config", "compression_config", "auto_map", "dtype", "torch_dtype")
-    settings = {key: value for key, value in source.config.items() if key not in dropped and not key.startswith("_")}
-    auto: Any = transformers.AutoModel if source.is_encoder else transformers.AutoModelForCausalLM
-    # Only the eager code has every feature, such as soft caps, and shows each expert's matmul.
-    options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
-    with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
-        try:
-            config = transformers.AutoConfig.for_model(
-                _SAME_LAYERS.get(source.model_type, source.model_type), **settings
-            )
-            return auto.from_config(
-                config, **options, **({"add_pooling_layer": False} if source.is_encoder else {})
-            ).eval()
-        except Exception as error:
-            cause = str(error).strip().splitlines()[0][:300] if str(error).strip() else repr(error)
-            raise Error(
-                f"transformers {transformers.__version__} cannot build this model: {cause}. Upgrade it."
-            ) from error
-
-
-def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
-    return nn.Parameter(parameter.to("meta"), requires_grad=False)

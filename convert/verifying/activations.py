@@ -14,13 +14,12 @@ from gguf_tools.operations import take
 from gguf_tools.output import write_text
 
 from ..calibrating.moments import Key
-from ..calibrating.prepared import Prepared
 from ..calibrating.sensitivity import Sensitivity
 from ..reports import ActivationHarm, ActivationStudy
 from ..running.sites import Site
 from ..running.watching import Watcher
-from .measures import log_softmax, token_measures
 from .reference import Reference
+from .simulation import divergence_under
 
 _SAMPLED_ROWS = 64
 
@@ -102,22 +101,9 @@ def study(model: GgufModel, reference: Reference) -> ActivationStudy | None:
     write_text(tags_file, "".join(f"{it.name}={str(it.prec_a4).lower()}\n" for it in tensors))
     barred = {sites[it.name].parameter: None for it in tensors if not it.prec_a4}
     return ActivationStudy(
-        w4a8_kld=_divergence(prepared, reference, dict.fromkeys(kinds)),
-        w4a4_kld=_divergence(prepared, reference, kinds),
-        suggested_kld=_divergence(prepared, reference, {**kinds, **barred}),
+        w4a8_kld=divergence_under(_Rounding(dict.fromkeys(kinds)), reference),
+        w4a4_kld=divergence_under(_Rounding(kinds), reference),
+        suggested_kld=divergence_under(_Rounding({**kinds, **barred}), reference),
         tags_file=str(tags_file),
         tensors=tensors,
-    )
-
-
-def _divergence(prepared: Prepared, reference: Reference, kinds: Mapping[str, GgmlType | None]) -> float:
-    outputs = prepared.runner.outputs(prepared.batches, watcher=_Rounding(kinds))
-    pairs = zip(outputs, reference.outputs, reference.windows, strict=True)
-    return float(
-        np.mean(
-            [
-                token_measures(np.load(path), log_softmax(it[0].cpu().numpy()), window)[:, 0]
-                for it, path, window in pairs
-            ]
-        )
     )

@@ -11,7 +11,7 @@ import numpy as np
 
 from gguf_tools import check
 from gguf_tools.arrays import Floats
-from gguf_tools.container.parts import GgufModel, read_model
+from gguf_tools.container.parts import read_model
 from gguf_tools.errors import Error
 from gguf_tools.extras import require_extra
 from gguf_tools.files import InputFile
@@ -21,7 +21,7 @@ from gguf_tools.threads import thread_count
 
 from ..planning import open_model
 from ..reports import Divergence, FileVerdict, VerifyReport
-from .measures import default_limit
+from .limit import default_limit
 from .reference import Reference, Sample, from_checkpoint, from_gguf
 from .runtime import RuntimeFailure, in_child
 from .structure import compare_structure
@@ -91,7 +91,10 @@ def _judge(
     model = read_model(path)
     findings = compare_structure(model, reference.metadata, reference.tensors)
     problems += findings.problems
-    limit = _limit(model, findings.squared_error) if max_kld is None else max_kld
+
+    def limit_for(found: float) -> float:
+        return default_limit(model, reference, findings.squared_error, found) if max_kld is None else max_kld
+
     divergence = embedding_error = study = None
     try:
         problems += vocabulary_problems(model.paths[0], model.metadata, expected)
@@ -104,12 +107,12 @@ def _judge(
             problems.append("llama.cpp gives NaN or infinity.")
         elif reference.is_encoder:
             embedding_error = math.sqrt(measures[:, 0].sum() / measures[:, 1].sum())
-            if embedding_error**2 > limit:
-                problems.append(
-                    f"The embeddings' relative error is {embedding_error:.3g}, over {math.sqrt(limit):.3g}."
-                )
-        elif (divergence := _summary(measures, limit)).mean_kld > limit:
-            problems.append(f"The mean KL divergence is {divergence.mean_kld:.3g}, over the limit of {limit:.3g}.")
+            if embedding_error > (limit := math.sqrt(limit_for(embedding_error**2))):
+                problems.append(f"The embeddings' relative error is {embedding_error:.3g}, over {limit:.3g}.")
+        else:
+            divergence = _summary(measures, limit := limit_for(float(measures[:, 0].mean())))
+            if divergence.mean_kld > limit:
+                problems.append(f"The mean KL divergence is {divergence.mean_kld:.3g}, over the limit of {limit:.3g}.")
     if activations:
         from .activations import study as study_activations
 
@@ -125,13 +128,6 @@ def _judge(
         divergence=divergence,
         embedding_error=embedding_error,
         activations=study,
-    )
-
-
-def _limit(model: GgufModel, squared_error: float) -> float:
-    is_quantized = any(tensor.type.is_quantized for tensor in model.tensors.values())
-    return default_limit(
-        squared_error, is_quantized=is_quantized, has_experts=any("_exps." in name for name in model.tensors)
     )
 
 

@@ -1,0 +1,34 @@
+"""Run the source again with the inputs of its matmuls disturbed, and see how far that moves it."""
+
+import math
+
+import numpy as np
+import torch
+
+from ..running.watching import Watcher
+from .measures import log_softmax, token_measures
+from .reference import Reference
+
+
+def divergence_under(watcher: Watcher, reference: Reference) -> float:
+    assert reference.prepared
+    outputs = reference.prepared.runner.outputs(reference.prepared.batches, watcher=watcher)
+    measures = [
+        token_measures(np.load(path), log_softmax(output[0].cpu().numpy()), window)
+        for output, path, window in zip(outputs, reference.outputs, reference.windows, strict=True)
+    ]
+    return float(np.concatenate(measures)[:, 0].mean())
+
+
+class Noise(Watcher):
+    """Moves each output as much as random errors in the weights would, of that mean squared relative size."""
+
+    def __init__(self, squared_error: float) -> None:
+        self._size, self._generator = math.sqrt(squared_error), torch.Generator().manual_seed(0)
+
+    def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
+        noise = torch.randn(inputs.shape, generator=self._generator).to(inputs.device)
+        return inputs + noise * inputs.square().mean(-1, keepdim=True).sqrt() * self._size
+
+    def looked_up(self, name: str, rows: torch.Tensor) -> None:
+        rows.copy_(self.before(name, 0, rows))
