@@ -139,7 +139,11 @@ def expected(name, folder):
     if not is_encoder(name):
         return tiny.logits(folder)
     with torch.no_grad():
-        return transformers.AutoModel.from_pretrained(folder)(torch.tensor([tiny.TOKENS])).last_hidden_state[0].numpy()
+        return (
+            transformers.AutoModel.from_pretrained(folder, use_kernels=False)(torch.tensor([tiny.TOKENS]))
+            .last_hidden_state[0]
+            .numpy()
+        )
 
 
 def found(name, path):

@@ -55,7 +55,7 @@ def build(
 
 def load(folder):
     auto = transformers.AutoModelForCausalLM
-    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False).eval()
 
 
 @torch.no_grad()
