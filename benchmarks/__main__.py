@@ -13,6 +13,7 @@ GROUPS = {
     "limits": limits.limits,
     "mixes": quantizing.mixes,
     "quantize": quantizing.quantize,
+    "threads": quantizing.threads,
     "weighted": quantizing.weighted,
     "simple": quantizing.simple,
     "runner": calibrating.runner,

@@ -9,39 +9,51 @@ from .judging import divergence, importance_matrix, technical_text
 from .measure import OUT, WORK, ours, peer_quantize, row
 
 _TARGET = 0.65
+_JUDGED_CHUNKS = {"135M": 8, "360M": 8, "1.7B": 4}
 _PLOT = Path(__file__).parents[1] / "docs/calibration.png"
 
 
-def _compare(size: str, kinds: tuple[str, ...], chunks: int, judged_chunks: int) -> dict[str, tuple[int, float, float]]:
-    options = ("--outtype", ",".join(kinds), "--mix", "--calibrate", technical_text(), "--chunks", chunks)
-    run = ours("hf2gguf", inputs.smol(size), WORK / "calibrated-{ftype}.gguf", *options, repeats=1)
+Point = tuple[int, float, float]  # bytes, the mean KL divergence, and its error
+
+
+def _judged(size: str, path: Path) -> Point:
+    return path.stat().st_size, *divergence(size, path, _JUDGED_CHUNKS[size])
+
+
+def _text(point: Point) -> str:
+    return f"{point[0]} bytes, {point[1]:.4f} ± {point[2]:.4f}"
+
+
+def _compare(size: str, kinds: tuple[str, ...], chunks: int, *, same_types: bool) -> dict[str, Point]:
+    """Ours gets the peer's bytes to spend. With `same_types`, error feedback is also measured alone."""
+    source, calibration = inputs.smol(size), ("--calibrate", technical_text(), "--chunks", chunks)
+    if same_types:
+        mixes = ("--outtype", ",".join(kinds), "--mix")
+        mixing = ours("hf2gguf", source, WORK / "calibrated-{ftype}.gguf", *mixes, *calibration, repeats=1)
     matrix, gathering = importance_matrix(size, chunks)
     points = {}
     for kind in kinds:
-        path = WORK / f"calibrated-{kind}.gguf"
-        peer = peer_quantize(inputs.smol_bf16(size), OUT, kind, "--imatrix", matrix)
-        mine, theirs = ((file.stat().st_size, *divergence(size, file, judged_chunks)) for file in (path, OUT))
-        figures = (f"{bytes_} bytes, {mean:.4f} ± {noise:.4f}" for bytes_, mean, noise in (mine, theirs))
-        times = f"{run}", f"{gathering:.0f} s then {peer.seconds:.0f} s"
-        ratio = mine[1] / theirs[1]
-        row(
-            f"SmolLM2-{size} {kind.upper()}",
-            *figures,
-            f"{ratio:.2f}",
-            *times,
-            met=ratio <= _TARGET and mine[0] <= theirs[0],
-        )
-        points |= {f"{size} {kind.upper()}, calibrated": mine, f"{size} {kind.upper()}, llama-quantize": theirs}
-        path.unlink()
+        label, peer = f"{size} {kind.upper()}", peer_quantize(inputs.smol_bf16(size), OUT, kind, "--imatrix", matrix)
+        points[f"{label}, llama-quantize"] = theirs = _judged(size, OUT)
+        row(f"{label}, llama-quantize", _text(theirs), "", f"{gathering:.0f} s then {peer.seconds:.0f} s")
+        if same_types:
+            points[f"{label}, --calibrate"] = mine = _judged(size, path := WORK / f"calibrated-{kind}.gguf")
+            row(f"{label}, --calibrate", _text(mine), f"{mine[1] / theirs[1]:.2f}", mixing)
+            path.unlink()
+        run = ours("hf2gguf", source, OUT, "--target-size", theirs[0], *calibration, repeats=1)
+        points[f"{label}, and --target-size"] = mine = _judged(size, OUT)
+        met = mine[1] <= _TARGET * theirs[1] and mine[0] <= theirs[0]
+        row(f"{label}, and --target-size", _text(mine), f"{mine[1] / theirs[1]:.2f}", run, met=met)
     return points
 
 
 def calibrate() -> None:
-    draw(_compare("135M", ("q4_0",), 32, 8) | _compare("360M", ("q3_k_m", "q4_k_m"), 32, 8), _PLOT)
+    small = _compare("135M", ("q4_0",), 32, same_types=True)
+    draw(small | _compare("360M", ("q3_k_m", "q4_k_m"), 32, same_types=True), _PLOT)
 
 
 def calibrate_large() -> None:
-    _compare("1.7B", ("q4_k_m",), 8, 4)
+    _compare("1.7B", ("q4_k_m",), 8, same_types=False)
 
 
 def runner() -> None:

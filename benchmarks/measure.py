@@ -49,7 +49,7 @@ def timed(*command: object, memory: str = "VmHWM") -> Run:
     return Run(seconds, peak * 1024 / 1e6)
 
 
-def _median(runs: list[Run]) -> Run:
+def median(runs: list[Run]) -> Run:
     return Run(statistics.median(run.seconds for run in runs), max(run.megabytes for run in runs))
 
 
@@ -60,13 +60,13 @@ def ours(command: str, *arguments: object, repeats: int = 3) -> Run:
         if OUT in arguments[1:]:
             OUT.unlink(missing_ok=True)
         runs.append(timed(Path(sys.executable).parent / command, *arguments))
-    return _median(runs)
+    return median(runs)
 
 
 def beside_copying(files: list[Path], command: str, *arguments: object, repeats: int = 5) -> tuple[Run, Run]:
     """Ours and a flushed copy, by turns, because a disk's speed drifts."""
     pairs = [(ours(command, *arguments, repeats=1), _copy(files)) for _ in range(repeats)]
-    return _median([run for run, _ in pairs]), Run(_median([copy for _, copy in pairs]).seconds, 0)
+    return median([run for run, _ in pairs]), Run(median([copy for _, copy in pairs]).seconds, 0)
 
 
 def _copy(files: list[Path]) -> Run:
@@ -93,7 +93,9 @@ def peer_tool(name: str) -> str:
     return found or sys.exit(f"{name} is not on PATH. Install llama.cpp, for example from conda-forge.")
 
 
-def row(work: str, *cells: object, met: bool) -> None:
-    print("|", " | ".join(map(str, (work, *cells, "met" if met else "MISSED"))), "|", flush=True)
-    if not met:
+def row(work: str, *cells: object, met: bool | None = None) -> None:
+    """`met` is None where there is no target."""
+    verdict = "" if met is None else "met" if met else "MISSED"
+    print("|", " | ".join(map(str, (work, *cells, verdict))), "|", flush=True)
+    if verdict == "MISSED":
         missed.append(work)

@@ -1,5 +1,7 @@
 """Quantization: speed, the error of every tensor, and divergence in llama.cpp."""
 
+import os
+from collections import defaultdict
 from pathlib import Path
 
 import gguf
@@ -11,7 +13,7 @@ from gguf_tools.importance import read_importance
 
 from . import inputs
 from .judging import divergence, importance_matrix
-from .measure import MEMORY_LIMIT_MB, OUT, WORK, beside_copying, ours, peer_convert, peer_quantize, row
+from .measure import MEMORY_LIMIT_MB, OUT, WORK, beside_copying, median, ours, peer_convert, peer_quantize, row
 
 _THEIRS = WORK / "theirs.gguf"
 _TARGETS = {"q2_k": 8, "q4_k": 8, "q5_k": 8, "q6_k": 4, "q3_k": 3, "iq4_nl": 3, "iq4_xs": 3}
@@ -61,14 +63,20 @@ def _compare(kind: str, target: float, matrix: Path | None = None) -> None:
 def quantize() -> None:
     for kind, target in _TARGETS.items():
         _compare(kind, target)
-    one, two = (ours(*_arguments("q4_k"), "--threads", count) for count in (1, 2))
-    row(
-        "Q4_K, two threads against one",
-        two,
-        one,
-        f"{one.seconds / two.seconds:.2f}x",
-        met=one.seconds >= 1.7 * two.seconds,
-    )
+
+
+def threads() -> None:
+    """With one thread a spare core still does the writing, so one core is measured too."""
+    cores, runs = sorted(os.sched_getaffinity(0)), defaultdict(list)
+    for _ in range(7):
+        for count, allowed in ((2, 2), (1, 2), (1, 1)):
+            os.sched_setaffinity(0, cores[:allowed])
+            runs[count, allowed].append(ours(*_arguments("q4_k"), "--threads", count, repeats=1))
+    os.sched_setaffinity(0, cores)
+    two, *ones = map(median, runs.values())
+    for work, one in zip(("one thread", "one thread on one core"), ones, strict=True):
+        ratio = one.seconds / two.seconds
+        row(f"Q4_K, two threads against {work}", two, one, f"{ratio:.2f}x", met=ratio >= 1.7)
 
 
 def weighted() -> None:
@@ -82,7 +90,8 @@ def simple() -> None:
     source = inputs.smol_bf16()
     for kind in _NEAR_COPYING:
         run, copy = beside_copying([source], *_arguments(kind), repeats=3)
-        peer = peer_quantize(source, _THEIRS, "q8_0", "--pure", "--tensor-type", f"weight={kind}")
+        # By tensor, because it has no plain MXFP4 or NVFP4.
+        peer = peer_quantize(source, _THEIRS, "q8_0", "--tensor-type", f"weight={kind}", "--token-embedding-type", kind)
         errors, is_closer = _errors_of()
         is_fast = 3 * run.seconds <= peer.seconds or run.seconds <= 1.3 * copy.seconds
         ratios = f"{peer.seconds / run.seconds:.1f}x", f"{run.seconds / copy.seconds:.2f} of copying"

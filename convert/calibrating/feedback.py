@@ -22,8 +22,9 @@ from ..running.sites import Site
 from .moments import Gram, Grams
 from .prepared import Prepared
 
-# Each column's own diagonal is raised by this share. The usual 1% of the mean diagonal overfits the text badly.
-_DAMPING = 0.2
+# Each column's diagonal is raised by these shares of itself and of the median one. The usual 1% of the mean overfits
+# the text badly: other text has other correlations, and uses the columns that this one leaves quiet.
+_OWN_DAMPING, _COMMON_DAMPING = 0.3, 0.5
 _BLOCK = 128
 _WEIGHTS_AT_ONCE = 1 << 23
 _FAR = 1e15
@@ -83,13 +84,14 @@ def _feedback(gram: Gram, site: Site, device: Device) -> _Feedback:
     diagonal = matrix.diagonal().cpu().numpy()[columns]
     if not np.isfinite(diagonal).all():
         raise Error(f"The input of {site.parameter} holds NaN or infinity. Check the checkpoint with gguf-check.")
+    common = float(_COMMON_DAMPING * np.median(diagonal) + 1e-6 * diagonal.mean()) + 1e-20
     order = np.argsort(-diagonal, kind="stable")
     backwards = torch.from_numpy(columns[order[::-1]]).to(matrix.device)
     matrix = matrix[backwards[:, None], backwards]
     # With few tokens for its size, much of the matrix is chance, so it is trusted less.
-    matrix.diagonal().mul_(1 + _DAMPING + len(matrix) / (4 * gram.count)).add_(float(diagonal.mean()) * 1e-6 + 1e-20)
+    matrix.diagonal().mul_(1 + _OWN_DAMPING + len(matrix) / (4 * gram.count)).add_(common)
     upper = device.cholesky(matrix).flip(0, 1)  # in rounding order, matrix = upper @ upper.T
-    return _Feedback(column_weights(diagonal), order, upper / upper.diagonal())
+    return _Feedback(column_weights(diagonal + common), order, upper / upper.diagonal())
 
 
 def _encoded(tensor: PlannedTensor, expert: int, feedback: _Feedback | None) -> Iterator[Bytes]:

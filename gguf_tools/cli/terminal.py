@@ -77,3 +77,4 @@ def exit_on_failure(verbose: bool) -> Iterator[None]:
         sys.exit(1)
     finally:
         signal.signal(signal.SIGTERM, previous)
+        gc.freeze()  # or Python would spend a fifth of a second on numba's objects as it exits
