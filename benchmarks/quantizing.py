@@ -1,7 +1,5 @@
 """Quantization: speed, the error of every tensor, and divergence in llama.cpp."""
 
-import os
-from collections import defaultdict
 from pathlib import Path
 
 import gguf
@@ -66,17 +64,11 @@ def quantize() -> None:
 
 
 def threads() -> None:
-    """With one thread a spare core still does the writing, so one core is measured too."""
-    cores, runs = sorted(os.sched_getaffinity(0)), defaultdict(list)
-    for _ in range(7):
-        for count, allowed in ((2, 2), (1, 2), (1, 1)):
-            os.sched_setaffinity(0, cores[:allowed])
-            runs[count, allowed].append(ours(*_arguments("q4_k"), "--threads", count, repeats=1))
-    os.sched_setaffinity(0, cores)
-    two, *ones = map(median, runs.values())
-    for work, one in zip(("one thread", "one thread on one core"), ones, strict=True):
+    for kind in ("q4_k", "q2_k", "iq4_xs"):
+        pairs = [[ours(*_arguments(kind), "--threads", count, repeats=1) for count in (1, 2)] for _ in range(5)]
+        one, two = (median(list(runs)) for runs in zip(*pairs, strict=True))
         ratio = one.seconds / two.seconds
-        row(f"Q4_K, two threads against {work}", two, one, f"{ratio:.2f}x", met=ratio >= 1.7)
+        row(f"{kind.upper()}, two threads against one", two, one, f"{ratio:.2f}x", met=ratio >= 1.7)
 
 
 def weighted() -> None:
