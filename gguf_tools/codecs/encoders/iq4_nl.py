@@ -2,22 +2,9 @@
 
 from ...arrays import Bytes, Floats
 from ..kernels.jit import kernel
-from ..kernels.lanes import (
-    WIDTH,
-    fma,
-    lane,
-    load,
-    store_bytes,
-)
+from ..kernels.lanes import WIDTH, fma, lane, load, store_bytes
 from ..kernels.signed import CURVED, IQ4_REACHES, best_step, iq4_code
-from ..kernels.tiles import (
-    fill,
-    new_tile,
-    reciprocal,
-    round_to_f16,
-    store_f16,
-    trials,
-)
+from ..kernels.tiles import fill, new_tile, reciprocal, round_to_f16, store_f16, trials
 
 LEVELS = None  # they are lopsided, and turn with the sign of the scale
 

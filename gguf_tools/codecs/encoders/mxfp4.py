@@ -5,23 +5,8 @@ import numpy as np
 from ...arrays import Bytes, Floats
 from ..kernels.fp4 import FP4_LEVELS, fp4_code, fp4_error
 from ..kernels.jit import kernel
-from ..kernels.lanes import (
-    WIDTH,
-    fma,
-    lane,
-    load,
-    maximum,
-    minimum,
-    power_of_two_below,
-    splat,
-    store_bytes,
-    where,
-)
-from ..kernels.tiles import (
-    extremes,
-    fill,
-    new_tile,
-)
+from ..kernels.lanes import WIDTH, fma, lane, load, maximum, minimum, power_of_two_below, splat, store_bytes, where
+from ..kernels.tiles import extremes, fill, new_tile
 
 LEVELS = FP4_LEVELS
 

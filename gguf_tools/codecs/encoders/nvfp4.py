@@ -20,12 +20,7 @@ from ..kernels.lanes import (
     swap_halves,
     where,
 )
-from ..kernels.tiles import (
-    extremes,
-    fill,
-    max_in_block,
-    new_tile,
-)
+from ..kernels.tiles import extremes, fill, max_in_block, new_tile
 
 LEVELS = FP4_LEVELS
 _SMALLEST, _LARGEST = 2.0**-9, 448.0

@@ -5,18 +5,8 @@ import numpy as np
 from ...arrays import Bytes, Floats
 from ..kernels.affine import codes_at, two_levels
 from ..kernels.jit import kernel
-from ..kernels.lanes import (
-    fma,
-    lane,
-    splat,
-    store_bytes,
-)
-from ..kernels.tiles import (
-    fill,
-    new_tile,
-    reciprocal,
-    store_f16,
-)
+from ..kernels.lanes import fma, lane, splat, store_bytes
+from ..kernels.tiles import fill, new_tile, reciprocal, store_f16
 
 LEVELS = np.linspace(0, 1, 4)
 

@@ -5,16 +5,8 @@ import numpy as np
 from ...arrays import Bytes, Floats
 from ..kernels.affine import codes_at, store_scales, two_levels
 from ..kernels.jit import kernel
-from ..kernels.lanes import (
-    WIDTH,
-    fma,
-    store_bytes,
-)
-from ..kernels.tiles import (
-    fill,
-    new_tile,
-    reciprocal,
-)
+from ..kernels.lanes import WIDTH, fma, store_bytes
+from ..kernels.tiles import fill, new_tile, reciprocal
 
 LEVELS = np.linspace(0, 1, 16)
 _TOP = 15.0

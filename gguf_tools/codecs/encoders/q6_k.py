@@ -4,29 +4,9 @@ import numpy as np
 
 from ...arrays import Bytes, Floats
 from ..kernels.jit import helper, kernel
-from ..kernels.lanes import (
-    Lanes,
-    floor,
-    fma,
-    lane,
-    load,
-    maximum,
-    minimum,
-    splat,
-    store_bytes,
-    where,
-)
+from ..kernels.lanes import Lanes, floor, fma, lane, load, maximum, minimum, splat, store_bytes, where
 from ..kernels.signed import error_at
-from ..kernels.tiles import (
-    extremes,
-    fill,
-    max_in_block,
-    nearest_code,
-    new_tile,
-    reciprocal,
-    round_up_to_f16,
-    store_f16,
-)
+from ..kernels.tiles import extremes, fill, max_in_block, nearest_code, new_tile, reciprocal, round_up_to_f16, store_f16
 
 LEVELS = np.linspace(0, 1, 64)
 

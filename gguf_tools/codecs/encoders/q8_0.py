@@ -4,27 +4,9 @@ import numpy as np
 
 from ...arrays import Bytes, Floats
 from ..kernels.jit import helper, kernel
-from ..kernels.lanes import (
-    WIDTH,
-    Lanes,
-    lane,
-    load,
-    maximum,
-    minimum,
-    splat,
-    store_bytes,
-    where,
-)
+from ..kernels.lanes import WIDTH, Lanes, lane, load, maximum, minimum, splat, store_bytes, where
 from ..kernels.signed import error_at
-from ..kernels.tiles import (
-    extremes,
-    fill,
-    nearest_code,
-    new_tile,
-    reciprocal,
-    round_up_to_f16,
-    store_f16,
-)
+from ..kernels.tiles import extremes, fill, nearest_code, new_tile, reciprocal, round_up_to_f16, store_f16
 
 LEVELS = np.linspace(0, 1, 255)
 # Rounding d up moves the largest value down by under an eighth of a code, so this centres it on 127.
