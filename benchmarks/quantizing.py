@@ -1,17 +1,22 @@
 """Quantization: speed, the error of every tensor, and divergence in llama.cpp."""
 
+import sys
 from pathlib import Path
 
 import gguf
 import numpy as np
 
+from gguf_tools.codecs import encodable_type
+from gguf_tools.codecs.coding import encode
 from gguf_tools.container.parts import read_model
+from gguf_tools.container.types import GgmlType
 from gguf_tools.gguf_sources import true_sources
-from gguf_tools.importance import read_importance
+from gguf_tools.importance import column_weights, read_importance
+from tests.support.judge import ggml_encode
 
 from . import inputs
 from .judging import divergence, importance_matrix
-from .measure import MEMORY_LIMIT_MB, OUT, WORK, beside_copying, median, ours, peer_convert, peer_quantize, row
+from .measure import MEMORY_LIMIT_MB, OUT, WORK, beside_copying, median, ours, peer_convert, peer_quantize, row, timed
 
 _THEIRS = WORK / "theirs.gguf"
 _TARGETS = {"q2_k": 8, "q4_k": 8, "q5_k": 8, "q6_k": 4, "q3_k": 3, "iq4_nl": 3, "iq4_xs": 3}
@@ -64,17 +69,40 @@ def quantize() -> None:
 
 
 def threads() -> None:
-    for kind in ("q4_k", "q2_k", "iq4_xs"):
-        pairs = [[ours(*_arguments(kind), "--threads", count, repeats=1) for count in (1, 2)] for _ in range(5)]
-        one, two = (median(list(runs)) for runs in zip(*pairs, strict=True))
-        ratio = one.seconds / two.seconds
-        row(f"{kind.upper()}, two threads against one", two, one, f"{ratio:.2f}x", met=ratio >= 1.7)
+    """Two one-thread runs at once show how much of a second core the machine really gives."""
+    for kind in ("q4_k", "iq4_xs"):
+        *command, _ = _arguments(kind)
+        both = '"$@" "$0.a" & "$@" "$0.b" && wait $! && rm "$0.a" "$0.b"'
+        twins = ("sh", "-c", both, OUT, Path(sys.executable).parent / str(command[0]), *command[1:], "--threads", 1)
+        turns = [
+            [*(ours(*command, OUT, "--threads", count, repeats=1) for count in (1, 2)), timed(*twins)] for _ in range(5)
+        ]
+        one, two, side_by_side = (median(list(runs)) for runs in zip(*turns, strict=True))
+        ratio, ceiling = one.seconds / two.seconds, 2 * one.seconds / side_by_side.seconds
+        figures = two, one, f"{ratio:.2f}x", f"two processes: {ceiling:.2f}x"
+        row(f"{kind.upper()}, two threads against one", *figures, met=ratio >= 1.7)
 
 
 def weighted() -> None:
     matrix, _ = importance_matrix("1.7B", chunks=2)
     for kind in ("q2_k", "q4_k", "q5_k"):
         _compare(kind, _TARGETS[kind], matrix)
+    for kind in ("q3_k", "q6_k", "iq4_nl", "iq4_xs", *_NEAR_COPYING):
+        _compare_sampled(encodable_type(kind), matrix)
+
+
+def _compare_sampled(kind: GgmlType, matrix: Path) -> None:
+    """The weighted error alone, with ggml's encoder called on some rows, since whole runs would take an hour."""
+    originals, errors = true_sources(read_model(inputs.smol_bf16())), []
+    for name, entry in read_importance(matrix).sums.items():
+        truth, sums = originals[name].floats(0, _SAMPLED_ROWS), entry.floats(0, 1)[0]
+        both = encode(kind, truth, column_weights(sums)), ggml_encode(kind, truth, sums / np.median(sums))
+        decoded = (gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind.id)) for blocks in both)
+        mine, theirs = (np.linalg.norm((values - truth) * np.sqrt(sums)) for values in decoded)
+        errors.append(mine / theirs)
+    row(
+        f"{kind.name}, importance matrix", f"error {np.mean(errors):.3f}, worst {max(errors):.3f}", met=max(errors) <= 1
+    )
 
 
 def simple() -> None:

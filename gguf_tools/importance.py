@@ -68,7 +68,7 @@ def column_weights(sums: Floats) -> Floats | None:
     if not (is_seen := sums > 0).any():
         return None
     typical = np.median(sums[is_seen].astype(np.float64))
-    return np.asarray(np.where(is_seen, np.clip(sums / typical, 1e-3, 1e4), 1), np.float32)
+    return np.asarray(np.where(is_seen, np.clip(sums / typical, 1e-3, 1e6), 1), np.float32)
 
 
 def read_importance(path: Path) -> Importance:

@@ -59,6 +59,16 @@ def test_no_more_error_than_ggml(kind, shape, spread):
     assert ours <= theirs
 
 
+@each_type
+def test_a_massive_activation_costs_no_more_than_in_ggml(kind):
+    """Trained models have a few inputs whose squares are a million times the usual."""
+    values, sums = weights("normal"), np.ones(768, np.float32)
+    sums[[5, 300]] = 2e6, 3e5
+    both = encode(kind, values, column_weights(sums)), judge.ggml_encode(kind, values, sums)
+    ours, theirs = (((their_decode(kind, blocks) - values) ** 2 * sums).sum() for blocks in both)
+    assert ours <= theirs
+
+
 @pytest.mark.parametrize("kind", [kind for kind in types.BY_ID.values() if kind.block > 1], ids=lambda kind: kind.name)
 def test_every_type_decodes_as_in_ggml(kind):
     blocks = np.random.default_rng(0).integers(0, 0x78, (3, 2 * kind.size), np.uint8)
@@ -97,6 +107,11 @@ def test_awkward_blocks_come_back_close_or_overflow(kind, seed, size, form, rows
     worst = min(it for name, it in WORST.items() if kind.name.startswith(name) or kind.name.endswith(name))
     assert (error <= worst * abs(values).max(axis=1) + (1e-3 if kind == types.NVFP4 else 4e-6)).all()
     assert size or not error.any()
+    if size < 1000:
+        importance = np.exp(4 * np.random.default_rng(seed).standard_normal(256)).astype(np.float32)
+        missed = their_decode(kind, encode(kind, values, column_weights(importance))).astype(np.float64) - values
+        typical = np.sqrt(np.average(missed**2, axis=1, weights=importance))
+        assert (typical <= worst * abs(values).max(axis=1) + (1e-3 if kind == types.NVFP4 else 4e-6)).all()
     assert np.array_equal(blocks, np.concatenate([encode(kind, row[None]) for row in values]))
 
 

@@ -9,7 +9,7 @@ from ..kernels.signed import two_levels
 from ..kernels.tiles import fill, nearest_code, new_tile, reciprocal, store_f16, trials
 
 LEVELS = np.linspace(0, 1, 8)
-_REACHES = np.array([-4, -3.6, -4.4, -3.2, 3.2, 2.9, 3.5, -3.8, -4.2, -4.8, -3.4, -2.9], np.float32)
+_REACHES = np.array([-4, -3.6, -4.4, -3.2, 3.2, 2.9, 3.5, -3.8, -4.2, -4.8, -3.4, -2.9, -2.6, -5.3, 2.6, 4], np.float32)
 
 
 @helper

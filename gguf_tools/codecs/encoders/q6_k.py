@@ -5,10 +5,21 @@ import numpy as np
 from ...arrays import Bytes, Floats
 from ..kernels.jit import helper, kernel
 from ..kernels.lanes import Lanes, floor, fma, lane, load, maximum, minimum, splat, store_bytes, where
-from ..kernels.signed import error_at
-from ..kernels.tiles import extremes, fill, max_in_block, nearest_code, new_tile, reciprocal, round_up_to_f16, store_f16
+from ..kernels.signed import best_step, error_at, refitted
+from ..kernels.tiles import (
+    extremes,
+    fill,
+    max_in_block,
+    nearest_code,
+    new_tile,
+    reciprocal,
+    round_up_to_f16,
+    store_f16,
+    trials,
+)
 
 LEVELS = np.linspace(0, 1, 64)
+_REACHES = np.array([-32, -31.2, -32.8, -30.4, 31, 30.2], np.float32)
 
 
 @helper
@@ -22,11 +33,13 @@ def _search(tile: Floats, weights: Floats | None) -> tuple[Lanes, Lanes]:
     first = floor(step * reciprocal(d) * 0.992)
 
     scales, least = splat(0.0), splat(np.inf)
-    for trial in range(12):
-        scale = nearest_code((first + trial) * sign, -128.0, 127.0)
+    # A small weight that matters greatly can ask for a scale far from those, so a fitted one is tried too.
+    fitted = first if weights is None else floor(best_step(tile, weights, 16, 32.0, _REACHES) * reciprocal(d))
+    for trial in range(trials(weights, 12, 14)):
+        scale = nearest_code((first + trial) * sign if trial < 12 else fitted + (trial - 12), -128.0, 127.0)
         error = error_at(tile, weights, 16, 32.0, d * scale)
         least, scales = minimum(error, least), where(error < least, scale, scales)
-    return d, scales
+    return refitted(tile, weights, 16, 32.0, d, scales), scales
 
 
 @helper

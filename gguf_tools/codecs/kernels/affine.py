@@ -5,7 +5,18 @@ import numpy as np
 from ...arrays import Bytes, Floats
 from .jit import helper
 from .lanes import WIDTH, Lanes, floor, fma, lane, load, maximum, minimum, splat, where
-from .tiles import extremes, max_in_block, nearest_code, reciprocal, round_up_to_f16, store_f16, trials, weight_at
+from .tiles import (
+    extremes,
+    max_in_block,
+    nearest_code,
+    nearest_f16,
+    reciprocal,
+    round_up_to_f16,
+    store_f16,
+    sum_in_block,
+    trials,
+    weight_at,
+)
 
 # Each trial places a sub-block's lowest value this far from code 0, and its highest this far from the top code.
 _SPANS = np.array(
@@ -79,6 +90,31 @@ def _error(tile: Floats, weights: Floats | None, length: int, step: Lanes, depth
 
 
 @helper
+def _refitted(
+    tile: Floats, weights: Floats | None, length: int, top: float, d: Lanes, dmin: Lanes, scales: Lanes, minimums: Lanes
+) -> tuple[Lanes, Lanes]:
+    """Fit d and dmin again to the rounded scales, so that their rounding spares the weights that matter most."""
+    if weights is None:
+        return d, dmin
+    gain = reciprocal(d * scales)
+    mass = codes = squares = misses = products = splat(0.0)
+    for element in range(length):
+        x, weight = fma(dmin, minimums, load(tile, element * WIDTH)), weight_at(weights, element)
+        code = nearest_code(x * gain, 0.0, top)
+        miss = weight * fma(code, -d * scales, x)
+        mass, codes, squares = mass + weight, fma(weight, code, codes), fma(weight * code, code, squares)
+        misses, products = misses + miss, fma(miss, code, products)
+    per_squares = reciprocal(sum_in_block(squares * scales * scales, length))
+    cross, own = sum_in_block(codes * scales * minimums, length), sum_in_block(mass * minimums * minimums, length)
+    pull = sum_in_block(products * scales, length)
+    # The small addition keeps dmin still where d alone can do the same.
+    freedom = own * 1.0001 - cross * cross * per_squares
+    change = (cross * pull * per_squares - sum_in_block(misses * minimums, length)) * reciprocal(freedom)
+    new_dmin = nearest_f16(maximum(dmin + change, 0.0))
+    return nearest_f16(d + (pull + cross * (new_dmin - dmin)) * per_squares), new_dmin
+
+
+@helper
 def two_levels(
     tile: Floats, weights: Floats | None, length: int, top: float, most: float
 ) -> tuple[Lanes, Lanes, Lanes, Lanes]:
@@ -99,6 +135,7 @@ def two_levels(
         error = _error(tile, weights, length, d * scale, dmin * offset, top)
         better = error < least
         least, scales, minimums = minimum(error, least), where(better, scale, scales), where(better, offset, minimums)
+    d, dmin = _refitted(tile, weights, length, top, d, dmin, scales, minimums)
     return d, dmin, scales, minimums
 
 

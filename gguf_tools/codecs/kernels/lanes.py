@@ -143,6 +143,13 @@ def max_of_halves(builder: Any, a: Any) -> Any:
 
 
 @_primitive("l")
+def sum_of_halves(builder: Any, a: Any) -> Any:
+    for distance in (1, 2, 4):
+        a = builder.fadd(a, _shuffle(builder, a, a, [i ^ distance for i in range(WIDTH)]))
+    return a
+
+
+@_primitive("l")
 def swap_halves(builder: Any, a: Any) -> Any:
     return _shuffle(builder, a, a, [i ^ 8 for i in range(WIDTH)])
 

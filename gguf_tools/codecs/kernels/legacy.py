@@ -14,7 +14,7 @@ from .signed import best_step
 from .tiles import fill, nearest_code, new_tile, reciprocal, round_to_f16, store_f16, trials
 
 # How far past the lowest level each trial sends the value of largest size.
-_BEYOND = np.array([0, -0.4, 0.4, -0.8, -1.2, 0.8, -0.2, 0.2, -0.6, -1.0, 0.6, -1.6], np.float32)
+_BEYOND = np.array([0, -0.4, 0.4, -0.8, -1.2, 0.8, -0.2, 0.2, -0.6, -1.0, 0.6, -1.6, 1.1, -2.1], np.float32)
 
 
 @helper

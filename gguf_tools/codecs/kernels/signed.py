@@ -9,7 +9,16 @@ import numpy as np
 from ...arrays import Floats
 from .jit import helper
 from .lanes import WIDTH, Lanes, floor, fma, load, minimum, splat, where
-from .tiles import extremes, max_in_block, nearest_code, reciprocal, round_up_to_f16, weight_at
+from .tiles import (
+    extremes,
+    max_in_block,
+    nearest_code,
+    nearest_f16,
+    reciprocal,
+    round_up_to_f16,
+    sum_in_block,
+    weight_at,
+)
 
 CURVED = 0.0
 IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
@@ -43,18 +52,23 @@ def best_step(tile: Floats, weights: Floats | None, length: int, half: float, re
     """Each trial sends the value of largest size to one of `reaches`, rounds, and fits the step by least squares."""
     low, high = extremes(tile, length)
     per_peak = reciprocal(where(high > -low, high, low))
-    step, best = splat(0.0), splat(0.0)
+    step, least = splat(0.0), splat(np.inf)
     for trial in range(len(reaches)):
         gain = per_peak * reaches[trial]
-        squares = products = splat(0.0)
+        # Where one weight counts a million times, sums about zero would lose the rest, so they are about the trial.
+        near = splat(0.0) if weights is None else reciprocal(gain)
+        squares = products = misses = splat(0.0)
         for element in range(length):
             x = load(tile, element * WIDTH)
             level = nearest_level(x * gain, half)
+            if weights is not None:
+                x = fma(level, -near, x)
+                misses = fma(weight_at(weights, element) * x, x, misses)
             weighted = weight_at(weights, element) * level
             squares, products = fma(weighted, level, squares), fma(weighted, x, products)
-        fitted = products * reciprocal(squares)
-        better = fitted * products > best
-        step, best = where(better, fitted, step), where(better, fitted * products, best)
+        change = products * reciprocal(squares)
+        error = misses - change * products
+        step, least = where(error < least, near + change, step), minimum(error, least)
     return step
 
 
@@ -70,6 +84,21 @@ def error_at(tile: Floats, weights: Floats | None, length: int, half: float, ste
 
 
 @helper
+def refitted(tile: Floats, weights: Floats | None, length: int, half: float, d: Lanes, scales: Lanes) -> Lanes:
+    """Fit d again to the rounded scales, so that their rounding does not fall on the weights that matter most."""
+    if weights is None:
+        return d
+    gain = reciprocal(d * scales)
+    squares = products = splat(0.0)
+    for element in range(length):
+        x = load(tile, element * WIDTH)
+        units = nearest_level(x * gain, half) * scales
+        weighted = weight_at(weights, element) * units
+        squares, products = fma(weighted, units, squares), fma(weighted, fma(units, -d, x), products)
+    return nearest_f16(d + sum_in_block(products, length) * reciprocal(sum_in_block(squares, length)))
+
+
+@helper
 def two_levels(tile: Floats, weights: Floats | None, length: int, half: float, reaches: Floats) -> tuple[Lanes, Lanes]:
     """For step = d * scale, with a scale from -32 to 31 for each sub-block."""
     step = best_step(tile, weights, length, half, reaches)
@@ -81,4 +110,4 @@ def two_levels(tile: Floats, weights: Floats | None, length: int, half: float, r
         scale = nearest_code(first + trial, -32.0, 31.0)
         error = error_at(tile, weights, length, half, d * scale)
         least, scales = minimum(error, least), where(error < least, scale, scales)
-    return d, scales
+    return refitted(tile, weights, length, half, d, scales), scales

@@ -19,6 +19,7 @@ from .lanes import (
     power_of_two_below,
     rint,
     splat,
+    sum_of_halves,
     swap_halves,
     transpose_8x8,
     where,
@@ -75,6 +76,11 @@ def max_in_block(x: Lanes, length: int) -> Lanes:
 
 
 @helper
+def sum_in_block(x: Lanes, length: int) -> Lanes:
+    return sum_of_halves(x if length == 32 else x + swap_halves(x))
+
+
+@helper
 def nearest_code(x: Lanes, low: float, high: float) -> Lanes:
     return rint(minimum(maximum(x, low), high))
 
@@ -98,9 +104,14 @@ def round_up_to_f16(x: Lanes) -> Lanes:
 
 
 @helper
+def nearest_f16(x: Lanes) -> Lanes:
+    return rint(x / _f16_step(x)) * _f16_step(x)
+
+
+@helper
 def round_to_f16(x: Lanes) -> Lanes:
     """To the nearest, except among the subnormals, whose steps are too coarse to risk clipping."""
-    return where(abs(x) < 2.0**-14, round_up_to_f16(x), rint(x / _f16_step(x)) * _f16_step(x))
+    return where(abs(x) < 2.0**-14, round_up_to_f16(x), nearest_f16(x))
 
 
 @helper
