@@ -2,7 +2,7 @@
 
 import sys
 
-from . import calibrating, converting, formats, limits, quantizing
+from . import calibrating, cluster, converting, formats, limits, quantizing
 from .measure import WORK, missed
 
 GROUPS = {
@@ -16,6 +16,7 @@ GROUPS = {
     "threads": quantizing.threads,
     "weighted": quantizing.weighted,
     "simple": quantizing.simple,
+    "cluster": cluster.cluster,
     "runner": calibrating.runner,
     "calibrate": calibrating.calibrate,
     "calibrate-large": calibrating.calibrate_large,
