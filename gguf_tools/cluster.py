@@ -2,16 +2,41 @@
 
 import contextlib
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic
 
 from .errors import Error
 from .extras import require_extra
-from .threads import J, Runner, in_order
+from .threads import Runner, S, in_order
 from .version import build
 
-# Each result is at most a few megabytes, so this bounds the driver's memory.
-_MAX_JOBS_IN_FLIGHT = 64
+# A task costs the scheduler about half as much as a job costs a worker, so jobs travel together.
+_MAX_JOBS_IN_TASK = 16
+# These two bound the driver's memory.
+_MAX_TASK_BYTES = 8 << 20
+_MAX_TASKS_IN_FLIGHT = 32
 _SECONDS_TO_CONNECT = 30
+
+
+@dataclass(frozen=True)
+class _Task(Generic[S]):
+    jobs: list[S]
+
+    def __call__(self) -> list[Any]:
+        return [job() for job in self.jobs]
+
+
+def tasks_of(jobs: Iterable[S]) -> Iterator[_Task[S]]:
+    group: list[S] = []
+    size = 0
+    for job in jobs:
+        if group and (len(group) == _MAX_JOBS_IN_TASK or size + job.result_bytes > _MAX_TASK_BYTES):
+            yield _Task(group)
+            group, size = [], 0
+        group.append(job)
+        size += job.result_bytes
+    if group:
+        yield _Task(group)
 
 
 @contextlib.contextmanager
@@ -24,11 +49,12 @@ def on_cluster(address: str) -> Iterator[Runner]:
     except (OSError, ValueError) as error:
         raise Error(f"Cannot reach a Dask scheduler at {address}. Start one with `dask scheduler`.") from error
 
-    def run(jobs: Iterable[J]) -> Generator[tuple[J, Any], None, None]:
-        window = min(4 * sum(client.nthreads().values()), _MAX_JOBS_IN_FLIGHT)
+    def run(jobs: Iterable[S]) -> Generator[tuple[S, Any], None, None]:
+        window = min(4 * sum(client.nthreads().values()), _MAX_TASKS_IN_FLIGHT)
         try:
             # The scheduler gives the jobs of a lost worker to the others.
-            yield from in_order(client.get_executor(pure=False), jobs, max(window, 4))
+            for task, results in in_order(client.get_executor(pure=False), tasks_of(jobs), max(window, 4)):
+                yield from zip(task.jobs, results, strict=True)
         except distributed.KilledWorker as error:
             raise Error(
                 "A job killed several Dask workers in turn. Give each more memory, and see their logs."

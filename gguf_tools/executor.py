@@ -31,6 +31,10 @@ class Job:
     start: int
     stop: int
 
+    @property
+    def result_bytes(self) -> int:
+        return (self.stop - self.start) * sum(it.type.bytes_for(it.source.row_length) for it in self.forms)
+
     def __call__(self) -> list[Bytes]:
         values = None
         if not all(map(_is_ready, self.forms)):

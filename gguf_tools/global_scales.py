@@ -19,6 +19,7 @@ class _Peak:
     source: Source
     start: int
     stop: int
+    result_bytes: int = 8
 
     def __call__(self) -> float:
         with np.errstate(all="ignore"):

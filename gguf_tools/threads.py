@@ -32,8 +32,20 @@ def thread_count(threads: int | None) -> int:
     return threads or usable_cores()
 
 
+class SizedJob(Protocol):
+    """A cluster groups jobs by the size of what they send back."""
+
+    @property
+    def result_bytes(self) -> int: ...
+
+    def __call__(self) -> Any: ...
+
+
+S = TypeVar("S", bound=SizedJob)
+
+
 class Runner(Protocol):
-    def __call__(self, jobs: Iterable[J]) -> Generator[tuple[J, Any], None, None]: ...
+    def __call__(self, jobs: Iterable[S]) -> Generator[tuple[S, Any], None, None]: ...
 
 
 def on_threads(threads: int | None) -> Runner:

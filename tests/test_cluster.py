@@ -1,9 +1,11 @@
 import os
 import signal
+from types import SimpleNamespace
 
 import distributed
 import pytest
 
+from gguf_tools.cluster import tasks_of
 from hf2gguf import Error, convert
 from support import tiny
 from support.commands import run
@@ -18,6 +20,7 @@ def cluster():
 
 def test_two_workers_give_the_same_bytes_also_if_one_is_killed(cluster, mixed, folder, hub, tmp_path, monkeypatch):
     monkeypatch.setattr("gguf_tools.sources.JOB_BYTES", 64 << 10)
+    monkeypatch.setattr("gguf_tools.cluster._MAX_JOBS_IN_TASK", 2)  # so that work is left when a worker dies
     monkeypatch.chdir(tmp_path)
     address, options = cluster.scheduler.address, {"outtype": ["q4_k_m", "nvfp4"], "requantize": True}
     workers = list(cluster.run(os.getpid).values())
@@ -44,3 +47,13 @@ def test_two_workers_give_the_same_bytes_also_if_one_is_killed(cluster, mixed, f
     tiny.edit_tensors(folder, lambda it: it["lm_head.weight"].fill_(float("nan")))
     with pytest.raises(Error, match="holds NaN"):
         convert(folder, "never.gguf", scheduler=address)
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "lengths"), [([], []), ([0] * 40, [16, 16, 8]), ([3] * 5, [2, 2, 1]), ([20, 1, 1, 20], [1, 2, 1])]
+)
+def test_jobs_travel_together_within_the_memory_bound(megabytes, lengths):
+    jobs = [SimpleNamespace(place=at, result_bytes=size << 20) for at, size in enumerate(megabytes)]
+    tasks = list(tasks_of(jobs))
+    assert [len(task.jobs) for task in tasks] == lengths
+    assert [job for task in tasks for job in task.jobs] == jobs
