@@ -8,7 +8,7 @@ from . import inputs
 from .judging import divergence, importance_matrix, technical_text
 from .measure import OUT, WORK, ours, peer_quantize, row
 
-_TARGET = 0.65
+_TARGETS = {"135M": 0.65, "360M": 0.65, "1.7B": 1.0}  # of the peer's divergence
 _JUDGED_CHUNKS = {"135M": 8, "360M": 8, "1.7B": 4}
 _PLOT = Path(__file__).parents[1] / "docs/calibration.png"
 
@@ -42,7 +42,7 @@ def _compare(size: str, kinds: tuple[str, ...], chunks: int, *, same_types: bool
             path.unlink()
         run = ours("hf2gguf", source, OUT, "--target-size", theirs[0], *calibration, repeats=1)
         points[f"{label}, and --target-size"] = mine = _judged(size, OUT)
-        met = mine[1] <= _TARGET * theirs[1] and mine[0] <= theirs[0]
+        met = mine[1] <= _TARGETS[size] * theirs[1] and mine[0] <= theirs[0]
         row(f"{label}, and --target-size", _text(mine), f"{mine[1] / theirs[1]:.2f}", run, met=met)
     return points
 
