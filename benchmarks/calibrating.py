@@ -53,7 +53,7 @@ def calibrate() -> None:
 
 
 def calibrate_large() -> None:
-    _compare("1.7B", ("q4_k_m",), 8, same_types=False)
+    _compare("1.7B", ("q4_k_m",), 32, same_types=False)
 
 
 def runner() -> None:
