@@ -58,9 +58,9 @@ def _is_ready(tensor: PlannedTensor) -> bool:
     return tensor.copied or tensor.encoded is not None
 
 
-def encode_rows(tensor: PlannedTensor, values: Floats, weights: Floats | None) -> Bytes:
+def encode_rows(tensor: PlannedTensor, values: Floats, weights: Floats | None, targets: Floats | None = None) -> Bytes:
     try:
-        return encode(tensor.type, values, weights)
+        return encode(tensor.type, values, weights, targets)
     except OverflowError:
         if not all_finite(values):
             raise _not_finite(tensor) from None

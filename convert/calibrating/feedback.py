@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from gguf_tools.arrays import Bytes, Floats, Indices
-from gguf_tools.codecs.coding import decode, encode, encoder_of, kernels
+from gguf_tools.codecs.coding import decode, encoder_of, kernels
 from gguf_tools.errors import Error
 from gguf_tools.executor import encode_rows
 from gguf_tools.files import Scratch
@@ -95,22 +96,19 @@ def _feedback(gram: Gram, site: Site, device: Device) -> _Feedback:
 
 
 def _encoded(tensor: PlannedTensor, expert: int, feedback: _Feedback | None) -> Iterator[Bytes]:
-    source, kind = tensor.source, tensor.type
+    source, levels = tensor.source, encoder_of(tensor.type).LEVELS
     first, last = expert * source.matrix_rows, (expert + 1) * source.matrix_rows
     for start in range(first, last, step := max(_WEIGHTS_AT_ONCE // source.row_length, 1)):
         values = source.floats(start, min(start + step, last)) / np.float32(
             tensor.divisors[expert] if tensor.divisors else 1
         )
-        plain = encode_rows(tensor, values, feedback.importance if feedback else None)
-        levels = encoder_of(kind).LEVELS
+        encoded = partial(encode_rows, tensor, values, feedback.importance if feedback else None)
         if feedback is None or levels is None:
-            yield plain
+            yield encoded()
             continue
         # Far targets land on the end codes, which shows each weight's range whatever the type's layout is.
-        low, high = (
-            decode(kind, encode(kind, values, feedback.importance, np.full_like(values, far))) for far in (-_FAR, _FAR)
-        )
-        yield encode(kind, values, feedback.importance, _rounded(values, low, high - low, levels, feedback))
+        low, high = (decode(tensor.type, encoded(np.full_like(values, far))) for far in (-_FAR, _FAR))
+        yield encoded(_rounded(values, low, high - low, levels, feedback))
 
 
 def _rounded(values: Floats, low: Floats, span: Floats, levels: Floats, feedback: _Feedback) -> Floats:

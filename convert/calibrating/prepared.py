@@ -11,7 +11,7 @@ from ..planning import MappedModel
 from ..running.devices import open_device
 from ..running.runner import LayerRunner
 from ..running.sites import Site, sites_of
-from ..running.text import source_tokenizer
+from ..running.text import Encode, source_tokenizer
 from ..windows import windows_of
 
 
@@ -20,6 +20,7 @@ class Prepared:
     runner: LayerRunner
     sites: dict[str, Site]
     batches: list[torch.Tensor]
+    encode: Encode
 
     @property
     def tokens(self) -> int:
@@ -33,4 +34,5 @@ def prepare(
     place, encode = open_device(device), source_tokenizer(model.source.folder, model.metadata)
     windows = windows_of(text, encode, model.metadata, context, chunks)
     runner = LayerRunner(model.source, place)
-    return Prepared(runner, sites_of(model.tensors, runner.parameters), [torch.tensor([window]) for window in windows])
+    batches = [torch.tensor([window]) for window in windows]
+    return Prepared(runner, sites_of(model.tensors, runner.parameters), batches, encode)

@@ -65,11 +65,8 @@ def _within_budget(
     (named,) = choose(draft, order)
     (report,) = produce(draft, replace(order, options=order.options | {"dry_run": True}), [named])
     is_left = {"output.weight"} if options.get("leave_output_tensor") else set()
-    free = {
-        it.name: it
-        for it in draft.tensors
-        if it.name in draft.weights.keys() - named.keys() - is_left and draft.weights[it.name].follows_type
-    }
+    unnamed = draft.weights.keys() - named.keys() - is_left
+    free = {it.name: it for it in draft.tensors if it.name in unnamed and draft.weights[it.name].follows_type}
     free_bytes = sum(tensor.size for tensor in free.values())
     if size := options.get("target_size"):
         # A little is held back for the keys of an importance matrix, and for the padding and headers of parts.

@@ -62,7 +62,6 @@ def _is_encoder(metadata: Metadata) -> bool:
 
 def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: Progress | None) -> Reference:
     from ..calibrating.prepared import prepare
-    from ..running.text import source_tokenizer
 
     prepared = prepare(model, sample.text, sample.device, sample.context, sample.chunks, sample.threads)
     outputs = [folder / f"{index}.npy" for index in range(len(prepared.batches))]
@@ -80,7 +79,7 @@ def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: 
         model.metadata,
         {name: mapped.source for name, mapped in model.tensors.items()},
         folder / "vocabulary.gguf",
-        source_tokenizer(model.source.folder, model.metadata),
+        prepared.encode,
         stops,
         [batch[0].tolist() for batch in prepared.batches],
         outputs,
