@@ -40,7 +40,7 @@ def with_scale(weight: Stored, sources: dict[str, Stored]) -> Stored:
     names = scale_names(weight)
     if not names or names[0] not in sources or not weight.rows:
         return weight
-    scale, matrices = sources[names[0]], weight.rows // weight.matrix_rows
+    scale, matrices = sources[names[0]], weight.matrices
     if scale.rows * scale.row_length not in (1, matrices) or not can_decode(scale.packing.type):
         raise Error(
             f"{scale.origin} is {scale.stored_as} {list(scale.shape)}, but {weight.origin} needs one float for each of "

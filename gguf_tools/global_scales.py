@@ -29,7 +29,7 @@ class _Peak:
 
 def global_scales(sources: Mapping[str, Source], run: Runner) -> dict[str, tuple[float, ...]]:
     """Powers of two, so that dividing by them rounds nothing."""
-    peaks = {name: np.zeros(source.rows // source.matrix_rows) for name, source in sources.items()}
+    peaks = {name: np.zeros(source.matrices) for name, source in sources.items()}
     jobs = (_Peak(name, it, *span) for name, it in sources.items() for span in row_spans(it, types.F32, by_matrix=True))
     for job, peak in run(jobs):
         matrix = job.start // job.source.matrix_rows

@@ -43,7 +43,7 @@ class Importance:
         problems = []
         for name in weights.keys() & self.sums.keys():
             sums, weight = self.sums[name], weights[name]
-            shape, stored = (weight.rows // weight.matrix_rows, weight.row_length), sums.rows * sums.row_length
+            shape, stored = (weight.matrices, weight.row_length), sums.rows * sums.row_length
             if stored != shape[0] * shape[1]:
                 problems.append(
                     f"{self.label} has {stored} values for {name}, which needs {shape[0] * shape[1]}. "

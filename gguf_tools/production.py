@@ -55,7 +55,7 @@ def produce(
         choices = _with_importance(choices, importance, draft.warnings)
     scaled = _scaled_weights(draft, choices)
     # First with every global scale at 1, so that a refusal does not wait for the pass that finds them.
-    ones = {name: (1.0,) * (it.source.rows // it.source.matrix_rows) for name, it in scaled.items()}
+    ones = {name: (1.0,) * it.source.matrices for name, it in scaled.items()}
     outputs = _outputs(draft, order, _with_divisors(choices, ones), importance)
     for path in (path for _, parts in outputs for path in parts):
         check_target(path, [*order.inputs, *files_named(options)])

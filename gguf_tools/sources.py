@@ -52,6 +52,10 @@ class Source:
         return math.prod(self.shape[-2:-1])
 
     @property
+    def matrices(self) -> int:
+        return self.rows // self.matrix_rows
+
+    @property
     def is_quantized(self) -> bool:
         return self.packing.type.is_quantized if self.packing else self.why_decoded is not None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gguf_tools.arrays import Floats
-from gguf_tools.codecs.coding import decode, encode
+from gguf_tools.codecs.coding import decode, encode, encoder_of
 from gguf_tools.container import types
 from gguf_tools.container.header import DEFAULT_ALIGNMENT, padded
 from gguf_tools.container.types import GgmlType
@@ -50,7 +50,7 @@ def options_for(
     for name, default in defaults.items():
         source, site = tensors[name].source, prepared.sites.get(name)
         ladder = _WIDE if source.row_length % 256 == 0 else _NARROW if source.row_length % 32 == 0 else ()
-        kinds = [kind for kind in ladder if not (feedback and kind.name.startswith("IQ"))]  # they take no feedback
+        kinds = [kind for kind in ladder if not feedback or encoder_of(kind).LEVELS is not None]  # feedback needs them
         if site is None and name not in lookups:  # nothing is known of it, so it is kept safe
             kinds = [kind for kind in kinds if kind == types.Q8_0]
         parameter = (
@@ -74,10 +74,9 @@ def options_for(
 
 
 def _sampled_rows(source: Source) -> list[Floats]:
-    matrices = source.rows // source.matrix_rows
-    count = min(max(_SAMPLED_WEIGHTS // source.row_length // matrices, 2), source.matrix_rows)
+    count = min(max(_SAMPLED_WEIGHTS // source.row_length // source.matrices, 2), source.matrix_rows)
     sample = take(source, -2, np.linspace(0, source.matrix_rows - 1, count).astype(np.intp))
-    return [sample.floats(matrix * count, (matrix + 1) * count) for matrix in range(matrices)]
+    return [sample.floats(matrix * count, (matrix + 1) * count) for matrix in range(source.matrices)]
 
 
 def allocate(options: Mapping[str, list[Option]], fixed: int, budget: int) -> dict[str, GgmlType]:

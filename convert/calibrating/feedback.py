@@ -54,7 +54,7 @@ def with_feedback(
         latest: dict[Gram, _Feedback] = {}
         for tensor in [tensor for tensor in waiting if sites[tensor.name].parameter in seen]:
             site, offset = sites[tensor.name], scratch.size
-            for expert in range(site.matrices):
+            for expert in range(site.source.matrices):
                 if (gram := grams.found.get((site.parameter, expert))) and gram not in latest:
                     latest = {gram: _feedback(gram, site, device)}
                 for blocks in _encoded(tensor, expert, latest[gram] if gram else None):

@@ -49,8 +49,8 @@ def calibrate(
     tensors, unrouted = [], {}
     for name, site in prepared.sites.items():
         if name != "output.weight" or process_output:
-            counts = [squares.counts[site.parameter, expert] for expert in range(site.matrices)]
-            sums = np.zeros((site.matrices, site.source.row_length), np.float32)
+            counts = [squares.counts[site.parameter, expert] for expert in range(site.source.matrices)]
+            sums = np.zeros((site.source.matrices, site.source.row_length), np.float32)
             for expert in np.flatnonzero(counts).tolist():
                 sums[expert] = squares.sums[site.parameter, expert].cpu().numpy()[site.columns]
             for suffix, values in ((SUMS_SUFFIX, sums), (COUNTS_SUFFIX, np.array(counts)[:, None])):

@@ -17,10 +17,6 @@ class Site:
     source: Source
     columns: Indices | slice  # the weight's columns, as places in the parameter's input
 
-    @property
-    def matrices(self) -> int:
-        return self.source.rows // self.source.matrix_rows
-
 
 def sites_of(
     tensors: Mapping[str, Mapped], parameters: Mapping[str, Parameter], role: Role = Role.MATMUL

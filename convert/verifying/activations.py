@@ -72,7 +72,9 @@ class _Harm(Sensitivity):
         return super().before(name, expert, inputs)
 
     def of(self, site: Site) -> float:
-        keys = [(site.parameter, expert) for expert in range(site.matrices) if self.counts[site.parameter, expert]]
+        keys = [
+            (site.parameter, expert) for expert in range(site.source.matrices) if self.counts[site.parameter, expert]
+        ]
         return sum(self.divergence(key, self.moved[key] / self.counts[key]) for key in keys)
 
 
