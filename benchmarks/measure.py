@@ -12,7 +12,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from gguf_tools.threads import usable_cores
+from gguf_tools.workers.threads import usable_cores
 
 CACHE = Path(__file__).parents[1] / ".cache"
 WORK = CACHE / "bench"

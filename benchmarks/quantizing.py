@@ -10,8 +10,8 @@ from gguf_tools.codecs import encodable_type
 from gguf_tools.codecs.coding import encode
 from gguf_tools.container.parts import read_model
 from gguf_tools.container.types import GgmlType
-from gguf_tools.gguf_sources import true_sources
-from gguf_tools.importance import column_weights, read_importance
+from gguf_tools.planning.importance import column_weights, read_importance
+from gguf_tools.tensors.from_gguf import true_sources
 from tests.support.judge import ggml_encode
 
 from . import inputs

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from gguf_tools.errors import Error
-from gguf_tools.lazy import lazy_names
+from gguf_tools.common.errors import Error
+from gguf_tools.common.lazy import lazy_names
 
 __all__ = [
     "CalibrationReport",
@@ -19,7 +19,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from gguf_tools.report import Report
+    from gguf_tools.writing.report import Report
 
     from .architectures import supported_models
     from .calibrating.matrix import calibrate
@@ -37,7 +37,7 @@ else:
         verify=".verifying.verify",
         publish=".publishing.publish",
         PublishReport=".publishing.report",
-        Report="gguf_tools.report",
+        Report="gguf_tools.writing.report",
         CalibrationReport=".reports",
         VerifyReport=".reports",
     )

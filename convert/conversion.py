@@ -5,20 +5,21 @@ import time
 from pathlib import Path
 from typing import Unpack, overload
 
-from gguf_tools.errors import Error
+from gguf_tools.common.errors import Error
 from gguf_tools.options import PathLike, check_options
-from gguf_tools.output import fill_template, names_folder
-from gguf_tools.production import Order, choose, produce
-from gguf_tools.report import Report
-from gguf_tools.targets import target_named
-from gguf_tools.threads import usable_cores
+from gguf_tools.pipeline import Order, choose, produce
+from gguf_tools.runtimes.targets import target_named
+from gguf_tools.storage.outputs import fill_template, names_folder
+from gguf_tools.workers.threads import usable_cores
+from gguf_tools.writing.report import Report
 
-from .checkpoint.adapter import with_base
-from .checkpoint.folder import LocalFolder, open_folder
-from .metadata import Override, file_name, read_override
+from .checkpoint.folder import LocalFolder
+from .checkpoint.opening import open_folder
+from .drafts.default_types import Wishes
+from .drafts.description import Override, file_name, read_override
+from .loading import draft_of, map_model
+from .lora.folder import with_base
 from .options import ConvertOptions
-from .planning import draft_of, map_model
-from .tensor_types import Wishes
 
 _REQUESTS_AT_ONCE = 8  # a thread that waits for the network needs no core
 
@@ -73,7 +74,7 @@ def convert(
     if options.get("calibrate") or options.get("target_size") or options.get("target_bpw"):
         if vocab_only:
             raise Error("--vocab-only writes no weights, so there is nothing to calibrate. Leave one of them out.")
-        from .calibrating.production import produce_calibrated
+        from .calibrating.conversion import produce_calibrated
 
         reports = produce_calibrated(model, draft, order, options)
     else:

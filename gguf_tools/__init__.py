@@ -2,21 +2,21 @@
 
 from typing import TYPE_CHECKING
 
-from .errors import Error
-from .lazy import lazy_names
+from .common.errors import Error
+from .common.lazy import lazy_names
 
 __all__ = ["CheckReport", "Error", "Report", "TensorReport", "check", "requantize"]
 
 if TYPE_CHECKING:
     from .checking.check import check
     from .checking.report import CheckReport
-    from .report import Report, TensorReport
     from .requant import requantize
+    from .writing.report import Report, TensorReport
 else:
     __getattr__ = lazy_names(
         __name__,
-        Report=".report",
-        TensorReport=".report",
+        Report=".writing.report",
+        TensorReport=".writing.report",
         requantize=".requant",
         check=".checking.check",
         CheckReport=".checking.report",

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Unpack, overload
 
 from .codecs.coding import can_decode
+from .common.errors import Error
+from .common.patterns import layer_patterns, matching
 from .container.parts import GgufModel, read_model, whole_path
-from .errors import Error
-from .gguf_sources import scale_names, sources_of, with_scale
-from .matmuls import profiles_for
-from .mixes import is_embedding
 from .options import PathLike, WriteOptions, check_options
-from .output import fill_template, names_folder
-from .patterns import layer_patterns, matching
-from .plan import ALREADY, kept
-from .production import Choice, Order, choose, produce
-from .report import Report
-from .retyping import Draft, Weight
-from .targets import target_named
+from .pipeline import Choice, Order, choose, produce
+from .planning.choose_types import Draft, Weight
+from .planning.mix_types import is_embedding
+from .planning.plan import ALREADY, kept
+from .runtimes.matmuls import profiles_for
+from .runtimes.targets import target_named
+from .storage.outputs import fill_template, names_folder
+from .tensors.from_gguf import scale_names, sources_of, with_scale
+from .writing.report import Report
 
 _TYPE_IN_NAME = re.compile(
     r"[-_.](b?f16|f32|fp16|[it]?q\d(_[a-z0-9]{1,3}){1,2}|(nv|mx)fp4(_moe)?|f8_e4m3)$", re.IGNORECASE

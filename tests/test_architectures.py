@@ -9,12 +9,12 @@ import torch
 import transformers
 
 from gguf_tools import check
-from gguf_tools.matmuls import built_in
-from gguf_tools.operations import reshape
+from gguf_tools.runtimes.matmuls import built_in
+from gguf_tools.tensors.operations import reshape
 from hf2gguf import Error, convert, supported_models
-from hf2gguf.model.config import Decoder
-from hf2gguf.model.family import FAMILIES as REGISTERED
-from hf2gguf.model.rope import rope_of
+from hf2gguf.mapping.blocks.rope import rope_of
+from hf2gguf.mapping.config import Decoder
+from hf2gguf.mapping.family import FAMILIES as REGISTERED
 from support import families, ggufs, judge, packers, tiny
 from support.families import FAMILIES, LINEAR, LLAMA3, YARN
 
@@ -86,15 +86,15 @@ def _same(source, *_):
 
 
 LEFT_OUT = [
-    ("llama", "model.decoder.paired_order", lambda heads, size: np.arange(heads * size)),
-    ("llama", "model.rope._add_divisors", _same),
-    ("qwen2", "model.rope._add_yarn", _same),
-    ("phi3", "model.rope._add_long_rope", _same),
-    ("olmo3", "model.decoder.add_window", _same),
+    ("llama", "mapping.blocks.decoder.paired_order", lambda heads, size: np.arange(heads * size)),
+    ("llama", "mapping.blocks.rope._add_divisors", _same),
+    ("qwen2", "mapping.blocks.rope._add_yarn", _same),
+    ("phi3", "mapping.blocks.rope._add_long_rope", _same),
+    ("olmo3", "mapping.blocks.decoder.add_window", _same),
     ("granite", "architectures.granite._add_multipliers", lambda model, config: model.set({"logit_scale": 4.0})),
-    ("granitemoe", "model.experts.halves", lambda both, real: real(both)[::-1]),
-    ("mixtral", "model.experts.stack", lambda parts, real: real(parts[::-1])),
-    ("gemma3_text", "model.builder.apply", _same),
+    ("granitemoe", "mapping.blocks.experts.halves", lambda both, real: real(both)[::-1]),
+    ("mixtral", "mapping.blocks.experts.stack", lambda parts, real: real(parts[::-1])),
+    ("gemma3_text", "mapping.builder.apply", _same),
     ("gemma2", "architectures.gemma.apply", _same),
     ("gemma3_text", "architectures.gemma.apply", _same),
     ("gemma4_text", "architectures.gemma4._NEVER_TURNS", 1),
@@ -104,7 +104,7 @@ LEFT_OUT = [
     ("deepseek_v3", "architectures.deepseek.transpose", lambda it: reshape(it, (4, 64, 32))),
     ("qwen3_next", "architectures.qwen3_hybrid._by_kind", lambda config: np.split(np.arange(768), [512])),
     ("qwen3_5_text", "architectures.qwen3_hybrid._tiled_heads", lambda config: np.arange(4)),
-    ("nemotron_h", "model.state_space.apply", _same),
+    ("nemotron_h", "mapping.blocks.state_space.apply", _same),
     ("xlm-roberta", "architectures.bert.take", lambda it, axis, rows, real: real(it, axis, rows - 2)),
 ]
 

@@ -3,7 +3,7 @@ import torch
 
 from gguf_tools import check, requantize
 from hf2gguf import Error, calibrate, convert
-from hf2gguf.windows import BUILT_IN_TEXT as TEXT
+from hf2gguf.chunks import BUILT_IN_TEXT as TEXT
 from support import families, ggufs, judge, tiny
 from support.commands import run, run_json, tool
 

@@ -7,11 +7,11 @@ import pytest
 from gguf_tools import check, requantize
 from gguf_tools.container.reader import read_gguf
 from gguf_tools.container.values import Kind, array, natural
-from gguf_tools.executor import write_plans
-from gguf_tools.gguf_sources import sources_of
-from gguf_tools.plan import Plan, kept
-from gguf_tools.precision import NAMES_KEY, PREC_A4_KEY
-from gguf_tools.sources import constant
+from gguf_tools.planning.plan import Plan, kept
+from gguf_tools.runtimes.precision import NAMES_KEY, PREC_A4_KEY
+from gguf_tools.tensors.from_gguf import sources_of
+from gguf_tools.tensors.sources import constant
+from gguf_tools.writing.write_plan import write_plans
 from hf2gguf import convert
 from support import ggufs, judge
 from support.commands import PEER, run, run_json

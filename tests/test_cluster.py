@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import distributed
 import pytest
 
-from gguf_tools.cluster import tasks_of
+from gguf_tools.workers.cluster import tasks_of
 from hf2gguf import Error, convert
 from support import tiny
 from support.commands import run
@@ -19,8 +19,8 @@ def cluster():
 
 
 def test_two_workers_give_the_same_bytes_also_if_one_is_killed(cluster, mixed, folder, hub, tmp_path, monkeypatch):
-    monkeypatch.setattr("gguf_tools.sources.JOB_BYTES", 64 << 10)
-    monkeypatch.setattr("gguf_tools.cluster._MAX_JOBS_IN_TASK", 2)  # so that work is left when a worker dies
+    monkeypatch.setattr("gguf_tools.tensors.sources.JOB_BYTES", 64 << 10)
+    monkeypatch.setattr("gguf_tools.workers.cluster._MAX_JOBS_IN_TASK", 2)  # so that work is left when a worker dies
     monkeypatch.chdir(tmp_path)
     address, options = cluster.scheduler.address, {"outtype": ["q4_k_m", "nvfp4"], "requantize": True}
     workers = list(cluster.run(os.getpid).values())

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gguf_tools.codecs import encodable
 from gguf_tools.codecs.coding import decode, encode, is_finite
 from gguf_tools.container import types
-from gguf_tools.importance import column_weights
+from gguf_tools.planning.importance import column_weights
 from support import judge
 
 # The largest error of one weight, as a share of the largest size among 256.

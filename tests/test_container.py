@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from gguf_tools.container import types
 from gguf_tools.container.reader import read_gguf
 from gguf_tools.container.values import Kind, array, scalar
-from gguf_tools.executor import write_plans
-from gguf_tools.plan import Plan, kept
-from gguf_tools.sources import constant
+from gguf_tools.planning.plan import Plan, kept
+from gguf_tools.tensors.sources import constant
+from gguf_tools.writing.write_plan import write_plans
 from support import ggufs
 
 ITEMS = {

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gguf_tools import Error, check, executor, requantize
-from gguf_tools.targets import plain_names
+from gguf_tools import Error, check, requantize
+from gguf_tools.runtimes.targets import plain_names
+from gguf_tools.writing import write_plan
 from hf2gguf import convert
 from support import families, ggufs, judge, tiny
 from support.commands import ROOT, conforming, run, run_json
@@ -73,9 +74,9 @@ def test_override_kv(clean_gguf, out):
 
 def test_many_outputs_share_their_work(clean_gguf, tmp_path, monkeypatch):
     kinds, encoded = ["q4_k_s", "q4_k_m", "q8_0"], []
-    encode = executor.encode_rows
+    encode = write_plan.encode_rows
     monkeypatch.setattr(
-        executor, "encode_rows", lambda it, *rest: encoded.append((it.name, it.type)) or encode(it, *rest)
+        write_plan, "encode_rows", lambda it, *rest: encoded.append((it.name, it.type)) or encode(it, *rest)
     )
     reports = requantize(clean_gguf, tmp_path / "m-{ftype}.gguf", type=kinds)
     assert len(encoded) == len(set(encoded)) < sum(report.quantized for report in reports)
@@ -151,7 +152,7 @@ def test_other_runtimes(profile, tmp_path, out):
     source = ggufs.write(tmp_path / "in.gguf", dict.fromkeys(chosen + others, ggufs.random(64, 64)), "other", keys=keys)
     report = requantize(source, out, type="q8_0", profiles=[profile] if "vision" in profile else [])
     assert [tensor.name for tensor in report.tensors if tensor.type == "Q8_0"] == chosen
-    conforming(json.loads((ROOT / f"gguf_tools/profiles/{profile}.json").read_text()), "profile")
+    conforming(json.loads((ROOT / f"gguf_tools/runtimes/profiles/{profile}.json").read_text()), "profile")
 
 
 def test_a_users_profile(tmp_path, out):

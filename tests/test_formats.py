@@ -85,7 +85,7 @@ def test_every_sample_has_a_row():
 
 @pytest.mark.parametrize("sample", EXPECTED)
 def test_the_producers_values(folder, out, sample, monkeypatch):
-    monkeypatch.setattr("gguf_tools.sources.JOB_BYTES", 5000)  # so that jobs begin inside words and blocks
+    monkeypatch.setattr("gguf_tools.tensors.sources.JOB_BYTES", 5000)  # so that jobs begin inside words and blocks
     expected = install(folder, sample)
     assert np.allclose(true_values(folder, out), expected, rtol=1e-6, atol=1e-8)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gguf_tools import Error, requantize
-from gguf_tools.targets import mix_names, target_named
+from gguf_tools.runtimes.targets import mix_names, target_named
 from hf2gguf import convert
 from support import families, ggufs, judge, tiny
 from support.commands import run

@@ -85,7 +85,7 @@ def test_keep_quantized(tmp_path, out):
 def test_bytes_do_not_depend_on_threads_or_jobs(clean_gguf, out, monkeypatch):
     requantize(clean_gguf, out, type="q4_k", threads=1)
     alone = out.read_bytes()
-    monkeypatch.setattr("gguf_tools.sources.JOB_BYTES", 3 * 1024)
+    monkeypatch.setattr("gguf_tools.tensors.sources.JOB_BYTES", 3 * 1024)
     requantize(clean_gguf, out, type="q4_k", threads=5)
     assert out.read_bytes() == alone
 

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from gguf_tools import CheckReport, Report
-from gguf_tools.matmuls import Profile
+from gguf_tools.runtimes.matmuls import Profile
 from hf2gguf import CalibrationReport, PublishReport, VerifyReport
+from hf2gguf.drafts.description import Override
 from hf2gguf.formats.modelopt import QuantConfigFile
-from hf2gguf.metadata import Override
 from hf2gguf.publishing.manifest import Manifest
 from hf2gguf.publishing.recipe import Recipe
 

@@ -10,7 +10,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from hf2gguf import Error, convert
-from hf2gguf.tokenizer.splitters import SPLITTERS
+from hf2gguf.tokenizer.pre_tokenizers import SPLITTERS
 from support import ggufs, judge, tiny, tokenizers
 from support.commands import PEER, downloaded
 from support.tokenizers import AWKWARD, WITHOUT_CASE_OR_MARKS, WITHOUT_HANGUL

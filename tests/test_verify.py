@@ -3,9 +3,9 @@ import pytest
 
 from gguf_tools import requantize
 from gguf_tools.container.reader import read_gguf
-from gguf_tools.executor import write_plans
-from gguf_tools.gguf_sources import sources_of
-from gguf_tools.plan import Plan, kept
+from gguf_tools.planning.plan import Plan, kept
+from gguf_tools.tensors.from_gguf import sources_of
+from gguf_tools.writing.write_plan import write_plans
 from hf2gguf import convert, verify
 from support import families, ggufs, tiny
 from support.commands import SMOL, run, run_json
@@ -52,7 +52,7 @@ def test_faults_fail_and_are_named(tmp_path, monkeypatch):
     files = {key: requantize(right, tmp_path / f"{key}.gguf", override_kv={key: it}).output for key, it in keys.items()}
     files["rope_freqs.weight"] = without(right, tmp_path / "rope.gguf", "rope_freqs.weight")
     with monkeypatch.context() as patch:
-        patch.setattr("hf2gguf.model.decoder.paired_order", lambda heads, size: np.arange(heads * size))
+        patch.setattr("hf2gguf.mapping.blocks.decoder.paired_order", lambda heads, size: np.arange(heads * size))
         files["attn_q.weight"] = convert(folder, tmp_path / "unpermuted.gguf", outtype="q4_0").output
     good, *bad = verify(folder, [right, *files.values()], max_kld=0.1, **QUICK).files
     assert good.passed

@@ -5,10 +5,10 @@ import pkgutil
 from functools import cache
 from typing import Any
 
-from gguf_tools.documents import Document, validated
-from gguf_tools.errors import Error, nearest
+from gguf_tools.common.errors import Error, nearest
+from gguf_tools.storage.documents import Document, validated
 
-from ..model.family import FAMILIES, Family
+from ..mapping.family import FAMILIES, Family
 
 
 class _Identity(Document):

@@ -4,12 +4,13 @@ import numpy as np
 from pydantic import Field
 
 from gguf_tools.container.values import natural
-from gguf_tools.operations import take
+from gguf_tools.tensors.operations import take
 
-from ..model import decoder
-from ..model.builder import Model, Role
-from ..model.config import Count, Decoder, Flag, Layers, Positive, Size
-from ..model.family import family
+from ..checkpoint.fields import Count, Flag, Layers, Positive, Size
+from ..mapping.blocks import decoder
+from ..mapping.builder import Model, Role
+from ..mapping.config import Decoder
+from ..mapping.family import family
 
 
 class Bert(Decoder):

@@ -5,14 +5,14 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from gguf_tools.operations import reshape, take, transpose
+from gguf_tools.tensors.operations import reshape, take, transpose
 
-from ..model import decoder, experts, prediction
-from ..model.builder import Model, Role, Scope
-from ..model.config import Count, Flag, Layers, Length, Positive, Size
-from ..model.experts import EXPERT_COUNT, Gating, GroupedExperts
-from ..model.family import family
-from ..model.rope import Rope, Runs, add_rope, rope_of
+from ..checkpoint.fields import Count, Flag, Layers, Length, Positive, Size
+from ..mapping.blocks import decoder, experts, mtp
+from ..mapping.blocks.experts import EXPERT_COUNT, Gating, GroupedExperts
+from ..mapping.blocks.rope import Rope, Runs, add_rope, rope_of
+from ..mapping.builder import Model, Role, Scope
+from ..mapping.family import family
 
 
 class DeepSeek(GroupedExperts):
@@ -113,10 +113,10 @@ def _deepseek(model: Model, config: DeepSeek, gating: Gating) -> None:
         decoder.layer_norms(layer, config.hidden_size)
         _latent_attention(layer.at("self_attn"), config)
         feed_forward(layer, config, config.first_k_dense_replace, gating)
-    if [name for layer in prediction.layers_after(model, count) for name in layer.leave_out("")]:
+    if [name for layer in mtp.layers_after(model, count) for name in layer.leave_out("")]:
         model.warnings.append("The MTP layers are left out, as llama.cpp's converter leaves them out for this family.")
     else:
-        prediction.follow_weights(model, count, config.num_nextn_predict_layers, 0)
+        mtp.follow_weights(model, count, config.num_nextn_predict_layers, 0)
 
 
 def _add_rope(model: Model, rope: Rope, size: int) -> None:

@@ -7,13 +7,14 @@ from functools import partial
 import numpy as np
 from pydantic import Field
 
-from gguf_tools.operations import apply
+from gguf_tools.tensors.operations import apply
 
-from ..model import decoder
-from ..model.builder import Model, Scope
-from ..model.config import Decoder, Flag, Layers, Length, Positive, Size
-from ..model.family import family
-from ..model.rope import Rope, add_rope, rope_of
+from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
+from ..mapping.blocks import decoder
+from ..mapping.blocks.rope import Rope, add_rope, rope_of
+from ..mapping.builder import Model, Scope
+from ..mapping.config import Decoder
+from ..mapping.family import family
 
 
 class Gemma(Decoder):

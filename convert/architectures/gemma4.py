@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 from pydantic import AliasChoices, Field
 
-from gguf_tools.documents import Document
-from gguf_tools.operations import rescale
-from gguf_tools.sources import Source, constant
+from gguf_tools.storage.documents import Document
+from gguf_tools.tensors.operations import rescale
+from gguf_tools.tensors.sources import Source, constant
 
-from ..model import decoder, experts
-from ..model.builder import Model, Role, Scope
-from ..model.config import Count, Flag, Layers, Length, Size
-from ..model.family import family
-from ..model.rope import rope_of
+from ..checkpoint.fields import Count, Flag, Layers, Length, Size
+from ..mapping.blocks import decoder, experts
+from ..mapping.blocks.rope import rope_of
+from ..mapping.builder import Model, Role, Scope
+from ..mapping.family import family
 from .gemma import Gemma, add_sliding_theta, begin_gemma, gemma_norms
 
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}

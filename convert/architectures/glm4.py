@@ -2,12 +2,13 @@
 
 from pydantic import Field
 
-from ..model import decoder, experts, prediction
-from ..model.builder import Model, Role
-from ..model.config import Count, Decoder, Flag, Layers, Length, Positive, Size
-from ..model.experts import EXPERT_COUNT, Gating, GroupedExperts
-from ..model.family import family
-from ..model.rope import Runs, add_rope, rope_of
+from ..checkpoint.fields import Count, Flag, Layers, Length, Positive, Size
+from ..mapping.blocks import decoder, experts, mtp
+from ..mapping.blocks.experts import EXPERT_COUNT, Gating, GroupedExperts
+from ..mapping.blocks.rope import Runs, add_rope, rope_of
+from ..mapping.builder import Model, Role
+from ..mapping.config import Decoder
+from ..mapping.family import family
 from .deepseek import feed_forward
 
 
@@ -60,8 +61,8 @@ def glm4_moe(model: Model, config: Glm4Moe) -> None:
     experts.add_grouped_keys(model, config, Gating.SIGMOID)
     model.set({"leading_dense_block_count": config.first_k_dense_replace})
     decoder.frame(model, config)
-    predicting = prediction.layers_after(model, count)
-    prediction.follow_weights(model, count, config.num_nextn_predict_layers, len(predicting))
+    predicting = mtp.layers_after(model, count)
+    mtp.follow_weights(model, count, config.num_nextn_predict_layers, len(predicting))
     for layer in [*model.layers(count), *predicting]:
         decoder.layer_norms(layer, hidden, "post_attention_norm")
         decoder.attention(layer, config, bias=config.attention_bias)
@@ -69,7 +70,7 @@ def glm4_moe(model: Model, config: Glm4Moe) -> None:
             decoder.qk_norms(layer, config.head_size, config.head_size)
         feed_forward(layer, config, config.first_k_dense_replace, Gating.SIGMOID)
     for layer in predicting:
-        prediction.joining(layer, hidden)
+        mtp.joining(layer, hidden)
         layer.norm("nextn.shared_head_norm", "shared_head.norm", hidden)
         if layer.has("embed_tokens."):
             layer.linear("nextn.embed_tokens", "embed_tokens", config.vocab_size, hidden, role=Role.EMBEDDING)

@@ -4,10 +4,11 @@ from typing import Any
 
 from pydantic import model_validator
 
-from ..model import decoder
-from ..model.builder import Model, Role
-from ..model.config import Decoder, Flag, Layers, Length, Positive, Size
-from ..model.family import family
+from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
+from ..mapping.blocks import decoder
+from ..mapping.builder import Model, Role
+from ..mapping.config import Decoder
+from ..mapping.family import family
 
 _USUAL_NAMES = {
     "n_embd": "hidden_size",

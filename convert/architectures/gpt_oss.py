@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from gguf_tools.arrays import Indices
-from gguf_tools.operations import take
+from gguf_tools.common.arrays import Indices
+from gguf_tools.tensors.operations import take
 
-from ..model import decoder, experts
-from ..model.builder import Model, Role
-from ..model.config import Decoder, Flag, Layers, Length, Positive, Size
-from ..model.experts import EXPERT_COUNT
-from ..model.family import family
-from ..model.rope import Runs, add_rope, rope_of
+from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
+from ..mapping.blocks import decoder, experts
+from ..mapping.blocks.experts import EXPERT_COUNT
+from ..mapping.blocks.rope import Runs, add_rope, rope_of
+from ..mapping.builder import Model, Role
+from ..mapping.config import Decoder
+from ..mapping.family import family
 
 _ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 

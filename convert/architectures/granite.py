@@ -2,11 +2,11 @@
 
 from pydantic import Field
 
-from ..model import experts
-from ..model.builder import Model, Scope
-from ..model.config import Count, Positive, Size
-from ..model.experts import EXPERT_COUNT
-from ..model.family import family
+from ..checkpoint.fields import Count, Positive, Size
+from ..mapping.blocks import experts
+from ..mapping.blocks.experts import EXPERT_COUNT
+from ..mapping.builder import Model, Scope
+from ..mapping.family import family
 from .llama import Llama, dense_llama, llama_layers
 
 

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from pydantic import Field
 
-from ..model import decoder, experts
-from ..model.builder import Model, Scope
-from ..model.config import Decoder, Flag, Length, Positive, Size
-from ..model.experts import EXPERT_COUNT
-from ..model.family import family
-from ..model.rope import Runs, add_rope, rope_of
+from ..checkpoint.fields import Flag, Length, Positive, Size
+from ..mapping.blocks import decoder, experts
+from ..mapping.blocks.experts import EXPERT_COUNT
+from ..mapping.blocks.rope import Runs, add_rope, rope_of
+from ..mapping.builder import Model, Scope
+from ..mapping.config import Decoder
+from ..mapping.family import family
 
 
 class Llama(Decoder):

@@ -2,12 +2,13 @@
 
 from pydantic import Field
 
-from ..model import decoder, experts
-from ..model.builder import Model
-from ..model.config import Decoder, Flag, Layers, Length, Positive, Size
-from ..model.experts import EXPERT_COUNT
-from ..model.family import family
-from ..model.rope import Runs, add_rope, rope_of
+from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
+from ..mapping.blocks import decoder, experts
+from ..mapping.blocks.experts import EXPERT_COUNT
+from ..mapping.blocks.rope import Runs, add_rope, rope_of
+from ..mapping.builder import Model
+from ..mapping.config import Decoder
+from ..mapping.family import family
 from .smollm3 import require_no_rope_in_fourth
 
 

@@ -4,12 +4,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from ..model import decoder, experts
-from ..model.builder import Model
-from ..model.config import Decoder, Layers, Length, Positive, Size
-from ..model.experts import EXPERT_COUNT, Gating
-from ..model.family import family
-from ..model.rope import Runs, add_rope, rope_of
+from ..checkpoint.fields import Layers, Length, Positive, Size
+from ..mapping.blocks import decoder, experts
+from ..mapping.blocks.experts import EXPERT_COUNT, Gating
+from ..mapping.blocks.rope import Runs, add_rope, rope_of
+from ..mapping.builder import Model
+from ..mapping.config import Decoder
+from ..mapping.family import family
 
 
 class MiniMaxM2(Decoder):

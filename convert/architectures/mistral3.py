@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ..model import decoder
-from ..model.builder import Model
-from ..model.config import Layers, Length, Positive, Size
-from ..model.family import family
-from ..model.rope import rope_of
+from ..checkpoint.fields import Layers, Length, Positive, Size
+from ..mapping.blocks import decoder
+from ..mapping.blocks.rope import rope_of
+from ..mapping.builder import Model
+from ..mapping.family import family
 from .llama import Mistral, dense_llama
 
 _ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384}

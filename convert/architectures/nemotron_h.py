@@ -5,14 +5,14 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, model_validator
 
-from gguf_tools.operations import reshape
+from gguf_tools.tensors.operations import reshape
 
-from ..model import decoder, experts, prediction
-from ..model.builder import Model, Role, Scope
-from ..model.config import Count, Flag, Length, Positive, Size
-from ..model.experts import EXPERT_COUNT, Gating, GroupedExperts
-from ..model.family import family
-from ..model.state_space import convolution, decay
+from ..checkpoint.fields import Count, Flag, Length, Positive, Size
+from ..mapping.blocks import decoder, experts, mtp
+from ..mapping.blocks.experts import EXPERT_COUNT, Gating, GroupedExperts
+from ..mapping.blocks.state_space import convolution, decay
+from ..mapping.builder import Model, Role, Scope
+from ..mapping.family import family
 
 _KINDS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
 
@@ -82,7 +82,7 @@ def nemotron_h(model: Model, config: NemotronH) -> None:
             decoder.plain_mlp(mixer, "up_proj", "down_proj", hidden, config.intermediate_size, bias=config.mlp_bias)
     if has_mtp:  # llama.cpp holds its attention block and its MoE block in one layer
         first, second = (Scope(model, f"blk.{len(pattern)}.", f"mtp.layers.{index}.") for index in (0, 1))
-        prediction.joining(first, hidden)
+        mtp.joining(first, hidden)
         first.norm("attn_norm", "norm", hidden)
         decoder.attention(first, config, module="mixer")
         second.norm("post_attention_norm", "norm", hidden)
@@ -101,7 +101,7 @@ def _add_keys(model: Model, config: NemotronH, has_mtp: bool) -> None:
     low, high = config.time_step_limit
     model.require(low == 0 and not (isinstance(high, int | float) and math.isfinite(high)), "a time_step_limit")
     model.require(config.mamba_num_heads % config.n_groups == 0 and config.inner_size <= 1 << 22, "these Mamba heads")
-    prediction.follow_weights(model, len(pattern), config.num_nextn_predict_layers or 0, int(has_mtp))
+    mtp.follow_weights(model, len(pattern), config.num_nextn_predict_layers or 0, int(has_mtp))
     width = config.moe_intermediate_size if is_moe else config.intermediate_size
     model.set(
         {

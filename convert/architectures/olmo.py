@@ -1,10 +1,11 @@
 """OLMo 2 and 3. The norms come after each block, and OLMo 3 adds sliding layers."""
 
-from ..model import decoder
-from ..model.builder import Model
-from ..model.config import Decoder, Length, Positive, Size
-from ..model.family import family
-from ..model.rope import add_rope, rope_of
+from ..checkpoint.fields import Length, Positive, Size
+from ..mapping.blocks import decoder
+from ..mapping.blocks.rope import add_rope, rope_of
+from ..mapping.builder import Model
+from ..mapping.config import Decoder
+from ..mapping.family import family
 
 
 class Olmo2(Decoder):

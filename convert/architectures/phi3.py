@@ -1,10 +1,11 @@
 """Phi-3 and Phi-4. Their fused projections stay fused."""
 
-from ..model import decoder
-from ..model.builder import Model
-from ..model.config import Decoder, Length, Positive, Size
-from ..model.family import family
-from ..model.rope import Runs, add_rope, rope_of
+from ..checkpoint.fields import Length, Positive, Size
+from ..mapping.blocks import decoder
+from ..mapping.blocks.rope import Runs, add_rope, rope_of
+from ..mapping.builder import Model
+from ..mapping.config import Decoder
+from ..mapping.family import family
 
 
 class Phi3(Decoder):

@@ -4,12 +4,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ..model import decoder, experts
-from ..model.builder import Model, Role, Scope
-from ..model.config import Count, Decoder, Flag, Layers, Length, Size
-from ..model.experts import EXPERT_COUNT
-from ..model.family import family
-from ..model.rope import Runs, add_rope, rope_of
+from ..checkpoint.fields import Count, Flag, Layers, Length, Size
+from ..mapping.blocks import decoder, experts
+from ..mapping.blocks.experts import EXPERT_COUNT
+from ..mapping.blocks.rope import Runs, add_rope, rope_of
+from ..mapping.builder import Model, Role, Scope
+from ..mapping.config import Decoder
+from ..mapping.family import family
 
 
 class Qwen2(Decoder):

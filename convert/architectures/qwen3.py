@@ -5,11 +5,11 @@ from typing import Literal
 
 from pydantic import Field
 
-from ..model import decoder
-from ..model.builder import Model, Scope
-from ..model.config import Size
-from ..model.experts import EXPERT_COUNT
-from ..model.family import family
+from ..checkpoint.fields import Size
+from ..mapping.blocks import decoder
+from ..mapping.blocks.experts import EXPERT_COUNT
+from ..mapping.builder import Model, Scope
+from ..mapping.family import family
 from .qwen2 import Qwen2, QwenMoe, add_moe_keys, begin_qwen, moe_block
 
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from pydantic import Field
 
-from gguf_tools.arrays import Indices
-from gguf_tools.operations import take
+from gguf_tools.common.arrays import Indices
+from gguf_tools.tensors.operations import take
 
-from ..model import decoder, prediction
-from ..model.builder import Model, Role, Scope
-from ..model.config import Count, Flag, Layers, Positive, Size
-from ..model.experts import EXPERT_COUNT
-from ..model.family import family
-from ..model.rope import Runs, rope_of
-from ..model.state_space import convolution, decay
+from ..checkpoint.fields import Count, Flag, Layers, Positive, Size
+from ..mapping.blocks import decoder, mtp
+from ..mapping.blocks.experts import EXPERT_COUNT
+from ..mapping.blocks.rope import Runs, rope_of
+from ..mapping.blocks.state_space import convolution, decay
+from ..mapping.builder import Model, Role, Scope
+from ..mapping.family import family
 from .qwen2 import Qwen2, QwenMoe, add_moe_keys, begin_qwen, moe_block
 
 
@@ -101,7 +101,7 @@ def _layers(
     model.require(config.value_size <= 1 << 22, f"{config.value_size} linear values")
     count, has_mtp = config.num_hidden_layers, model.root.has("mtp.")
     is_recurrent = config.layers_of("linear_attention", config.full_attention_interval) + [False] * has_mtp
-    prediction.follow_weights(model, count, config.mtp_num_hidden_layers, int(has_mtp))
+    mtp.follow_weights(model, count, config.mtp_num_hidden_layers, int(has_mtp))
     model.set(
         {
             "ssm.conv_kernel": config.linear_conv_kernel_dim,
@@ -116,7 +116,7 @@ def _layers(
     layers = list(model.layers(count))
     if has_mtp:
         extra = Scope(model, f"blk.{count}.", "mtp.", count)
-        prediction.joining(extra, config.hidden_size, "fc", ("pre_fc_norm_embedding", "pre_fc_norm_hidden"))
+        mtp.joining(extra, config.hidden_size, "fc", ("pre_fc_norm_embedding", "pre_fc_norm_hidden"))
         extra.norm("nextn.shared_head_norm", "norm", config.hidden_size)
         layers.append(extra.at("layers.0"))
     for layer in layers:

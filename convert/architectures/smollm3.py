@@ -1,10 +1,10 @@
 """SmolLM3: a Llama with no RoPE in every fourth layer."""
 
-from ..model import decoder
-from ..model.builder import Model
-from ..model.config import Flag, Layers, Length, Positive, Size
-from ..model.family import family
-from ..model.rope import Runs
+from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
+from ..mapping.blocks import decoder
+from ..mapping.blocks.rope import Runs
+from ..mapping.builder import Model
+from ..mapping.family import family
 from .llama import Llama, dense_llama
 
 

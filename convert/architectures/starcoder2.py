@@ -2,11 +2,12 @@
 
 from pydantic import Field
 
-from ..model import decoder
-from ..model.builder import Model
-from ..model.config import Decoder, Flag, Layers, Length, Positive, Size
-from ..model.family import family
-from ..model.rope import add_rope, rope_of
+from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
+from ..mapping.blocks import decoder
+from ..mapping.blocks.rope import add_rope, rope_of
+from ..mapping.builder import Model
+from ..mapping.config import Decoder
+from ..mapping.family import family
 
 
 class StarCoder2(Decoder):

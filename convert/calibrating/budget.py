@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gguf_tools.arrays import Floats
 from gguf_tools.codecs.coding import decode, encode, encoder_of
+from gguf_tools.common.arrays import Floats
+from gguf_tools.common.errors import Error
 from gguf_tools.container import types
 from gguf_tools.container.header import DEFAULT_ALIGNMENT, padded
 from gguf_tools.container.types import GgmlType
-from gguf_tools.errors import Error
-from gguf_tools.importance import column_weights
-from gguf_tools.operations import take
-from gguf_tools.sources import Source
+from gguf_tools.planning.importance import column_weights
+from gguf_tools.tensors.operations import take
+from gguf_tools.tensors.sources import Source
 
-from ..model.builder import Mapped, Role
+from ..mapping.builder import Mapped, Role
 from ..running.runner import HEAD
 from ..running.sites import sites_of
 from .prepared import Prepared

@@ -7,16 +7,16 @@ from functools import partial
 import numpy as np
 import torch
 
-from gguf_tools.arrays import Bytes, Floats, Indices
 from gguf_tools.codecs.coding import decode, encoder_of, kernels
-from gguf_tools.errors import Error
-from gguf_tools.executor import encode_rows
-from gguf_tools.files import Scratch
-from gguf_tools.importance import column_weights
+from gguf_tools.common.arrays import Bytes, Floats, Indices
+from gguf_tools.common.errors import Error
 from gguf_tools.options import Progress
-from gguf_tools.plan import PlannedTensor
-from gguf_tools.production import Choice
-from gguf_tools.sources import Packing, Stored
+from gguf_tools.pipeline import Choice
+from gguf_tools.planning.importance import column_weights
+from gguf_tools.planning.plan import PlannedTensor
+from gguf_tools.storage.inputs import Scratch
+from gguf_tools.tensors.sources import Packing, Stored
+from gguf_tools.writing.write_plan import encode_rows
 
 from ..running.devices import Device
 from ..running.sites import Site

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from gguf_tools.container.values import Kind, array, natural
-from gguf_tools.executor import write_plans
-from gguf_tools.importance import COUNTS_SUFFIX, SUMS_SUFFIX
 from gguf_tools.options import PathLike, Progress
-from gguf_tools.output import check_target
-from gguf_tools.plan import Plan, kept
-from gguf_tools.sources import constant
+from gguf_tools.planning.importance import COUNTS_SUFFIX, SUMS_SUFFIX
+from gguf_tools.planning.plan import Plan, kept
+from gguf_tools.storage.outputs import check_target
+from gguf_tools.tensors.sources import constant
+from gguf_tools.writing.write_plan import write_plans
 
-from ..planning import open_model
+from ..loading import open_model
 from ..reports import CalibrationReport
 from .moments import Squares
 from .prepared import prepare

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 
 from gguf_tools.options import PathLike
-from gguf_tools.threads import thread_count
+from gguf_tools.workers.threads import thread_count
 
-from ..planning import MappedModel
+from ..chunks import windows_of
+from ..loading import MappedModel
 from ..running.devices import open_device
 from ..running.runner import LayerRunner
 from ..running.sites import Site, sites_of
 from ..running.text import Encode, source_tokenizer
-from ..windows import windows_of
 
 
 @dataclass(frozen=True)

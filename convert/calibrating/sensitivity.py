@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from gguf_tools.errors import Error
+from gguf_tools.common.errors import Error
 
 from .moments import Key, Squares
 from .prepared import Prepared

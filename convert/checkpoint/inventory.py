@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from pathlib import PureWindowsPath
 
-from gguf_tools.documents import Document, validated
-from gguf_tools.errors import Error, raise_all, some
+from gguf_tools.common.errors import Error, raise_all, some
+from gguf_tools.storage.documents import Document, validated
 
 from .folder import Folder
 from .pickles import read_pickle

@@ -2,7 +2,7 @@
 
 import re
 
-from gguf_tools.errors import Error
+from gguf_tools.common.errors import Error
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PREFIXES = re.compile(r"((module|base_model|model|language_model|transformer|backbone|bert|roberta)(\.|$))*")

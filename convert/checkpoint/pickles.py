@@ -5,8 +5,8 @@ import warnings
 import zipfile
 from typing import TYPE_CHECKING, Any
 
-from gguf_tools.errors import Error
-from gguf_tools.files import InMemory, InputFile
+from gguf_tools.common.errors import Error
+from gguf_tools.storage.inputs import InMemory, InputFile
 
 from .raw import RawTensor
 

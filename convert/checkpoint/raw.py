@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_tools.arrays import Bytes, Floats
 from gguf_tools.codecs.coding import decode
 from gguf_tools.codecs.minifloats import E8M0
+from gguf_tools.common.arrays import Bytes, Floats
 from gguf_tools.container.types import BY_NAME
-from gguf_tools.files import StridedStorage
-from gguf_tools.sources import Packing, Source
+from gguf_tools.storage.inputs import StridedStorage
+from gguf_tools.tensors.sources import Packing, Source
 
 # By safetensors' names. Floats that numpy lacks are read as their bits.
 NUMPY_TYPES: dict[str, np.dtype[Any]] = {

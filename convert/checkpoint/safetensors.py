@@ -3,10 +3,10 @@
 from itertools import pairwise
 from typing import Any
 
-from gguf_tools import limits
-from gguf_tools.documents import parse_json
-from gguf_tools.errors import Error
-from gguf_tools.files import InputFile
+from gguf_tools.common import limits
+from gguf_tools.common.errors import Error
+from gguf_tools.storage.documents import parse_json
+from gguf_tools.storage.inputs import InputFile
 
 from .raw import NUMPY_TYPES, RawTensor
 

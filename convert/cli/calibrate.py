@@ -7,7 +7,7 @@ import click
 from gguf_tools.cli.options import EXIT_CODES, SETTINGS, common_options
 from gguf_tools.cli.progress import showing_layers
 from gguf_tools.cli.terminal import exit_on_failure, say, show_json, warn
-from gguf_tools.errors import some
+from gguf_tools.common.errors import some
 
 from .options import running_options, source_options
 

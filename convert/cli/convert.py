@@ -7,7 +7,7 @@ import click
 from gguf_tools.cli.options import EXIT_CODES, SETTINGS, TYPES_HELP, parsed_by, type_list, writing_options
 from gguf_tools.cli.progress import showing_layers, showing_progress
 from gguf_tools.cli.terminal import exit_on_failure, say
-from gguf_tools.sizes import byte_count
+from gguf_tools.common.sizes import byte_count
 
 from .options import running_options, source_options
 

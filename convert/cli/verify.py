@@ -8,7 +8,7 @@ import click
 from gguf_tools.cli.options import EXIT_CODES, SETTINGS, common_options
 from gguf_tools.cli.progress import showing_layers
 from gguf_tools.cli.terminal import CHECK_FAILED, exit_on_failure, say, show_json, show_table, warn
-from gguf_tools.sizes import size_text
+from gguf_tools.common.sizes import size_text
 
 from .options import running_options, source_options
 

@@ -5,7 +5,7 @@ import pkgutil
 from functools import cache
 from typing import Any
 
-from gguf_tools.errors import Error, nearest
+from gguf_tools.common.errors import Error, nearest
 
 from ..checkpoint.folder import Folder
 from .base import Format

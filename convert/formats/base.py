@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from gguf_tools.sources import Source
+from gguf_tools.tensors.sources import Source
 
 from .module import Module
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import Field
 
-from gguf_tools.arrays import Floats
 from gguf_tools.codecs.coding import kernels
-from gguf_tools.documents import Document, parse_json, validated
-from gguf_tools.sources import Source
+from gguf_tools.common.arrays import Floats
+from gguf_tools.storage.documents import Document, parse_json, validated
+from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.raw import FLOATS, NUMPY_TYPES, RawTensor
-from ..packings.codes import SignedBytes
-from ..packings.grid import grid
-from ..packings.integers import integers
 from .base import Format
+from .layouts.codes import SignedBytes
+from .layouts.grid import grid
+from .layouts.integers import integers
 from .module import Module
 
 _STATES = {kind: f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")}

@@ -6,20 +6,20 @@ from typing import Any
 
 from pydantic import Field
 
-from gguf_tools.documents import Document, validated
-from gguf_tools.errors import Error
-from gguf_tools.sources import Source
+from gguf_tools.common.errors import Error
+from gguf_tools.storage.documents import Document, validated
+from gguf_tools.tensors.sources import Source
 
+from ..checkpoint.fields import Size
 from ..checkpoint.names import canonical, expression, spellings
 from ..checkpoint.raw import FLOATS, NUMPY_TYPES
-from ..model.config import Size
-from ..packings.codes import AcrossRows, AlongRows, Codes, SignedBytes, words_for
-from ..packings.fp8 import fp8
-from ..packings.grid import grid
-from ..packings.integers import integers
-from ..packings.mxfp4 import mxfp4
-from ..packings.nvfp4 import nvfp4
 from .base import Format
+from .layouts.codes import AcrossRows, AlongRows, Codes, SignedBytes, words_for
+from .layouts.fp8 import fp8
+from .layouts.grid import grid
+from .layouts.integers import integers
+from .layouts.mxfp4 import mxfp4
+from .layouts.nvfp4 import nvfp4
 from .module import Module
 
 

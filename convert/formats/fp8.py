@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from gguf_tools.documents import Document, validated
-from gguf_tools.sources import Source
+from gguf_tools.storage.documents import Document, validated
+from gguf_tools.tensors.sources import Source
 
-from ..model.config import Size
-from ..packings.fp8 import fp8
+from ..checkpoint.fields import Size
 from .base import Format
+from .layouts.fp8 import fp8
 from .module import Module
 
 

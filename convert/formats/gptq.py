@@ -5,17 +5,17 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
 
-from gguf_tools.documents import Document, validated
-from gguf_tools.errors import Error
-from gguf_tools.limits import MAX_DIMENSION
-from gguf_tools.sources import Source
+from gguf_tools.common.errors import Error
+from gguf_tools.common.limits import MAX_DIMENSION
+from gguf_tools.storage.documents import Document, validated
+from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.names import canonical, expression, lineage, spellings
 from ..checkpoint.raw import FLOATS
-from ..packings.codes import AcrossRows, AlongRows, Codes, words_for
-from ..packings.grid import Grid
-from ..packings.integers import integers, uniform_zero
 from .base import Format
+from .layouts.codes import AcrossRows, AlongRows, Codes, words_for
+from .layouts.grid import Grid
+from .layouts.integers import integers, uniform_zero
 from .module import Module
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)

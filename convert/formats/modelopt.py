@@ -8,20 +8,20 @@ from typing import Any
 
 from pydantic import AliasChoices, Field
 
-from gguf_tools.documents import Document, validated
-from gguf_tools.errors import Error, nearest, raise_all, some
-from gguf_tools.sources import Source
+from gguf_tools.common.errors import Error, nearest, raise_all, some
+from gguf_tools.storage.documents import Document, validated
+from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.names import canonical, lineage, spellings
 from ..checkpoint.raw import FLOATS
-from ..packings.adjusted import plus_low_rank, times_columns
-from ..packings.codes import AcrossRows, SignedBytes
-from ..packings.fp8 import fp8
-from ..packings.grid import grid
-from ..packings.integers import integers
-from ..packings.mxfp4 import mxfp4
-from ..packings.nvfp4 import nvfp4
 from .base import Format
+from .layouts.adjusted import plus_low_rank, times_columns
+from .layouts.codes import AcrossRows, SignedBytes
+from .layouts.fp8 import fp8
+from .layouts.grid import grid
+from .layouts.integers import integers
+from .layouts.mxfp4 import mxfp4
+from .layouts.nvfp4 import nvfp4
 from .module import Module
 
 _MIXED = "MIXED_PRECISION"

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gguf_tools.errors import Error
-from gguf_tools.sources import Source
+from gguf_tools.common.errors import Error
+from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.raw import FLOATS, RawTensor
 

@@ -1,9 +1,9 @@
 """MXFP4 as gpt-oss is published: the experts are packed, and activations stay in 16 bits."""
 
-from gguf_tools.sources import Source
+from gguf_tools.tensors.sources import Source
 
-from ..packings.mxfp4 import mxfp4
 from .base import Format
+from .layouts.mxfp4 import mxfp4
 from .module import Module
 
 

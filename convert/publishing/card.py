@@ -4,7 +4,7 @@ import re
 
 import yaml
 
-from gguf_tools.sizes import size_text
+from gguf_tools.common.sizes import size_text
 
 from .manifest import Manifest
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gguf_tools.version import build
+from gguf_tools.common.version import build
 
-from ..checkpoint.adapter import AdapterFolder, with_base
-from ..checkpoint.folder import Folder, LocalFolder, open_folder
+from ..checkpoint.folder import Folder, LocalFolder
+from ..checkpoint.opening import open_folder
+from ..lora.folder import AdapterFolder, with_base
 from .manifest import Origin, sha256_of
 from .recipe import Entry
 

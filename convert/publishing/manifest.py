@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from gguf_tools.documents import Document, read_object, validated
-from gguf_tools.errors import Error
-from gguf_tools.files import InputFile
+from gguf_tools.common.errors import Error
+from gguf_tools.storage.documents import Document, read_object, validated
+from gguf_tools.storage.inputs import InputFile
 
 NAME = "manifest.json"
 

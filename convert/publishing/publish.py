@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gguf_tools.errors import Error
+from gguf_tools.common.errors import Error
 from gguf_tools.options import PathLike, Progress
-from gguf_tools.report import readable
+from gguf_tools.writing.report import readable
 
 from .recipe import read_recipe
 from .release import Release, Settings, folder_of

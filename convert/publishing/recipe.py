@@ -7,11 +7,11 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from gguf_tools.codecs import encodable_type
-from gguf_tools.documents import Document, read_text, validated
-from gguf_tools.errors import Error
-from gguf_tools.files import InputFile
-from gguf_tools.sizes import byte_count
-from gguf_tools.targets import target_named
+from gguf_tools.common.errors import Error
+from gguf_tools.common.sizes import byte_count
+from gguf_tools.runtimes.targets import target_named
+from gguf_tools.storage.documents import Document, read_text, validated
+from gguf_tools.storage.inputs import InputFile
 
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,80}"
 

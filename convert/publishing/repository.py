@@ -10,9 +10,9 @@ from typing import TypeVar
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from gguf_tools.errors import Error
+from gguf_tools.common.errors import Error
 
-from ..checkpoint.retries import retried
+from ..checkpoint.hub.retries import retried
 from . import manifest
 from .manifest import Build, Manifest, read_manifest
 from .recipe import Entry

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from gguf_tools.errors import Error
-from gguf_tools.extras import lacking
+from gguf_tools.common.errors import Error
+from gguf_tools.common.extras import lacking
 
 _PREFERRED = ("cuda", "xpu", "mps")
 

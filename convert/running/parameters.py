@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from gguf_tools.common.errors import Error
 from gguf_tools.container import types
-from gguf_tools.errors import Error
-from gguf_tools.sources import Source, row_spans
+from gguf_tools.tensors.sources import Source, row_spans
 
 from ..checkpoint.names import canonical
-from ..weights import Taken
+from ..mapping.weights import Taken
 
 # transformers' name for a part, and the one that published checkpoints have.
 _RENAMES = (

@@ -15,13 +15,13 @@ from greenlet import getcurrent, greenlet
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gguf_tools.common.errors import Error
 from gguf_tools.container import types
-from gguf_tools.errors import Error
-from gguf_tools.operations import take
 from gguf_tools.options import Progress
-from gguf_tools.sources import Source, row_spans
+from gguf_tools.tensors.operations import take
+from gguf_tools.tensors.sources import Source, row_spans
 
-from ..planning import SourceModel
+from ..loading import SourceModel
 from .devices import Device
 from .parameters import find_parameter
 from .skeleton import empty_model

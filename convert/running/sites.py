@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gguf_tools.arrays import Indices
-from gguf_tools.operations import rows_from
-from gguf_tools.sources import Source
+from gguf_tools.common.arrays import Indices
+from gguf_tools.tensors.operations import rows_from
+from gguf_tools.tensors.sources import Source
 
-from ..model.builder import Mapped, Role
+from ..mapping.builder import Mapped, Role
 from .parameters import Parameter
 
 

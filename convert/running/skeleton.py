@@ -7,9 +7,9 @@ import torch
 import transformers
 from torch import nn
 
-from gguf_tools.errors import Error
+from gguf_tools.common.errors import Error
 
-from ..planning import SourceModel
+from ..loading import SourceModel
 
 _SAME_LAYERS = {"kimi_k2": "deepseek_v3"}
 _NOT_SETTINGS = ("model_type", "quantization_config", "compression_config", "auto_map", "dtype", "torch_dtype")

@@ -6,13 +6,13 @@ from typing import Any
 import tokenizers
 import transformers
 
+from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Metadata
-from gguf_tools.documents import read_text
-from gguf_tools.errors import Error
+from gguf_tools.storage.documents import read_text
 
 from ..checkpoint.folder import Folder
+from ..tokenizer.pre_tokenizers import SPLITTERS
 from ..tokenizer.sentencepiece_file import NAMES as SENTENCEPIECE_FILES
-from ..tokenizer.splitters import SPLITTERS
 from ..tokenizer.tiktoken_file import NAMES as TIKTOKEN_FILES
 from ..tokenizer.vocabulary import TokenType
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Metadata
-from gguf_tools.errors import Error
 
 from ..checkpoint.folder import Folder
 from . import sentencepiece_file, tiktoken_file

@@ -1,7 +1,7 @@
 """SentencePiece's BPE as tokenizer.json holds it: Llama 2, Mistral, Phi-3, Gemma."""
 
+from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Kind, array
-from gguf_tools.errors import Error
 
 from .byte_level import merge_lines
 from .files import Pipeline, Step, adds_space, known_steps, token_ids

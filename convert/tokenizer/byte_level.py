@@ -1,10 +1,10 @@
 """Byte-level BPE, as GPT-2, Llama 3 and Qwen have it."""
 
+from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Kind, array
-from gguf_tools.errors import Error
 
 from .files import Pipeline, flattened, token_ids
-from .splitters import splitter_for
+from .pre_tokenizers import splitter_for
 from .vocabulary import Vocabulary
 
 

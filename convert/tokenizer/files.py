@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from gguf_tools.documents import Document, read_text, validated
-from gguf_tools.errors import Error, some
-from gguf_tools.limits import MAX_DIMENSION
+from gguf_tools.common.errors import Error, some
+from gguf_tools.common.limits import MAX_DIMENSION
+from gguf_tools.storage.documents import Document, read_text, validated
 
 from ..checkpoint.folder import Folder
 

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from gguf_tools.documents import read_bytes
-from gguf_tools.errors import Error
+from gguf_tools.common.errors import Error
+from gguf_tools.storage.documents import read_bytes
 
 from .files import TokenizerFiles
 from .unigram import unigram_keys

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from gguf_tools.documents import Document, validated
-from gguf_tools.errors import Error, some
+from gguf_tools.common.errors import Error, some
+from gguf_tools.storage.documents import Document, validated
 
 from .files import TokenizerFiles, flattened
 from .vocabulary import Vocabulary

@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from gguf_tools.container.values import Kind, Metadata, array, natural
-from gguf_tools.documents import read_text
+from gguf_tools.storage.documents import read_text
 
 from ..checkpoint.folder import Folder
 from .files import TokenizerConfig

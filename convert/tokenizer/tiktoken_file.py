@@ -2,9 +2,9 @@
 
 import base64
 
+from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Kind, array
-from gguf_tools.documents import read_text
-from gguf_tools.errors import Error
+from gguf_tools.storage.documents import read_text
 
 from .files import TokenizerFiles, token_ids
 from .vocabulary import Vocabulary

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Kind, Value, array
-from gguf_tools.documents import Document, validated
-from gguf_tools.errors import Error
+from gguf_tools.storage.documents import Document, validated
 
 from .files import Pipeline, Step, adds_space, known_steps
 from .vocabulary import TokenType, Vocabulary

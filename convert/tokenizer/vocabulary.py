@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from gguf_tools.common.errors import Error, some
 from gguf_tools.container.values import Kind, Metadata, Value, array, natural
-from gguf_tools.errors import Error, some
 
 from .files import AddedToken
 

@@ -1,6 +1,6 @@
 """WordPiece, as BERT has it."""
 
-from gguf_tools.errors import Error
+from gguf_tools.common.errors import Error
 
 from .files import Pipeline, known_steps, token_ids
 from .vocabulary import TokenType, Vocabulary

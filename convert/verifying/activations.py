@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import GgufModel, whole_path
 from gguf_tools.container.types import MXFP4, GgmlType
-from gguf_tools.errors import Error
-from gguf_tools.operations import take
-from gguf_tools.output import write_text
+from gguf_tools.storage.outputs import write_text
+from gguf_tools.tensors.operations import take
 
 from ..calibrating.moments import Key
 from ..calibrating.sensitivity import Sensitivity

@@ -13,7 +13,7 @@ import llama_cpp
 import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from gguf_tools.arrays import Floats
+from gguf_tools.common.arrays import Floats
 
 from .measures import log_softmax, token_measures
 

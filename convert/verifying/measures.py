@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gguf_tools.arrays import Floats
+from gguf_tools.common.arrays import Floats
 
 
 def log_softmax(logits: Floats) -> Floats:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from gguf_tools.errors import Error
+from gguf_tools.common.errors import Error
 
 
 def draw(points: Mapping[str, tuple[int, float, float]], path: Path) -> None:

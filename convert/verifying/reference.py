@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import read_model
 from gguf_tools.container.values import Metadata
-from gguf_tools.errors import Error
-from gguf_tools.executor import write_plans
 from gguf_tools.options import PathLike, Progress
-from gguf_tools.plan import Plan
-from gguf_tools.runtimes import architecture_of
-from gguf_tools.sources import Source
-from gguf_tools.threads import thread_count
+from gguf_tools.planning.plan import Plan
+from gguf_tools.runtimes.requirements import architecture_of
+from gguf_tools.tensors.sources import Source
+from gguf_tools.workers.threads import thread_count
+from gguf_tools.writing.write_plan import write_plans
 
-from ..planning import MappedModel
-from ..windows import windows_of
+from ..chunks import windows_of
+from ..loading import MappedModel
 from .measures import log_softmax
 from .runtime import RuntimeFailure, in_child
 from .structure import sources_with_scales

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from gguf_tools.errors import Error
+from gguf_tools.common.errors import Error
 
 
 class RuntimeFailure(Error):

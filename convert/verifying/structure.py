@@ -10,15 +10,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gguf_tools.arrays import Floats
 from gguf_tools.codecs.coding import can_decode
+from gguf_tools.common.arrays import Floats
 from gguf_tools.container.parts import GgufModel
 from gguf_tools.container.types import GgmlType
 from gguf_tools.container.values import Metadata
-from gguf_tools.gguf_sources import sources_of
-from gguf_tools.operations import take
-from gguf_tools.runtimes import architecture_of
-from gguf_tools.sources import Source
+from gguf_tools.runtimes.requirements import architecture_of
+from gguf_tools.tensors.from_gguf import sources_of
+from gguf_tools.tensors.operations import take
+from gguf_tools.tensors.sources import Source
 
 _ROWS = 16
 _ROPE_KEYS = ("rope.freq_base", "rope.scaling.type", "rope.scaling.factor")

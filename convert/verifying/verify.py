@@ -10,16 +10,16 @@ from pathlib import Path
 import numpy as np
 
 from gguf_tools import check
-from gguf_tools.arrays import Floats
+from gguf_tools.common.arrays import Floats
+from gguf_tools.common.errors import Error
+from gguf_tools.common.extras import require_extra
 from gguf_tools.container.parts import read_model
-from gguf_tools.errors import Error
-from gguf_tools.extras import require_extra
-from gguf_tools.files import InputFile
 from gguf_tools.options import PathLike, Progress
-from gguf_tools.report import readable
-from gguf_tools.threads import thread_count
+from gguf_tools.storage.inputs import InputFile
+from gguf_tools.workers.threads import thread_count
+from gguf_tools.writing.report import readable
 
-from ..planning import open_model
+from ..loading import open_model
 from ..reports import Divergence, FileVerdict, VerifyReport
 from .limit import default_limit
 from .reference import Reference, Sample, from_checkpoint, from_gguf

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from gguf_tools.common.errors import some
 from gguf_tools.container.values import Metadata
-from gguf_tools.errors import some
 
-from ..windows import BUILT_IN_TEXT
+from ..chunks import BUILT_IN_TEXT
 from .reference import Reference
 from .runtime import RuntimeFailure, in_child
 

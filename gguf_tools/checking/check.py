@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import get_args
 
+from ..common.errors import Error
 from ..container.parts import read_model
-from ..errors import Error
-from ..files import InputFile
-from ..report import readable
-from ..runtimes import requirements
+from ..runtimes.requirements import requirements
+from ..storage.inputs import InputFile
+from ..writing.report import readable
 from .contents import activations, role_sizes, text_at, tokenizer_summary
 from .diff import difference
 from .faults import header_faults, key_faults, value_faults

@@ -5,12 +5,12 @@ import math
 import re
 from collections import defaultdict
 
+from ..common.errors import Error
 from ..container.header import TensorInfo
 from ..container.parts import GgufModel
-from ..errors import Error
-from ..plan import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
-from ..precision import read_tags
-from ..report import readable
+from ..planning.plan import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
+from ..runtimes.precision import read_tags
+from ..writing.report import readable
 from .report import Activation, Gpu, MmqPrec, RoleSize, TokenizerSummary
 
 # The first match decides.

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 
 from ..codecs.coding import can_decode
-from ..comparison import relative_errors
 from ..container.parts import GgufModel
 from ..container.values import Value
-from ..gguf_sources import true_sources
-from ..report import readable
-from ..sources import Stored
+from ..tensors.comparison import relative_errors
+from ..tensors.from_gguf import true_sources
+from ..tensors.sources import Stored
+from ..writing.report import readable
 from .report import Difference, KeyDifference, TensorDifference
 
 

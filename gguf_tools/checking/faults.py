@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from ..codecs.coding import is_finite
+from ..common.errors import Error, some
 from ..container import types
 from ..container.header import alignment_of, padded
 from ..container.parts import GgufModel
 from ..container.values import Kind
-from ..errors import Error, some
-from ..gguf_sources import sources_of
-from ..plan import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
-from ..precision import read_tags
-from ..runtimes import architecture_of
-from ..scales import applies_scale
-from ..sources import Stored, row_spans
-from ..threads import run_in_order
+from ..planning.plan import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
+from ..runtimes.precision import read_tags
+from ..runtimes.requirements import architecture_of
+from ..runtimes.scales import applies_scale
+from ..tensors.from_gguf import sources_of
+from ..tensors.sources import Stored, row_spans
+from ..workers.threads import run_in_order
 
 _LAYER = re.compile(r"blk\.(\d{1,6})\.(.*)", re.DOTALL)
 _LAYERS_ALIKE = {"llama", "qwen2", "qwen3", "qwen2moe", "qwen3moe", "gemma2", "gemma3", "phi3", "gpt2", "bert"}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..sizes import size_text
+from ..common.sizes import size_text
 from .options import EXIT_CODES, SETTINGS, common_options
 from .terminal import CHECK_FAILED, exit_on_failure, say, show_json, show_table
 

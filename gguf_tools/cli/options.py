@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import click
 
 from ..codecs import encodable_type
-from ..errors import Error
+from ..common.errors import Error
+from ..common.sizes import byte_count
 from ..options import key_override, type_patterns
-from ..sizes import byte_count
-from ..targets import mix_names, plain_names, target_named
+from ..runtimes.targets import mix_names, plain_names, target_named
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
+from ..common.sizes import size_text
 from ..options import Progress
-from ..sizes import size_text
 from .terminal import say
 
 _SECONDS_BETWEEN_LINES = 5.0

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from ..report import Report
-from ..sizes import size_text
+from ..common.sizes import size_text
+from ..writing.report import Report
 from .terminal import say, show_json, show_table, warn
 
 _ACTIVATIONS = {None: "-", True: "W4A4", False: "W4A8"}

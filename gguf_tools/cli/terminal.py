@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from ..errors import Error
+from ..common.errors import Error
 
 if TYPE_CHECKING:
-    from ..report import Record
+    from ..writing.report import Record
 
 CHECK_FAILED = 3
 

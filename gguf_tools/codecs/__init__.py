@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from ..common.errors import Error
 from ..container.types import BY_NAME, GgmlType
-from ..errors import Error
 
 
 @cache

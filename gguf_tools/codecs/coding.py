@@ -7,7 +7,7 @@ from types import ModuleType
 
 import numpy as np
 
-from ..arrays import Bytes, Floats
+from ..common.arrays import Bytes, Floats
 from ..container import types
 from ..container.types import GgmlType
 from . import types_in

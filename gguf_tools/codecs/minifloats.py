@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..arrays import Floats
+from ..common.arrays import Floats
 
 
 def _values(exponent_bits: int, mantissa_bits: int) -> Floats:

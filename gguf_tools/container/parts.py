@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ..errors import Error, some
+from ..common.errors import Error, some
 from .header import TensorInfo
 from .reader import GgufFile, read_gguf
 from .values import Metadata

@@ -7,9 +7,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
-from .. import limits
-from ..errors import Error
-from ..files import InputFile
+from ..common import limits
+from ..common.errors import Error
+from ..storage.inputs import InputFile
 from .header import ALIGNMENT_KEY, MAGIC, Header, TensorInfo, alignment_of, padded
 from .types import BY_ID
 from .values import STRUCT_CODES, Kind, Metadata, Value

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 from gguf_tools.container.reader import read_gguf
-from gguf_tools.gguf_sources import sources_of, with_scale
+from gguf_tools.tensors.from_gguf import sources_of, with_scale
 
 
 def random(*shape, seed=0):

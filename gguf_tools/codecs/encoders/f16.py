@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...arrays import Bytes, Floats
+from ...common.arrays import Bytes, Floats
 from ..kernels.jit import kernel
 
 _SMALLEST_NORMAL = 113 << 23

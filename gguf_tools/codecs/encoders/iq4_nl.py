@@ -1,6 +1,6 @@
 """IQ4_NL: 32 weights in 18 bytes, laid out as Q4_0, with levels that crowd towards zero."""
 
-from ...arrays import Bytes, Floats
+from ...common.arrays import Bytes, Floats
 from ..kernels.jit import kernel
 from ..kernels.lanes import WIDTH, fma, lane, load, store_bytes
 from ..kernels.signed import CURVED, IQ4_REACHES, best_step, iq4_code

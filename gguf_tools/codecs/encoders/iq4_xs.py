@@ -1,6 +1,6 @@
 """IQ4_XS: 256 weights in 136 bytes. d (2), the scales' top bits (2) and nibbles (4), codes as in IQ4_NL (128)."""
 
-from ...arrays import Bytes, Floats
+from ...common.arrays import Bytes, Floats
 from ..kernels.jit import kernel
 from ..kernels.lanes import WIDTH, fma, lane, load, store_bytes
 from ..kernels.signed import CURVED, IQ4_REACHES, iq4_code, two_levels

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...arrays import Bytes, Floats
+from ...common.arrays import Bytes, Floats
 from ..kernels.fp4 import FP4_LEVELS, fp4_code, fp4_error
 from ..kernels.jit import kernel
 from ..kernels.lanes import WIDTH, fma, lane, load, maximum, minimum, power_of_two_below, splat, store_bytes, where

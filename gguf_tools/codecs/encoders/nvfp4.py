@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...arrays import Bytes, Floats
+from ...common.arrays import Bytes, Floats
 from ..kernels.fp4 import FP4_LEVELS, fp4_code, fp4_error
 from ..kernels.jit import helper, kernel
 from ..kernels.lanes import (

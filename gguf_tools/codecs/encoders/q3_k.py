@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...arrays import Bytes, Floats
+from ...common.arrays import Bytes, Floats
 from ..kernels.jit import helper, kernel
 from ..kernels.lanes import Lanes, floor, fma, lane, load, splat, store_8_bytes, store_bytes, swap_halves, where
 from ..kernels.signed import two_levels

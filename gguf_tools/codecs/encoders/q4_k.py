@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...arrays import Bytes, Floats
+from ...common.arrays import Bytes, Floats
 from ..kernels.affine import codes_at, store_scales, two_levels
 from ..kernels.jit import kernel
 from ..kernels.lanes import WIDTH, fma, store_bytes

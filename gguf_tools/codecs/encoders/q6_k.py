@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...arrays import Bytes, Floats
+from ...common.arrays import Bytes, Floats
 from ..kernels.jit import helper, kernel
 from ..kernels.lanes import Lanes, floor, fma, lane, load, maximum, minimum, splat, store_bytes, where
 from ..kernels.signed import best_step, error_at, refitted

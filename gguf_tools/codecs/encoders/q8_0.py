@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...arrays import Bytes, Floats
+from ...common.arrays import Bytes, Floats
 from ..kernels.jit import helper, kernel
 from ..kernels.lanes import WIDTH, Lanes, lane, load, maximum, minimum, splat, store_bytes, where
 from ..kernels.signed import error_at

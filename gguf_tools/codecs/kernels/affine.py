@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...arrays import Bytes, Floats
+from ...common.arrays import Bytes, Floats
 from .jit import helper
 from .lanes import WIDTH, Lanes, floor, fma, lane, load, maximum, minimum, splat, where
 from .tiles import (

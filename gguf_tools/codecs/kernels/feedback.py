@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...arrays import Floats
+from ...common.arrays import Floats
 from .jit import kernel
 
 _STRIP = 256  # rows at a time, so that a block's errors stay in the CPU's cache

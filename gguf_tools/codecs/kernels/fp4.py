@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...arrays import Floats
+from ...common.arrays import Floats
 from ..minifloats import E2M1
 from .jit import helper
 from .lanes import WIDTH, Lanes, fma, load, maximum, minimum, power_of_two_below, splat, where

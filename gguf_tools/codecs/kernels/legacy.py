@@ -6,7 +6,7 @@ holds the low nibbles of elements j and j + 16.
 
 import numpy as np
 
-from ...arrays import Bytes, Floats
+from ...common.arrays import Bytes, Floats
 from .affine import best_line, codes_at
 from .jit import helper
 from .lanes import WIDTH, Lanes, as_bits, fma, lane, load, store_bytes, where

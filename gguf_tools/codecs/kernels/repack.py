@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ...arrays import Bytes, Indices
+from ...common.arrays import Bytes, Indices
 from .jit import helper, kernel
 
 _U64 = np.uint64

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...arrays import Bytes, Floats, Indices
+from ...common.arrays import Bytes, Floats, Indices
 from .jit import kernel
 from .lanes import WIDTH, fma, load, splat, store
 

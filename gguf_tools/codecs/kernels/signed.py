@@ -6,7 +6,7 @@ Their levels reach further below zero than above, so the sign of the step decide
 
 import numpy as np
 
-from ...arrays import Floats
+from ...common.arrays import Floats
 from .jit import helper
 from .lanes import WIDTH, Lanes, floor, fma, load, minimum, splat, where
 from .tiles import (

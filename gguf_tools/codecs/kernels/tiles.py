@@ -6,7 +6,7 @@ import numpy as np
 from numba.core import types
 from numba.extending import overload
 
-from ...arrays import Bytes, Floats
+from ...common.arrays import Bytes, Floats
 from .jit import helper
 from .lanes import (
     WIDTH,

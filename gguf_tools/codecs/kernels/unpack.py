@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...arrays import Bytes, Indices
+from ...common.arrays import Bytes, Indices
 from .jit import kernel
 from .repack import spread
 

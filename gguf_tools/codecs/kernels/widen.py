@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ...arrays import Floats
+from ...common.arrays import Floats
 from .jit import kernel
 
 

@@ -1,0 +1,46 @@
+"""Turn what the Hub's client raises into a cause and a remedy."""
+
+import contextlib
+from collections.abc import Iterator
+
+from huggingface_hub import errors
+
+from gguf_tools.common.errors import Error
+
+
+class Unreachable(Error):
+    pass
+
+
+@contextlib.contextmanager
+def explained(repo: str, revision: str | None = None, name: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise _explain(error, repo, revision, f"{name} of {repo}" if name else repo) from error
+
+
+def _explain(error: BaseException, repo: str, revision: str | None, subject: str) -> Error:
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    log_in = "set HF_TOKEN or run `hf auth login`"
+    again = "finished downloads are kept, so a rerun resumes"
+    if isinstance(error, errors.GatedRepoError):
+        return Error(f"{repo} is gated. Accept its terms on its Hub page, and {log_in}.")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return Error(f"{repo} has no revision '{revision}'. Give a branch, a tag or a commit that it has.")
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return Error(f"{subject} is not on the Hub. Try another --revision.")
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
+        return Error(f"{repo} is neither a folder nor a Hub model that you can read. Check the name, or {log_in}.")
+    if status == 429:
+        return Unreachable(f"The Hub's rate limit stopped the download of {subject}. Wait, or {log_in}; {again}.")
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return Unreachable(f"{subject} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or give a folder.")
+    if isinstance(error, OSError) and error.filename:
+        return Error(f"Cannot store {subject}: {error.strerror}. Check the cache's disk, or move it with HF_HOME.")
+    cause = f"HTTP {status}" if status else (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+    return Unreachable(f"Cannot download {subject}: {cause}. Check the network and the cache's disk; {again}.")

@@ -1,0 +1,1 @@
+"""The files that a checkpoint gives, each as a draft: its keys and tensors before any type is asked for."""

@@ -1,0 +1,156 @@
+"""The `general.*` keys: who made the model, under which licence, and how to sample from it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import gguf
+import yaml
+from pydantic import ConfigDict, Field
+
+from gguf_tools.container.values import Kind, Metadata, array, scalar
+from gguf_tools.storage.documents import Document, read_object, read_text, validated
+from gguf_tools.storage.inputs import InputFile
+
+from ..checkpoint.folder import Folder
+
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(\n|$)", re.DOTALL)
+_MAX_FRONT_MATTER = 1 << 18
+_SAMPLING = {
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "temperature": "temp",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+def _key_of(field: str) -> str:
+    return "general." + re.sub(r"^(license|source|sampling)_", r"\1.", field)
+
+
+class Reference(Document):
+    """A base model or a dataset."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: str | None = None
+    author: str | None = None
+    version: str | None = None
+    organization: str | None = None
+    description: str | None = None
+    url: str | None = None
+    doi: str | None = None
+    uuid: str | None = None
+    repo_url: str | None = None
+
+
+class Override(Reference):
+    """The file that `--metadata` takes. Each key replaces what the model's own files give."""
+
+    model_config = ConfigDict(alias_generator=_key_of)
+
+    finetune: str | None = None
+    basename: str | None = None
+    quantized_by: str | None = None
+    size_label: str | None = None
+    license: str | None = None
+    license_name: str | None = None
+    license_link: str | None = None
+    source_url: str | None = None
+    source_doi: str | None = None
+    source_uuid: str | None = None
+    source_repo_url: str | None = None
+    base_models: list[Reference] | None = None
+    datasets: list[Reference] | None = None
+    tags: list[str] | None = None
+    languages: list[str] | None = None
+    sampling_sequence: str | None = None
+    sampling_top_k: int | None = Field(None, ge=-1, lt=1 << 31)
+    sampling_top_p: float | None = Field(None, ge=0, le=1)
+    sampling_min_p: float | None = Field(None, ge=0, le=1)
+    sampling_xtc_probability: float | None = Field(None, ge=0, le=1)
+    sampling_xtc_threshold: float | None = Field(None, ge=0, le=1)
+    sampling_temp: float | None = Field(None, ge=0, lt=1e9)
+    sampling_penalty_last_n: int | None = Field(None, ge=-1, lt=1 << 31)
+    sampling_penalty_repeat: float | None = Field(None, ge=0, lt=1e9)
+    sampling_mirostat: int | None = Field(None, ge=0, le=2)
+    sampling_mirostat_tau: float | None = Field(None, ge=0, lt=1e9)
+    sampling_mirostat_eta: float | None = Field(None, ge=0, lt=1e9)
+
+
+def read_override(path: Path) -> Override:
+    return validated(Override, read_object(InputFile.at(path)), str(path))
+
+
+def describe(folder: Folder, parameters: int, override: Override, warnings: list[str]) -> gguf.Metadata:
+    try:
+        about = _from_card(folder, _read_card(folder), parameters)
+    except Exception as error:  # a card is free-form, and the model is right without it
+        cause = str(error).splitlines()[0] if str(error) else type(error).__name__
+        warnings.append(f"The model card in README.md is left out, because its YAML is broken: {cause:.200}")
+        about = _from_card(folder, {}, parameters)
+    generation = folder.json("generation_config.json")
+    for name, key in _SAMPLING.items():
+        value = generation.get(name)
+        if isinstance(value, int | float) and 0 <= value < 1e9:
+            setattr(about, f"sampling_{key}", int(value) if key == "top_k" else float(value))
+    for field, value in override.model_dump(exclude_none=True).items():
+        setattr(about, field, value)
+    about.name = about.name or folder.model_id or "model"
+    if not about.size_label and parameters:
+        about.size_label = gguf.size_label(parameters, parameters, 0, 0)
+    return about
+
+
+def _read_card(folder: Folder) -> dict[str, Any]:
+    match = _FRONT_MATTER.match(read_text(folder.file("README.md"))) if folder.has("README.md") else None
+    text = (match[1] or "") if match else ""
+    if len(text) > _MAX_FRONT_MATTER:
+        raise ValueError(f"it is longer than the limit of {_MAX_FRONT_MATTER} characters")
+    # As plain strings, so that the language `no` does not become False, nor a version a number.
+    card = yaml.load(text.replace("\t", "  "), yaml.BaseLoader) or {}
+    if not isinstance(card, dict):
+        raise TypeError("it is not a mapping")
+    return {key: value for key, value in card.items() if value not in ("", "null")}
+
+
+def _from_card(folder: Folder, card: dict[str, Any], parameters: int) -> gguf.Metadata:
+    # No local path goes in: the config's `_name_or_path` often is one.
+    known = {"_name_or_path": folder.model_id}
+    about = gguf.Metadata.apply_metadata_heuristic(gguf.Metadata(), card, known, None, parameters)
+    about.name = about.name or "model"
+    general_keys(about)
+    return about
+
+
+def general_keys(about: gguf.Metadata) -> Metadata:
+    writer = gguf.GGUFWriter(None, "none")
+    about.set_gguf_meta_model(writer)
+    keys: Metadata = {}
+    for key, item in writer.kv_data[0].items():
+        if key == "general.architecture":
+            continue
+        if item.type == gguf.GGUFValueType.ARRAY:
+            keys[key] = array(Kind.STRING, item.value)
+        else:
+            keys[key] = scalar(Kind(item.type), item.value)
+    return keys
+
+
+def file_name(about: gguf.Metadata, type_name: str, *, vocab_only: bool) -> str:
+    """By the GGUF naming convention, as llama.cpp's converter names its files."""
+    size, kind = (None, None) if vocab_only else (about.size_label, type_name)
+    name = gguf.naming_convention(
+        about.name, about.basename, about.finetune, about.version, size, kind, "vocab" if vocab_only else None
+    )
+    return re.sub(r'[\x00-\x1f<>:"/\\|?*]', "-", name).lstrip(".")[-200:] + ".gguf"
+
+
+def fit_name(about: gguf.Metadata, strips_like_phi3: bool, warnings: list[str]) -> None:
+    """llama.cpp strips spaces after special tokens if, and only if, the name looks like Phi-3's."""
+    given = about.name or ""
+    defused = re.sub(r"(?i)(phi)-?3", r"\1 3", given)
+    about.name = defused if not strips_like_phi3 else given if defused != given else f"{given} (Phi-3)"
+    if about.name != given:
+        warnings.append(f"The name is written as '{about.name}': llama.cpp tokenizes by whether it holds 'phi-3'.")

@@ -1,0 +1,50 @@
+"""Weights with something applied on top of what is stored. No GGUF type holds these, so they are decoded."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gguf_tools.codecs.coding import kernels
+from gguf_tools.common.arrays import Floats
+from gguf_tools.tensors.operations import decoded
+from gguf_tools.tensors.sources import Source
+
+from ...checkpoint.raw import RawTensor
+
+
+def times_columns(source: Source, factors: RawTensor, why: str) -> Source:
+    return _TimesColumns(source=source, factors=factors, **decoded(source, why))
+
+
+def plus_low_rank(source: Source, up: RawTensor, down: RawTensor, strength: float, why: str) -> Source:
+    """source + strength * up @ down."""
+    assert source.shape == (up.shape[0], down.shape[1]) and up.shape[1] == down.shape[0]
+    return _PlusLowRank(source=source, up=up, down=down, strength=strength, **decoded(source, why))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _TimesColumns(Source):
+    source: Source
+    factors: RawTensor
+
+    def floats(self, start: int, stop: int) -> Floats:
+        values = self.source.floats(start, stop)
+        values *= self.factors.floats()
+        return values
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _PlusLowRank(Source):
+    source: Source
+    up: RawTensor
+    down: RawTensor
+    strength: float
+
+    def floats(self, start: int, stop: int) -> Floats:
+        rows, length = stop - start, self.row_length
+        up = np.pad(self.up.float_rows(start, stop) * np.float32(self.strength), ((0, -rows % 4), (0, 0)))
+        down = np.pad(self.down.floats(), ((0, 0), (0, -length % 16)))
+        panels = np.ascontiguousarray(down.reshape(len(down), -1, 16).swapaxes(0, 1))
+        values = self.source.floats(start, stop)
+        values += kernels("rescale").product(up, panels)[:rows, :length]
+        return values

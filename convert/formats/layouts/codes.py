@@ -1,0 +1,70 @@
+"""The layouts of integer codes. Each gives rows with one unsigned code to a byte."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from gguf_tools.codecs.coding import kernels
+from gguf_tools.common.arrays import Bytes
+
+from ...checkpoint.raw import RawTensor
+
+
+class Codes(Protocol):
+    def rows(self, start: int, stop: int) -> Bytes: ...
+
+
+def words_for(codes: int, bits: int) -> int:
+    return -(-codes * bits // 32)
+
+
+@dataclass(frozen=True)
+class SignedBytes:
+    tensor: RawTensor
+    bits: int = 8
+
+    def rows(self, start: int, stop: int) -> Bytes:
+        codes: Bytes = self.tensor.rows(start, stop).view(np.uint8)
+        codes += 1 << (self.bits - 1)
+        return codes
+
+
+@dataclass(frozen=True)
+class AlongRows:
+    """Each row is a little-endian bit stream."""
+
+    words: RawTensor
+    bits: int
+    length: int
+
+    def rows(self, start: int, stop: int) -> Bytes:
+        codes: Bytes = self.words.rows(start, stop).view(np.uint8)
+        if self.bits < 8:
+            if spare := -codes.shape[1] % self.bits:
+                codes = np.pad(codes, ((0, 0), (0, spare)))
+            codes = kernels("unpack").along_rows(codes.reshape(-1), self.bits).reshape(stop - start, -1)
+        return np.ascontiguousarray(codes[:, : self.length])
+
+
+@dataclass(frozen=True)
+class AcrossRows:
+    """Each column is a little-endian bit stream, so one word holds codes of several rows."""
+
+    words: RawTensor
+    bits: int
+    places: tuple[int, ...] = (0,)  # where each of so many neighbouring rows stands among them
+    flip: int = 0  # the bits to invert: the top one makes a signed code unsigned
+    offset: int = 0  # added to each code, wrapping around
+
+    def rows(self, start: int, stop: int) -> Bytes:
+        run, member = np.divmod(np.arange(start, stop), len(self.places))
+        positions = (run * len(self.places) + np.array(self.places)[member]) * self.bits
+        width = 8 * self.words.size // self.words.count
+        first, last = int(positions.min()) // width, (int(positions.max()) + self.bits - 1) // width + 1
+        words = self.words.rows(first, last).view(f"u{width // 8}")
+        codes: Bytes = kernels("unpack").across_rows(words, positions - first * width, self.bits, self.flip)
+        if self.offset:
+            codes += self.offset
+            codes &= (1 << self.bits) - 1
+        return codes

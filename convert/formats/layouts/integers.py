@@ -1,0 +1,100 @@
+"""Integer weights: scale * (code - zero), with a scale and a zero point for each group of a row."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gguf_tools.codecs.coding import kernels
+from gguf_tools.common.arrays import Bytes, Floats, Indices
+from gguf_tools.common.errors import Error
+from gguf_tools.container.types import Q4_0, Q4_1, Q8_0
+from gguf_tools.tensors.sources import Packing, Source
+
+from ...checkpoint.raw import RawTensor
+from ..module import Module
+from .codes import Codes
+from .grid import Grid
+
+
+def integers(
+    module: Module, codes: Codes, bits: int, scales: Grid, zeros: Codes | None = None, order: RawTensor | None = None
+) -> Source:
+    """With no `zeros`, the middle code is zero. `order` gives each column's group."""
+    if zeros and uniform_zero(module, zeros) == 1 << (bits - 1):
+        zeros = None
+    if order and not _is_shuffled(module, order, scales):
+        order = None
+    why = None
+    if order:
+        why = "its g_idx is shuffled, so neighbouring weights have different scales"
+    elif module.inputs % Q4_0.block or scales.width % Q4_0.block:
+        why = f"blocks of {Q4_0.block} do not divide its groups of {scales.width} in rows of {module.inputs}"
+    elif zeros and bits == 8:
+        why = "no GGUF type holds 8-bit codes with zero points"
+    return _Integers(
+        origin=module.name,
+        shape=module.shape,
+        stored_as=f"INT{bits}",
+        packing=None if why else Packing(Q8_0 if bits > 4 else Q4_1 if zeros else Q4_0),
+        why_decoded=why,
+        codes=codes,
+        middle=1 << (bits - 1),
+        scales=scales,
+        zeros=zeros,
+        order=order,
+    )
+
+
+def uniform_zero(module: Module, zeros: Codes) -> int | None:
+    """The zero point, if all groups have the same."""
+    rows = math.prod(module.shape[:-1])
+    first = int(zeros.rows(0, 1)[0, 0])
+    spans = [(0, min(rows, 8)), *((start, min(start + 16384, rows)) for start in range(8, rows, 16384))]
+    return first if all((zeros.rows(*span) == first).all() for span in spans) else None
+
+
+def _is_shuffled(module: Module, order: RawTensor, scales: Grid) -> bool:
+    groups = order.whole()
+    if not np.array_equal(np.sort(groups), in_order := np.arange(module.inputs) // scales.width):
+        raise module.error(f"its g_idx does not give {scales.width} columns to each of its groups")
+    return not np.array_equal(groups, in_order)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Integers(Source):
+    codes: Codes
+    middle: int
+    scales: Grid
+    zeros: Codes | None
+    order: RawTensor | None
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        assert self.packing
+        kind, codes = self.packing.type, self.codes.rows(start, stop)
+        if kind == Q8_0 and self.zeros:
+            codes -= self.zeros.rows(start, stop)[:, self._groups()]
+        elif kind == Q8_0:
+            codes -= self.middle
+        elif codes.max() >= 2 * self.middle:
+            raise Error(f"{self.origin} holds codes with more bits than its config says. Export it again.")
+        elif kind == Q4_0 and self.middle < 8:
+            codes += 8 - self.middle
+        scales = self.scales.rows(start, stop)
+        with np.errstate(all="ignore"):
+            fields = [scales.astype(np.float16)]
+            if kind == Q4_1 and self.zeros:
+                fields.append((fields[0].astype(np.float32) * self.zeros.rows(start, stop) * -1).astype(np.float16))
+        halves = np.stack(fields, axis=-1).view(np.uint16)
+        group_of_block = self._groups()[:: kind.block].copy()
+        blocks: Bytes = kernels("repack").integers(codes.reshape(-1), halves, group_of_block, kind != Q8_0)
+        return blocks.reshape(stop - start, -1)
+
+    def floats(self, start: int, stop: int) -> Floats:
+        scales = self.scales.rows(start, stop)
+        zeros = self.zeros.rows(start, stop).astype(np.float32) if self.zeros else np.full_like(scales, self.middle)
+        values: Floats = kernels("rescale").from_integers(self.codes.rows(start, stop), scales, zeros, self._groups())
+        return values
+
+    def _groups(self) -> Indices:
+        return self.order.whole().astype(np.intp) if self.order else np.arange(self.row_length) // self.scales.width

@@ -1,0 +1,37 @@
+"""MXFP4: E2M1 codes, low nibble first, and a power-of-two scale for each 32."""
+
+from dataclasses import dataclass
+
+from gguf_tools.codecs.coding import kernels
+from gguf_tools.common.arrays import Bytes
+from gguf_tools.container.types import MXFP4
+from gguf_tools.tensors.sources import Packing, Source
+
+from ...checkpoint.raw import EXPONENTS, RawTensor
+from ..module import Module
+
+
+def mxfp4(module: Module, codes_part: str, scales_part: str = "weight_scale", *, a4: bool) -> Source:
+    outer, groups = module.shape[:-1], module.inputs // MXFP4.block
+    if module.inputs % MXFP4.block:
+        raise module.error(f"MXFP4 groups of {MXFP4.block} do not divide its rows of {module.inputs}")
+    codes = module.part(codes_part, "U8", (*outer, groups * 16), (*outer, groups, 16))
+    return _Mxfp4(
+        origin=codes.name,
+        shape=module.shape,
+        stored_as=MXFP4.name,
+        packing=Packing(MXFP4, a4=a4),
+        codes=codes.reshaped(*outer, groups * 16),
+        scales=module.part(scales_part, EXPONENTS, (*outer, groups)),
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Mxfp4(Source):
+    codes: RawTensor
+    scales: RawTensor
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        codes, scales = self.codes.rows(start, stop), self.scales.rows(start, stop)
+        blocks: Bytes = kernels("repack").mxfp4(codes.reshape(-1), scales.reshape(-1))
+        return blocks.reshape(stop - start, -1)

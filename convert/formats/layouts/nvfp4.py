@@ -1,0 +1,58 @@
+"""NVFP4: E2M1 codes, low nibble first; an E4M3 scale for each 16; and one scale for the whole matrix."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gguf_tools.codecs.coding import decode, kernels
+from gguf_tools.common.arrays import Bytes, Floats
+from gguf_tools.container.types import NVFP4
+from gguf_tools.tensors.sources import Packing, Source
+
+from ...checkpoint.raw import RawTensor
+from ..module import Module
+
+_GROUP = 16
+
+
+def nvfp4(
+    module: Module, codes_part: str, scale: tuple[float, ...], input_scale: tuple[float, ...] | None, *, a4: bool
+) -> Source:
+    outer, inputs = module.shape[:-1], module.inputs
+    codes = module.part(codes_part, "U8", (*outer, inputs // 2))
+    scales = module.part("weight_scale", ("F8_E4M3", "U8"))
+    group = inputs // max(scales.shape[-1], 1) if scales.shape else 0
+    if not group or group % _GROUP or scales.shape != (*outer, inputs / group):
+        raise module.error(f"its weight_scale is {scales.description}, where NVFP4 needs {[*outer, inputs // _GROUP]}")
+    fits = inputs % NVFP4.block == 0
+    return _Nvfp4(
+        origin=codes.name,
+        shape=module.shape,
+        stored_as=NVFP4.name,
+        packing=Packing(NVFP4, scale, input_scale, a4) if fits else None,
+        why_decoded=None if fits else f"NVFP4 blocks of {NVFP4.block} do not divide rows of {inputs}",
+        codes=codes,
+        group_scales=scales,
+        scale=scale,
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Nvfp4(Source):
+    codes: RawTensor
+    group_scales: RawTensor
+    scale: tuple[float, ...]
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        codes, scales = self.codes.rows(start, stop), self.group_scales.rows(start, stop)
+        if (repeats := self.row_length // _GROUP // scales.shape[1]) > 1:  # the W4A8 kind has groups of 32
+            scales = scales.repeat(repeats, axis=1)
+        if spare := -self.row_length % NVFP4.block:
+            codes = np.pad(codes, ((0, 0), (0, spare // 2)))
+            scales = np.pad(scales, ((0, 0), (0, spare // _GROUP)))
+        blocks: Bytes = kernels("repack").nvfp4(codes.reshape(-1), scales.reshape(-1))
+        return blocks.reshape(stop - start, -1)
+
+    def floats(self, start: int, stop: int) -> Floats:
+        values = decode(NVFP4, self.blocks(start, stop))[:, : self.row_length]
+        return self.times(values, self.scale, start)

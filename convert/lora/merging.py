@@ -1,0 +1,143 @@
+"""Merge a LoRA adapter into its base, a few rows at a time."""
+
+import math
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from gguf_tools.common.errors import Error, raise_all
+from gguf_tools.storage.documents import Document, validated
+from gguf_tools.tensors.sources import Source
+
+from ..checkpoint.fields import Size
+from ..checkpoint.inventory import read_weight_file
+from ..checkpoint.names import canonical, expression, spellings
+from ..checkpoint.raw import FLOATS, RawTensor
+from ..formats.base import Format
+from ..formats.layouts.adjusted import plus_low_rank
+from ..formats.module import Module
+from .folder import CONFIG, AdapterFolder
+
+_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_EMBEDDINGS = ("embed_tokens", "wte", "embeddings")
+_HEAD = "lm_head"
+_NOT_MERGED = {
+    "use_dora": "DoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "lora_bias": "a LoRA bias",
+    "alora_invocation_tokens": "activated LoRA",
+    "layer_replication": "replicated layers",
+    "target_parameters": "LoRA on bare parameters",
+    "trainable_token_indices": "trainable tokens",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+}
+# These take their starting point out of the base weights, so the adapter alone does not give the model.
+_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+
+
+class _Settings(Document):
+    r: Size = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, Size] | None = None
+    alpha_pattern: dict[str, float] | None = None
+    ensure_weight_tying: bool = False
+
+
+class Adapter:
+    def __init__(self, folder: AdapterFolder) -> None:
+        self.folder = folder
+        content = folder.json(CONFIG)
+        _refuse_other_kinds(content)
+        self.settings = validated(_Settings, content, CONFIG)
+        name = next(filter(folder.adapter.has, _FILES), None)
+        tensors = read_weight_file(folder.adapter, name) if name else []
+        if not tensors:
+            raise Error(f"{folder.adapter.label} has no tensors in {' or '.join(_FILES)}. Save the adapter again.")
+        self.tensors: dict[str, RawTensor] = {}
+        self._untrained: dict[str, RawTensor] = {}  # base weights that PEFT saves, as it does once they are resized
+        for tensor in tensors:
+            plain = replace(tensor, name=_plain_name(tensor.name))
+            if ".original_module." not in tensor.name:
+                self.tensors[canonical(plain.name)] = plain
+            if ".original_module." in tensor.name or ".base_layer." in tensor.name:
+                self._untrained[canonical(plain.name)] = plain
+
+    @property
+    def embedding_rows(self) -> int | None:
+        """Training may have added tokens."""
+        saved = [self.tensors.get(f"{name}.weight") for name in _EMBEDDINGS]
+        return next((tensor.shape[0] for tensor in saved if tensor and tensor.shape), None)
+
+    def over(self, base: list[RawTensor], *, tied: bool) -> list[RawTensor]:
+        """The base's tensors, with those that the adapter holds whole replaced."""
+        replaced = tuple(name.removesuffix("weight") for name in self.tensors if name.endswith(".weight"))
+        tensors = {canonical(tensor.name): tensor for tensor in base}
+        merged = {
+            name: tensor for name, tensor in tensors.items() if name.endswith("bias") or not name.startswith(replaced)
+        } | self.tensors
+        embedding = next((f"{name}.weight" for name in _EMBEDDINGS if f"{name}.weight" in tensors), None)
+        touched = {name.partition(".")[0] for name in self.tensors}
+        is_split = _HEAD in touched or (touched & set(_EMBEDDINGS) and not self.settings.ensure_weight_tying)
+        if tied and is_split and embedding and f"{_HEAD}.weight" not in merged:
+            # PEFT adapts each of a tied pair by itself, so the head starts from the untrained embedding.
+            is_resized = merged[embedding].shape != tensors[embedding].shape
+            head = self._untrained.get(embedding) or (merged if is_resized else tensors)[embedding]
+            merged[f"{_HEAD}.weight"] = replace(head, name=f"{_HEAD}.weight")
+        return list(merged.values())
+
+
+class Merging(Format):
+    """The base's format, with the adapter on top."""
+
+    def __init__(self, base: Format, adapter: Adapter) -> None:
+        self.base, self.adapter, self.warnings = base, adapter, base.warnings
+
+    def decode(self, module: Module) -> Source:
+        is_replaced = f"{module.key}.weight" in self.adapter.tensors
+        source = module.floats() if is_replaced else self.base.decode(module)
+        is_linear = module.has("lora_A.weight") or module.has("lora_B.weight")
+        if not (is_linear or module.has("lora_embedding_A") or module.has("lora_embedding_B")):
+            return source
+        if len(module.shape) != 2:
+            raise Error(f"{module.name}: LoRA is merged only into matrices. Merge it with PEFT's merge_and_unload().")
+        module, settings = module.as_linear(), self.adapter.settings
+        rank = int(_for_module(settings.rank_pattern, module, settings.r))
+        if is_linear:
+            up = module.part("lora_B.weight", FLOATS, (module.outputs, rank))
+            down = module.part("lora_A.weight", FLOATS, (rank, module.inputs))
+        else:
+            up = module.part("lora_embedding_A", FLOATS, (rank, module.outputs)).transposed()
+            down = module.part("lora_embedding_B", FLOATS, (module.inputs, rank)).transposed()
+        alpha = _for_module(settings.alpha_pattern, module, settings.lora_alpha)
+        strength = alpha / (math.sqrt(rank) if settings.use_rslora else rank)
+        return plus_low_rank(source, up, down, strength, "a LoRA adapter is merged into it")
+
+    def problems(self, modules: Collection[str]) -> list[str]:
+        return self.base.problems(modules)
+
+
+def _for_module(patterns: dict[str, int] | dict[str, float] | None, module: Module, default: float) -> float:
+    names = spellings(module.name)
+    found = (it for key, it in (patterns or {}).items() if any(map(expression(rf"(.*\.)?({key})$").match, names)))
+    return next(found, default)
+
+
+def _plain_name(name: str) -> str:
+    name = re.sub(
+        r"\.(base_layer|original_module|modules_to_save(\.default)?)\.", ".", name.removeprefix("base_model.model.")
+    )
+    return re.sub(r"(\.lora_(embedding_)?[AB])\.default", r"\1", name)
+
+
+def _refuse_other_kinds(config: dict[str, Any]) -> None:
+    kinds = [f"{kind} ({key})" for key, kind in _NOT_MERGED.items() if config.get(key)]
+    if str(config.get("peft_type", "LORA")).upper() != "LORA":
+        kinds.append(f"the method {config['peft_type']!s:.40}")
+    if str(config.get("init_lora_weights")).lower().startswith(_CHANGES_BASE):
+        kinds.append(f"{config['init_lora_weights']!s:.40} initialization")
+    remedy = "Merge it with PEFT's merge_and_unload(), and convert the result."
+    raise_all("The adapter", [f"The adapter uses {kind}, which is not merged. {remedy}" for kind in kinds])

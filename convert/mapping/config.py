@@ -1,0 +1,67 @@
+"""The keys of config.json that most families share. Each family states its own defaults, which are transformers'."""
+
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from gguf_tools.common.limits import MAX_DIMENSION
+from gguf_tools.storage.documents import Document
+
+from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
+
+
+class Config(Document):
+    vocab_size: Size
+    tie_word_embeddings: Flag = False
+
+
+class Decoder(Config):
+    hidden_size: Size = 4096
+    intermediate_size: Size
+    num_hidden_layers: Layers = 32
+    num_attention_heads: Size = 32
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    max_position_embeddings: Length
+    rms_norm_eps: Positive = 1e-6
+    hidden_act: str = "silu"
+    attention_bias: Flag = False
+    layer_types: list[str] | None = None
+
+    rope_theta: Positive | None = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    partial_rotary_factor: Positive | None = None
+    original_max_position_embeddings: Length | None = None
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def q_size(self) -> int:
+        return self.num_attention_heads * self.head_size
+
+    @property
+    def kv_size(self) -> int:
+        return self.kv_heads * self.head_size
+
+    def layers_of(self, kind: str, period: int) -> list[bool]:
+        """Which layers are of a kind. With no `layer_types`, all but the last of every `period` are."""
+        if self.layer_types is None:
+            return [(index + 1) % period != 0 for index in range(self.num_hidden_layers)]
+        return [each == kind for each in self.layer_types]
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError(f"{self.kv_heads} key-value heads do not divide {self.num_attention_heads} heads")
+        if not 0 < self.q_size <= MAX_DIMENSION:
+            raise ValueError(f"heads times head size is {self.q_size}, outside the limits of 1 and {MAX_DIMENSION}")
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError(f"layer_types has {len(self.layer_types)} entries for {self.num_hidden_layers} layers")
+        return self

@@ -1,0 +1,1 @@
+"""Small tools that every other package uses: errors, limits, sizes and patterns."""

@@ -1,0 +1,1 @@
+"""What llama.cpp and other runtimes need of a file."""

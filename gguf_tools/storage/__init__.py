@@ -1,0 +1,1 @@
+"""Read ranges of files, read text and JSON, and replace files atomically."""

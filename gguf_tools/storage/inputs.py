@@ -1,0 +1,151 @@
+"""Read ranges of input files. Plain reads keep memory flat, and turn a file that shrinks into an error, not a crash."""
+
+import contextlib
+import os
+import stat
+import tempfile
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+from typing import IO, Protocol, Self
+
+import numpy as np
+
+from ..common.arrays import Bytes
+from ..common.errors import Error
+
+# Reading through a gap of this size costs about as much as one more system call.
+_GAP_WORTH_A_CALL = 16 << 10
+_SLAB_BYTES = 256 << 10
+
+
+class Storage(Protocol):
+    def read(self, offset: int, size: int) -> Bytes: ...
+
+
+class StridedStorage(Storage, Protocol):
+    def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
+        """`count` pieces of `size` bytes that begin `stride` bytes apart, one to a row."""
+        ...
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A file as it was when its header was read. It holds no handle, so it can be pickled and shared by threads."""
+
+    path: Path
+    size: int
+    modified: int
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"path": self.path.absolute()}  # a worker has another working folder
+
+    @classmethod
+    def at(cls, path: Path) -> "InputFile":
+        try:
+            status = path.stat()
+            if not stat.S_ISREG(status.st_mode):
+                raise Error(f"{path} is not a regular file. Give the path of a file.")
+            with path.open("rb") as file:
+                start = file.read(64)
+        except OSError as error:
+            raise Error(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+        if start.startswith(b"version https://git-lfs"):
+            raise Error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
+        return cls(path, status.st_size, status.st_mtime_ns)
+
+    def read(self, offset: int, size: int) -> Bytes:
+        data = np.empty(size, np.uint8)
+        with self._opened() as file:
+            self._fill(file, offset, data)
+        return data
+
+    def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
+        pieces = np.empty((count, size), np.uint8)
+        with self._opened() as file:
+            if stride - size > _GAP_WORTH_A_CALL:
+                for index, piece in enumerate(pieces):
+                    self._fill(file, offset + index * stride, piece)
+                return pieces
+            slab = np.empty((max(_SLAB_BYTES // stride, 1), stride), np.uint8)
+            for first in range(0, count, len(slab)):
+                rows = min(len(slab), count - first)
+                self._fill(file, offset + first * stride, slab.reshape(-1)[: (rows - 1) * stride + size])
+                pieces[first : first + rows] = slab[:rows, :size]
+        return pieces
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[FileIO]:
+        try:
+            with FileIO(self.path) as file:
+                yield file
+                status = os.fstat(file.fileno())
+        except OSError as error:
+            raise Error(f"Cannot read {self.path}: {error.strerror}. Check the file, then run again.") from error
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+            raise self._changed()
+
+    def _fill(self, file: FileIO, offset: int, data: Bytes) -> None:
+        file.seek(offset)
+        rest = data.data
+        while rest:
+            count = file.readinto(rest)
+            if not count:
+                raise self._changed()
+            rest = rest[count:]
+
+    def _changed(self) -> Error:
+        return Error(f"{self.path} changed while it was being read. Run again once nothing is writing to it.")
+
+    def require_size(self, expected: int) -> None:
+        if self.size < expected:
+            raise Error(
+                f"{self.path} is truncated: it should hold {expected} bytes, but holds {self.size}. "
+                "Download or copy it again."
+            )
+
+
+@dataclass(frozen=True)
+class InMemory:
+    data: bytes
+
+    def read(self, offset: int, size: int) -> Bytes:
+        # A copy, because numba compiles a second kernel for read-only arrays.
+        return np.frombuffer(self.data, np.uint8, size, offset).copy()
+
+    def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
+        return np.ndarray((count, size), np.uint8, self.data, offset, (stride, 1)).copy()
+
+
+class Scratch:
+    """Bytes that are appended, then read back. The file has no name, so a killed run leaves nothing."""
+
+    def __init__(self, near: Path) -> None:
+        self.size = 0
+        self._folder = next(folder for folder in (near.absolute(), *near.absolute().parents) if folder.is_dir())
+        self._file: IO[bytes] | None = None
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._file:
+            self._file.close()
+
+    def append(self, data: Bytes) -> None:
+        try:
+            self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            self._file.seek(self.size)
+            self.size += self._file.write(data.tobytes())
+            self._file.flush()
+        except OSError as error:
+            raise Error(f"Cannot write in {self._folder}: {error.strerror}. Check its free space.") from error
+
+    def read(self, offset: int, size: int) -> Bytes:
+        assert self._file
+        with self._lock:
+            self._file.seek(offset)
+            return np.frombuffer(self._file.read(size), np.uint8)

@@ -1,0 +1,1 @@
+"""Tensors as lazy sources of rows, and the operations that rearrange them."""

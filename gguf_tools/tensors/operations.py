@@ -1,0 +1,208 @@
+"""Rearrange sources. Each operation keeps a source packed where it can, and says why where it cannot."""
+
+import math
+import re
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..common.arrays import Bytes, Floats, Indices
+from .sources import Packing, Source
+
+Rows = TypeVar("Rows", bound=NDArray[Any])
+
+
+def _like(source: Source, **changes: Any) -> dict[str, Any]:
+    """The fields of a source, for another that is derived from it."""
+    fields = ("origin", "shape", "stored_as", "packing", "why_decoded")
+    return {field: getattr(source, field) for field in fields} | changes
+
+
+def decoded(source: Source, why: str, **changes: Any) -> dict[str, Any]:
+    """The fields of a derived source that has no packing."""
+    return _like(
+        source, packing=None, why_decoded=(source.why_decoded or why) if source.is_quantized else None, **changes
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _TakenRows(Source):
+    source: Source
+    indices: Indices
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        return self._gather(self.source.blocks, start, stop)
+
+    def floats(self, start: int, stop: int) -> Floats:
+        return self._gather(self.source.floats, start, stop)
+
+    def _gather(self, read: Callable[[int, int], Rows], start: int, stop: int) -> Rows:
+        matrix, row = np.divmod(np.arange(start, stop), self.matrix_rows)
+        wanted = matrix * self.source.matrix_rows + self.indices[row]
+        first, last = int(wanted.min()), int(wanted.max()) + 1
+        if last - first <= 4 * len(wanted):
+            return read(first, last)[wanted - first]  # type: ignore[no-any-return]
+        middle = (start + stop) // 2  # far-flung rows: read less at a time
+        return np.concatenate([self._gather(read, start, middle), self._gather(read, middle, stop)])  # type: ignore[return-value]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _TakenColumns(Source):
+    source: Source
+    indices: Indices
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        assert self.packing
+        kind = self.packing.type
+        table = self.source.blocks(start, stop).reshape(stop - start, -1, kind.size)
+        return table.take(self.indices[:: kind.block] // kind.block, axis=1).reshape(stop - start, -1)
+
+    def floats(self, start: int, stop: int) -> Floats:
+        return self.source.floats(start, stop).take(self.indices, axis=1)
+
+
+def take(source: Source, axis: int, indices: Indices) -> Source:
+    """Gather the rows of each matrix (axis -2), or the elements of each row (axis -1)."""
+    if axis == -2:
+        shape = (*source.shape[:-2], len(indices), source.row_length)
+        return _TakenRows(source=source, indices=indices, **_like(source, shape=shape))
+    shape = (*source.shape[:-1], len(indices))
+    if source.packing and _are_whole_blocks(indices, source.packing.type.block):
+        return _TakenColumns(source=source, indices=indices, **_like(source, shape=shape))
+    return _TakenColumns(source=source, indices=indices, **decoded(source, "its columns are reordered", shape=shape))
+
+
+def _are_whole_blocks(indices: Indices, block: int) -> bool:
+    return np.array_equal(indices, (indices[::block, None] // block * block + np.arange(block)).reshape(-1))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Stacked(Source):
+    parts: tuple[Source, ...]
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        return _joined([part.blocks(first, last) for part, first, last in self._spans(start, stop)])
+
+    def floats(self, start: int, stop: int) -> Floats:
+        return _joined([part.floats(first, last) for part, first, last in self._spans(start, stop)])
+
+    def _spans(self, start: int, stop: int) -> list[tuple[Source, int, int]]:
+        rows = self.parts[0].rows
+        touched = range(start // rows, (stop - 1) // rows + 1)
+        return [(self.parts[i], max(start - i * rows, 0), min(stop - i * rows, rows)) for i in touched]
+
+
+def _joined(pieces: list[Rows]) -> Rows:
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)  # type: ignore[return-value]
+
+
+def stack(parts: Sequence[Source]) -> Source:
+    """Stack matrices of one shape along a new first axis."""
+    packings = [part.packing for part in parts if part.packing]
+    formats = sorted({part.stored_as for part in parts})
+    packing = why = None
+    if len(packings) == len(parts) and len({each.type for each in packings}) == 1:
+        packing = _stacked_packing(packings)
+    elif any(part.is_quantized for part in parts):
+        reasons = (part.why_decoded for part in parts if part.why_decoded)
+        why = next(reasons, f"its experts differ in format ({', '.join(formats)})")
+    shape = (len(parts), *parts[0].shape)
+    origin = re.sub(r"\.0\.(?!.*\.\d+\.)", ".*.", parts[0].origin)
+    return _Stacked(
+        origin=origin, shape=shape, stored_as="+".join(formats), packing=packing, why_decoded=why, parts=tuple(parts)
+    )
+
+
+def _stacked_packing(packings: list[Packing]) -> Packing:
+    stacked = Packing(packings[0].type, a4=all(each.a4 for each in packings))
+    if any(each.scale for each in packings):
+        stacked = replace(stacked, scale=tuple(value for each in packings for value in each.scale or (1.0,)))
+    if all(each.input_scale for each in packings):
+        stacked = replace(stacked, input_scale=tuple(value for each in packings for value in each.input_scale or ()))
+    return stacked
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Reshaped(Source):
+    source: Source
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        return self.source.blocks(start, stop)
+
+    def floats(self, start: int, stop: int) -> Floats:
+        length, stored = self.row_length, self.source.row_length
+        first, last = start * length // stored, -(-stop * length // stored)
+        skipped = start * length - first * stored
+        return self.source.floats(first, last).reshape(-1)[skipped:][: (stop - start) * length].reshape(-1, length)
+
+
+def reshape(source: Source, shape: tuple[int, ...]) -> Source:
+    assert math.prod(shape) == math.prod(source.shape)
+    has_scales = source.packing and source.packing.scale
+    if shape[-1] != source.row_length or (has_scales and shape[:-2] != source.shape[:-2]):
+        return _Reshaped(source=source, **decoded(source, "it is reshaped", shape=shape))
+    return _Reshaped(source=source, **_like(source, shape=shape))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Transposed(Source):
+    source: Source
+
+    def floats(self, start: int, stop: int) -> Floats:
+        height, length = self.matrix_rows, self.row_length
+        first, last = start // height, (stop - 1) // height + 1
+        matrices = self.source.floats(first * length, last * length).reshape(-1, length, height)
+        return matrices.swapaxes(1, 2).reshape(-1, length)[start - first * height : stop - first * height]
+
+
+def transpose(source: Source) -> Source:
+    """Swap the last two axes. A job reads whole matrices, so they must be small."""
+    shape = (*source.shape[:-2], *source.shape[:-3:-1])
+    return _Transposed(source=source, **decoded(source, "it is transposed", shape=shape))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Applied(Source):
+    source: Source
+    function: Callable[[Floats], Floats]
+
+    def floats(self, start: int, stop: int) -> Floats:
+        return self.function(self.source.floats(start, stop))
+
+
+def apply(source: Source, function: Callable[[Floats], Floats]) -> Source:
+    """Map each value. Jobs are pickled, so `function` cannot be a lambda."""
+    return _Applied(source=source, function=function, **decoded(source, "its values are changed"))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Rescaled(Source):
+    source: Source
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        return self.source.blocks(start, stop)
+
+
+def rescale(source: Source, factors: Floats) -> Source:
+    """Multiply each matrix of a source that has a scale."""
+    assert source.packing and source.packing.scale
+    scale = tuple((np.array(source.packing.scale, np.float32) * factors).tolist())
+    return _Rescaled(source=source, **_like(source, packing=replace(source.packing, scale=scale)))
+
+
+def rows_from(source: Source, known: Container[Source]) -> tuple[Source | None, Indices | None]:
+    """The first of `known` that a source was derived from, and the order that its columns were given."""
+    columns = None
+    while source not in known:
+        if isinstance(source, _Stacked):
+            source = source.parts[0]
+        elif isinstance(source, _TakenRows | _TakenColumns | _Applied | _Rescaled):
+            if isinstance(source, _TakenColumns):
+                columns = source.indices if columns is None else source.indices[columns]
+            source = source.source
+        else:
+            return None, None
+    return source, columns

@@ -1,0 +1,107 @@
+"""Tensors as lazy sources of rows. Nothing is read until a job asks for a range."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..codecs.coding import decode
+from ..common.arrays import Bytes, Floats
+from ..container.types import F32, GgmlType
+from ..storage.inputs import InMemory, Storage
+
+# Large enough to hide Python's overhead, small enough to stay in the CPU's cache.
+JOB_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a source can be written with no rounding: as blocks of `type`, each matrix times its `scale`."""
+
+    type: GgmlType
+    scale: tuple[float, ...] | None = None
+    input_scale: tuple[float, ...] | None = None
+    a4: bool = True  # whether its matmul may use 4-bit activations
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Source:
+    """Rows run along the last axis, and are numbered through all the others.
+
+    A subclass with a `packing` gives `blocks`; one without gives `floats`.
+    """
+
+    origin: str  # its name in the input, for messages
+    shape: tuple[int, ...]
+    stored_as: str  # its format in the input, for the report
+    packing: Packing | None = None
+    why_decoded: str | None = None  # set if it was stored quantized, and yet has no packing
+
+    @property
+    def row_length(self) -> int:
+        return math.prod(self.shape[-1:])
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def matrix_rows(self) -> int:
+        return math.prod(self.shape[-2:-1])
+
+    @property
+    def matrices(self) -> int:
+        return self.rows // self.matrix_rows
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.packing.type.is_quantized if self.packing else self.why_decoded is not None
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        """Rows as blocks of the packing's type, with its scale left out."""
+        raise NotImplementedError
+
+    def floats(self, start: int, stop: int) -> Floats:
+        """The true values of rows, in an array that the caller owns."""
+        assert self.packing
+        values = decode(self.packing.type, self.blocks(start, stop))
+        return values if self.packing.scale is None else self.times(values, self.packing.scale, start)
+
+    def times(self, values: Floats, scale: tuple[float, ...], start: int) -> Floats:
+        """Multiply rows from `start` on, in place, by the scale of the matrix that each is in."""
+        values *= np.array(scale, np.float32)[np.arange(start, start + len(values)) // self.matrix_rows, None]
+        return values
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Stored(Source):
+    """Rows that are stored as ggml lays them out."""
+
+    packing: Packing
+    storage: Storage
+    offset: int
+
+    def blocks(self, start: int, stop: int) -> Bytes:
+        size = self.packing.type.bytes_for(self.row_length)
+        return self.storage.read(self.offset + start * size, (stop - start) * size).reshape(stop - start, size)
+
+
+def constant(origin: str, values: ArrayLike) -> Source:
+    array = np.asarray(values, np.float32)
+    storage = InMemory(array.tobytes())
+    return Stored(origin=origin, shape=array.shape, stored_as=F32.name, packing=Packing(F32), storage=storage, offset=0)
+
+
+def row_spans(source: Source, held_as: GgmlType, *, by_matrix: bool = False) -> Iterator[tuple[int, int]]:
+    """Cut a source into jobs."""
+    if not source.rows * source.row_length:
+        return
+    row_bytes = held_as.bytes_for(source.row_length)
+    step = max(JOB_BYTES // row_bytes, 1)
+    # Within one expert, so that a job reads one stored tensor; but tiny matrices, as of convolutions, go together.
+    span = source.matrix_rows if by_matrix or source.matrix_rows * row_bytes >= 4096 else source.rows
+    for first in range(0, source.rows, span):
+        for start in range(first, first + span, step):
+            yield start, min(start + step, first + span)

@@ -1,0 +1,1 @@
+"""Run jobs on threads or on a Dask cluster."""

@@ -1,0 +1,72 @@
+"""Run jobs side by side, and hand their results over in order, with a bounded number in flight."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from ..common.errors import Error
+
+J = TypeVar("J", bound=Callable[[], Any])
+
+# Bounds memory on machines with very many cores.
+_MAX_JOBS_IN_FLIGHT = 32
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, less what a container's CPU quota forbids."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):
+        return cores
+    return max(1, min(cores, -(-quota // period)))
+
+
+def thread_count(threads: int | None) -> int:
+    if threads is not None and threads < 1:
+        raise Error(f"threads is {threads}. Give 1 or more.")
+    return threads or usable_cores()
+
+
+class SizedJob(Protocol):
+    """A cluster groups jobs by the size of what they send back."""
+
+    @property
+    def result_bytes(self) -> int: ...
+
+    def __call__(self) -> Any: ...
+
+
+S = TypeVar("S", bound=SizedJob)
+
+
+class Runner(Protocol):
+    def __call__(self, jobs: Iterable[S]) -> Generator[tuple[S, Any], None, None]: ...
+
+
+def on_threads(threads: int | None) -> Runner:
+    return partial(run_in_order, threads=thread_count(threads))
+
+
+def run_in_order(jobs: Iterable[J], threads: int | None) -> Generator[tuple[J, Any], None, None]:
+    count = thread_count(threads)
+    pool = ThreadPoolExecutor(count)
+    try:
+        yield from in_order(pool, jobs, min(4 * count, _MAX_JOBS_IN_FLIGHT))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def in_order(pool: Executor, jobs: Iterable[J], window: int) -> Generator[tuple[J, Any], None, None]:
+    running: deque[tuple[J, Future[Any]]] = deque()
+    for job in jobs:
+        running.append((job, pool.submit(job)))
+        if len(running) >= window:
+            oldest, future = running.popleft()
+            yield oldest, future.result()
+    for job, future in running:
+        yield job, future.result()

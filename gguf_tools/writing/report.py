@@ -1,0 +1,100 @@
+"""What a run did, or with `dry_run` would do. `--json` prints it, and `schemas/report.json` describes it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..planning.plan import Action, Plan
+from ..runtimes.precision import read_tags
+from ..runtimes.requirements import architecture_of, requirements
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
+
+
+class TensorReport(Record):
+    """One tensor of the output."""
+
+    name: str
+    shape: list[int] = Field(description="In PyTorch's order: the row length comes last.")
+    source_type: str = Field(description="Its format in the input.")
+    type: str = Field(description="Its ggml type in the output.")
+    size_bytes: int
+    action: Action = Field(
+        description="quantized: encoded as asked. fallback: encoded as another type. kept: its values are unchanged."
+    )
+    prec_a4: bool | None = Field(description="Whether its matmul may use 4-bit activations; null unless it is FP4.")
+    reason: str
+
+
+class Report(Record):
+    """The result of hf2gguf or gguf-requant. For several types, --json prints an array of these."""
+
+    schema_version: Literal[1] = 1
+    source: str
+    output: str = Field(description="The file to load: the first part, if there are several.")
+    files: list[str]
+    dry_run: bool
+    architecture: str | None
+    file_type: str | None = Field(description="The type that names the file; null if it holds no weights.")
+    is_mix: bool = Field(description="Whether it follows a recipe of llama-quantize, which covers the embedding too.")
+    size_bytes: int = Field(description="Of all the files.")
+    parameters: int = Field(description="The number of weights, not counting scale tensors.")
+    bits_per_weight: float = Field(description="All tensor data, scales included, over `parameters`.")
+    quantized: int
+    fallback: int
+    kept: int
+    runtime_requirements: list[str] = Field(description="Why the file needs a recent llama.cpp; empty if it does not.")
+    warnings: list[str]
+    tensor_type_file: str | None = Field(None, description="Where the types picked for a target size were written.")
+    seconds: float
+    tensors: list[TensorReport]
+
+
+def readable(text: str) -> str:
+    """Spell out the bytes of a name that are not UTF-8, which JSON cannot carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def report_of(plan: Plan, source: str, parts: Mapping[Path, Plan], *, dry_run: bool, seconds: float) -> Report:
+    tags = read_tags(plan.metadata)
+    actions = Counter(tensor.action for tensor in plan.tensors)
+    parameters = sum(tensor.weights for tensor in plan.tensors if not tensor.is_scale)
+    architecture = architecture_of(plan.metadata)
+    needs = requirements(plan.metadata, ((tensor.name, tensor.type) for tensor in plan.tensors))
+    tensors = [
+        TensorReport(
+            name=readable(tensor.name),
+            shape=list(tensor.source.shape),
+            source_type=tensor.source.stored_as,
+            type=tensor.type.name,
+            size_bytes=tensor.size,
+            action=tensor.action,
+            prec_a4=tags.get(tensor.name, True) if tensor.type.is_fp4 else None,
+            reason=readable(tensor.reason),
+        )
+        for tensor in plan.tensors
+    ]
+    return Report(
+        source=readable(source),
+        output=readable(str(next(iter(parts)))),
+        files=[readable(str(path)) for path in parts],
+        dry_run=dry_run,
+        architecture=architecture and readable(architecture),
+        file_type=plan.file_type,
+        is_mix=plan.is_mix,
+        size_bytes=sum(part.size for part in parts.values()),
+        parameters=parameters,
+        bits_per_weight=8 * sum(tensor.size for tensor in plan.tensors) / max(parameters, 1),
+        quantized=actions["quantized"],
+        fallback=actions["fallback"],
+        kept=actions["kept"],
+        runtime_requirements=list(map(readable, needs)),
+        warnings=list(map(readable, plan.warnings)),
+        seconds=round(seconds, 3),
+        tensors=tensors,
+    )
