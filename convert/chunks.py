@@ -6,7 +6,7 @@ from pathlib import Path
 from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Metadata
 from gguf_tools.options import PathLike
-from gguf_tools.runtimes.requirements import architecture_of
+from gguf_tools.runtimes.architectures import architecture_name
 from gguf_tools.storage.documents import read_text
 from gguf_tools.storage.inputs import InputFile
 
@@ -25,7 +25,7 @@ def windows_of(
     """Windows of equal length; a rest that fills none is dropped. Each begins with BOS if the model's texts do."""
     if (context or CONTEXT) < 2 or (chunks or 1) < 1:
         raise Error("The context must be 2 or more, and the number of chunks 1 or more.")
-    key = f"{architecture_of(metadata)}.context_length"
+    key = f"{architecture_name(metadata)}.context_length"
     length = min(context or CONTEXT, metadata[key].decode() if key in metadata else CONTEXT)
     text = read_text(InputFile.at(Path(file or BUILT_IN_TEXT)))
     tokens = encode(text[: chunks * length * _MOST_CHARACTERS_IN_A_TOKEN] if chunks else text)

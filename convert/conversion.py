@@ -1,82 +1,94 @@
-"""The library side of hf2gguf."""
+"""Convert a checkpoint: load it, make its drafts, and hand them to the shared pipeline. This is `hf2gguf`."""
 
 import os
 import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Unpack, overload
+from typing import Any, overload
 
 from gguf_tools.common.errors import Error
-from gguf_tools.options import PathLike, check_options
-from gguf_tools.pipeline import Order, choose, produce
-from gguf_tools.runtimes.targets import target_named
+from gguf_tools.options import PathLike, files_named
+from gguf_tools.options.declaration import parse_options
+from gguf_tools.pipeline import Inputs, produce
+from gguf_tools.planning.order import order_of
+from gguf_tools.runtimes.targets import Target, target_named
 from gguf_tools.storage.outputs import fill_template, names_folder
 from gguf_tools.workers.threads import usable_cores
 from gguf_tools.writing.report import Report
 
 from .checkpoint.folder import LocalFolder
-from .checkpoint.opening import open_folder
-from .drafts.default_types import Wishes
-from .drafts.description import Override, file_name, read_override
-from .loading import draft_of, map_model
-from .lora.folder import with_base
+from .drafts.listing import NamedDraft, drafts_of
+from .loading import Checkpoint, load
 from .options import ConvertOptions
 
 _REQUESTS_AT_ONCE = 8  # a thread that waits for the network needs no core
 
 
 @overload
-def convert(
-    source: PathLike, output: PathLike | None = None, *, outtype: str = "auto", **options: Unpack[ConvertOptions]
-) -> Report: ...
+def convert(source: PathLike, output: PathLike | None = None, *, outtype: str = "auto", **options: Any) -> Report: ...
 @overload
 def convert(
-    source: PathLike, output: PathLike | None = None, *, outtype: list[str], **options: Unpack[ConvertOptions]
+    source: PathLike, output: PathLike | None = None, *, outtype: list[str], **options: Any
 ) -> list[Report]: ...
 def convert(
-    source: PathLike,
-    output: PathLike | None = None,
-    *,
-    outtype: str | list[str] = "auto",
-    **options: Unpack[ConvertOptions],
+    source: PathLike, output: PathLike | None = None, *, outtype: str | list[str] = "auto", **options: Any
 ) -> Report | list[Report]:
-    """Convert a checkpoint, given as a folder or a Hub id, to a GGUF file. Raises `Error` if it cannot.
+    """Convert the checkpoint `source`, a folder or a Hub id, to a GGUF file, and return a report of it.
 
-    The arguments are the options of `hf2gguf`. A list of types gives a file and a report for each.
+    A list of types gives a file and a report for each. `output` may hold `{ftype}` or be a folder; by default the file
+    is named after the model. The other keywords are the flags of `hf2gguf`. `progress` is called with the bytes
+    written and the total, and `layer_progress` with the layers calibrated and their number.
+
+    Raises `Error` if the input is refused or the writing fails. An earlier output is then left as it was.
     """
-    started, vocab_only = time.perf_counter(), bool(options.get("vocab_only"))
-    check_options(options, ConvertOptions)
-    names, mix = [outtype] if isinstance(outtype, str) else outtype or ["auto"], bool(options.get("mix"))
-    targets = [None if name.lower() == "auto" else target_named(name, mix=mix) for name in names]
-    metadata = [Path(file)] if (file := options.get("metadata")) else []
-    override = read_override(metadata[0]) if metadata else Override()
-    override.name = options.get("model_name") or override.name
-    remote = bool(options.get("remote") or options.get("scheduler"))  # workers do not have the driver's cache
-    given = open_folder(source, options.get("revision"), remote=remote)
-    folder = with_base(given, options.get("base"), remote=remote)
-    if remote and not folder.is_local and not options.get("threads") and not options.get("calibrate"):
-        options["threads"] = max(usable_cores(), _REQUESTS_AT_ONCE)
-    model = map_model(
-        folder,
-        override,
-        vocab_only=vocab_only,
-        pre_tokenizer=options.get("pre_tokenizer"),
-        drop_extra_tokens=bool(options.get("drop_extra_tokens")),
-    )
+    started = time.perf_counter()
+    parsed = parse_options(ConvertOptions, options)
+    targets = _targets(outtype, parsed)
+    if parsed.scheduler:  # the workers do not have this machine's download cache
+        parsed = replace(parsed, remote=True)
+    checkpoint = load(source, parsed)
+    if parsed.remote and not checkpoint.folder.is_local and not parsed.threads and not parsed.calibrate:
+        parsed = replace(parsed, threads=max(usable_cores(), _REQUESTS_AT_ONCE))
+
+    with ExitStack() as stack:
+        orders = []
+        for named in drafts_of(checkpoint, parsed):
+            path_for = _namer(output, checkpoint, named)
+            if parsed.runs_the_model and named.model:
+                from .calibrating.conversion import calibrated_order
+
+                order = stack.enter_context(calibrated_order(named.model, named.draft, targets, parsed, path_for))
+            else:
+                order = order_of(named.draft, targets, parsed, path_for)
+            orders.append(order)
+        inputs = Inputs(os.fspath(source), [*checkpoint.folder.opened, *files_named(parsed)], started)
+        reports = produce(orders, inputs, parsed)
+    if parsed.has_budget and not parsed.dry_run:
+        from .calibrating.conversion import with_types_file
+
+        reports[0] = with_types_file(reports[0], orders[0])
+    return reports if isinstance(outtype, list) else reports[0]
+
+
+def _targets(outtype: str | list[str], options: ConvertOptions) -> Sequence[Target | None]:
+    """None stands for `auto`."""
+    names = [outtype] if isinstance(outtype, str) else outtype or ["auto"]
+    targets = [None if name.lower() == "auto" else target_named(name, mix=options.mix) for name in names]
+    if options.has_budget and (targets != [None] or (options.target_size and options.target_bpw)):
+        raise Error("--target-size and --target-bpw pick the types themselves. Give one of them, and no --outtype.")
+    return targets
+
+
+def _namer(output: PathLike | None, checkpoint: Checkpoint, named: NamedDraft) -> Callable[[str | None], Path]:
+    """The function from the name of a type to the path of the draft's file."""
 
     def path_for(label: str | None) -> Path:
         if output is not None and not names_folder(output):
             return fill_template(Path(output), label or "vocab")
-        home = given.path if type(given) is LocalFolder else Path()
-        return Path(output or home) / file_name(model.about, label or "vocab", vocab_only=vocab_only)
+        given = checkpoint.given_folder
+        home = given.path if type(given) is LocalFolder else Path()  # never the Hub's cache
+        return Path(output or home) / named.file_name(label or "vocab")
 
-    draft = draft_of(model, Wishes(bool(options.get("requantize")), bool(options.get("fp8_as_q8"))))
-    order = Order(os.fspath(source), [*folder.opened, *metadata], targets, path_for, options, started)
-    if options.get("calibrate") or options.get("target_size") or options.get("target_bpw"):
-        if vocab_only:
-            raise Error("--vocab-only writes no weights, so there is nothing to calibrate. Leave one of them out.")
-        from .calibrating.conversion import produce_calibrated
-
-        reports = produce_calibrated(model, draft, order, options)
-    else:
-        reports = produce(draft, order, choose(draft, order))
-    return reports if isinstance(outtype, list) else reports[0]
+    return path_for

@@ -1,25 +1,114 @@
-"""The options of a conversion."""
+"""The options of the commands that read a checkpoint. `gguf_tools.options` says how they work."""
 
-from gguf_tools.options import PathLike, Progress, WriteOptions
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from gguf_tools.common.errors import Error
+from gguf_tools.options import PathLike, PlanOptions, Progress, RunOptions, values
+from gguf_tools.options.declaration import option
 
 
-class ConvertOptions(WriteOptions, total=False):
-    """Each is the flag of that name. `layer_progress` is called with the layers calibrated and their number."""
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """How to open a checkpoint."""
 
-    revision: str | None
-    base: PathLike | None
-    remote: bool
-    requantize: bool
-    fp8_as_q8: bool
-    model_name: str | None
-    metadata: PathLike | None
-    vocab_only: bool
-    pre_tokenizer: str | None
-    drop_extra_tokens: bool
-    calibrate: PathLike | None
-    target_size: int | str | None
-    target_bpw: float | None
-    chunks: int | None
-    context: int | None
-    device: str
-    layer_progress: Progress | None
+    revision: str | None = option(None, "The branch, tag or commit of a Hub model.", metavar="REV")
+    base: PathLike | None = option(
+        None, "The model to merge a LoRA adapter into. Default: the one it names.", metavar="SOURCE"
+    )
+    remote: bool = option(False, "Stream a Hub model's weights instead of downloading them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MappingOptions:
+    """What goes into the text model's file, beside its weights."""
+
+    model_name: str | None = option(None, "The model's name in the file.", metavar="NAME")
+    metadata: Path | None = option(
+        None, "JSON with general.* keys that replace the model card's.", metavar="FILE", parse=values.input_file
+    )
+    vocab_only: bool = option(False, "Write the tokenizer and the metadata, and no tensors.")
+    pre_tokenizer: str | None = option(None, "Name llama.cpp's pre-tokenizer, if it is not recognised.", metavar="NAME")
+    drop_extra_tokens: bool = option(False, "Leave out added tokens that have no embedding row.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedOptions:
+    """What becomes of weights that the checkpoint stores quantized."""
+
+    requantize: bool = option(
+        False, "Apply --outtype to packed weights too.", flags=("--requantize", "--allow-requantize"), recipe_type=bool
+    )
+    fp8_as_q8: bool = option(
+        False, "Write FP8 as Q8_0, and drop KV-cache scales, for older runtimes.", recipe_type=bool
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftOptions(MappingOptions, PackedOptions):
+    """All that decides which drafts a checkpoint gives, and what they hold."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleOptions:
+    """How much text the source model is run on, and where."""
+
+    chunks: int | None = option(
+        None,
+        "The most chunks of text to run. Default: 64 in hf2gguf, 8 in gguf-verify, all in gguf-calibrate.",
+        metavar="N",
+        type=click.IntRange(min=1),
+        recipe_type=int | None,
+    )
+    context: int | None = option(None, "The tokens in a chunk. Default: 512.", metavar="N", type=click.IntRange(min=2))
+    device: str = option(
+        "auto", "Where the source model runs: auto, cpu, cuda[:N] (ROCm too), mps, xpu or directml.", metavar="DEVICE"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibrationOptions:
+    """What the source model is run for. `layer_progress` is called with the layers calibrated and their number."""
+
+    calibrate: Path | None = option(
+        None,
+        "Quantize with error feedback, from the model's activations on this file.",
+        metavar="TEXT",
+        parse=values.input_file,
+        recipe_type=str | None,
+    )
+    target_size: int | None = option(
+        None,
+        "Pick the types for the least divergence within this size, such as 4.5GB.",
+        metavar="SIZE",
+        parse=values.size,
+    )
+    target_bpw: float | None = option(
+        None, "Likewise, within these bits per weight.", metavar="BITS", type=click.FloatRange(1, 32)
+    )
+    layer_progress: Progress | None = option(None, None)
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether the types are to be picked for a size."""
+        return bool(self.target_size or self.target_bpw)
+
+    @property
+    def runs_the_model(self) -> bool:
+        """Whether the conversion needs torch."""
+        return self.has_budget or self.calibrate is not None
+
+
+# A dataclass takes the fields of its last base first, and `--help` shows them in that order.
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions(RunOptions, PlanOptions, SampleOptions, CalibrationOptions, SourceOptions, DraftOptions):
+    """The options of hf2gguf."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.vocab_only and self.runs_the_model:
+            raise Error("--vocab-only writes no weights, so there is nothing to calibrate. Leave one of them out.")
+        if self.calibrate and self.scheduler:
+            raise Error("--calibrate runs on one machine. Leave out --scheduler.")

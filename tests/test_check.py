@@ -67,7 +67,7 @@ def test_faults(packed, out, message):
     for name, value in FAULTS[message].items():
         holder = metadata if name in metadata else sources
         holder.pop(name) if value is None else holder.update({name: value})
-    write_plans([{out: Plan(metadata, [kept(name, source, "") for name, source in sources.items()])}])
+    write_plans([{out: Plan(metadata, [kept(name, source) for name, source in sources.items()])}])
     out.write_bytes(out.read_bytes().replace(struct.pack("<f", 1234.5), struct.pack("<f", np.nan)))
     assert any(message in problem for problem in check(out).problems)
 

@@ -32,7 +32,7 @@ def test_the_gguf_package_reads_what_we_write(tmp_path_factory, entries, shapes,
     }
     metadata["general.alignment"] = scalar(Kind.UINT32, alignment)
     arrays = {f"t{i}": ggufs.random(*shape, seed=i) for i, shape in enumerate(shapes)}
-    write_plans([{path: Plan(metadata, [kept(name, constant(name, it), "") for name, it in arrays.items()])}])
+    write_plans([{path: Plan(metadata, [kept(name, constant(name, it)) for name, it in arrays.items()])}])
 
     theirs = gguf.GGUFReader(path)
     for i, (kind, item) in enumerate(entries):

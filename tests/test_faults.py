@@ -16,9 +16,9 @@ from support.commands import run
 
 # The command, held in its first job.
 STALLED = """
-import sys, time, gguf_tools.writing.write_plan as write_plan
+import sys, time, gguf_tools.writing.jobs as jobs
 from gguf_tools.cli.requant import main
-write_plan.Job.__call__ = lambda job: (print("stalled", flush=True), time.sleep(600))
+jobs.Job.__call__ = lambda job: (print("stalled", flush=True), time.sleep(600))
 main(sys.argv[1:])
 """
 
@@ -64,7 +64,7 @@ def test_a_disk_that_fills(clean, earlier):
 
 
 def test_a_workers_exception(clean_gguf, earlier, monkeypatch):
-    monkeypatch.setattr("gguf_tools.writing.write_plan.encode", lambda *_: 1 / 0)
+    monkeypatch.setattr("gguf_tools.writing.jobs.encode", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         requantize(clean_gguf, earlier, type="q8_0")
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf2gguf import Error
-from hf2gguf.loading import open_model
+from hf2gguf.drafts.mapped import open_model
 from hf2gguf.running.devices import open_device
 from hf2gguf.running.runner import LayerRunner
 from support import families, judge, packers, tiny

@@ -17,7 +17,7 @@ def without(source, target, *names):
     file = read_gguf(source)
     metadata = {key: value for key, value in file.header.metadata.items() if key not in names}
     write_plans(
-        [{target: Plan(metadata, [kept(name, it, "") for name, it in sources_of(file).items() if name not in names])}]
+        [{target: Plan(metadata, [kept(name, it) for name, it in sources_of(file).items() if name not in names])}]
     )
     return target
 

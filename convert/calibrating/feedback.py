@@ -11,12 +11,12 @@ from gguf_tools.codecs.coding import decode, encoder_of, kernels
 from gguf_tools.common.arrays import Bytes, Floats, Indices
 from gguf_tools.common.errors import Error
 from gguf_tools.options import Progress
-from gguf_tools.pipeline import Choice
+from gguf_tools.planning.draft import Choice
 from gguf_tools.planning.importance import column_weights
 from gguf_tools.planning.plan import PlannedTensor
 from gguf_tools.storage.inputs import Scratch
 from gguf_tools.tensors.sources import Packing, Stored
-from gguf_tools.writing.write_plan import encode_rows
+from gguf_tools.writing.jobs import encode_rows
 
 from ..running.devices import Device
 from ..running.sites import Site
@@ -67,7 +67,7 @@ def with_feedback(
                 storage=scratch,
                 offset=offset,
             )
-            done[tensor] = replace(tensor, encoded=stored, reason=f"{tensor.reason}; calibrated")
+            done[tensor] = replace(tensor, encoded=stored)
             del waiting[tensor]
         grams.clear()
 

@@ -14,7 +14,7 @@ from gguf_tools.storage.outputs import check_target
 from gguf_tools.tensors.sources import constant
 from gguf_tools.writing.write_plan import write_plans
 
-from ..loading import open_model
+from ..drafts.mapped import open_model
 from ..reports import CalibrationReport
 from .moments import Squares
 from .prepared import prepare
@@ -54,7 +54,7 @@ def calibrate(
             for expert in np.flatnonzero(counts).tolist():
                 sums[expert] = squares.sums[site.parameter, expert].cpu().numpy()[site.columns]
             for suffix, values in ((SUMS_SUFFIX, sums), (COUNTS_SUFFIX, np.array(counts)[:, None])):
-                tensors.append(kept(name + suffix, constant(f"The input of {name}", values), ""))
+                tensors.append(kept(name + suffix, constant(f"The input of {name}", values)))
             if not all(counts):
                 unrouted[name] = [expert for expert, count in enumerate(counts) if not count]
     metadata = {

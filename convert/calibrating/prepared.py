@@ -8,7 +8,7 @@ from gguf_tools.options import PathLike
 from gguf_tools.workers.threads import thread_count
 
 from ..chunks import windows_of
-from ..loading import MappedModel
+from ..drafts.mapped import MappedModel
 from ..running.devices import open_device
 from ..running.runner import LayerRunner
 from ..running.sites import Site, sites_of

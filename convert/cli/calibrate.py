@@ -4,12 +4,14 @@ from typing import Any
 
 import click
 
-from gguf_tools.cli.options import EXIT_CODES, SETTINGS, common_options
+from gguf_tools.cli.options import EXIT_CODES, SETTINGS, flags_of, reporting_flags
+from gguf_tools.cli.process import exit_on_failure, warn
 from gguf_tools.cli.progress import showing_layers
-from gguf_tools.cli.terminal import exit_on_failure, say, show_json, warn
+from gguf_tools.cli.terminal import say, show_json
 from gguf_tools.common.errors import some
+from gguf_tools.options import ThreadOptions
 
-from .options import running_options, source_options
+from ..options import SampleOptions, SourceOptions
 
 
 @click.command("gguf-calibrate", context_settings=SETTINGS, epilog=EXIT_CODES)
@@ -17,9 +19,10 @@ from .options import running_options, source_options
 @click.option("--text", required=True, metavar="FILE", help="Text like that which the model will see.")
 @click.option("-o", "--output", default="imatrix.gguf", show_default=True, metavar="FILE")
 @click.option("--process-output", is_flag=True, help="Cover the output head too.")
-@source_options
-@running_options("all")
-@common_options
+@flags_of(SourceOptions)
+@flags_of(SampleOptions)
+@flags_of(ThreadOptions)
+@reporting_flags
 def main(as_json: bool, verbose: bool, **options: Any) -> None:
     """Write an importance matrix for --imatrix and for llama-quantize. SOURCE is a folder or a Hub id."""
     with exit_on_failure(verbose):

@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
-from gguf_tools.cli.options import EXIT_CODES, SETTINGS, TYPES_HELP, parsed_by, type_list, writing_options
+from gguf_tools.cli.options import EXIT_CODES, SETTINGS, TYPES_HELP, flags_of, parsed_by, reporting_flags, type_list
+from gguf_tools.cli.process import exit_on_failure
 from gguf_tools.cli.progress import showing_layers, showing_progress
-from gguf_tools.cli.terminal import exit_on_failure, say
-from gguf_tools.common.sizes import byte_count
+from gguf_tools.cli.terminal import say
 
-from .options import running_options, source_options
+from ..options import ConvertOptions
 
 
 def _print_models(context: click.Context, _parameter: click.Parameter, wanted: bool) -> None:
@@ -31,27 +31,7 @@ def _print_models(context: click.Context, _parameter: click.Parameter, wanted: b
     callback=parsed_by(lambda given: type_list(given, also=("auto",))),
     help="A plain type or a mix, for the weights stored as floats, the embedding too. auto keeps 16 bits.",
 )
-@click.option("--requantize", "--allow-requantize", is_flag=True, help="Apply --outtype to packed weights too.")
-@click.option("--fp8-as-q8", is_flag=True, help="Write FP8 as Q8_0, and drop KV-cache scales, for older runtimes.")
-@click.option(
-    "--calibrate", metavar="TEXT", help="Quantize with error feedback, from the model's activations on this file."
-)
-@click.option(
-    "--target-size",
-    metavar="SIZE",
-    callback=parsed_by(byte_count),
-    help="Pick the types for the least divergence within this size, such as 4.5GB.",
-)
-@click.option(
-    "--target-bpw", type=click.FloatRange(1, 32), metavar="BITS", help="Likewise, within these bits per weight."
-)
-@running_options("64")
-@source_options
-@click.option("--model-name", metavar="NAME", help="The model's name in the file.")
-@click.option("--metadata", metavar="FILE", help="JSON with general.* keys that replace the model card's.")
-@click.option("--vocab-only", is_flag=True, help="Write the tokenizer and the metadata, and no tensors.")
-@click.option("--pre-tokenizer", metavar="NAME", help="Name llama.cpp's splitter, if it is not recognised.")
-@click.option("--drop-extra-tokens", is_flag=True, help="Leave out added tokens that have no embedding row.")
+@flags_of(ConvertOptions)
 @click.option(
     "--print-supported-models",
     is_flag=True,
@@ -60,7 +40,7 @@ def _print_models(context: click.Context, _parameter: click.Parameter, wanted: b
     callback=_print_models,
     help="List the model classes, and exit.",
 )
-@writing_options
+@reporting_flags
 def main(
     output: str | None, outfile: str | None, outtype: list[str], as_json: bool, verbose: bool, **options: Any
 ) -> None:

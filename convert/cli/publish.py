@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from gguf_tools.cli.options import EXIT_CODES, SETTINGS, common_options, scheduler_option
+from gguf_tools.cli.options import EXIT_CODES, SETTINGS, flags_of, reporting_flags
+from gguf_tools.cli.process import CHECK_FAILED, FAILED, exit_on_failure, warn
 from gguf_tools.cli.progress import showing_layers, showing_progress
-from gguf_tools.cli.terminal import CHECK_FAILED, exit_on_failure, say, show_json, show_table, warn
+from gguf_tools.cli.terminal import say, show_json, show_table
 from gguf_tools.common.sizes import size_text
+from gguf_tools.options import WorkerOptions
 
-from .options import device_option, remote_option
+from ..options import SampleOptions, SourceOptions
 
 if TYPE_CHECKING:
     from ..publishing.report import BuildReport, ModelReport, PublishReport
@@ -30,10 +32,10 @@ _HEADINGS = ("file", "size", "KL divergence", "state")
     metavar="FILE",
     help="Append a Markdown summary, as for a CI job.",
 )
-@remote_option
-@scheduler_option
-@device_option
-@common_options
+@flags_of(SourceOptions, "remote")
+@flags_of(SampleOptions, "device")
+@flags_of(WorkerOptions)
+@reporting_flags
 def main(summary: TextIO | None, as_json: bool, verbose: bool, **options: Any) -> None:
     """Build, check and upload the models of a recipe. A rerun does only what is missing or stale."""
     with exit_on_failure(verbose):
@@ -48,7 +50,9 @@ def main(summary: TextIO | None, as_json: bool, verbose: bool, **options: Any) -
             summary.write(_markdown(report))
             summary.flush()
     outcomes = {model.outcome for model in report.models}
-    sys.exit(1 if "failed" in outcomes else CHECK_FAILED if "check failed" in outcomes else 0)
+    if "failed" in outcomes:
+        sys.exit(FAILED)
+    sys.exit(CHECK_FAILED if "check failed" in outcomes else 0)
 
 
 def _ending(model: "ModelReport", dry_run: bool) -> str:
@@ -72,12 +76,14 @@ def _row(build: "BuildReport", dry_run: bool) -> tuple[str, ...]:
 
 
 def _show(model: "ModelReport", *, dry_run: bool, as_json: bool) -> None:
+    from gguf_tools.cli.log import log
+
     warn(f"{model.name}: {warning}" for warning in model.warnings)
     for build in model.builds:
         for problem in build.problems:
             say(f"problem: {build.files[0]}: {problem}", stderr=True)
     if model.outcome != "done":
-        say(f"error: {model.name}: {_ending(model, dry_run)}", stderr=True)
+        log.error("%s: %s", model.name, _ending(model, dry_run))
     if not as_json and model.builds:
         say(f"{model.name}: {_ending(model, dry_run)}")
         show_table(_HEADINGS, [_row(build, dry_run) for build in model.builds])

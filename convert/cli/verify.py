@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gguf_tools.cli.options import EXIT_CODES, SETTINGS, common_options
+from gguf_tools.cli.options import EXIT_CODES, SETTINGS, flags_of, reporting_flags
+from gguf_tools.cli.process import CHECK_FAILED, exit_on_failure, warn
 from gguf_tools.cli.progress import showing_layers
-from gguf_tools.cli.terminal import CHECK_FAILED, exit_on_failure, say, show_json, show_table, warn
+from gguf_tools.cli.terminal import say, show_json, show_table
 from gguf_tools.common.sizes import size_text
+from gguf_tools.options import ThreadOptions
 
-from .options import running_options, source_options
+from ..options import SampleOptions, SourceOptions
 
 if TYPE_CHECKING:
     from ..reports import ActivationStudy, FileVerdict
@@ -28,9 +30,10 @@ if TYPE_CHECKING:
 )
 @click.option("--plot", metavar="FILE.png", help="Draw size against divergence.")
 @click.option("--activations", is_flag=True, help="Rank the FP4 tensors by the harm of 4-bit activations; write tags.")
-@source_options
-@running_options("8")
-@common_options
+@flags_of(SourceOptions)
+@flags_of(SampleOptions)
+@flags_of(ThreadOptions)
+@reporting_flags
 def main(as_json: bool, verbose: bool, **options: Any) -> None:
     """Run each file in llama.cpp, and compare it with SOURCE: a folder, a Hub id or another GGUF file."""
     with exit_on_failure(verbose):

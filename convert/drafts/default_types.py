@@ -2,76 +2,86 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 from gguf_tools.common.errors import some
 from gguf_tools.container import types
 from gguf_tools.container.types import GgmlType
-from gguf_tools.planning.choose_types import Weight
-from gguf_tools.planning.plan import KV_SCALE_SUFFIXES, SCALE_SUFFIXES, PlannedTensor, kept, planned
-from gguf_tools.runtimes.scales import applies_scale
+from gguf_tools.planning.draft import Weight
+from gguf_tools.planning.plan import PlannedTensor, kept, planned
+from gguf_tools.planning.reasons import Action, Cause, Reason
+from gguf_tools.runtimes.architecture import Architecture
+from gguf_tools.tensors.names import KV_SCALE_SUFFIXES, SCALE_SUFFIXES, scale_name
 from gguf_tools.tensors.sources import Source, constant
 
 from ..mapping.builder import Mapped, Role
-
-_HALF_TYPES = (types.BF16, types.F16)
-
-
-@dataclass(frozen=True)
-class Wishes:
-    requantize: bool
-    fp8_as_q8: bool
+from ..options import PackedOptions
 
 
 def default_types(
-    architecture: str, mapped: Mapping[str, Mapped], wishes: Wishes, warnings: list[str]
+    architecture: Architecture, mapped: Mapping[str, Mapped], options: PackedOptions, warnings: list[str]
 ) -> tuple[list[PlannedTensor], dict[str, Weight]]:
-    stored = Counter(each.source.packing.type for each in mapped.values() if each.source.packing)
-    half = max(_HALF_TYPES, key=lambda kind: (stored[kind], kind == types.F16))
-    tensors, weights, decoded = [], {}, defaultdict(list)
+    """Every tensor in order, with the scales of packed weights added, and those that are weights by name."""
+    half = _half_type(mapped)
+    tensors, weights = [], {}
+    decoded: dict[str, list[str]] = defaultdict(list)
     for name, each in mapped.items():
         source = each.source
         if each.role == Role.FLOAT:
-            if not (wishes.fp8_as_q8 and name.endswith(KV_SCALE_SUFFIXES)):
-                tensors.append(
-                    PlannedTensor(name, source, types.F32, "kept", "llama.cpp reads it as F32", copied=False)
-                )
+            if not (options.fp8_as_q8 and name.endswith(KV_SCALE_SUFFIXES)):
+                reason = Reason(Cause.READ_AS_F32)
+                tensors.append(PlannedTensor(name, source, types.F32, Action.KEPT, reason, copied=False))
             continue
-        why = _why_decoded(source, applies_scale(architecture, name))
-        tensor, follows = _default(name, source, why, wishes, half)
+        why_decoded = _why_decoded(name, source, architecture)
+        tensor = _default(name, source, why_decoded, options, half)
         scales = list(_scales(tensor))
         tensors += [tensor, *scales]
-        weights[name] = Weight(source, tuple(scale.name for scale in scales), follows, follows)
-        if why and follows and not wishes.requantize:
-            decoded[why].append(name)
+        follows = options.requantize or not (tensor.type.is_quantized or _is_fp8_as_q8(source, options))
+        weights[name] = Weight(source, tuple(scale.name for scale in scales), follows_type=follows, follows_mix=follows)
+        if why_decoded and follows and not options.requantize:
+            decoded[why_decoded].append(name)
     warnings += [f"Decoded {some(names, 3)}: {why}." for why, names in decoded.items()]
     return tensors, weights
 
 
-def _why_decoded(source: Source, takes_scale: bool) -> str | None:
-    if source.packing and source.packing.scale is not None and not takes_scale:
+def _half_type(mapped: Mapping[str, Mapped]) -> GgmlType:
+    """The 16-bit type that the checkpoint uses most; F16 if it uses neither."""
+    stored = Counter(each.source.packing.type for each in mapped.values() if each.source.packing)
+    return types.BF16 if stored[types.BF16] > stored[types.F16] else types.F16
+
+
+def _why_decoded(name: str, source: Source, architecture: Architecture) -> str | None:
+    has_scale = source.packing is not None and source.packing.scale is not None
+    if has_scale and not architecture.applies_scale(name):
         return "llama.cpp applies no scale to this tensor, so the scale is folded in"
     return source.why_decoded
 
 
-def _default(name: str, source: Source, why: str | None, wishes: Wishes, half: GgmlType) -> tuple[PlannedTensor, bool]:
-    """The tensor's plan, and whether `--outtype` applies to it."""
-    stored = source.packing.type if source.packing else None
-    if wishes.fp8_as_q8 and types.F8_E4M3.name in source.stored_as:
+def _is_fp8_as_q8(source: Source, options: PackedOptions) -> bool:
+    return options.fp8_as_q8 and types.F8_E4M3.name in source.stored_as
+
+
+def _default(
+    name: str, source: Source, why_decoded: str | None, options: PackedOptions, half: GgmlType
+) -> PlannedTensor:
+    if _is_fp8_as_q8(source, options):
         fits = source.row_length % types.Q8_0.block == 0
-        return planned(name, source, types.Q8_0 if fits else half, "--fp8-as-q8"), wishes.requantize
-    if stored and stored.is_quantized and not why and not wishes.requantize:
-        return kept(name, source, "exact: its codes are repacked"), False
-    if stored in _HALF_TYPES:
-        return kept(name, source, "16 bits, as stored"), True
-    reason = f"decoded: {why}" if why else "--requantize" if source.is_quantized else "16 bits by default"
-    return planned(name, source, half, reason), True
+        return planned(name, source, types.Q8_0 if fits else half, Reason(Cause.OPTION, ("--fp8-as-q8",)))
+    if source.packing and source.packing.type in (types.BF16, types.F16):
+        return kept(name, source, Reason(Cause.STORED_IN_16_BITS))
+    if why_decoded:
+        return planned(name, source, half, Reason(Cause.DECODED, (why_decoded,)))
+    if not source.is_quantized:
+        return planned(name, source, half, Reason(Cause.DEFAULT_16_BITS))
+    if options.requantize:
+        return planned(name, source, half, Reason(Cause.OPTION, ("--requantize",)))
+    return kept(name, source, Reason(Cause.REPACKED))
 
 
 def _scales(weight: PlannedTensor) -> Iterator[PlannedTensor]:
     packing = weight.source.packing
-    if weight.copied and packing:
-        for suffix, values in zip(SCALE_SUFFIXES, (packing.scale, packing.input_scale), strict=True):
-            name = weight.name.removesuffix(".weight") + suffix
-            if values is not None and not name.endswith("ffn_gate_up_exps.input_scale"):  # llama.cpp refuses that one
-                yield kept(name, constant(weight.source.origin, values), "a scale of its weight")
+    if not weight.copied or packing is None:
+        return
+    for suffix, values in zip(SCALE_SUFFIXES, (packing.scale, packing.input_scale), strict=True):
+        name = scale_name(weight.name, suffix)
+        if values is not None and not name.endswith("ffn_gate_up_exps.input_scale"):  # llama.cpp refuses that one
+            yield kept(name, constant(weight.source.origin, values), Reason(Cause.SCALE))

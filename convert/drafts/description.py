@@ -80,10 +80,12 @@ class Override(Reference):
 
 
 def read_override(path: Path) -> Override:
+    """Read the file of `--metadata`. Raises `Error` for an unknown key or a bad value."""
     return validated(Override, read_object(InputFile.at(path)), str(path))
 
 
 def describe(folder: Folder, parameters: int, override: Override, warnings: list[str]) -> gguf.Metadata:
+    """What the model card, generation_config.json and the override say of the model. The last wins."""
     try:
         about = _from_card(folder, _read_card(folder), parameters)
     except Exception as error:  # a card is free-form, and the model is right without it
@@ -120,16 +122,17 @@ def _from_card(folder: Folder, card: dict[str, Any], parameters: int) -> gguf.Me
     known = {"_name_or_path": folder.model_id}
     about = gguf.Metadata.apply_metadata_heuristic(gguf.Metadata(), card, known, None, parameters)
     about.name = about.name or "model"
-    general_keys(about)
+    general_keys(about)  # it raises for a value that no key can hold
     return about
 
 
 def general_keys(about: gguf.Metadata) -> Metadata:
+    """The description as keys, named and typed as the `gguf` package writes them."""
     writer = gguf.GGUFWriter(None, "none")
     about.set_gguf_meta_model(writer)
     keys: Metadata = {}
     for key, item in writer.kv_data[0].items():
-        if key == "general.architecture":
+        if key == gguf.Keys.General.ARCHITECTURE:
             continue
         if item.type == gguf.GGUFValueType.ARRAY:
             keys[key] = array(Kind.STRING, item.value)
@@ -151,6 +154,9 @@ def fit_name(about: gguf.Metadata, strips_like_phi3: bool, warnings: list[str]) 
     """llama.cpp strips spaces after special tokens if, and only if, the name looks like Phi-3's."""
     given = about.name or ""
     defused = re.sub(r"(?i)(phi)-?3", r"\1 3", given)
-    about.name = defused if not strips_like_phi3 else given if defused != given else f"{given} (Phi-3)"
+    if not strips_like_phi3:
+        about.name = defused
+    elif defused == given:
+        about.name = f"{given} (Phi-3)"
     if about.name != given:
         warnings.append(f"The name is written as '{about.name}': llama.cpp tokenizes by whether it holds 'phi-3'.")

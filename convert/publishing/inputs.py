@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from gguf_tools.common.version import build
+from gguf_tools.options.values import input_file
 
 from ..checkpoint.folder import Folder, LocalFolder
 from ..checkpoint.opening import open_folder
 from ..lora.folder import AdapterFolder, with_base
 from .manifest import Origin, sha256_of
-from .recipe import Entry
+from .recipe import RECIPE_OPTIONS, Entry
 
 HUB_FILE_LIMIT = 500 * 10**9
-_FILES = ("imatrix", "calibrate", "tensor_type_file")
-_SHAPING = {"mix", "requantize", "fp8_as_q8", "chunks", "tensor_types", "output_tensor_type", "token_embedding_type"}
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """A recipe's entry with its source at one revision."""
+
     name: str
     source: str  # as `convert` takes it
     origin: Origin
@@ -30,47 +31,50 @@ class Inputs:
     recorded: dict[str, Any]  # for the manifest, with no local path
 
     def fingerprint(self, kind: str) -> str:
-        origins = [each and each.model_dump() for each in (self.origin, self.base)]
+        """A digest of all that the file of this type depends on."""
+        origins = [self.origin.model_dump(), self.base.model_dump() if self.base else None]
         return hashlib.sha256(json.dumps([self.name, origins, self.recorded, kind, build()]).encode()).hexdigest()
 
 
 def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
-    """`home` is the recipe's folder."""
-    source, base = (
-        name and (str(home / name) if (home / name).is_dir() else name) for name in (entry.source, entry.base)
-    )
-    assert source
+    """Open the source, and take the digest of each input. `home` is the recipe's folder.
+
+    Raises `Error` if the source or a file that the entry names cannot be opened.
+    """
+    source = _folder_or_id(entry.source, home)
+    base = _folder_or_id(entry.base, home) if entry.base else None
     given = open_folder(source, entry.revision)
     folder = with_base(given, base)
-    files = {key: home / name for key in _FILES if (name := getattr(entry, key))}
-    shaping = entry.model_dump(include=_SHAPING, exclude_defaults=True)
-    split = {"split_max_size": entry.split_max_size} if entry.split_max_size else {}
+    options = {name: value for name, value in entry.conversion_options().items() if value}
+    file_keys = [declaration.name for declaration in RECIPE_OPTIONS if declaration.parse is input_file]
+    files = {key: home / options[key] for key in file_keys if key in options}
     return Inputs(
-        entry.name,
-        source,
-        _origin(given),
-        _origin(folder.base) if isinstance(folder, AdapterFolder) else None,
-        {"revision": given.commit, "base": base, "remote": remote or entry.remote},
-        {"model_name": entry.name, "split_max_size": HUB_FILE_LIMIT} | shaping | split | files,
-        shaping | split | {key: f"sha256:{sha256_of(path)}" for key, path in files.items()},
+        name=entry.name,
+        source=source,
+        origin=_origin(given),
+        base=_origin(folder.base) if isinstance(folder, AdapterFolder) else None,
+        reading={"revision": given.commit, "base": base, "remote": remote or entry.remote},
+        converting={"model_name": entry.name, "split_max_size": HUB_FILE_LIMIT} | options | files,
+        recorded=options | {key: f"sha256:{sha256_of(path)}" for key, path in files.items()},
     )
+
+
+def _folder_or_id(name: str, home: Path) -> str:
+    return str(home / name) if (home / name).is_dir() else name
 
 
 def _origin(folder: Folder) -> Origin:
     if folder.commit:
         return Origin(name=folder.model_id, is_on_hub=True, revision=folder.commit)
     assert isinstance(folder, LocalFolder)
-    # By content, since a fresh checkout has other times. Of the subfolders, only these two kinds are ever read.
-    inner = [
-        name
-        for path in folder.path.glob("*")
-        if path.name.endswith(("_Pooling", "_chat_templates"))
-        for name in folder.names(path.name)
-    ]
-    names = [
-        name
-        for name in sorted([*folder.names(), *inner])
-        if not name.startswith(".") and not name.endswith((".gguf", ".toml"))
-    ]
-    listing = json.dumps([(name, sha256_of(folder.path / name)) for name in names])
+    # By content, since a fresh checkout has other times.
+    listing = json.dumps([(name, sha256_of(folder.path / name)) for name in _files_that_count(folder)])
     return Origin(name=folder.model_id, is_on_hub=False, revision=hashlib.sha256(listing.encode()).hexdigest())
+
+
+def _files_that_count(folder: LocalFolder) -> list[str]:
+    names = folder.names()
+    for path in folder.path.iterdir():
+        if path.name.endswith(("_Pooling", "_chat_templates")):  # no other subfolder is ever read
+            names += folder.names(path.name)
+    return sorted(name for name in names if not name.startswith(".") and not name.endswith((".gguf", ".toml")))

@@ -2,21 +2,36 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, model_validator
+import click
+from pydantic import AfterValidator, ConfigDict, Field, create_model, model_validator
 
-from gguf_tools.codecs import encodable_type
 from gguf_tools.common.errors import Error
-from gguf_tools.common.sizes import byte_count
+from gguf_tools.options.declaration import Declaration, declarations, parse_options
 from gguf_tools.runtimes.targets import target_named
 from gguf_tools.storage.documents import Document, read_text, validated
 from gguf_tools.storage.inputs import InputFile
 
+from ..options import ConvertOptions
+
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,80}"
+# The options of a conversion that a recipe can set.
+RECIPE_OPTIONS = [declaration for declaration in declarations(ConvertOptions) if declaration.recipe_type]
 
 
-class Entry(Document):
+def _key_for(declaration: Declaration) -> Any:
+    limits = declaration.click_settings.get("type")
+    least = limits.min if isinstance(limits, click.IntRange) else None
+    return declaration.recipe_type, Field(declaration.default, description=declaration.help, ge=least)
+
+
+_ConversionKeys: Any = create_model(
+    "_ConversionKeys", __base__=Document, **{declaration.name: _key_for(declaration) for declaration in RECIPE_OPTIONS}
+)
+
+
+class Entry(_ConversionKeys):
     """One model. Paths are relative to the recipe. A key that hf2gguf has as a flag means what that does."""
 
     model_config = ConfigDict(extra="forbid")
@@ -29,26 +44,19 @@ class Entry(Document):
     repo: str | None = Field(None, pattern=f"^{_NAME}/{_NAME}$", description="Default: NAME-GGUF, of the token's user.")
     private: bool = Field(False, description="Applies when the repository is created.")
     remote: bool = False
-    mix: bool = False
-    requantize: bool = False
-    fp8_as_q8: bool = False
-    imatrix: str | None = None
-    calibrate: str | None = None
-    chunks: int | None = Field(None, ge=1)
-    tensor_types: dict[str, str] = Field({}, description="From a pattern to a type; the first match wins.")
-    tensor_type_file: str | None = None
-    output_tensor_type: str | None = None
-    token_embedding_type: str | None = None
-    split_max_size: int | str | None = Field(None, description="Default: the Hub's limit for one file.")
     max_kld: float | None = Field(None, ge=0, description="As in gguf-verify, which it makes a requirement.")
+
+    def conversion_options(self) -> dict[str, Any]:
+        """The keywords for `convert` that the entry sets to other than their defaults."""
+        names = {declaration.name for declaration in RECIPE_OPTIONS}
+        options: dict[str, Any] = self.model_dump(include=names, exclude_defaults=True)
+        return options
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         try:
-            labels = [name if name == "auto" else target_named(name, mix=self.mix).name for name in self.types]
-            for kind in filter(None, (*self.tensor_types.values(), self.output_tensor_type, self.token_embedding_type)):
-                encodable_type(kind)
-            byte_count(1 if self.split_max_size is None else self.split_max_size)
+            options = parse_options(ConvertOptions, self.conversion_options())
+            labels = [name if name == "auto" else target_named(name, mix=options.mix).name for name in self.types]
         except Error as error:
             raise ValueError(str(error).removesuffix(".")) from error
         if len(set(labels)) < len(labels):
@@ -66,13 +74,16 @@ class Recipe(Document):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for places in ([it.name.lower() for it in self.model], [it.repo.lower() for it in self.model if it.repo]):
+        names = [entry.name.lower() for entry in self.model]
+        repos = [entry.repo.lower() for entry in self.model if entry.repo]
+        for places in (names, repos):
             if len(set(places)) < len(places):
                 raise ValueError("two models have one name or one repo, and would replace each other")
         return self
 
 
 def read_recipe(path: Path) -> Recipe:
+    """Raises `Error`, with every bad key, if the file is no valid recipe."""
     try:
         content = tomllib.loads(read_text(InputFile.at(path)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:

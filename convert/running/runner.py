@@ -21,7 +21,7 @@ from gguf_tools.options import Progress
 from gguf_tools.tensors.operations import take
 from gguf_tools.tensors.sources import Source, row_spans
 
-from ..loading import SourceModel
+from ..drafts.mapped import SourceModel
 from .devices import Device
 from .parameters import find_parameter
 from .skeleton import empty_model

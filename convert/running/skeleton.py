@@ -9,7 +9,7 @@ from torch import nn
 
 from gguf_tools.common.errors import Error
 
-from ..loading import SourceModel
+from ..drafts.mapped import SourceModel
 
 _SAME_LAYERS = {"kimi_k2": "deepseek_v3"}
 _NOT_SETTINGS = ("model_type", "quantization_config", "compression_config", "auto_map", "dtype", "torch_dtype")

@@ -12,13 +12,13 @@ from gguf_tools.container.parts import read_model
 from gguf_tools.container.values import Metadata
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.planning.plan import Plan
-from gguf_tools.runtimes.requirements import architecture_of
+from gguf_tools.runtimes.architectures import architecture_name
 from gguf_tools.tensors.sources import Source
 from gguf_tools.workers.threads import thread_count
 from gguf_tools.writing.write_plan import write_plans
 
 from ..chunks import windows_of
-from ..loading import MappedModel
+from ..drafts.mapped import MappedModel
 from .measures import log_softmax
 from .runtime import RuntimeFailure, in_child
 from .structure import sources_with_scales
@@ -56,7 +56,7 @@ class Reference:
 
 
 def _is_encoder(metadata: Metadata) -> bool:
-    causal = metadata.get(f"{architecture_of(metadata)}.attention.causal")
+    causal = metadata.get(f"{architecture_name(metadata)}.attention.causal")
     return causal is not None and not causal.decode()
 
 

@@ -15,7 +15,7 @@ from gguf_tools.common.arrays import Floats
 from gguf_tools.container.parts import GgufModel
 from gguf_tools.container.types import GgmlType
 from gguf_tools.container.values import Metadata
-from gguf_tools.runtimes.requirements import architecture_of
+from gguf_tools.runtimes.architectures import architecture_name
 from gguf_tools.tensors.from_gguf import sources_of
 from gguf_tools.tensors.operations import take
 from gguf_tools.tensors.sources import Source
@@ -37,7 +37,7 @@ def sources_with_scales(model: GgufModel) -> dict[str, Source]:
 
 
 def compare_structure(model: GgufModel, metadata: Metadata, tensors: Mapping[str, Source]) -> Findings:
-    architecture, theirs = architecture_of(metadata), sources_with_scales(model)
+    architecture, theirs = architecture_name(metadata), sources_with_scales(model)
     problems, ranked, total, weights = [], [], 0.0, 0
     for name, expected in tensors.items():
         found = theirs.get(name)

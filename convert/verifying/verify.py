@@ -19,7 +19,7 @@ from gguf_tools.storage.inputs import InputFile
 from gguf_tools.workers.threads import thread_count
 from gguf_tools.writing.report import readable
 
-from ..loading import open_model
+from ..drafts.mapped import open_model
 from ..reports import Divergence, FileVerdict, VerifyReport
 from .limit import default_limit
 from .reference import Reference, Sample, from_checkpoint, from_gguf

@@ -8,8 +8,8 @@ from collections import defaultdict
 from ..common.errors import Error
 from ..container.header import TensorInfo
 from ..container.parts import GgufModel
-from ..planning.plan import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
 from ..runtimes.precision import read_tags
+from ..tensors.names import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
 from ..writing.report import readable
 from .report import Activation, Gpu, MmqPrec, RoleSize, TokenizerSummary
 

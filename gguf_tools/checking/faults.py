@@ -1,13 +1,10 @@
 """What a runtime would refuse or misread. Each function yields the problems of one kind."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from ..codecs.coding import is_finite
 from ..common.errors import Error, some
@@ -15,20 +12,20 @@ from ..container import types
 from ..container.header import alignment_of, padded
 from ..container.parts import GgufModel
 from ..container.values import Kind
-from ..planning.plan import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
+from ..runtimes.architectures import architecture_name, architecture_of, hyperparameter
 from ..runtimes.precision import read_tags
-from ..runtimes.requirements import architecture_of
-from ..runtimes.scales import applies_scale
 from ..tensors.from_gguf import sources_of
+from ..tensors.names import KV_SCALE_SUFFIXES, OUTPUT, SCALE_SUFFIXES, TOKEN_EMBEDDING, layer_of, without_layer
 from ..tensors.sources import Stored, row_spans
 from ..workers.threads import run_in_order
 
-_LAYER = re.compile(r"blk\.(\d{1,6})\.(.*)", re.DOTALL)
-_LAYERS_ALIKE = {"llama", "qwen2", "qwen3", "qwen2moe", "qwen3moe", "gemma2", "gemma3", "phi3", "gpt2", "bert"}
 _TOKENS = "tokenizer.ggml.tokens"
+_SIZE_KEYS = ("block_count", "context_length", "embedding_length")
+_MOST_LAYERS_LISTED = 1 << 20
 
 
 def header_faults(model: GgufModel) -> list[str]:
+    """The problems that the header shows, with no tensor read."""
     return [fault for find in (_layout, _layers, _vocabulary, _scales, _tags) for fault in find(model)]
 
 
@@ -47,7 +44,7 @@ def _layout(model: GgufModel) -> Iterator[str]:
     if "" in model.metadata:
         yield "A key has an empty name."
     # stable-diffusion.cpp writes no architecture, and takes longer names and a fifth dimension.
-    longest, rank = (63, 4) if architecture_of(model.metadata) else (159, 5)
+    longest, rank = (63, 4) if architecture_name(model.metadata) else (159, 5)
     for name, tensor in model.tensors.items():
         if (length := len(name.encode(errors="surrogateescape"))) > longest:
             yield f"The name {name:.200} has {length} bytes, over ggml's limit of {longest}."
@@ -56,28 +53,43 @@ def _layout(model: GgufModel) -> Iterator[str]:
 
 
 def _layers(model: GgufModel) -> Iterator[str]:
-    architecture, layers = architecture_of(model.metadata), defaultdict(set)
+    layers: dict[int, set[str]] = defaultdict(set)
     for name in model.tensors:
-        if match := _LAYER.fullmatch(name):
-            layers[int(match[1])].add(match[2])
+        if (layer := layer_of(name)) is not None:
+            layers[layer].add(without_layer(name))
     if not layers or _TOKENS not in model.metadata:  # not a whole llama.cpp model
         return
-    needed = (f"{architecture}.{key}" for key in ("block_count", "context_length", "embedding_length"))
-    if absent := [key for key in needed if type(_value(model, key)) is not int]:
-        yield f"These keys are missing, or are not integers: {some(absent)}."
+    if absent := _absent_keys(model):
+        yield f"These keys are missing, or of the wrong type: {some(absent)}."
         return
-    count = min(_value(model, f"{architecture}.block_count"), 1 << 20)
+    count = min(hyperparameter(model.metadata, "block_count"), _MOST_LAYERS_LISTED)
     if max(layers) >= count:
         yield f"There are tensors of layer {max(layers)}, but block_count is {count}."
-    # Deci has layers with no weights, and a file may hold a model's MTP layers alone, or all but those.
-    if architecture != "deci" and f"{architecture}.nextn_predict_layers" not in model.metadata:
-        missing = [f"blk.{index}.*" for index in range(count) if index not in layers]
-        if architecture in _LAYERS_ALIKE:
-            weights = {name for names in layers.values() for name in names if name.endswith(".weight")}
-            missing += [f"blk.{index}.{name}" for index, names in layers.items() for name in sorted(weights - names)]
-            missing += [] if "token_embd.weight" in model.tensors else ["token_embd.weight"]
-        if missing:
-            yield f"Missing tensors: {some(missing, 10)}."
+    if missing := _missing_tensors(model, layers, count):
+        yield f"Missing tensors: {some(missing, 10)}."
+
+
+def _absent_keys(model: GgufModel) -> list[str]:
+    absent = []
+    for key in architecture_of(model.metadata).required_keys:
+        value = hyperparameter(model.metadata, key)
+        if value is None or (key in _SIZE_KEYS and type(value) is not int):
+            absent.append(f"{architecture_name(model.metadata)}.{key}")
+    return absent
+
+
+def _missing_tensors(model: GgufModel, layers: dict[int, set[str]], count: int) -> list[str]:
+    architecture = architecture_of(model.metadata)
+    # A file may hold a model's MTP layers alone, or all but those.
+    if architecture.may_have_empty_layers or hyperparameter(model.metadata, "nextn_predict_layers") is not None:
+        return []
+    missing = [f"blk.{index}.*" for index in range(count) if index not in layers]
+    if architecture.has_uniform_layers:
+        weights = {name for names in layers.values() for name in names if name.endswith(".weight")}
+        missing += [f"blk.{index}.{name}" for index, names in layers.items() for name in sorted(weights - names)]
+        if TOKEN_EMBEDDING not in model.tensors:
+            missing.append(TOKEN_EMBEDDING)
+    return missing
 
 
 def _vocabulary(model: GgufModel) -> Iterator[str]:
@@ -88,12 +100,14 @@ def _vocabulary(model: GgufModel) -> Iterator[str]:
         return
     tokens = _value(model, _TOKENS)
     count = len(tokens)
-    if len(set(tokens)) < count and (twice := [text for text, n in Counter(tokens).items() if text and n > 1]):
-        yield f"Tokens occur twice: {some(repr(text[:40]) for text in twice)}."
+    if len(set(tokens)) < count:
+        twice = [repr(text[:40]) for text, times in Counter(tokens).items() if text and times > 1]
+        if twice:
+            yield f"Tokens occur twice: {some(twice)}."
     for key in ("tokenizer.ggml.token_type", "tokenizer.ggml.scores"):
         if key in model.metadata and model.metadata[key].length != count:
             yield f"{key} has {model.metadata[key].length} entries for {count} tokens."
-    for name in ("token_embd.weight", "output.weight"):
+    for name in (TOKEN_EMBEDDING, OUTPUT):
         if name in model.tensors and (rows := math.prod(model.tensors[name].shape[:-1])) != count:
             yield f"{name} has {rows} rows, but there are {count} tokens."
     for key in model.metadata:
@@ -120,8 +134,9 @@ def _scales(model: GgufModel) -> Iterator[str]:
             yield f"{name} is an orphan: there is no {stem}.weight."
         elif count != math.prod(weight.shape[:-2]):
             yield f"{name} has {count} values for the {math.prod(weight.shape[:-2])} matrices of its weight."
-        elif not applies_scale(architecture, weight.name) and _TOKENS in model.metadata:
-            yield f"llama.cpp refuses or ignores {name} on {architecture}: it must be folded into the weight."
+        elif architecture.mishandles_scale(weight.name) and _TOKENS in model.metadata:
+            on = architecture_name(model.metadata)
+            yield f"llama.cpp refuses or ignores {name} on {on}: it must be folded into the weight."
 
 
 def _tags(model: GgufModel) -> Iterator[str]:
@@ -143,6 +158,7 @@ class _Scan:
 
 
 def value_faults(model: GgufModel, threads: int | None) -> list[str]:
+    """Read every tensor, and name those that hold NaN or infinity."""
     jobs = (
         _Scan(source, *span)
         for source in sources_of(*model.parts).values()
@@ -153,6 +169,7 @@ def value_faults(model: GgufModel, threads: int | None) -> list[str]:
 
 
 def key_faults(model: GgufModel) -> list[str]:
+    """Name the keys that are NaN."""
     floats = (Kind.FLOAT32, Kind.FLOAT64)
     numbers = {key: value.decode() for key, value in model.metadata.items() if value.kind in floats}
-    return [f"{key} is {number}." for key, number in numbers.items() if np.isnan(number)]
+    return [f"{key} is {number}." for key, number in numbers.items() if math.isnan(number)]

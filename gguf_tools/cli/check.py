@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..common.sizes import size_text
-from .options import EXIT_CODES, SETTINGS, common_options
-from .terminal import CHECK_FAILED, exit_on_failure, say, show_json, show_table
+from ..options import ThreadOptions
+from .options import EXIT_CODES, SETTINGS, flags_of, reporting_flags
+from .process import CHECK_FAILED, exit_on_failure
+from .terminal import say, show_json, show_requirements, show_table
 
 if TYPE_CHECKING:
-    from ..checking.report import CheckReport, Difference
+    from ..checking.report import CheckReport, Difference, RoleSize
 
 
 @click.command("gguf-check", context_settings=SETTINGS, epilog=EXIT_CODES)
@@ -29,7 +31,8 @@ if TYPE_CHECKING:
     help="The runtime's override of the tags. Default: GGML_CUDA_MMQ_PREC, else auto.",
 )
 @click.option("--diff", metavar="OTHER.gguf", help="List differing metadata, and each tensor's relative error.")
-@common_options
+@flags_of(ThreadOptions)
+@reporting_flags
 def main(as_json: bool, verbose: bool, **options: Any) -> None:
     """Show what a GGUF file holds, and fail on what a runtime would refuse or misread."""
     with exit_on_failure(verbose):
@@ -43,36 +46,30 @@ def main(as_json: bool, verbose: bool, **options: Any) -> None:
     sys.exit(0 if report.passed else CHECK_FAILED)
 
 
+def _show_model(report: "CheckReport") -> None:
+    parts = f" in {report.parts} parts" if report.parts > 1 else ""
+    weights = f"{report.parameters:,} weights at {report.bits_per_weight:.2f} bits per weight"
+    say(f"{report.file}: {report.name or 'unnamed'}, architecture {report.architecture or 'not stated'}")
+    say(f"  {size_text(report.size_bytes)}{parts}; {weights}")
+    if tokenizer := report.tokenizer:
+        template = "a chat template" if tokenizer.has_chat_template else "no chat template"
+        say(f"  Tokenizer: {tokenizer.model}, pre-tokenizer {tokenizer.pre}, {tokenizer.tokens:,} tokens, {template}")
+    if report.runtime_requirements:
+        show_requirements(report.runtime_requirements)
+    else:
+        say("  Needs no recent runtime feature")
+    say("")
+
+
+def _role_row(role: "RoleSize") -> tuple[object, ...]:
+    size, bits = size_text(role.size_bytes), f"{role.bits_per_weight:.2f}"
+    return role.role, role.tensors, f"{role.parameters:,}", size, bits, " ".join(role.types)
+
+
 def _show(report: "CheckReport") -> None:
     if report.parts:
-        parts = f" in {report.parts} parts" if report.parts > 1 else ""
-        say(f"{report.file}: {report.name or 'unnamed'}, architecture {report.architecture or 'not stated'}")
-        weights = f"{report.parameters:,} weights at {report.bits_per_weight:.2f} bits per weight"
-        say(f"  {size_text(report.size_bytes)}{parts}; {weights}")
-        if words := report.tokenizer:
-            template = f"{'a' if words.has_chat_template else 'no'} chat template"
-            say(f"  Tokenizer: {words.model}, pre-tokenizer {words.pre}, {words.tokens:,} tokens, {template}")
-        needs = report.runtime_requirements
-        say(
-            "\n    - ".join(["  Needs a recent llama.cpp, for:", *needs])
-            if needs
-            else "  Needs no recent runtime feature"
-        )
-        say("")
-    show_table(
-        ("role", "tensors", "weights", "size", "bits", "types"),
-        [
-            (
-                it.role,
-                it.tensors,
-                f"{it.parameters:,}",
-                size_text(it.size_bytes),
-                f"{it.bits_per_weight:.2f}",
-                " ".join(it.types),
-            )
-            for it in report.roles
-        ],
-    )
+        _show_model(report)
+    show_table(("role", "tensors", "weights", "size", "bits", "types"), [_role_row(role) for role in report.roles])
     show_table(
         ("FP4 tensor", "type", "prec_a4", f"activations (GPU {report.gpu}, MMQ precision {report.mmq_prec})"),
         [(it.name, it.type, str(it.prec_a4).lower(), it.precision) for it in report.activations],

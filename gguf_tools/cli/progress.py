@@ -15,10 +15,12 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 
 def showing_progress() -> AbstractContextManager[Progress]:
+    """A callback that shows the bytes written."""
     return _showing("Writing", size_text)
 
 
 def showing_layers() -> AbstractContextManager[Progress]:
+    """A callback that shows the layers run."""
     return _showing("Running", lambda layers: f"{layers:.3g} layers")
 
 
@@ -60,19 +62,23 @@ def _showing(verb: str, amount: Callable[[float], str]) -> Iterator[Progress]:
 
 
 class _Lines:
+    """Progress for a log: a line at the start, and one every few seconds."""
+
     def __init__(self, verb: str, amount: Callable[[float], str]) -> None:
         self.verb, self.amount = verb, amount
-        self.start: tuple[float, int] | None = None
-        self.last = 0.0
+        self.started: float | None = None
+        self.done_at_start = 0
+        self.last_line = 0.0
 
     def __call__(self, done: int, total: int) -> None:
         now = time.monotonic()
-        if self.start is None:
-            self.start, self.last = (now, done), now
+        if self.started is None:
+            self.started, self.done_at_start, self.last_line = now, done, now
             say(f"{self.verb} {self.amount(total)}", stderr=True)
-        elif now - self.last >= _SECONDS_BETWEEN_LINES and done > self.start[1]:
-            self.last, speed = now, (done - self.start[1]) / (now - self.start[0])
+        elif now - self.last_line >= _SECONDS_BETWEEN_LINES and done > self.done_at_start:
+            self.last_line = now
+            speed = (done - self.done_at_start) / (now - self.started)
             left = (total - done) / speed
             say(f"{done / total:4.0%}  {self.amount(done)}  {self.amount(speed)}/s  {left:.0f} s left", stderr=True)
         if done == total:
-            self.start = None
+            self.started = None

@@ -4,12 +4,14 @@ from collections import Counter
 
 from ..common.sizes import size_text
 from ..writing.report import Report
-from .terminal import say, show_json, show_table, warn
+from .process import warn
+from .terminal import say, show_json, show_requirements, show_table
 
 _ACTIVATIONS = {None: "-", True: "W4A4", False: "W4A8"}
 
 
 def show_reports(reports: list[Report], *, as_json: bool, verbose: bool) -> None:
+    """Print the warnings, then JSON or a summary of each output. A dry run and `verbose` list the tensors too."""
     warn(warning for report in reports for warning in report.warnings)
     if as_json:
         show_json(reports if len(reports) > 1 else reports[0])
@@ -49,7 +51,7 @@ def _show_summary(report: Report) -> None:
             say(f"  {report.file_type} is a mix: llama-quantize's type for each tensor, the token embedding included")
         elif report.tensor_type_file:
             say(f"  The types that were picked are in {report.tensor_type_file}")
-        elif report.quantized and report.file_type not in ("F32", "F16", "BF16"):
+        elif _is_plain_quantized(report):
             say("  A plain type, the same for every chosen tensor; --mix gives llama-quantize's recipe instead")
         say(f"  Tensors: {report.quantized} quantized, {report.fallback} fallen back, {report.kept} kept")
         say("  Types: " + ", ".join(f"{count} {name}" for name, count in kinds.most_common()))
@@ -57,4 +59,9 @@ def _show_summary(report: Report) -> None:
     if tags:
         say(f"  FP4 activations: {tags[True]} tensors may use 4 bits (W4A4), {tags[False]} may not (W4A8)")
     if report.runtime_requirements:
-        say("\n    - ".join(["  Needs a recent llama.cpp, for:", *report.runtime_requirements]))
+        show_requirements(report.runtime_requirements)
+
+
+def _is_plain_quantized(report: Report) -> bool:
+    is_encoded = any(tensor.type == report.file_type and tensor.action == "quantized" for tensor in report.tensors)
+    return is_encoded and report.file_type not in ("F32", "F16", "BF16")

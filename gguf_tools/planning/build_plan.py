@@ -6,88 +6,85 @@ import numpy as np
 
 from ..common.errors import some
 from ..container.values import Kind, Metadata, scalar
-from ..options import WriteOptions, key_value
+from ..options import KeyOptions
 from ..runtimes.precision import overridden, read_tags, write_tags
 from ..runtimes.targets import Target
+from ..tensors.names import scale_name
 from ..tensors.sources import constant
-from .choose_types import Draft
+from .draft import Choice, Draft
+from .file_type import file_type_of
 from .importance import KEY_PREFIX
+from .override_keys import override_keys
 from .plan import (
     FILE_TYPE_KEY,
     QUANTIZATION_VERSION,
     QUANTIZATION_VERSION_KEY,
     Plan,
     PlannedTensor,
-    commonest_type,
     kept,
+    weight_only_tags,
 )
+from .reasons import Cause, Reason
 
 _INTEGER_KINDS = (Kind.UINT32, Kind.INT32, Kind.UINT64, Kind.INT64)
 
 
-def assemble(
-    draft: Draft,
-    target: Target | None,
-    chosen: Mapping[str, PlannedTensor],
-    importance_keys: Metadata,
-    prec_a4: Mapping[str, bool],
-    options: WriteOptions,
+def build_plan(
+    draft: Draft, target: Target | None, choice: Choice, importance_keys: Metadata, options: KeyOptions
 ) -> Plan:
-    changed = [tensor for tensor in chosen.values() if not tensor.copied]
-    tensors = _with_scales(draft, chosen, changed)
+    """The plan of one output before it is split. `importance_keys` are written if a tensor uses the matrix.
+
+    Raises `Error` for a tag or a key that the options cannot set.
+    """
+    encoded = [tensor for tensor in choice.values() if not tensor.copied]
+    tensors = _with_scales(draft, choice, encoded)
+    file_type = file_type_of(draft, target, choice, tensors)
     metadata = dict(draft.metadata)
-    _retag(metadata, tensors, changed, prec_a4)
-    label, file_type = _file_type(target, list(chosen.values()), tensors)
-    if changed:
-        _correct_keys(metadata, file_type, changed)
-        metadata |= importance_keys if any(tensor.importance for tensor in changed) else {}
-    for key, given in (options.get("override_kv") or {}).items():
-        metadata[key] = key_value(key, given, metadata.get(key))
-    warnings = draft.warnings + _warnings(target, changed)
-    return Plan(metadata, tensors, label, warnings, draft.version, is_mix=bool(target and target.is_mix))
+    _retag(metadata, tensors, choice, options.prec_a4)
+    # A weight may also change its type by being copied, where the draft would have encoded it.
+    if encoded or any(tensor.type != draft.defaults[name].type for name, tensor in choice.items()):
+        _correct_keys(metadata, file_type.number, encoded)
+    if any(tensor.importance for tensor in encoded):
+        metadata |= importance_keys
+    override_keys(metadata, options.override_kv)
+    warnings = draft.warnings + _warnings(target, encoded)
+    if file_type.warning:
+        warnings.append(file_type.warning)
+    return Plan(metadata, tensors, file_type.name, warnings, draft.version, file_type.is_mix)
 
 
-def _with_scales(
-    draft: Draft, chosen: Mapping[str, PlannedTensor], changed: list[PlannedTensor]
-) -> list[PlannedTensor]:
-    folded = {name for tensor in changed for name in draft.weights[tensor.name].scales}
-    others = {tensor.name: tensor for tensor in draft.tensors if tensor.name not in folded}
+def _with_scales(draft: Draft, choice: Choice, encoded: list[PlannedTensor]) -> list[PlannedTensor]:
+    """All tensors in order. A weight that is encoded anew loses its old scales, and is followed by any new one."""
+    folded = {name for tensor in encoded for name in draft.weights[tensor.name].scales}
+    remaining = {name: tensor for name, tensor in draft.defaults.items() if name not in folded}
     new_scales = {}
-    for tensor in changed:
+    for tensor in encoded:
         if tensor.divisors:
-            name, values = tensor.name.removesuffix(".weight") + ".scale", np.array(tensor.divisors, np.float32)
-            if own := others.pop(name, None):  # a parameter of the model, as in Gemma 4
+            name, values = scale_name(tensor.name), np.array(tensor.divisors, np.float32)
+            if own := remaining.pop(name, None):  # a parameter of the model, as in Gemma 4
                 values *= own.source.floats(0, own.source.rows).reshape(-1)
-            new_scales[tensor.name] = [kept(name, constant(name, values), "a scale of its weight")]
-    return [each for name, tensor in others.items() for each in (chosen.get(name, tensor), *new_scales.get(name, []))]
+            new_scales[tensor.name] = kept(name, constant(name, values), Reason(Cause.SCALE))
+    tensors = []
+    for name, default in remaining.items():
+        tensors.append(choice.get(name, default))
+        if name in new_scales:
+            tensors.append(new_scales[name])
+    return tensors
 
 
-def _retag(
-    metadata: Metadata, tensors: list[PlannedTensor], changed: list[PlannedTensor], overrides: Mapping[str, bool]
-) -> None:
-    before, stale = read_tags(metadata), {tensor.name for tensor in changed}
-    # Nothing has calibrated a newly encoded FP4 weight for 4-bit activations.
-    fresh = {tensor.name: False for tensor in changed if tensor.type.is_fp4}
-    after = overridden({name: it for name, it in before.items() if name not in stale} | fresh, overrides, tensors)
+def _retag(metadata: Metadata, tensors: list[PlannedTensor], choice: Choice, overrides: Mapping[str, bool]) -> None:
+    before = read_tags(metadata)
+    still_true = {name: allowed for name, allowed in before.items() if name not in choice or choice[name].copied}
+    kinds = {tensor.name: tensor.type for tensor in tensors}
+    after = overridden(still_true | weight_only_tags(choice.values()), overrides, kinds)
     if after != before:
         write_tags(metadata, after)
 
 
-def _file_type(
-    target: Target | None, chosen: list[PlannedTensor], tensors: list[PlannedTensor]
-) -> tuple[str | None, int | None]:
-    quantized = commonest_type(tensor for tensor in tensors if tensor.type.is_quantized)
-    is_reached = target and any(target.is_mix or tensor.type == target.type for tensor in chosen)
-    if target and is_reached and (target.type.is_quantized or not quantized):
-        return target.name, target.file_type
-    kind = quantized or commonest_type(tensors)
-    return (kind.name, kind.file_type) if kind else (None, None)
-
-
-def _correct_keys(metadata: Metadata, file_type: int | None, changed: list[PlannedTensor]) -> None:
+def _correct_keys(metadata: Metadata, file_type: int | None, encoded: list[PlannedTensor]) -> None:
     """Change the keys that would now be false, and add none."""
     truths = {FILE_TYPE_KEY: file_type}
-    if any(tensor.type.is_quantized for tensor in changed):
+    if any(tensor.type.is_quantized for tensor in encoded):
         truths[QUANTIZATION_VERSION_KEY] = QUANTIZATION_VERSION
     for key, number in truths.items():
         if key in metadata and number is not None:
@@ -97,13 +94,16 @@ def _correct_keys(metadata: Metadata, file_type: int | None, changed: list[Plann
         del metadata[key]
 
 
-def _warnings(target: Target | None, changed: list[PlannedTensor]) -> list[str]:
+def _warnings(target: Target | None, encoded: list[PlannedTensor]) -> list[str]:
     warnings = []
-    if again := [it.source.stored_as for it in changed if it.source.is_quantized and it.type.is_quantized]:
+    twice = [tensor for tensor in encoded if tensor.source.is_quantized and tensor.type.is_quantized]
+    if twice:
+        formats = sorted({tensor.source.stored_as for tensor in twice})
         warnings.append(
-            f"Requantizing {len(again)} tensors that are already quantized ({some(sorted(set(again)))}), so the errors "
+            f"Requantizing {len(twice)} tensors that are already quantized ({some(formats)}), so the errors "
             "add up. Start from 16-bit weights if you have them."
         )
-    if target and target.name == "Q2_K_S" and not any(tensor.importance for tensor in changed):
-        warnings.append("Q2_K_S does much harm without --imatrix; llama-quantize refuses to write it so.")
+    has_importance = any(tensor.importance for tensor in encoded)
+    if target and target.mix and target.mix.needs_importance and not has_importance:
+        warnings.append(f"{target.name} does much harm without --imatrix; llama-quantize refuses to write it so.")
     return warnings

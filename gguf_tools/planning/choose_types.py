@@ -1,23 +1,26 @@
-"""Give each weight its type. Both commands come here, with the file that they would write if no type were asked."""
+"""Give each weight of a draft its type: from the target, then from the options for particular tensors."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..codecs import encodable_type
 from ..common.errors import Error, raise_all
 from ..common.patterns import matching
 from ..container import types
 from ..container.types import GgmlType
-from ..container.values import Metadata
-from ..options import Fallback, WriteOptions, type_patterns
+from ..options import TypeOptions
+from ..options.values import Fallback, type_patterns, types_by_pattern
 from ..runtimes.targets import Target
 from ..storage.documents import read_text
 from ..storage.inputs import InputFile
+from ..tensors.names import EMBEDDINGS, OUTPUT, TOKEN_EMBEDDING
 from ..tensors.sources import Source
-from .mix_types import EMBEDDINGS, OUTPUT, mix_types
-from .plan import ALREADY, PlannedTensor, planned
+from .draft import Choice, Draft
+from .mix_types import mix_types
+from .plan import PlannedTensor, planned
+from .reasons import Action, Cause, Reason
 
+# For a type whose blocks do not divide a row, the nearest one with blocks of 32. For all others it is Q8_0.
 _NEAREST = {
     types.Q2_K: types.Q4_0,
     types.Q3_K: types.Q4_0,
@@ -26,96 +29,116 @@ _NEAREST = {
     types.IQ4_XS: types.IQ4_NL,
     types.NVFP4: types.IQ4_NL,
 }
+_HEADS = (OUTPUT, f"lm.{OUTPUT}")  # the second is locate-anything.cpp's
 
 
 @dataclass(frozen=True)
-class Weight:
-    """A matmul weight or an embedding, which an option may give another type."""
+class TypeRequest:
+    """The type that is wanted for a weight, before it is known to fit the rows."""
 
-    source: Source  # of its true values
-    scales: tuple[str, ...] = ()  # the tensors that go away when it is encoded anew
-    follows_type: bool = True  # whether a plain type applies to it
-    follows_mix: bool = True
-    is_locked: bool = False  # not even a type for this very tensor applies
+    type: GgmlType
+    reason: Reason
 
 
-@dataclass(frozen=True)
-class Draft:
-    metadata: Metadata
-    tensors: list[PlannedTensor]
-    weights: Mapping[str, Weight]
-    warnings: list[str] = field(default_factory=list)
-    version: int = 3
-    part_of: Mapping[str, int] | None = None  # each tensor's part, if the output is to be split as the input is
+def choose_types(
+    draft: Draft, targets: Sequence[Target | None], options: TypeOptions, *, has_importance: bool
+) -> list[Choice]:
+    """A choice for each target. With None for a target, only the options for particular tensors give types.
+
+    Raises `Error` for a pattern that matches nothing, and under `--fallback error` for rows that a type does not fit.
+    """
+    named = _named_requests(draft, options)
+    choices = []
+    for target in targets:
+        requests = _target_requests(draft, target, options, has_importance) if target else {}
+        is_mix = target is not None and target.mix is not None
+        fallback = options.fallback or (Fallback.NEAREST if is_mix else Fallback.Q8_0)
+        choices.append(_granted(draft, requests | named, fallback, is_mix))
+    return choices
 
 
-def named_types(draft: Draft, options: WriteOptions) -> dict[str, tuple[GgmlType, str]]:
-    """The types that options give to particular tensors, each with its option."""
-    patterns = dict(options.get("tensor_types") or {})
-    if file := options.get("tensor_type_file"):
-        lines = read_text(InputFile.at(Path(file))).splitlines()
-        listed = type_patterns(entry for line in lines for entry in line.partition("#")[0].split())
-        patterns |= {pattern: kind for pattern, kind in listed.items() if pattern not in patterns}
-    named: dict[str, tuple[GgmlType, str]] = {}
-    for pattern, kind in reversed(patterns.items()):
-        chosen = matching("--tensor-type", pattern, draft.weights, "matmul weight or embedding")
-        named |= dict.fromkeys(chosen, (encodable_type(kind), "--tensor-type"))
-    heads = [OUTPUT, f"lm.{OUTPUT}"] if {OUTPUT, f"lm.{OUTPUT}"} & draft.weights.keys() else list(EMBEDDINGS[:1])
-    for option, asked, names in (
-        ("--output-tensor-type", options.get("output_tensor_type"), heads),  # a tied head is the embedding
-        ("--token-embedding-type", options.get("token_embedding_type"), EMBEDDINGS),
-    ):
-        if asked:
-            if not draft.weights.keys() & names:
-                raise Error(f"{option} is for {names[0]}, which this model lacks. Leave it out.")
-            named |= dict.fromkeys(draft.weights.keys() & names, (encodable_type(asked), option))
-    return named
+def _target_requests(
+    draft: Draft, target: Target, options: TypeOptions, has_importance: bool
+) -> dict[str, TypeRequest]:
+    if target.mix:
+        shapes = {name: weight.source.shape for name, weight in draft.weights.items()}
+        mixed = mix_types(target.mix, draft.metadata, shapes, has_importance=has_importance, pure=options.pure)
+        kinds = {name: kind for name, kind in mixed.items() if draft.weights[name].follows_mix}
+    else:
+        kinds = {name: target.type for name, weight in draft.weights.items() if weight.follows_type}
+    reason = Reason(Cause.MIX if target.mix else Cause.PLAIN_TYPE, (target.name,))
+    left = _HEADS if options.leave_output_tensor else ()
+    return {name: TypeRequest(kind, reason) for name, kind in kinds.items() if name not in left}
 
 
-def retyped(
-    draft: Draft,
-    target: Target | None,
-    named: Mapping[str, tuple[GgmlType, str]],
-    options: WriteOptions,
-    *,
-    has_importance: bool,
-) -> dict[str, PlannedTensor]:
-    """The plan of each weight that is given a type."""
-    weights, is_mix = draft.weights, target is not None and target.is_mix
-    wanted: dict[str, tuple[GgmlType, str]] = {}
-    if target and is_mix:
-        shapes = {name: weight.source.shape for name, weight in weights.items()}
-        kinds = mix_types(target, draft.metadata, shapes, has_importance=has_importance, pure=bool(options.get("pure")))
-        wanted = {name: (kind, f"the {target.name} mix") for name, kind in kinds.items() if weights[name].follows_mix}
-    elif target:
-        wanted = {name: (target.type, f"asked for {target.name}") for name, it in weights.items() if it.follows_type}
-    if options.get("leave_output_tensor"):
-        wanted = {name: it for name, it in wanted.items() if name.removeprefix("lm.") != OUTPUT}
-    wanted |= named
+def _named_requests(draft: Draft, options: TypeOptions) -> dict[str, TypeRequest]:
+    """The types that options give to particular tensors."""
+    patterns = dict(options.tensor_types)
+    if options.tensor_type_file:
+        for pattern, kind in _read_patterns(options.tensor_type_file).items():
+            patterns.setdefault(pattern, kind)
+    requests: dict[str, TypeRequest] = {}
+    for pattern, kind in patterns.items():
+        request = TypeRequest(kind, Reason(Cause.OPTION, ("--tensor-type",)))
+        for name in matching("--tensor-type", pattern, draft.weights, "matmul weight or embedding"):
+            requests.setdefault(name, request)
+    has_head = any(name in draft.weights for name in _HEADS)
+    heads = _HEADS if has_head else (TOKEN_EMBEDDING,)  # a tied head is the embedding
+    requests |= _requests_for(heads, draft, options.output_tensor_type, "--output-tensor-type")
+    requests |= _requests_for(EMBEDDINGS, draft, options.token_embedding_type, "--token-embedding-type")
+    return requests
 
-    fallback: Fallback = options.get("fallback") or ("nearest" if is_mix else "q8_0")
-    defaults = {tensor.name: tensor for tensor in draft.tensors}
-    fitted = {
-        name: _fitted(defaults[name], weights[name].source, *wanted[name], fallback, is_mix)
-        for name in weights
-        if name in wanted and not weights[name].is_locked
+
+def _requests_for(names: Sequence[str], draft: Draft, kind: GgmlType | None, flag: str) -> dict[str, TypeRequest]:
+    if kind is None:
+        return {}
+    present = [name for name in names if name in draft.weights]
+    if not present:
+        raise Error(f"{flag} is for {names[0]}, which this model lacks. Leave it out.")
+    return dict.fromkeys(present, TypeRequest(kind, Reason(Cause.OPTION, (flag,))))
+
+
+def _read_patterns(path: Path) -> Mapping[str, GgmlType]:
+    entries = []
+    for line in read_text(InputFile.at(path)).splitlines():
+        without_comment = line.partition("#")[0]
+        entries += without_comment.split()
+    return types_by_pattern(type_patterns(entries))
+
+
+def _granted(draft: Draft, requests: Mapping[str, TypeRequest], fallback: Fallback, is_mix: bool) -> Choice:
+    choice = {
+        name: _fitted(draft.defaults[name], weight.source, requests[name], fallback, is_mix)
+        for name, weight in draft.weights.items()
+        if name in requests and not weight.is_locked
     }
-    if fallback == "error":
-        misfits = [tensor for name, tensor in fitted.items() if tensor.source.row_length % wanted[name][0].block]
-        raise_all("The model", [f"{it.name}: {it.reason}. Use --fallback nearest, or --tensor-type." for it in misfits])
-    return fitted
+    if fallback is Fallback.ERROR:
+        misfits = [
+            f"{name}: {_misfit(requests[name].type, tensor.source)}. Use --fallback nearest, or --tensor-type."
+            for name, tensor in choice.items()
+            if tensor.source.row_length % requests[name].type.block
+        ]
+        raise_all("The model", misfits)
+    return choice
 
 
 def _fitted(
-    default: PlannedTensor, source: Source, wanted: GgmlType, reason: str, fallback: Fallback, is_mix: bool
+    default: PlannedTensor, source: Source, request: TypeRequest, fallback: Fallback, is_mix: bool
 ) -> PlannedTensor:
-    length = source.row_length
-    if default.copied and default.type == wanted:
-        return default if default.reason.startswith("exact") else replace(default, reason=ALREADY)
-    if length % wanted.block == 0:
-        return planned(default.name, source, wanted, default.reason if default.reason.startswith("decoded") else reason)
-    reason = f"{wanted.name} blocks of {wanted.block} do not divide rows of {length}"
-    second = _NEAREST.get(wanted, types.Q8_0) if fallback == "nearest" else types.Q8_0
-    if length % second.block == 0 or is_mix:
-        return planned(default.name, source, types.F16 if length % second.block else second, reason, "fallback")
-    return replace(default, action="kept" if default.copied else "fallback", reason=reason)
+    """The plan of one weight: as requested if the type's blocks divide its rows, and else as the fallback says."""
+    if default.copied and default.type == request.type:
+        return default if default.reason.cause is Cause.REPACKED else replace(default, reason=Reason(Cause.ALREADY))
+    if source.row_length % request.type.block == 0:
+        reason = default.reason if default.reason.cause is Cause.DECODED else request.reason
+        return planned(default.name, source, request.type, reason)
+    reason = _misfit(request.type, source)
+    second = _NEAREST.get(request.type, types.Q8_0) if fallback is Fallback.NEAREST else types.Q8_0
+    if source.row_length % second.block == 0:
+        return planned(default.name, source, second, reason, Action.FALLBACK)
+    if is_mix:
+        return planned(default.name, source, types.F16, reason, Action.FALLBACK)
+    return replace(default, action=Action.KEPT if default.copied else Action.FALLBACK, reason=reason)
+
+
+def _misfit(kind: GgmlType, source: Source) -> Reason:
+    return Reason(Cause.MISFIT, (kind.name, kind.block, source.row_length))

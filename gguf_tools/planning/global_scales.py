@@ -1,13 +1,16 @@
 """The scale that brings each matrix within reach of NVFP4's group scales. Finding it takes a pass over the weights."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..container import types
+from ..runtimes.architectures import architecture_of, hyperparameter
 from ..tensors.sources import Source, row_spans
 from ..workers.threads import Runner
+from .draft import Choice, Draft
+from .plan import PlannedTensor
 
 # The search tries group scales up to about a quarter of the largest value, and E4M3 ends at 448.
 _LARGEST_SCALED = 4 * 448
@@ -15,6 +18,8 @@ _LARGEST_SCALED = 4 * 448
 
 @dataclass(frozen=True)
 class _Peak:
+    """The job that finds the largest magnitude in some rows of one matrix."""
+
     name: str
     source: Source
     start: int
@@ -27,12 +32,47 @@ class _Peak:
         return float(max(values.max(), -values.min()))
 
 
-def global_scales(sources: Mapping[str, Source], run: Runner) -> dict[str, tuple[float, ...]]:
-    """Powers of two, so that dividing by them rounds nothing."""
+def with_global_scales(draft: Draft, choices: Sequence[Choice], run: Runner | None) -> list[Choice]:
+    """Give a global scale to each weight that is encoded as NVFP4, where llama.cpp applies one.
+
+    With no `run` nothing is read and every scale is 1, which gives a plan of the right shape and size.
+    """
+    sources = weights_to_scale(draft, choices)
+    scales = _measured(sources, run) if run else {name: (1.0,) * it.matrices for name, it in sources.items()}
+
+    def scaled(tensor: PlannedTensor) -> PlannedTensor:
+        return replace(tensor, divisors=scales.get(tensor.name)) if _is_new_nvfp4(tensor) else tensor
+
+    return [{name: scaled(tensor) for name, tensor in choice.items()} for choice in choices]
+
+
+def weights_to_scale(draft: Draft, choices: Sequence[Choice]) -> dict[str, Source]:
+    """The weights that get a new global scale in any of the choices."""
+    if hyperparameter(draft.metadata, "block_count") is None:  # the file is for another runtime
+        return {}
+    architecture = architecture_of(draft.metadata)
+    fresh = [tensor for choice in choices for tensor in choice.values() if _is_new_nvfp4(tensor)]
+    return {tensor.name: tensor.source for tensor in fresh if architecture.applies_scale(tensor.name)}
+
+
+def _is_new_nvfp4(tensor: PlannedTensor) -> bool:
+    return tensor.type == types.NVFP4 and not tensor.copied
+
+
+def _measured(sources: Mapping[str, Source], run: Runner) -> dict[str, tuple[float, ...]]:
     peaks = {name: np.zeros(source.matrices) for name, source in sources.items()}
-    jobs = (_Peak(name, it, *span) for name, it in sources.items() for span in row_spans(it, types.F32, by_matrix=True))
+    jobs = (
+        _Peak(name, source, start, stop)
+        for name, source in sources.items()
+        for start, stop in row_spans(source, types.F32, by_matrix=True)
+    )
     for job, peak in run(jobs):
         matrix = job.start // job.source.matrix_rows
         peaks[job.name][matrix] = np.fmax(peaks[job.name][matrix], peak)  # NaN is reported when it is encoded
-    exponents = {name: np.ceil(np.log2(np.clip(it, 2.0**-60, 2.0**60) / _LARGEST_SCALED)) for name, it in peaks.items()}
-    return {name: tuple(np.exp2(it).tolist()) for name, it in exponents.items()}
+    return {name: _scales_for(matrix_peaks) for name, matrix_peaks in peaks.items()}
+
+
+def _scales_for(peaks: np.ndarray) -> tuple[float, ...]:
+    """Powers of two, so that dividing by them rounds nothing."""
+    exponents = np.ceil(np.log2(np.clip(peaks, 2.0**-60, 2.0**60) / _LARGEST_SCALED))
+    return tuple(np.exp2(exponents).tolist())

@@ -1,7 +1,7 @@
 """Importance matrices: for each column of a weight, and each expert, the sum of its squared inputs."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 
@@ -16,8 +16,10 @@ from ..container.types import F32
 from ..container.values import Metadata, natural
 from ..storage.inputs import InputFile
 from ..tensors.from_gguf import sources_of
+from ..tensors.names import OUTPUT, is_embedding
 from ..tensors.sources import Packing, Source, Stored
-from .mix_types import OUTPUT, is_embedding
+from .draft import Choice
+from .plan import PlannedTensor
 
 SUMS_SUFFIX, COUNTS_SUFFIX = ".in_sum2", ".counts"
 KEY_PREFIX = "quantize.imatrix."
@@ -25,94 +27,129 @@ KEY_PREFIX = "quantize.imatrix."
 
 @dataclass(frozen=True)
 class Importance:
+    """An importance matrix whose header has been read. `sums` goes by the names of the weights."""
+
     label: str
     sums: Mapping[str, Stored]
     dataset: str | None
     chunks: int | None
 
     def keys(self) -> Metadata:
-        """With names alone, so that no local path is published."""
-        names = {"file": self.label, "dataset": self.dataset}
-        counts = {"entries_count": len(self.sums), "chunks_count": self.chunks}
-        known = {key: PureWindowsPath(name).name for key, name in names.items() if name} | counts
-        return {KEY_PREFIX + key: natural(value) for key, value in known.items() if value}
+        """The keys that record its use in a file. They hold file names alone, so that no local path is published."""
+        facts = {
+            "file": PureWindowsPath(self.label).name,  # this class knows both kinds of separator
+            "dataset": PureWindowsPath(self.dataset or "").name,
+            "entries_count": len(self.sums),
+            "chunks_count": self.chunks,
+        }
+        return {KEY_PREFIX + key: natural(fact) for key, fact in facts.items() if isinstance(fact, str | int) and fact}
 
-    def rows_for(self, weights: Mapping[str, Source], warnings: list[str]) -> dict[str, Source]:
+    def applied_to(self, choices: Sequence[Choice], warnings: list[str]) -> list[Choice]:
+        """The choices, with its rows given to each weight that is to be quantized.
+
+        Raises `Error` if it does not fit the model.
+        """
+        quantized = [tensor for choice in choices for tensor in choice.values() if _is_quantized_anew(tensor)]
+        rows = self._rows_for({tensor.name: tensor.source for tensor in quantized}, warnings)
+
+        def weighted(tensor: PlannedTensor) -> PlannedTensor:
+            return replace(tensor, importance=rows.get(tensor.name)) if _is_quantized_anew(tensor) else tensor
+
+        return [{name: weighted(tensor) for name, tensor in choice.items()} for choice in choices]
+
+    def _rows_for(self, weights: Mapping[str, Source], warnings: list[str]) -> dict[str, Source]:
         """For each weight that is covered, a source with one row for each of its matrices."""
         found: dict[str, Source] = {}
         problems = []
         for name in weights.keys() & self.sums.keys():
             sums, weight = self.sums[name], weights[name]
-            shape, stored = (weight.matrices, weight.row_length), sums.rows * sums.row_length
-            if stored != shape[0] * shape[1]:
+            stored, needed = sums.rows * sums.row_length, weight.matrices * weight.row_length
+            if stored != needed:
                 problems.append(
-                    f"{self.label} has {stored} values for {name}, which needs {shape[0] * shape[1]}. "
+                    f"{self.label} has {stored} values for {name}, which needs {needed}. "
                     "Use a matrix that was made from this model."
                 )
                 continue
-            found[name] = replace(sums, shape=shape)
-            values = found[name].floats(0, shape[0])
-            if not (np.isfinite(values).all() and values.min() >= 0):
+            found[name] = replace(sums, shape=(weight.matrices, weight.row_length))
+            values = found[name].floats(0, weight.matrices)
+            if not np.isfinite(values).all() or values.min() < 0:
                 problems.append(f"{self.label} holds NaN, infinity or a negative value for {name}. Make it again.")
         raise_all(self.label, sorted(problems))
         if weights and not found:
             raise Error(f"{self.label} covers no tensor that is to be quantized. Use a matrix made from this model.")
-        # llama-imatrix records neither of these two by default.
-        if absent := [name for name in weights if name not in found and name != OUTPUT and not is_embedding(name)]:
+        # By default llama-imatrix records neither the head nor the embeddings.
+        absent = [name for name in weights if name not in found and name != OUTPUT and not is_embedding(name)]
+        if absent:
             warnings.append(f"{self.label} does not cover {some(absent)}, so all their columns count alike.")
         return found
 
 
+def _is_quantized_anew(tensor: PlannedTensor) -> bool:
+    return tensor.type.is_quantized and not tensor.copied
+
+
 def column_weights(sums: Floats) -> Floats | None:
-    """Scale the sums of one matrix for the encoders. A zero says only that the text never used that column."""
-    if not (is_seen := sums > 0).any():
+    """Scale the sums of one matrix for the encoders; None if all are zero.
+
+    A zero says only that the text never used that column, so such a column counts as a typical one.
+    """
+    is_seen = sums > 0
+    if not is_seen.any():
         return None
     typical = np.median(sums[is_seen].astype(np.float64))
     return np.asarray(np.where(is_seen, np.clip(sums / typical, 1e-3, 1e6), 1), np.float32)
 
 
 def read_importance(path: Path) -> Importance:
+    """Open a matrix in either of llama.cpp's formats. Raises `Error` if the file is neither."""
     file = InputFile.at(path)
-    if file.size < 4 or file.read(0, 4).tobytes() != MAGIC:
-        return _read_legacy(file)
+    if file.size < len(MAGIC) or file.read(0, len(MAGIC)).tobytes() != MAGIC:
+        return _LegacyReader(file).importance()
     gguf = read_gguf(path)
-    tensors = sources_of(gguf).items()
     sums = {
-        name.removesuffix(SUMS_SUFFIX): it
-        for name, it in tensors
-        if name.endswith(SUMS_SUFFIX) and it.packing.type == F32
+        name.removesuffix(SUMS_SUFFIX): source
+        for name, source in sources_of(gguf).items()
+        if name.endswith(SUMS_SUFFIX) and source.packing.type == F32
     }
     if not sums:
         raise Error(f"{path} is no importance matrix: it has no *{SUMS_SUFFIX} tensor. Make one with gguf-calibrate.")
     keys = {key: value.decode() for key, value in gguf.header.metadata.items() if key.startswith("imatrix.")}
     datasets, chunks = keys.get("imatrix.datasets"), keys.get("imatrix.chunk_count")
     dataset = str(datasets[0]) if isinstance(datasets, list) and datasets else None
-    return Importance(str(path), sums, dataset, chunks if type(chunks) is int and 0 < chunks < 1 << 32 else None)
+    is_count = type(chunks) is int and 0 < chunks < 1 << 32
+    return Importance(str(path), sums, dataset, chunks if is_count else None)
 
 
-def _read_legacy(file: InputFile) -> Importance:
+class _LegacyReader:
     """A count of entries; for each a name, a count of calls and its floats; then perhaps chunks and a dataset."""
-    at = 0
 
-    def take(size: int) -> int:
-        nonlocal at
-        if size < 0 or at + size > file.size:
-            raise Error(f"{file.path} is truncated, or is no importance matrix. Download or make it again.")
-        at += size
-        return at - size
+    def __init__(self, file: InputFile) -> None:
+        self._file, self._at = file, 0
 
-    def number() -> int:
-        return int(struct.unpack("<i", file.read(take(4), 4).tobytes())[0])
+    def importance(self) -> Importance:
+        sums = {}
+        for _ in range(min(self._number(), limits.MAX_TENSORS)):
+            name, _calls, count = self._text(), self._number(), self._number()
+            offset = self._skip(4 * count)
+            sums[name] = Stored(
+                origin=name, shape=(count,), stored_as=F32.name, packing=Packing(F32), storage=self._file, offset=offset
+            )
+        chunks = self._number() if self._at < self._file.size else 0
+        dataset = self._text() if self._at < self._file.size else None
+        return Importance(str(self._file.path), sums, dataset, max(chunks, 0))
 
-    def text() -> str:
-        size = number()
-        return file.read(take(size if size <= limits.MAX_NAME_BYTES else -1), size).tobytes().decode(errors="replace")
+    def _skip(self, size: int, limit: int | None = None) -> int:
+        """Pass over a field, and return where it begins."""
+        start = self._at
+        if size < 0 or start + size > self._file.size or (limit is not None and size > limit):
+            raise Error(f"{self._file.path} is truncated, or is no importance matrix. Download or make it again.")
+        self._at += size
+        return start
 
-    sums = {}
-    for _ in range(min(number(), limits.MAX_TENSORS)):
-        name, _calls, count = text(), number(), number()
-        sums[name] = Stored(
-            origin=name, shape=(count,), stored_as=F32.name, packing=Packing(F32), storage=file, offset=take(4 * count)
-        )
-    chunks = number() if at < file.size else 0
-    return Importance(str(file.path), sums, text() if at < file.size else None, max(chunks, 0))
+    def _number(self) -> int:
+        return int(struct.unpack("<i", self._file.read(self._skip(4), 4).tobytes())[0])
+
+    def _text(self) -> str:
+        size = self._number()
+        start = self._skip(size, limits.MAX_NAME_BYTES)
+        return self._file.read(start, size).tobytes().decode(errors="replace")

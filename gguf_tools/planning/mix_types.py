@@ -5,138 +5,101 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..common.errors import Error
-from ..container import types
-from ..container.types import Q3_K, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Q8_0, GgmlType
+from ..container.types import Q3_K, Q4_K, Q5_K, Q8_0, GgmlType
 from ..container.values import Metadata
-from ..runtimes.requirements import architecture_of
-from ..runtimes.targets import Target
+from ..runtimes.architectures import architecture_name, architecture_of, hyperparameter
+from ..runtimes.mixes import Mix, Place
+from ..tensors.names import EMBEDDINGS, OUTPUT, layer_of
 
-EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
-OUTPUT = "output.weight"
-_VALUES = re.compile(r"attn_(v|qkv|qkv_gate|kv_b)\.weight")
-_LAYER = re.compile(r"blk\.(\d+)\.")
-_DEPTH_OF_70B = {"llama": 80, "qwen2": 80, "olmo": 80, "deci": 80, "jais2": 68}
+_HOLDS_VALUES = re.compile(r"attn_(v|qkv|qkv_gate|kv_b)\.weight")
+_ROUTED_EXPERTS = re.compile(r"_(ch)?exps")
+_NEVER_QUANTIZED = "per_layer_model_proj.weight"
 
 
 @dataclass(frozen=True)
 class _Model:
-    architecture: str
     layers: int
     experts: int
     queries_per_key: int
-    has_importance: bool
-
-    @property
-    def is_70b(self) -> bool:
-        is_65b = self.architecture == "llama" and (self.queries_per_key == 1 or self.experts == 8)
-        return _DEPTH_OF_70B.get(self.architecture) == self.layers and not is_65b
-
-
-def is_embedding(name: str) -> bool:
-    return name in EMBEDDINGS or name.endswith(".nextn.embed_tokens.weight")
+    is_70b: bool
 
 
 def mix_types(
-    target: Target, metadata: Metadata, shapes: Mapping[str, tuple[int, ...]], *, has_importance: bool, pure: bool
+    mix: Mix, metadata: Metadata, shapes: Mapping[str, tuple[int, ...]], *, has_importance: bool, pure: bool
 ) -> dict[str, GgmlType]:
-    """`shapes` holds the matmul weights and the embeddings."""
-    model = _model_of(metadata, target, has_importance)
-    names = sorted(
-        (name for name in shapes if name != "per_layer_model_proj.weight"), key=lambda it: (_layer_of(it), it)
-    )
-    if pure or not target.type.is_quantized:
-        return dict.fromkeys(names, target.type)
-    values = {name: place for place, name in enumerate(filter(_VALUES.search, names))}
-    downs = {name: place for place, name in enumerate(name for name in names if "ffn_down" in name)}
+    """The type of each tensor in `shapes`, which holds the matmul weights and the embeddings.
+
+    Raises `Error` if the file is no llama.cpp model.
+    """
+    model = _model_of(metadata, mix)
+    mix = architecture_of(metadata).adjust_mix(mix)
+    names = sorted((name for name in shapes if name != _NEVER_QUANTIZED), key=_in_layer_order)
+    if pure or not mix.base.is_quantized:
+        return dict.fromkeys(names, mix.base)
+    if mix.is_for_experts:
+        return {name: mix.base if _ROUTED_EXPERTS.search(name) else Q8_0 for name in names}
+
+    def place(index: int, count: int) -> Place:
+        return Place(index, count, model.queries_per_key, has_importance)
+
+    values = _numbered([name for name in names if _HOLDS_VALUES.search(name)])
+    downs = _numbered([name for name in names if "ffn_down" in name])
     chosen = {}
     for name in names:
         kind = None
-        if target.name == "MXFP4_MOE":
-            kind = types.MXFP4 if re.search("_(ch)?exps", name) else Q8_0
-        elif name == OUTPUT or (name in EMBEDDINGS and OUTPUT not in shapes):
-            is_misfit = shapes[name][-1] % target.type.block
-            kind = Q8_0 if is_misfit or model.architecture == "falcon" or target.type == Q8_0 else Q6_K
+        if name == OUTPUT or (name in EMBEDDINGS and OUTPUT not in shapes):
+            is_misfit = shapes[name][-1] % mix.base.block != 0
+            kind = Q8_0 if is_misfit or mix.base == Q8_0 else mix.output
         elif name in values:
-            kind = _for_values(target, model, values[name], len(values))
+            kind = _for_values(mix, model, place(values[name], len(values)))
         elif name in downs:
-            kind = _for_down(target.name, model, _layer_of(name) if model.experts > 1 else downs[name])
+            # A layer with experts has several such tensors, so counting them would not give the layer.
+            index = _in_layer_order(name)[0] if model.experts > 1 else downs[name]
+            kind = mix.ffn_down(place(index, model.layers))
         elif name.endswith("attn_output.weight"):
-            kind = _for_attention_output(target.name, model)
+            kind = mix.attn_output_with_8_experts if model.experts == 8 else mix.attn_output
         elif name.endswith("attn_k.weight") and model.experts == 8:
             kind = Q8_0
-        chosen[name] = kind or target.type
+        chosen[name] = kind or mix.base
     return chosen
 
 
-def _model_of(metadata: Metadata, target: Target, has_importance: bool) -> _Model:
-    architecture = architecture_of(metadata)
-
-    def number(key: str) -> int:
-        value = metadata[name].decode() if (name := f"{architecture}.{key}") in metadata else 0
-        first = value[0] if isinstance(value, list) and value else value
-        return first if isinstance(first, int) else 0
-
-    if not architecture or not number("block_count"):
-        raise Error(
-            f"{target.name} is a mix, and mixes are for llama.cpp's models, which have a block_count. "
-            f"Use the plain type {target.type.name.lower()}."
-        )
-    heads = number("attention.head_count")
-    keys = number("attention.head_count_kv") if f"{architecture}.attention.head_count_kv" in metadata else heads
-    return _Model(architecture, number("block_count"), number("expert_count"), keys and heads // keys, has_importance)
+def _in_layer_order(name: str) -> tuple[int, str]:
+    layer = layer_of(name)
+    return -1 if layer is None else layer, name
 
 
-def _layer_of(name: str) -> int:
-    match = _LAYER.match(name)
-    return int(match[1][:9]) if match else -1
+def _numbered(names: list[str]) -> dict[str, int]:
+    return {name: index for index, name in enumerate(names)}
 
 
-def _is_favoured(place: int, count: int) -> bool:
-    """The first and the last eighth, and every third in between."""
-    return place < count // 8 or place >= 7 * count // 8 or (place - count // 8) % 3 == 2
-
-
-def _for_values(target: Target, model: _Model, place: int, count: int) -> GgmlType:
-    is_grouped, favoured = model.queries_per_key >= 4, Q6_K if _is_favoured(place, count) else None
-    by_mix = {
-        "Q2_K": Q4_K if is_grouped else Q3_K,
-        "Q2_K_S": Q4_K if is_grouped else None,
-        "Q3_K_M": Q5_K if place < 2 else Q4_K,
-        "Q3_K_L": Q5_K,
-        "Q4_K_S": Q5_K if place < 4 else None,
-        **dict.fromkeys(("Q4_K_M", "Q5_K_M"), favoured),
-        **dict.fromkeys(("IQ4_NL", "IQ4_XS"), Q5_K if is_grouped else None),
-    }
-    kind = by_mix.get(target.name) or target.type
-    return Q8_0 if model.experts == 8 else Q5_K if model.is_70b and kind in (Q3_K, Q4_K) else kind
-
-
-def _for_down(mix: str, model: _Model, layer: int) -> GgmlType | None:
-    first_eighth, first_sixteenth = layer < model.layers // 8, layer < model.layers // 16
-    favoured = _is_favoured(layer, model.layers)
-    by_mix = {
-        "Q2_K": Q3_K,
-        "Q2_K_S": Q4_K if first_eighth else None,
-        "Q3_K_M": Q5_K if first_sixteenth else Q4_K,
-        "Q3_K_L": Q5_K,
-        "Q4_K_S": Q5_K if first_eighth else None,
-        **dict.fromkeys(("Q4_K_M", "Q5_K_M"), Q6_K if favoured else None),
-        **dict.fromkeys(("IQ4_NL", "IQ4_XS"), Q5_K if first_eighth and not model.has_importance else None),
-        **({"Q4_0": Q4_1, "Q5_0": Q5_1} if first_eighth and model.has_importance else {}),
-    }
-    if model.architecture == "falcon":
-        by_mix |= {
-            "Q3_K_M": Q5_K if first_sixteenth else Q4_K if favoured else None,
-            "Q3_K_L": Q4_K,
-            "Q4_K_S": None,
-            "Q4_K_M": Q6_K if first_sixteenth else Q5_K if favoured else None,
-        }
-    return by_mix.get(mix)
-
-
-def _for_attention_output(mix: str, model: _Model) -> GgmlType | None:
-    if model.architecture == "falcon":
-        return Q4_K if mix == "Q3_K_L" else None
+def _for_values(mix: Mix, model: _Model, place: Place) -> GgmlType:
     if model.experts == 8:
-        return Q5_K if mix in ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS") else None
-    return {"Q2_K": Q3_K, "Q3_K_M": Q4_K, "Q3_K_L": Q5_K}.get(mix)
+        return Q8_0
+    kind = mix.attn_v(place) or mix.base
+    return Q5_K if model.is_70b and kind in (Q3_K, Q4_K) else kind
+
+
+def _model_of(metadata: Metadata, mix: Mix) -> _Model:
+    layers, experts = _count(metadata, "block_count"), _count(metadata, "expert_count")
+    if not layers:
+        raise Error(
+            f"{mix.name} is a mix, and mixes are for llama.cpp's models, which have a block_count. "
+            f"Use the plain type {mix.base.name.lower()}."
+        )
+    heads = _count(metadata, "attention.head_count")
+    kv_heads = _count(metadata, "attention.head_count_kv", default=heads)
+    queries_per_key = heads // kv_heads if kv_heads else 0
+    # The first Llama's 65B, and a Mixtral, may have the depth of a 70B.
+    only_looks_it = architecture_name(metadata) == "llama" and (queries_per_key == 1 or experts == 8)
+    is_70b = layers == architecture_of(metadata).layers_of_70b and not only_looks_it
+    return _Model(layers, experts, queries_per_key, is_70b)
+
+
+def _count(metadata: Metadata, key: str, default: int = 0) -> int:
+    """Of a list with a number for each layer, llama-quantize goes by the first."""
+    value = hyperparameter(metadata, key)
+    if value is None:
+        return default
+    first = value[0] if isinstance(value, list) and value else value
+    return first if isinstance(first, int) else 0

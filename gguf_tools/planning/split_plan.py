@@ -5,52 +5,55 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..common.errors import Error
-from ..common.sizes import byte_count
 from ..container.header import ALIGNMENT_KEY, padded
 from ..container.parts import COUNT_KEY, NUMBER_KEY, TENSORS_KEY, part_path
 from ..container.values import Kind, scalar
-from ..options import WriteOptions
+from ..options import SplitOptions
 from .plan import Plan, PlannedTensor
 
 _PART_HEADER_BYTES = 256  # more than the split.* keys and the padding take
 _TENSOR_INFO_BYTES = 96  # and than the entry of a tensor takes, beside its name
+_MAX_PARTS = 0xFFFF
 
 
-def split(plan: Plan, whole: Path, options: WriteOptions, part_of: Mapping[str, int] | None) -> dict[Path, Plan]:
-    starts_empty = bool(options.get("no_tensor_first_split") and plan.tensors)
-    if part_of is not None:
-        groups = _as_input(plan, part_of)
-    else:
-        size = options.get("split_max_size")
-        groups = _by_limits(plan, byte_count(size) if size else None, options.get("split_max_tensors"), starts_empty)
+def split_plan(plan: Plan, whole: Path, options: SplitOptions, part_of: Mapping[str, int] | None) -> dict[Path, Plan]:
+    """The plan of each file, in order; `whole` is the path if there is only one. `part_of` overrides the limits.
+
+    Raises `Error` if that makes more parts than GGUF can number.
+    """
+    starts_empty = options.no_tensor_first_split and bool(plan.tensors)
+    groups = _by_limits(plan, options, starts_empty) if part_of is None else _as_input(plan, part_of)
     if starts_empty and groups[0]:
         groups.insert(0, [])
     if len(groups) == 1:
         return {whole: plan}
-    if len(groups) > 0xFFFF:
-        raise Error(f"That would make {len(groups)} parts, and GGUF allows 65535. Make the parts larger.")
+    if len(groups) > _MAX_PARTS:
+        raise Error(f"That would make {len(groups)} parts, and GGUF allows {_MAX_PARTS}. Make the parts larger.")
     parts = {}
     for index, tensors in enumerate(groups):
         keys = {key: value for key, value in plan.metadata.items() if index == 0 or key == ALIGNMENT_KEY}
-        keys[NUMBER_KEY], keys[COUNT_KEY] = scalar(Kind.UINT16, index), scalar(Kind.UINT16, len(groups))
+        keys[NUMBER_KEY] = scalar(Kind.UINT16, index)
+        keys[COUNT_KEY] = scalar(Kind.UINT16, len(groups))
         keys[TENSORS_KEY] = scalar(Kind.INT32, len(plan.tensors))
         parts[part_path(whole, index, len(groups))] = replace(plan, metadata=keys, tensors=tensors)
     return parts
 
 
-def _by_limits(
-    plan: Plan, most_bytes: int | None, most_tensors: int | None, starts_empty: bool
-) -> list[list[PlannedTensor]]:
+def _by_limits(plan: Plan, options: SplitOptions, starts_empty: bool) -> list[list[PlannedTensor]]:
     """A limit on bytes is for the whole file. A tensor that is larger by itself gets a part of its own."""
+    most_bytes, most_tensors = options.split_max_size, options.split_max_tensors
+    if not most_bytes and not most_tensors:
+        return [plan.tensors]
     groups: list[list[PlannedTensor]] = [[]]
-    empty = _PART_HEADER_BYTES + plan.alignment
-    size = empty + (len(replace(plan, tensors=[]).encoded_header) if most_bytes and not starts_empty else 0)
+    size = empty_size = _PART_HEADER_BYTES + plan.alignment
+    if not starts_empty:
+        size += len(replace(plan, tensors=[]).encoded_header)
     for tensor in plan.tensors:
         more = padded(tensor.size, plan.alignment) + _TENSOR_INFO_BYTES + len(tensor.name.encode(errors="replace"))
-        is_full = most_bytes and size + more > most_bytes and size > empty
-        if is_full or (most_tensors and len(groups[-1]) == most_tensors):
+        is_too_large = most_bytes and size + more > most_bytes and size > empty_size
+        if is_too_large or len(groups[-1]) == most_tensors:
             groups.append([])
-            size = empty
+            size = empty_size
         groups[-1].append(tensor)
         size += more
     return groups

@@ -32,27 +32,36 @@ class Profile(Document):
     needs_key: str | None = Field(None, description="Unless it is asked for, it applies only to files with this key.")
 
     def takes(self, name: str, shape: tuple[int, ...]) -> bool:
-        fits = 2 <= len(shape) <= self.max_dimensions and min(shape[-2:]) >= self.min_size
-        return (
-            fits
-            and any(it.fullmatch(name) for it in self.include)
-            and not any(it.fullmatch(name) for it in self.exclude)
-        )
+        """Whether a tensor of this name and shape is one of the runtime's matmul weights."""
+        if not 2 <= len(shape) <= self.max_dimensions or min(shape[-2:]) < self.min_size:
+            return False
+        is_included = any(pattern.fullmatch(name) for pattern in self.include)
+        return is_included and not any(pattern.fullmatch(name) for pattern in self.exclude)
 
 
 @cache
 def built_in() -> dict[str, Profile]:
+    """The profiles that come with the package, by name."""
     return {path.stem: _read(path) for path in sorted(_FOLDER.glob("*.json"))}
 
 
 def profiles_for(metadata: Metadata, asked: Sequence[str | os.PathLike[str]]) -> list[Profile]:
-    """The profiles that are asked for, by name or by file; with none, the built-in ones that suit the file."""
-    known = built_in()
-    for name in map(str, asked):
-        if name not in known and not Path(name).exists():
-            raise Error(f"There is no profile '{name}'. Give a JSON file, or one of {', '.join(known)}.")
-    usual = [it for name, it in known.items() if name not in _ON_REQUEST and it.needs_key in (None, *metadata)]
-    return [known.get(str(name)) or _read(Path(name)) for name in asked] or usual
+    """The profiles that are asked for, by name or by file; with none, the built-in ones that suit the file.
+
+    Raises `Error` for a profile that does not exist or is not valid.
+    """
+    if asked:
+        return [_named(os.fspath(name)) for name in asked]
+    usual = [profile for name, profile in built_in().items() if name not in _ON_REQUEST]
+    return [profile for profile in usual if profile.needs_key is None or profile.needs_key in metadata]
+
+
+def _named(name: str) -> Profile:
+    if name in built_in():
+        return built_in()[name]
+    if not Path(name).exists():
+        raise Error(f"There is no profile '{name}'. Give a JSON file, or one of {', '.join(built_in())}.")
+    return _read(Path(name))
 
 
 def _read(path: Path) -> Profile:

@@ -6,45 +6,41 @@ from ..codecs import encodable, encodable_type
 from ..common.errors import Error
 from ..container import types
 from ..container.types import GgmlType
-
-# The base type of each mix, and its `general.file_type`.
-_MIXES = {
-    "Q2_K_S": (types.Q2_K, 21),
-    "Q3_K_S": (types.Q3_K, 11),
-    "Q3_K_M": (types.Q3_K, 12),
-    "Q3_K_L": (types.Q3_K, 13),
-    "Q4_K_S": (types.Q4_K, 14),
-    "Q4_K_M": (types.Q4_K, 15),
-    "Q5_K_S": (types.Q5_K, 16),
-    "Q5_K_M": (types.Q5_K, 17),
-    "MXFP4_MOE": (types.MXFP4, 38),
-}
-# What llama-quantize takes these names to mean.
-_ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
+from .mixes import ALIASES, MIXES, Mix
 
 
 @dataclass(frozen=True)
 class Target:
+    """The type that is asked of a whole file. With no `mix`, every chosen weight gets `type`."""
+
     name: str
     type: GgmlType
     file_type: int | None
-    is_mix: bool
+    mix: Mix | None = None
 
 
 def plain_names() -> list[str]:
+    """The types that can be written, widest first."""
     return [kind.name.lower() for kind in encodable()]
 
 
 def mix_names() -> list[str]:
-    return [name.lower() for name in _MIXES]
+    """The mixes that have a name of their own. The others share a plain type's, and need `--mix`."""
+    return [name.lower() for name in MIXES if name not in types.BY_NAME]
 
 
 def target_named(given: str, *, mix: bool = False) -> Target:
+    """Look a name up, in any letter case. `mix` reads a plain type's name as llama-quantize does.
+
+    Raises `Error`, with the names to choose from, if there is no such type.
+    """
     name = given.strip().upper()
     if mix and name == types.NVFP4.name:
         raise Error("llama-quantize has no recipe for nvfp4. Leave out --mix.")
-    name = _ALIASES.get(name, name) if mix else name
-    if name in _MIXES:
-        return Target(name, *_MIXES[name], is_mix=True)
+    if mix:
+        name = ALIASES.get(name, name)
+    if name in MIXES and (mix or name not in types.BY_NAME):
+        recipe = MIXES[name]
+        return Target(name, recipe.base, recipe.file_type, recipe)
     kind = encodable_type(name, also=mix_names())
-    return Target(name, kind, kind.file_type, is_mix=mix)
+    return Target(name, kind, kind.file_type, Mix(name, kind, kind.file_type) if mix else None)

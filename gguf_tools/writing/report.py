@@ -1,18 +1,21 @@
 """What a run did, or with `dry_run` would do. `--json` prints it, and `schemas/report.json` describes it."""
 
 from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ..planning.plan import Action, Plan
+from ..planning.order import PlannedModel
+from ..planning.plan import PlannedTensor
+from ..planning.reasons import Action
+from ..runtimes.architectures import architecture_name
 from ..runtimes.precision import read_tags
-from ..runtimes.requirements import architecture_of, requirements
+from ..runtimes.requirements import requirements
 
 
 class Record(BaseModel):
+    """The base of every report. It is frozen, and its JSON always has every field."""
+
     model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
 
 
@@ -24,7 +27,7 @@ class TensorReport(Record):
     source_type: str = Field(description="Its format in the input.")
     type: str = Field(description="Its ggml type in the output.")
     size_bytes: int
-    action: Action = Field(
+    action: Literal["quantized", "fallback", "kept"] = Field(
         description="quantized: encoded as asked. fallback: encoded as another type. kept: its values are unchanged."
     )
     prec_a4: bool | None = Field(description="Whether its matmul may use 4-bit activations; null unless it is FP4.")
@@ -60,11 +63,13 @@ def readable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def report_of(plan: Plan, source: str, parts: Mapping[Path, Plan], *, dry_run: bool, seconds: float) -> Report:
+def report_of(model: PlannedModel, source: str, *, dry_run: bool, seconds: float) -> Report:
+    """Describe one output. `source` is the input as the user gave it."""
+    plan, parts = model.plan, model.parts
     tags = read_tags(plan.metadata)
     actions = Counter(tensor.action for tensor in plan.tensors)
     parameters = sum(tensor.weights for tensor in plan.tensors if not tensor.is_scale)
-    architecture = architecture_of(plan.metadata)
+    architecture = architecture_name(plan.metadata)
     needs = requirements(plan.metadata, ((tensor.name, tensor.type) for tensor in plan.tensors))
     tensors = [
         TensorReport(
@@ -73,9 +78,9 @@ def report_of(plan: Plan, source: str, parts: Mapping[Path, Plan], *, dry_run: b
             source_type=tensor.source.stored_as,
             type=tensor.type.name,
             size_bytes=tensor.size,
-            action=tensor.action,
+            action=tensor.action.value,
             prec_a4=tags.get(tensor.name, True) if tensor.type.is_fp4 else None,
-            reason=readable(tensor.reason),
+            reason=readable(_explained(tensor)),
         )
         for tensor in plan.tensors
     ]
@@ -90,11 +95,15 @@ def report_of(plan: Plan, source: str, parts: Mapping[Path, Plan], *, dry_run: b
         size_bytes=sum(part.size for part in parts.values()),
         parameters=parameters,
         bits_per_weight=8 * sum(tensor.size for tensor in plan.tensors) / max(parameters, 1),
-        quantized=actions["quantized"],
-        fallback=actions["fallback"],
-        kept=actions["kept"],
+        quantized=actions[Action.QUANTIZED],
+        fallback=actions[Action.FALLBACK],
+        kept=actions[Action.KEPT],
         runtime_requirements=list(map(readable, needs)),
         warnings=list(map(readable, plan.warnings)),
         seconds=round(seconds, 3),
         tensors=tensors,
     )
+
+
+def _explained(tensor: PlannedTensor) -> str:
+    return f"{tensor.reason}; calibrated" if tensor.encoded else str(tensor.reason)

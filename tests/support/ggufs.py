@@ -4,7 +4,9 @@ import gguf
 import numpy as np
 
 from gguf_tools.container.reader import read_gguf
+from gguf_tools.planning.plan import Plan, kept
 from gguf_tools.tensors.from_gguf import sources_of, with_scale
+from gguf_tools.writing.write_plan import write_plans
 
 
 def random(*shape, seed=0):
@@ -64,3 +66,12 @@ def write_importance(path, sums):
     tensors |= {f"{name}.counts": np.ones((it.size // it.shape[-1], 1), np.float32) for name, it in sums.items()}
     keys = {"imatrix.datasets": ["C:\\texts\\wiki.txt"], "imatrix.chunk_count": 7, "imatrix.chunk_size": 512}
     return write(path, tensors, keys=keys)
+
+
+def without(source, target, *names):
+    """A copy that lacks these keys and tensors."""
+    file = read_gguf(source)
+    metadata = {key: value for key, value in file.header.metadata.items() if key not in names}
+    tensors = [kept(name, tensor) for name, tensor in sources_of(file).items() if name not in names]
+    write_plans([{target: Plan(metadata, tensors)}])
+    return target

@@ -1,0 +1,29 @@
+"""Which files a conversion writes. A new kind of output is a file in this folder, and an entry here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from gguf_tools.planning.draft import Draft
+
+from ..loading import Checkpoint
+from ..options import DraftOptions
+from .description import file_name
+from .mapped import MappedModel, map_model
+from .text_model import text_draft
+
+
+@dataclass(frozen=True)
+class NamedDraft:
+    """A draft, with what only the checkpoint knows of it."""
+
+    draft: Draft
+    file_name: Callable[[str], str]  # its usual name, given the name of its type
+    model: MappedModel | None = None  # set if the layer runner can run it, which calibration needs
+
+
+def drafts_of(checkpoint: Checkpoint, options: DraftOptions) -> list[NamedDraft]:
+    """The drafts that the options ask for, the main one first. Raises `Error` if the checkpoint cannot give them."""
+    model = map_model(checkpoint, options)
+    name = partial(file_name, model.about, vocab_only=options.vocab_only)
+    return [NamedDraft(text_draft(model, options), name, model)]

@@ -1,0 +1,106 @@
+"""The text model of a checkpoint under llama.cpp's names, before any type is chosen."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gguf
+
+from gguf_tools.common.errors import Error, raise_all, some
+from gguf_tools.container.values import Metadata, natural
+from gguf_tools.options import PathLike
+from gguf_tools.runtimes.architectures import architecture_named
+
+from ..checkpoint.folder import Folder
+from ..checkpoint.names import canonical
+from ..loading import Checkpoint, load
+from ..mapping.blocks.pooling import add_pooling
+from ..mapping.builder import Mapped, Model
+from ..mapping.weights import Taken
+from ..options import MappingOptions, SourceOptions
+from ..tokenizer import Tokenizer
+from .description import Override, describe, fit_name, general_keys, read_override
+
+_OTHER_MODALITIES = r"((vision|audio)_(tower|model)|visual|(multi_modal|mm)_projector|embed_(vision|audio))\."
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    """A checkpoint under its own names, with every weight decoded. This is what the layer runner runs."""
+
+    folder: Folder
+    model_type: str
+    config: dict[str, Any]
+    taken: Mapping[str, Taken]
+    is_encoder: bool
+
+
+@dataclass(frozen=True)
+class MappedModel:
+    """The keys and the tensors that llama.cpp expects, and the source that they were made from."""
+
+    source: SourceModel
+    architecture: str
+    about: gguf.Metadata
+    metadata: Metadata
+    tensors: dict[str, Mapped]
+    warnings: list[str]
+
+
+def map_model(checkpoint: Checkpoint, options: MappingOptions) -> MappedModel:
+    """Map the config, the tokenizer and the weights. Raises one `Error` that lists all that is wrong with them."""
+    folder, warnings = checkpoint.folder, checkpoint.warnings
+    override = read_override(options.metadata) if options.metadata else Override()
+    override.name = options.model_name or override.name
+    model = Model(folder, None)
+    checkpoint.family.build(model, checkpoint.config)  # so that a config is refused before weights are downloaded
+
+    problems: list[str] = []
+    tokenizer = Tokenizer({}, strips_like_phi3=False)
+    try:
+        tokenizer = checkpoint.tokenizer(options)
+    except Error as error:
+        problems.append(str(error))
+    # Finding more problems is not worth a download.
+    if not options.vocab_only and (folder.is_local or not problems):
+        try:
+            model = _with_weights(checkpoint, problems)
+        except Error as error:
+            problems.append(str(error))
+    raise_all(folder.label, problems)
+    add_pooling(model)
+
+    tensors = {} if options.vocab_only else model.tensors
+    parameters = sum(mapped.source.rows * mapped.source.row_length for mapped in tensors.values())
+    about = describe(folder, parameters, override, warnings)
+    fit_name(about, tokenizer.strips_like_phi3, warnings)
+    identity = {gguf.Keys.General.ARCHITECTURE: natural(model.architecture), gguf.Keys.General.TYPE: natural("model")}
+    metadata = identity | general_keys(about) | model.keys | tokenizer.keys
+    source = SourceModel(
+        folder,
+        checkpoint.family.model_type,
+        checkpoint.text_config,
+        model.weights.taken if model.weights else {},
+        architecture_named(model.architecture).is_encoder,
+    )
+    distinct_warnings = list(dict.fromkeys(warnings + model.warnings))
+    return MappedModel(source, model.architecture, about, metadata, tensors, distinct_warnings)
+
+
+def open_model(source: PathLike, revision: str | None, base: PathLike | None, remote: bool = False) -> MappedModel:
+    """Load and map a model in order to run it, where tokens with no embedding do not matter."""
+    checkpoint = load(source, SourceOptions(revision=revision, base=base, remote=remote))
+    return map_model(checkpoint, MappingOptions(drop_extra_tokens=True))
+
+
+def _with_weights(checkpoint: Checkpoint, problems: list[str]) -> Model:
+    """Map every weight, and add to `problems` those that are missing, wrong or left over."""
+    weights = checkpoint.weights
+    model = Model(checkpoint.folder, weights)
+    checkpoint.family.build(model, checkpoint.config)
+    if others := model.root.leave_out(_OTHER_MODALITIES):
+        parts = some(dict.fromkeys(canonical(name).partition(".")[0] for name in others))
+        checkpoint.warnings.append(f"Only the text model is converted: {len(others)} tensors are left out, of {parts}.")
+    problems += weights.all_problems()
+    checkpoint.warnings.extend(weights.format.warnings)
+    return model

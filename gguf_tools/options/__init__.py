@@ -1,0 +1,201 @@
+"""The options of the commands that write GGUF files, parsed once and then frozen.
+
+Each class holds what one step needs, and that step asks for no more. A command's options inherit from all of its
+steps'. To add an option, add a field: see `declaration.option`. `--help` imports this package, so no numpy.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import click
+
+from ..common.errors import Error
+from ..container.types import GgmlType
+from . import values
+from .declaration import declarations, option
+from .values import Fallback, KeyValue, PathLike
+
+__all__ = [
+    "KeyOptions",
+    "PathLike",
+    "PlanOptions",
+    "Progress",
+    "RequantOptions",
+    "RunOptions",
+    "SelectionOptions",
+    "SplitOptions",
+    "ThreadOptions",
+    "TypeOptions",
+    "WorkerOptions",
+    "files_named",
+]
+
+# It is called with the work that is done, and with all the work.
+Progress: TypeAlias = Callable[[int, int], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TypeOptions:
+    """Which type each weight gets, beyond the type that is asked of the whole file."""
+
+    mix: bool = option(False, "Take a plain type as llama-quantize's recipe of that name.", recipe_type=bool)
+    pure: bool = option(False, "Give every tensor of a mix its base type.")
+    imatrix: Path | None = option(
+        None,
+        "An importance matrix, in llama.cpp's GGUF or legacy format.",
+        metavar="FILE",
+        parse=values.input_file,
+        recipe_type=str | None,
+    )
+    tensor_types: Mapping[str, GgmlType] = option(
+        {},
+        "A type for the matching weights. Repeatable; the first match wins.",
+        flags=("--tensor-type",),
+        metavar="PATTERN=TYPE",
+        multiple=True,
+        from_text=values.type_patterns,
+        parse=values.types_by_pattern,
+        recipe_type=dict[str, str],
+    )
+    tensor_type_file: Path | None = option(
+        None, "More PATTERN=TYPE entries.", metavar="FILE", parse=values.input_file, recipe_type=str | None
+    )
+    output_tensor_type: GgmlType | None = option(
+        None, "A type for the output head.", metavar="TYPE", parse=values.tensor_type, recipe_type=str | None
+    )
+    token_embedding_type: GgmlType | None = option(
+        None, "A type for the token embedding.", metavar="TYPE", parse=values.tensor_type, recipe_type=str | None
+    )
+    leave_output_tensor: bool = option(False, "Do not quantize the output head.")
+    fallback: Fallback | None = option(
+        None,
+        "For rows that a type's blocks do not divide. Default: q8_0, or nearest in a mix.",
+        type=click.Choice([fallback.value for fallback in Fallback], case_sensitive=False),
+        parse=values.fallback_named,
+    )
+
+    def __post_init__(self) -> None:
+        if self.mix and self.pure:
+            raise Error("--mix and --pure contradict each other. Give one.")
+
+    @property
+    def names_tensor_types(self) -> bool:
+        """Whether any option gives a type to particular tensors."""
+        return bool(self.tensor_types or self.tensor_type_file or self.output_tensor_type or self.token_embedding_type)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyOptions:
+    """Changes to the file's metadata."""
+
+    override_kv: Mapping[str, KeyValue] = option(
+        {},
+        "Set a key; TYPE is int, float, bool or str. Repeatable.",
+        metavar="KEY=TYPE:VALUE",
+        multiple=True,
+        from_text=values.key_overrides,
+        parse=values.frozen,
+    )
+    prec_a4: Mapping[str, bool] = option(
+        {},
+        "Allow or bar 4-bit activations for the matching FP4 tensors. Repeatable; a later pattern wins. "
+        "@FILE reads entries from a file.",
+        metavar="PATTERN=true|false",
+        multiple=True,
+        from_text=values.precision_patterns,
+        parse=values.frozen,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitOptions:
+    """How the output is cut into parts."""
+
+    split_max_size: int | None = option(
+        None,
+        "Split into files of at most this size, such as 500M or 48G.",
+        metavar="SIZE",
+        parse=values.size_limit,
+        recipe_type=int | str | None,
+    )
+    split_max_tensors: int | None = option(
+        None, "Split by tensor count.", metavar="N", type=click.IntRange(min=0), parse=values.count_limit
+    )
+    no_tensor_first_split: bool = option(False, "Put only the metadata in the first part.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions(SplitOptions, KeyOptions, TypeOptions):
+    """All that decides what the output holds."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThreadOptions:
+    """Every command has this."""
+
+    threads: int | None = option(None, "Default: the cores available.", metavar="N", type=click.IntRange(min=1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerOptions(ThreadOptions):
+    """Where the jobs run. It never changes the bytes."""
+
+    scheduler: str | None = option(None, "Run the jobs on this Dask cluster.", metavar="ADDRESS")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(WorkerOptions):
+    """How the plans are carried out. `progress` is called with the bytes written and the total."""
+
+    dry_run: bool = option(False, "Show each tensor's type, size and reason; write nothing.")
+    progress: Progress | None = option(None, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectionOptions:
+    """Which tensors of a GGUF file may get another type, and whether they stay in their parts."""
+
+    include: tuple[str, ...] = option(
+        (), "Also choose these tensors. Repeatable.", metavar="PATTERN", multiple=True, parse=values.one_or_several
+    )
+    keep: tuple[str, ...] = option(
+        (),
+        "Leave these tensors as they are. Repeatable.",
+        metavar="PATTERN",
+        multiple=True,
+        parse=values.one_or_several,
+    )
+    keep_quantized: bool = option(False, "Leave tensors that are already quantized as they are.")
+    profiles: tuple[PathLike, ...] = option(
+        (),
+        "Which tensors are matmul weights, such as llama.cpp-vision. Repeatable. Default: the built-in ones.",
+        flags=("--profile",),
+        metavar="NAME|FILE",
+        multiple=True,
+        parse=values.one_or_several,
+    )
+    keep_split: bool = option(False, "Split the output as the input is split.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequantOptions(RunOptions, PlanOptions, SelectionOptions):
+    """The options of gguf-requant."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.keep_split and (self.split_max_size or self.split_max_tensors):
+            raise Error("--keep-split and --split-max-* contradict each other. Give one.")
+
+    @property
+    def asks_for_a_change(self) -> bool:
+        """Whether there is work to do even with no type for the whole file."""
+        splits = self.split_max_size or self.split_max_tensors or self.no_tensor_first_split
+        return bool(self.names_tensor_types or self.override_kv or self.prec_a4 or splits)
+
+
+def files_named(options: object) -> list[Path]:
+    """The input files that the options name, which no output may replace."""
+    names = [each.name for each in declarations(type(options)) if each.parse is values.input_file]
+    return [path for name in names if (path := getattr(options, name))]

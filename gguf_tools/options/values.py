@@ -1,0 +1,133 @@
+"""Read the values of options: from the command line's text, and from what a Python caller passes."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from enum import StrEnum
+from pathlib import Path
+from types import MappingProxyType
+from typing import TypeAlias, TypeVar
+
+from ..codecs import encodable_type
+from ..common.errors import Error
+from ..common.sizes import byte_count
+from ..container.types import GgmlType
+
+PathLike: TypeAlias = str | os.PathLike[str]
+KeyValue: TypeAlias = bool | int | float | str
+Item = TypeVar("Item")
+
+
+class Fallback(StrEnum):
+    """What a weight gets if the blocks of its type do not divide its rows."""
+
+    Q8_0 = "q8_0"
+    NEAREST = "nearest"
+    ERROR = "error"
+
+
+def fallback_named(name: str) -> Fallback:
+    """Raises `Error` if there is no such fallback."""
+    try:
+        return Fallback(name)
+    except ValueError:
+        raise Error("fallback must be q8_0, nearest or error.") from None
+
+
+def input_file(name: PathLike) -> Path | None:
+    """The path of a file that is to be read. An empty name is no file."""
+    return Path(name) if name else None
+
+
+def tensor_type(name: str) -> GgmlType | None:
+    """A plain type. An empty name is no type."""
+    return encodable_type(name) if name else None
+
+
+def size(given: int | str) -> int | None:
+    """Bytes, from a number or from text such as 48G."""
+    return byte_count(given) if given else None
+
+
+def size_limit(given: int | str) -> int | None:
+    """The most bytes in one part. As in llama.cpp's tools, zero is no limit."""
+    return None if given == "0" else size(given)
+
+
+def count_limit(count: int) -> int | None:
+    """The most tensors in one part. Zero is no limit."""
+    if count < 0:
+        raise Error("split_max_tensors is negative. Give 1 or more.")
+    return count or None
+
+
+def one_or_several(given: Item | Iterable[Item]) -> tuple[Item, ...]:
+    """For an option that repeats. A single string or path counts as a list of one."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return (given,)
+    return tuple(given)
+
+
+def frozen(given: Mapping[str, Item]) -> Mapping[str, Item]:
+    """A copy that cannot be changed."""
+    return MappingProxyType(dict(given))
+
+
+def types_by_pattern(given: Mapping[str, str]) -> Mapping[str, GgmlType]:
+    """Look up the type of each pattern."""
+    return frozen({pattern: encodable_type(name) for pattern, name in given.items()})
+
+
+def parse_bool(text: str) -> bool:
+    """From true or false, in any letter case. Raises `ValueError` for anything else."""
+    if text.lower() not in ("true", "false"):
+        raise ValueError(text)
+    return text.lower() == "true"
+
+
+def type_patterns(entries: Iterable[str]) -> dict[str, str]:
+    """From PATTERN=TYPE. As in llama-quantize, the first pattern that matches a tensor decides."""
+    patterns: dict[str, str] = {}
+    for entry in entries:
+        pattern, _, kind = entry.rpartition("=")
+        if not pattern or not kind:
+            raise Error(f"'{entry:.200}' is not PATTERN=TYPE.")
+        patterns.setdefault(pattern, kind)
+    return patterns
+
+
+def key_overrides(entries: Iterable[str]) -> dict[str, KeyValue]:
+    """From KEY=TYPE:VALUE, as llama.cpp's tools take it."""
+    readers: dict[str, Callable[[str], KeyValue]] = {"int": int, "float": float, "str": str, "bool": parse_bool}
+    overrides = {}
+    for entry in entries:
+        malformed = Error(f"'{entry:.200}' is not KEY=TYPE:VALUE, with int, float, bool or str as the TYPE.")
+        match = re.fullmatch(r"([^=]+)=(int|float|bool|str):(.*)", entry, re.DOTALL)
+        if not match:
+            raise malformed
+        key, kind, text = match.groups()
+        try:
+            overrides[key] = readers[kind](text)
+        except ValueError:
+            raise malformed from None
+    return overrides
+
+
+def precision_patterns(arguments: Iterable[str]) -> dict[str, bool]:
+    """From PATTERN=true or PATTERN=false, and from @FILE with more of those."""
+    tags: dict[str, bool] = {}
+    for argument in arguments:
+        for entry in _entries_in(Path(argument[1:])) if argument.startswith("@") else [argument]:
+            pattern, _, value = entry.rpartition("=")
+            if not pattern or value.lower() not in ("true", "false"):
+                raise Error(f"{entry!r} is not PATTERN=true or PATTERN=false.")
+            tags.pop(pattern, None)  # a repeated pattern takes its later place
+            tags[pattern] = parse_bool(value)
+    return tags
+
+
+def _entries_in(path: Path) -> list[str]:
+    try:
+        return path.read_text(encoding="utf-8-sig").split()
+    except (OSError, ValueError) as error:
+        raise Error(f"Cannot read {path}: {error}") from error

@@ -1,0 +1,87 @@
+"""An order is a draft with a type chosen for each weight, once for every file that is to be made of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..options import KeyOptions, PlanOptions
+from ..runtimes.targets import Target
+from ..workers.threads import Runner
+from .build_plan import build_plan
+from .choose_types import choose_types
+from .draft import Choice, Draft
+from .global_scales import weights_to_scale, with_global_scales
+from .importance import Importance, read_importance
+from .plan import Plan
+from .split_plan import split_plan
+
+Calibrate = Callable[[list[Choice]], list[Choice]]
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    """One output: its plan as a whole, and that of each of its files."""
+
+    plan: Plan
+    parts: dict[Path, Plan]
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to make of one draft. There is a choice for each target."""
+
+    draft: Draft
+    targets: Sequence[Target | None]
+    choices: list[Choice]
+    options: PlanOptions
+    path_for: Callable[[str | None], Path]  # from the name of the file's type
+    importance: Importance | None
+    calibrate: Calibrate | None
+
+    @property
+    def needs_weights(self) -> bool:
+        """Whether the final plans depend on the values of the weights."""
+        return bool(self.calibrate or weights_to_scale(self.draft, self.choices))
+
+    def plans(self, run: Runner | None = None) -> list[PlannedModel]:
+        """The output of each target. Raises `Error` for a tag, a key or a split that the options cannot have.
+
+        With `run`, global scales are measured and weights are calibrated. Without, no weight is read, and the plans
+        are right in all but those values.
+        """
+        choices = with_global_scales(self.draft, self.choices, run)
+        if run and self.calibrate:
+            choices = self.calibrate(choices)
+        importance_keys = self.importance.keys() if self.importance else {}
+        any_has_fp4 = any(map(self._has_fp4, choices))
+        models = []
+        for target, choice in zip(self.targets, choices, strict=True):
+            keys: KeyOptions = self.options
+            if any_has_fp4 and not self._has_fp4(choice):  # the tags are meant for the other files
+                keys = replace(keys, prec_a4={})
+            plan = build_plan(self.draft, target, choice, importance_keys, keys)
+            path = self.path_for(target.name if target else plan.file_type)
+            models.append(PlannedModel(plan, split_plan(plan, path, self.options, self.draft.part_of)))
+        return models
+
+    def _has_fp4(self, choice: Choice) -> bool:
+        return any(tensor.type.is_fp4 for tensor in (self.draft.defaults | choice).values())
+
+
+def order_of(
+    draft: Draft,
+    targets: Sequence[Target | None],
+    options: PlanOptions,
+    path_for: Callable[[str | None], Path],
+    calibrate: Calibrate | None = None,
+) -> Order:
+    """Choose the types of a draft for each target, and attach the importance matrix. Raises `Error` if it cannot.
+
+    `calibrate` may encode weights in its own way. It is called only once every check has passed.
+    """
+    choices = choose_types(draft, targets, options, has_importance=bool(options.imatrix or calibrate))
+    importance = read_importance(options.imatrix) if options.imatrix else None
+    if importance:
+        draft = replace(draft, warnings=list(draft.warnings))
+        choices = importance.applied_to(choices, draft.warnings)
+    return Order(draft, targets, choices, options, path_for, importance, calibrate)

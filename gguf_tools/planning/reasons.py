@@ -1,0 +1,43 @@
+"""Why a tensor has its type. Code goes by the cause; the sentence is only for showing."""
+
+from dataclasses import dataclass
+from enum import Enum, StrEnum
+
+
+class Action(StrEnum):
+    """What happens to a tensor, as the report counts it."""
+
+    QUANTIZED = "quantized"  # encoded as asked
+    FALLBACK = "fallback"  # encoded as another type
+    KEPT = "kept"  # its values are unchanged
+
+
+class Cause(Enum):
+    """Each value is a sentence, with `{}` where the details go."""
+
+    NOT_A_MATMUL = "not a matmul weight"
+    NOT_A_MATRIX = "not a matrix"
+    NOT_WEIGHTS = "{} holds no weights"
+    NO_TYPE_ASKED = "no type asked for it"
+    READ_AS_F32 = "llama.cpp reads it as F32"
+    SCALE = "a scale of its weight"
+    STORED_IN_16_BITS = "16 bits, as stored"
+    DEFAULT_16_BITS = "16 bits by default"
+    REPACKED = "exact: its codes are repacked"
+    DECODED = "decoded: {}"
+    ALREADY = "it has that type already"
+    PLAIN_TYPE = "asked for {}"
+    MIX = "the {} mix"
+    OPTION = "{}"
+    MISFIT = "{} blocks of {} do not divide rows of {}"
+
+
+@dataclass(frozen=True)
+class Reason:
+    """A cause with its details. `str()` gives the sentence."""
+
+    cause: Cause
+    details: tuple[object, ...] = ()
+
+    def __str__(self) -> str:
+        return self.cause.value.format(*self.details)

@@ -1,0 +1,58 @@
+"""What llama.cpp needs of a file of one architecture. The records are in `architectures/`."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..tensors.names import OUTPUT, layer_of, without_layer
+from .mixes import Mix
+
+# llama.cpp's loader looks for a `.scale` beside these weights of a layer, and beside the output head. It refuses a
+# file that has one anywhere else.
+_SCALES_LOADED = re.compile(
+    r"(attn_(q|k|v|output|qkv|gate)"
+    r"|ffn_(gate|up|down)(_exps|_shexp)?|ffn_gate_up_exps"
+    r"|ssm_(in|out|alpha|beta)"
+    r"|nextn\.(eh_proj|shared_head_head))\.weight"
+)
+_KEYS_OF_EVERY_MODEL = ("block_count", "context_length", "embedding_length")
+
+
+def _unchanged(mix: Mix) -> Mix:
+    return mix
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The facts about one of llama.cpp's architectures. Each default is safe for one that we know nothing of."""
+
+    # Keys under the architecture's name that it does not load without, beyond those that every model needs.
+    own_keys: tuple[str, ...] = ()
+    # Whether its graph multiplies by the scales that the loader reads, as logits from NVFP4 weights have shown.
+    applies_scales: bool = False
+    # The exceptions, named without their layer: the scale is loaded, and then never used.
+    ignores_scales_of: tuple[str, ...] = ()
+    # Whether the oldest build that we test applies the scales too.
+    old_builds_apply_scales: bool = False
+    has_uniform_layers: bool = False  # every layer holds the same weights
+    may_have_empty_layers: bool = False
+    has_no_rope: bool = False  # so the rows of Q and K may share any order
+    is_encoder: bool = False  # it gives embeddings, not logits
+    # llama-quantize gives V more bits in what it takes for a 70B model, and goes by the depth.
+    layers_of_70b: int | None = None
+    adjust_mix: Callable[[Mix], Mix] = _unchanged
+
+    @property
+    def required_keys(self) -> tuple[str, ...]:
+        """All the keys under the architecture's name that llama.cpp does not load a model without."""
+        return _KEYS_OF_EVERY_MODEL + self.own_keys
+
+    def applies_scale(self, weight: str) -> bool:
+        """Whether llama.cpp is known to multiply this weight by its `.scale`. If not, the scale must be folded in."""
+        return self.applies_scales and not self.mishandles_scale(weight)
+
+    def mishandles_scale(self, weight: str) -> bool:
+        """Whether llama.cpp is known to refuse or to ignore a `.scale` beside this weight."""
+        name = without_layer(weight)
+        is_loaded = weight == OUTPUT or (layer_of(weight) is not None and _SCALES_LOADED.fullmatch(name))
+        return not is_loaded or name in self.ignores_scales_of

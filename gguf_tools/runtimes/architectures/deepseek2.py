@@ -1,0 +1,14 @@
+"""DeepSeek V2 and V3, and Kimi K2."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=(
+        "attention.layer_norm_rms_epsilon",
+        "attention.kv_lora_rank",
+        "expert_feed_forward_length",
+        "expert_shared_count",
+    ),
+    applies_scales=True,
+    ignores_scales_of=("attn_q.weight", "output.weight"),
+)

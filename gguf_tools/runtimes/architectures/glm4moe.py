@@ -1,0 +1,8 @@
+"""GLM-4 with experts."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=("expert_feed_forward_length", "attention.layer_norm_rms_epsilon", "expert_shared_count"),
+    applies_scales=True,
+)

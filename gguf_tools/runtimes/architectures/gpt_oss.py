@@ -1,0 +1,8 @@
+"""gpt-oss."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_rms_epsilon", "expert_feed_forward_length", "attention.sliding_window"),
+    applies_scales=True,
+)

@@ -1,0 +1,5 @@
+"""Jais 2."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(own_keys=("attention.layer_norm_epsilon",), layers_of_70b=68)

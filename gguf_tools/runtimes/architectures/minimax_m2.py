@@ -1,0 +1,7 @@
+"""MiniMax-M2."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_rms_epsilon", "expert_feed_forward_length"), applies_scales=True
+)

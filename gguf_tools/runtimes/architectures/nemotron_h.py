@@ -1,0 +1,16 @@
+"""Nemotron-H."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=(
+        "ssm.conv_kernel",
+        "ssm.inner_size",
+        "ssm.state_size",
+        "ssm.time_step_rank",
+        "ssm.group_count",
+        "attention.layer_norm_epsilon",
+    ),
+    applies_scales=True,
+    has_no_rope=True,
+)

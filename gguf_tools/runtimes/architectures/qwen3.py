@@ -1,0 +1,10 @@
+"""Qwen3."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_rms_epsilon",),
+    applies_scales=True,
+    old_builds_apply_scales=True,
+    has_uniform_layers=True,
+)

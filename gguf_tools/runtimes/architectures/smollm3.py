@@ -1,0 +1,5 @@
+"""SmolLM3."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(own_keys=("attention.layer_norm_rms_epsilon",), applies_scales=True)

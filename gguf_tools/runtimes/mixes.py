@@ -1,0 +1,150 @@
+"""llama-quantize's mixes: a base type, and wider types for the tensors that matter most.
+
+`--help` lists the mixes, so this file imports no numpy. `planning/mix_types.py` applies them to a model.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ..container.types import IQ4_NL, IQ4_XS, MXFP4, Q2_K, Q3_K, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, GgmlType
+
+
+@dataclass(frozen=True)
+class Place:
+    """All that a rule may know of a tensor: it is number `index` of the `count` of its kind, from zero."""
+
+    index: int
+    count: int
+    queries_per_key: int
+    has_importance: bool
+
+    @property
+    def in_first_eighth(self) -> bool:
+        """Whether it is in the first eighth of the model's depth."""
+        return self.index < self.count // 8
+
+    @property
+    def in_first_sixteenth(self) -> bool:
+        """Whether it is in the first sixteenth of the model's depth."""
+        return self.index < self.count // 16
+
+    @property
+    def gets_more_bits(self) -> bool:
+        """True in the first and the last eighth, and for every third tensor in between."""
+        in_last_eighth = self.index >= 7 * self.count // 8
+        return self.in_first_eighth or in_last_eighth or (self.index - self.count // 8) % 3 == 2
+
+    @property
+    def has_few_kv_heads(self) -> bool:
+        """With grouped queries V is small, so that a wider type costs little."""
+        return self.queries_per_key >= 4
+
+
+# Gives the type of the tensor at a place, or None for the mix's base type. It depends on nothing but the place.
+Rule: TypeAlias = Callable[[Place], GgmlType | None]
+
+
+def always(kind: GgmlType | None) -> Rule:
+    """The rule that gives one type at every place."""
+    return lambda _place: kind
+
+
+def _base_type(_place: Place) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Mix:
+    """One recipe of llama-quantize. It must give each tensor the type that llama-quantize gives it.
+
+    A tensor that no field covers gets `base`. The types need not fit a tensor's rows: the fallback comes later.
+    """
+
+    name: str
+    base: GgmlType
+    file_type: int | None  # llama.cpp's `general.file_type`
+    attn_v: Rule = _base_type
+    ffn_down: Rule = _base_type
+    attn_output: GgmlType | None = None
+    attn_output_with_8_experts: GgmlType | None = None
+    output: GgmlType = Q6_K
+    is_for_experts: bool = False  # only routed experts get `base`, and all else gets Q8_0
+    needs_importance: bool = False
+
+
+def _q6_k_where_it_pays(place: Place) -> GgmlType | None:
+    return Q6_K if place.gets_more_bits else None
+
+
+def _q5_k_in_first_eighth(place: Place) -> GgmlType | None:
+    return Q5_K if place.in_first_eighth else None
+
+
+def _iq4_mix(base: GgmlType) -> Mix:
+    return Mix(
+        base.name,
+        base,
+        base.file_type,
+        attn_v=lambda place: Q5_K if place.has_few_kv_heads else None,
+        ffn_down=lambda place: None if place.has_importance else _q5_k_in_first_eighth(place),
+        attn_output_with_8_experts=Q5_K,
+    )
+
+
+def _legacy_mix(base: GgmlType, with_minimum: GgmlType) -> Mix:
+    def ffn_down(place: Place) -> GgmlType | None:
+        return with_minimum if place.in_first_eighth and place.has_importance else None
+
+    return Mix(base.name, base, base.file_type, ffn_down=ffn_down)
+
+
+_MIXES = (
+    Mix(
+        "Q2_K",
+        Q2_K,
+        10,
+        attn_v=lambda place: Q4_K if place.has_few_kv_heads else Q3_K,
+        ffn_down=always(Q3_K),
+        attn_output=Q3_K,
+        attn_output_with_8_experts=Q5_K,
+    ),
+    Mix(
+        "Q2_K_S",
+        Q2_K,
+        21,
+        attn_v=lambda place: Q4_K if place.has_few_kv_heads else None,
+        ffn_down=lambda place: Q4_K if place.in_first_eighth else None,
+        needs_importance=True,
+    ),
+    Mix("Q3_K_S", Q3_K, 11, attn_output_with_8_experts=Q5_K),
+    Mix(
+        "Q3_K_M",
+        Q3_K,
+        12,
+        attn_v=lambda place: Q5_K if place.index < 2 else Q4_K,
+        ffn_down=lambda place: Q5_K if place.in_first_sixteenth else Q4_K,
+        attn_output=Q4_K,
+        attn_output_with_8_experts=Q5_K,
+    ),
+    Mix("Q3_K_L", Q3_K, 13, attn_v=always(Q5_K), ffn_down=always(Q5_K), attn_output=Q5_K),
+    Mix(
+        "Q4_K_S",
+        Q4_K,
+        14,
+        attn_v=lambda place: Q5_K if place.index < 4 else None,
+        ffn_down=_q5_k_in_first_eighth,
+        attn_output_with_8_experts=Q5_K,
+    ),
+    Mix("Q4_K_M", Q4_K, 15, attn_v=_q6_k_where_it_pays, ffn_down=_q6_k_where_it_pays, attn_output_with_8_experts=Q5_K),
+    Mix("Q5_K_S", Q5_K, 16),
+    Mix("Q5_K_M", Q5_K, 17, attn_v=_q6_k_where_it_pays, ffn_down=_q6_k_where_it_pays),
+    Mix("MXFP4_MOE", MXFP4, 38, is_for_experts=True),
+    _iq4_mix(IQ4_NL),
+    _iq4_mix(IQ4_XS),
+    _legacy_mix(Q4_0, Q4_1),
+    _legacy_mix(Q5_0, Q5_1),
+)
+MIXES = {mix.name: mix for mix in _MIXES}
+# What llama-quantize takes these plain names to mean.
+ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}

@@ -1,0 +1,34 @@
+"""The tensor names that llama.cpp gives a meaning to, whatever the architecture."""
+
+import re
+
+OUTPUT = "output.weight"
+TOKEN_EMBEDDING = "token_embd.weight"
+EMBEDDINGS = (TOKEN_EMBEDDING, "per_layer_token_embd.weight")
+# The global scale of a weight, and that of its input.
+SCALE_SUFFIXES = (".scale", ".input_scale")
+KV_SCALE_SUFFIXES = (".k_scale", ".v_scale")
+
+_LAYER_PREFIX = re.compile(r"blk\.(\d{1,9})\.")
+
+
+def is_embedding(name: str) -> bool:
+    """Whether llama.cpp looks rows up in this tensor. An MTP layer may have an embedding of its own."""
+    return name in EMBEDDINGS or name.endswith(".nextn.embed_tokens.weight")
+
+
+def layer_of(name: str) -> int | None:
+    """The number in `blk.N.`; None for a tensor outside the layers."""
+    match = _LAYER_PREFIX.match(name)
+    return int(match[1]) if match else None
+
+
+def without_layer(name: str) -> str:
+    """`blk.3.attn_q.weight` becomes `attn_q.weight`."""
+    match = _LAYER_PREFIX.match(name)
+    return name[match.end() :] if match else name
+
+
+def scale_name(weight: str, suffix: str = ".scale") -> str:
+    """The name of the tensor that holds a weight's global scale, or with another suffix its input's."""
+    return weight.removesuffix(".weight") + suffix

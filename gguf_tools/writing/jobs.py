@@ -1,0 +1,92 @@
+"""A job makes the bytes of a few rows of one source, in every form that any output wants."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..codecs.coding import all_finite, encode, is_finite
+from ..common.arrays import Bytes, Floats
+from ..common.errors import Error
+from ..container import types
+from ..planning.importance import column_weights
+from ..planning.plan import PlannedTensor
+from ..tensors.sources import row_spans
+
+
+@dataclass(frozen=True)
+class Job:
+    """Rows `start` to `stop` of the source that all `forms` share. It is pure and picklable.
+
+    Blocks never span rows, so the bytes do not depend on how rows are grouped.
+    """
+
+    forms: tuple[PlannedTensor, ...]
+    start: int
+    stop: int
+
+    @property
+    def result_bytes(self) -> int:
+        """The size of all that it returns."""
+        row_bytes = sum(tensor.type.bytes_for(tensor.source.row_length) for tensor in self.forms)
+        return (self.stop - self.start) * row_bytes
+
+    def __call__(self) -> list[Bytes]:
+        """The blocks of each form. Raises `Error` for a value that is not finite, or too large for its type."""
+        values = None
+        pieces = []
+        for tensor in self.forms:
+            if tensor.copied or tensor.encoded:
+                pieces.append(self._copy(tensor))
+                continue
+            if values is None:
+                with np.errstate(all="ignore"):
+                    values = tensor.source.floats(self.start, self.stop)
+            pieces.append(self._encode(tensor, values))
+        return pieces
+
+    def _copy(self, tensor: PlannedTensor) -> Bytes:
+        blocks = (tensor.encoded or tensor.source).blocks(self.start, self.stop)
+        if not is_finite(tensor.type, blocks):
+            raise _not_finite(tensor)
+        return blocks
+
+    def _encode(self, tensor: PlannedTensor, values: Floats) -> Bytes:
+        matrix = self.start // tensor.source.matrix_rows
+        weights = None
+        if tensor.importance:
+            weights = column_weights(tensor.importance.floats(matrix, matrix + 1)[0])
+        if tensor.divisors:
+            values = values / np.float32(tensor.divisors[matrix])
+        return encode_rows(tensor, values, weights)
+
+
+def jobs_of(forms: tuple[PlannedTensor, ...]) -> list[Job]:
+    """Cut the source that all `forms` share into jobs."""
+    held_as = forms[0].type if all(tensor.copied for tensor in forms) else types.F32
+    by_matrix = any(tensor.importance or tensor.divisors for tensor in forms)
+    return [Job(forms, start, stop) for start, stop in row_spans(forms[0].source, held_as, by_matrix=by_matrix)]
+
+
+def encode_rows(tensor: PlannedTensor, values: Floats, weights: Floats | None, targets: Floats | None = None) -> Bytes:
+    """Encode rows as the tensor's type, as `coding.encode` does. Raises `Error`, naming the tensor, if it cannot."""
+    try:
+        return encode(tensor.type, values, weights, targets)
+    except OverflowError:
+        if not all_finite(values):
+            raise _not_finite(tensor) from None
+        wider = "f32" if tensor.type == types.BF16 else "bf16"
+        raise Error(
+            f"{_name(tensor)} holds {np.abs(values).max():.3g}, which is too large for {tensor.type.name}. "
+            f"Use --outtype {wider} (in gguf-requant: --type {wider})."
+        ) from None
+
+
+def _name(tensor: PlannedTensor) -> str:
+    return tensor.name if tensor.name == tensor.source.origin else f"{tensor.source.origin} ({tensor.name})"
+
+
+def _not_finite(tensor: PlannedTensor) -> Error:
+    return Error(
+        f"{_name(tensor)} holds NaN or infinity, so the model would give garbage. "
+        "Download the source again, or export it again from a sound checkpoint."
+    )
