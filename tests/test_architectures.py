@@ -1,6 +1,7 @@
 import json
 import pkgutil
-from dataclasses import replace
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
@@ -10,13 +11,13 @@ import transformers
 
 from gguf_tools import check
 from gguf_tools.runtimes.matmuls import built_in
-from gguf_tools.tensors.operations import reshape
-from hf2gguf import Error, convert, supported_models
+from hf2gguf import Error, architectures, convert, supported_models
 from hf2gguf.mapping.blocks.rope import rope_of
 from hf2gguf.mapping.config import Decoder
 from hf2gguf.mapping.family import FAMILIES as REGISTERED
+from hf2gguf.mapping.family import family
 from support import families, ggufs, judge, packers, tiny
-from support.families import FAMILIES, LINEAR, LLAMA3, YARN
+from support.families import FAMILIES, LINEAR, LLAMA3, ROWS, YARN
 
 each_family = pytest.mark.parametrize("name", FAMILIES)
 FLOAT_LIMIT = 3e-3  # llama.cpp's GELU is a table of f16 values; most families are within 1e-5
@@ -40,7 +41,59 @@ def error_of(name, folder, out, reference=None, measure=judge.distance):
 
 
 def test_every_family_has_a_row():
-    assert supported_models() and {name.split()[0] for name in FAMILIES} == set(REGISTERED) - {"kimi_k2"}
+    supported_models()
+    assert set(families.MODULES) == {module.name for module in pkgutil.iter_modules(architectures.__path__)}
+    for stem, module in families.MODULES.items():
+        registered = {name for name in REGISTERED if architectures.module_of(name) == stem}
+        assert {name.split()[0] for name in module.ROWS} == registered - set(getattr(module, "WITHOUT_A_ROW", []))
+
+
+def test_each_model_type_is_found_by_its_own_file():
+    supported_models()
+    found = {name: f"hf2gguf.architectures.{architectures.module_of(name)}" for name in REGISTERED}
+    assert found == {name: registered.build.__module__ for name, registered in REGISTERED.items()}
+
+
+def families_imported_by(code):
+    """Run `code` in a new process, since this one has imported every family."""
+    listing = "print(*(name.split('.')[2] for name in sys.modules if name.startswith('hf2gguf.architectures.')))"
+    result = subprocess.run([sys.executable, "-c", f"import sys; {code}; {listing}"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return set(result.stdout.split())
+
+
+def test_converting_a_llama_imports_no_other_family(tmp_path, out):
+    folder = families.build("llama", tmp_path)
+    code = f"import hf2gguf; hf2gguf.convert({str(folder)!r}, {str(out)!r}, outtype='f32')"
+    assert families_imported_by(code) == {"llama"}
+
+
+@pytest.mark.parametrize(
+    ("config", "model_type"),
+    [
+        ({"architectures": ["Qwen3ForCausalLM"]}, "qwen3"),
+        ({"architectures": ["FSDPQwen3ForCausalLM"], "model_type": "llama_of_our_own"}, "qwen3"),
+        ({"architectures": ["DeepseekV3ForCausalLM"], "model_type": "kimi_k2"}, "kimi_k2"),
+    ],
+)
+def test_a_class_is_found_outside_the_file_of_its_model_type(config, model_type):
+    code = f"from hf2gguf.architectures import family_of; assert family_of({config}, []).model_type == {model_type!r}"
+    assert families_imported_by(code) == set(families.MODULES)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "message"),
+    [
+        ("llama", "NewForCausalLM", "model type llama is registered twice"),
+        ("new", "LlamaForCausalLM", "class LlamaForCausalLM is registered twice, for llama and for new"),
+        ("new", "LLaMAForCausalLM", "class LLaMAForCausalLM is registered twice"),
+    ],
+)
+def test_registering_a_name_twice_is_an_error(model_type, name, message):
+    before = supported_models()
+    with pytest.raises(Error, match=message):
+        family(Decoder, model_type, name)(lambda model, config: None)
+    assert supported_models() == before
 
 
 @each_family
@@ -81,32 +134,7 @@ def test_every_format(name, tmp_path, out):
         assert {tensor: error for tensor, error in errors.items() if error is None or error > 1e-3} == {}, label
 
 
-def _same(source, *_):
-    return source
-
-
-LEFT_OUT = [
-    ("llama", "mapping.blocks.decoder.paired_order", lambda heads, size: np.arange(heads * size)),
-    ("llama", "mapping.blocks.rope._add_divisors", _same),
-    ("qwen2", "mapping.blocks.rope._add_yarn", _same),
-    ("phi3", "mapping.blocks.rope._add_long_rope", _same),
-    ("olmo3", "mapping.blocks.decoder.add_window", _same),
-    ("granite", "architectures.granite._add_multipliers", lambda model, config: model.set({"logit_scale": 4.0})),
-    ("granitemoe", "mapping.blocks.experts.halves", lambda both, real: real(both)[::-1]),
-    ("mixtral", "mapping.blocks.experts.stack", lambda parts, real: real(parts[::-1])),
-    ("gemma3_text", "mapping.builder.apply", _same),
-    ("gemma2", "architectures.gemma.apply", _same),
-    ("gemma3_text", "architectures.gemma.apply", _same),
-    ("gemma4_text", "architectures.gemma4._NEVER_TURNS", 1),
-    ("gemma4_text moe", "architectures.gemma4._add_expert_gains", _same),
-    ("gpt2", "checkpoint.raw.RawTensor.transposed", lambda raw: replace(raw, shape=raw.shape[::-1])),
-    ("gpt_oss", "architectures.gpt_oss._alternate_rows", lambda width: np.arange(2 * width).reshape(2, -1)),
-    ("deepseek_v3", "architectures.deepseek.transpose", lambda it: reshape(it, (4, 64, 32))),
-    ("qwen3_next", "architectures.qwen3_hybrid._by_kind", lambda config: np.split(np.arange(768), [512])),
-    ("qwen3_5_text", "architectures.qwen3_hybrid._tiled_heads", lambda config: np.arange(4)),
-    ("nemotron_h", "mapping.blocks.state_space.apply", _same),
-    ("xlm-roberta", "architectures.bert.take", lambda it, axis, rows, real: real(it, axis, rows - 2)),
-]
+LEFT_OUT = [(name, target, stand_in) for name, row in ROWS.items() for target, stand_in in row.left_out.items()]
 
 
 @pytest.mark.parametrize(("name", "target", "stand_in"), LEFT_OUT, ids=[f"{row[0]} {row[1]}" for row in LEFT_OUT])
@@ -173,32 +201,12 @@ def test_a_multimodal_checkpoint_gives_its_text_model(name, outer, text_type, pr
     assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < FLOAT_LIMIT
 
 
-OLD_KEYS = {
-    "gemma3_text": (
-        ["layer_types", "rope_parameters"],
-        {
-            "sliding_window_pattern": 2,
-            "rope_local_base_freq": 100.0,
-            "rope_theta": 500.0,
-            "rope_scaling": {"rope_type": "linear", "factor": 4.0},
-        },
-    ),
-    "gemma4_text moe": (["per_layer_config"], {"global_head_dim": 128, "num_global_key_value_heads": 1}),
-    "phi3": (
-        ["rope_parameters"],
-        {"rope_theta": 1000.0, "partial_rotary_factor": 0.75, "rope_scaling": {"type": "su", **families.FACTORS}},
-    ),
-    "qwen3_next": (["layer_types"], {"full_attention_interval": 2}),
-    "nemotron_h moe": (["layers_block_type"], {"hybrid_override_pattern": "ME*"}),
-    "minimax_m2": (["rope_parameters", "partial_rotary_factor"], {"rotary_dim": 24}),
-}
-
-
-@pytest.mark.parametrize("name", OLD_KEYS)
+@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.old_keys])
 def test_the_older_config_keys(name, tmp_path, out):
     folder = families.build(name, tmp_path)
     expected = tiny.logits(folder)
-    tiny.edit_json(folder / "config.json", *OLD_KEYS[name][0], **OLD_KEYS[name][1])
+    removed, added = ROWS[name].old_keys
+    tiny.edit_json(folder / "config.json", *removed, **added)
     convert(folder, out, outtype="f32")
     assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < FLOAT_LIMIT
 
@@ -220,29 +228,20 @@ def test_defaults_are_transformers(model_type):
 
 
 @pytest.mark.parametrize(("declared", "stored"), [(1, False), (0, True), (1, True)])
-@pytest.mark.parametrize("name", ["glm4_moe", "qwen3_5_text", "nemotron_h moe", "deepseek_v3"])
+@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.mtp])
 def test_mtp_layers_follow_the_weights(name, declared, stored, tmp_path, out):
     folder = families.build(name, tmp_path)
     expected = tiny.logits(folder)
     tiny.edit_json(folder / "config.json", num_nextn_predict_layers=declared, mtp_num_hidden_layers=declared)
     if stored:
         families.add_mtp(name, folder)
-    is_written = stored and name != "deepseek_v3"
+    is_written = stored and ROWS[name].mtp.is_written
     assert ("MTP" in str(convert(folder, out, outtype="f32").warnings)) == (not declared or not is_written)
     assert any("nextn" in tensor for tensor in ggufs.types(out)) == is_written
     assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < FLOAT_LIMIT
 
 
-@pytest.mark.parametrize(
-    ("name", "change"),
-    [
-        ("llama", {"hidden_act": "gelu"}),
-        ("qwen3_moe", {"norm_topk_prob": False}),
-        ("smollm3", {"no_rope_layers": [1, 0, 1, 1]}),
-        ("llama4_text", {"use_qk_norm": False}),
-        ("qwen2", {"rope_parameters": LLAMA3}),
-    ],
-)
+@pytest.mark.parametrize(("name", "change"), [(name, change) for name, row in ROWS.items() for change in row.refused])
 def test_what_llama_cpp_would_compute_differently_is_refused(name, change, tmp_path, out):
     tiny.edit_json((folder := families.build(name, tmp_path)) / "config.json", **change)
     with pytest.raises(Error, match="architecture cannot run"):

@@ -10,14 +10,14 @@ from gguf_tools.tensors.operations import rescale
 from gguf_tools.tensors.sources import Source, constant
 
 from ..checkpoint.fields import Count, Flag, Layers, Length, Size
-from ..mapping.blocks import decoder, experts
-from ..mapping.blocks.rope import rope_of
+from ..mapping.blocks import attention, experts, feed_forward, norms
+from ..mapping.blocks.gemma import Gemma, begin_gemma
+from ..mapping.blocks.rope import rope_of, set_sliding_theta
 from ..mapping.builder import Model, Role, Scope
 from ..mapping.family import family
-from .gemma import Gemma, add_sliding_theta, begin_gemma, gemma_norms
 
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
-_NEVER_TURNS = 1e30
+_NEVER_TURNS = 1e30  # a pair whose frequency is divided by this is not rotated
 
 
 class _Heads(Document):
@@ -26,6 +26,8 @@ class _Heads(Document):
 
 
 class Gemma4(Gemma):
+    """The keys and defaults of transformers' `Gemma4TextConfig`."""
+
     vocab_size: Size = 262144
     num_hidden_layers: Layers = 30
     max_position_embeddings: Length = 131072
@@ -47,6 +49,7 @@ class Gemma4(Gemma):
 
     @property
     def slides(self) -> list[bool]:
+        """For each layer, whether it has the sliding window. The last never has."""
         return [*self.layers_of("sliding_attention", 6)[:-1], False]
 
     def heads(self, index: int, slides: bool) -> tuple[int, int]:
@@ -56,53 +59,60 @@ class Gemma4(Gemma):
             return own.num_key_value_heads or self.kv_heads, own.head_dim or self.head_size
         if slides:
             return self.kv_heads, self.head_size
-        return (self.attention_k_eq_v and self.num_global_key_value_heads) or self.kv_heads, self.global_head_dim
+        if self.attention_k_eq_v and self.num_global_key_value_heads:
+            return self.num_global_key_value_heads, self.global_head_dim
+        return self.kv_heads, self.global_head_dim
 
     def has_cache(self, index: int) -> bool:
+        """Whether a layer has K and V of its own. The last layers may use those of earlier ones."""
         return index < self.num_hidden_layers - self.num_kv_shared_layers
 
     def width(self, index: int) -> int:
-        return self.intermediate_size * (2 if self.use_double_wide_mlp and not self.has_cache(index) else 1)
+        """The width of a layer's dense feed-forward block."""
+        is_double = self.use_double_wide_mlp and not self.has_cache(index)
+        return 2 * self.intermediate_size if is_double else self.intermediate_size
 
 
 @family(Gemma4, "gemma4_text", "Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
 def gemma4(model: Model, config: Gemma4) -> None:
-    slides, hidden, extra = config.slides, config.hidden_size, config.hidden_size_per_layer_input
+    """Map a Gemma 4, with any per-layer inputs, shared KV caches and experts."""
+    slides, hidden = config.slides, config.hidden_size
+    input_size = config.hidden_size_per_layer_input
     begin_gemma(model, "gemma4", config, slides)
     _add_keys(model, config)
-    if extra:
-        root, total = model.root, extra * config.num_hidden_layers
+    if input_size:
+        root, total = model.root, input_size * config.num_hidden_layers
         root.linear("per_layer_token_embd", "embed_tokens_per_layer", config.vocab_size, total, role=Role.EMBEDDING)
         root.linear("per_layer_model_proj", "per_layer_model_projection", total, hidden)
-        root.norm("per_layer_proj_norm", "per_layer_projection_norm", extra)
+        root.norm("per_layer_proj_norm", "per_layer_projection_norm", input_size)
     for layer in model.layers(config.num_hidden_layers):
-        gemma_norms(layer, hidden)
-        _attention(layer.at("self_attn"), config, slides[layer.index])
-        decoder.gated_mlp(layer.at("mlp"), hidden, config.width(layer.index))
+        norms.add_sandwich_norms(layer, hidden)
+        _add_attention(layer.at("self_attn"), config, slides[layer.index])
+        feed_forward.add_gated(layer.at("mlp"), hidden, config.width(layer.index))
         layer.put("layer_output_scale.weight", layer.read("layer_scalar", 1))
         if config.enable_moe_block:
-            _moe(layer, config.num_experts or 1, hidden, config.moe_intermediate_size or 1)
-        if extra:
-            layer.linear("inp_gate", "per_layer_input_gate", extra, hidden)
-            layer.linear("proj", "per_layer_projection", hidden, extra)
+            _add_experts(layer, config.num_experts or 1, hidden, config.moe_intermediate_size or 1)
+        if input_size:
+            layer.linear("inp_gate", "per_layer_input_gate", input_size, hidden)
+            layer.linear("proj", "per_layer_projection", hidden, input_size)
             layer.norm("post_norm", "post_per_layer_input_norm", hidden)
 
 
 def _add_keys(model: Model, config: Gemma4) -> None:
     slides, count = config.slides, config.num_hidden_layers
-    heads = [config.heads(index, each) for index, each in enumerate(slides)]
-    full_size, cached = heads[-1][1], count - config.num_kv_shared_layers
-    sizes = [config.head_size if each else full_size for each in slides]
-    model.require([size for _, size in heads] == sizes, "layers of one kind with heads of several sizes")
-    is_shareable = cached >= 2 and (cached == count or slides[cached - 2 : cached] == [True, False])
-    model.require(is_shareable, "shared caches that are not those of a sliding layer and of the full one after it")
+    heads = [config.heads(index, is_sliding) for index, is_sliding in enumerate(slides)]
+    head_sizes = [size for _, size in heads]
+    full_size = head_sizes[-1]  # the last layer has full attention
+    sizes_by_kind = [config.head_size if is_sliding else full_size for is_sliding in slides]
+    model.require(head_sizes == sizes_by_kind, "layers of one kind with heads of several sizes")
+    _require_shareable_caches(model, config)
 
     rope = rope_of(config)
     model.require(rope.rope_type in ("proportional", "default") and rope.factor in (None, 1), "scaled RoPE")
-    turning = rope.dimensions(full_size) // 2 if rope.rope_type == "proportional" else full_size // 2
-    divisors = np.where(np.arange(full_size // 2) < turning, 1, _NEVER_TURNS)
-    model.root.put("rope_freqs.weight", constant("the RoPE settings", divisors))
-    add_sliding_theta(model, rope_of(config, sliding_theta=1e4))
+    rotated = rope.dimensions(full_size) if rope.rope_type == "proportional" else full_size
+    is_rotated = np.arange(full_size // 2) < rotated // 2
+    model.root.put("rope_freqs.weight", constant("the RoPE settings", np.where(is_rotated, 1, _NEVER_TURNS)))
+    set_sliding_theta(model, rope_of(config, sliding_theta=1e4))
     for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
         model.set({key: full_size, f"{key}_swa": config.head_size})
     model.set(
@@ -116,11 +126,20 @@ def _add_keys(model: Model, config: Gemma4) -> None:
     )
     if config.enable_moe_block:
         model.require(config.num_experts and config.top_k_experts, "experts with no num_experts or top_k_experts")
-        experts.add_expert_keys(model, config.num_experts or 1, config.top_k_experts or 1, config.moe_intermediate_size)
+        experts.set_counts(model, config.num_experts or 1, config.top_k_experts or 1, config.moe_intermediate_size)
 
 
-def _attention(block: Scope, config: Gemma4, slides: bool) -> None:
-    (kv_heads, size), hidden = config.heads(block.index, slides), config.hidden_size
+def _require_shareable_caches(model: Model, config: Gemma4) -> None:
+    """llama.cpp shares the last two caches: the first among the sliding layers, the second among the full ones."""
+    cached = config.num_hidden_layers - config.num_kv_shared_layers
+    ends_in_sliding_then_full = config.slides[cached - 2 : cached] == [True, False]
+    is_shareable = cached >= 2 and (config.num_kv_shared_layers == 0 or ends_in_sliding_then_full)
+    model.require(is_shareable, "shared caches that are not those of a sliding layer and of the full one after it")
+
+
+def _add_attention(block: Scope, config: Gemma4, slides: bool) -> None:
+    hidden = config.hidden_size
+    kv_heads, size = config.heads(block.index, slides)
     block.linear("attn_q", "q_proj", config.num_attention_heads * size, hidden)
     block.linear("attn_output", "o_proj", hidden, config.num_attention_heads * size)
     block.norm("attn_q_norm", "q_norm", size)
@@ -131,11 +150,11 @@ def _attention(block: Scope, config: Gemma4, slides: bool) -> None:
     block.norm("attn_k_norm", "k_norm", size)
     if slides or not config.attention_k_eq_v:
         block.linear("attn_v", "v_proj", kv_heads * size, hidden)
-    decoder.cache_scales(block)
+    attention.add_kv_cache_scales(block)
 
 
-def _moe(layer: Scope, count: int, hidden: int, width: int) -> None:
-    experts.router(layer, count, hidden, "router.proj")
+def _add_experts(layer: Scope, count: int, hidden: int, width: int) -> None:
+    experts.add_router(layer, count, hidden, "router.proj")
     layer.put("ffn_gate_inp.scale", layer.read("router.scale", hidden))
     layer.norm("pre_ffw_norm_2", "pre_feedforward_layernorm_2", hidden)
     for number in (1, 2):
@@ -144,7 +163,8 @@ def _moe(layer: Scope, count: int, hidden: int, width: int) -> None:
         layer.put("ffn_gate_up_exps.weight", layer.read("experts.gate_up_proj", count, 2 * width, hidden), Role.MATMUL)
         layer.put("ffn_down_exps.weight", layer.read("experts.down_proj", count, hidden, width), Role.MATMUL)
     else:
-        experts.routed_experts(layer.at("moe") if layer.has("moe.") else layer, count, hidden, width)
+        block = layer.at("moe") if layer.has("moe.") else layer
+        experts.add_routed(block, count, hidden, width)
     _add_expert_gains(layer, layer.read("router.per_expert_scale", count))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import model_validator
 
 from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
-from ..mapping.blocks import decoder
+from ..mapping.blocks import embeddings, hyperparameters
 from ..mapping.builder import Model, Role
 from ..mapping.config import Decoder
 from ..mapping.family import family
@@ -21,6 +21,8 @@ _USUAL_NAMES = {
 
 
 class Gpt2(Decoder):
+    """The keys and defaults of transformers' `GPT2Config`, renamed to the usual ones."""
+
     vocab_size: Size = 50257
     hidden_size: Size = 768
     num_hidden_layers: Layers = 12
@@ -37,16 +39,19 @@ class Gpt2(Decoder):
     def _rename(cls, content: dict[str, Any]) -> dict[str, Any]:
         usual = content | {new: content[old] for old, new in _USUAL_NAMES.items() if old in content}
         hidden = usual.get("hidden_size", 768)
-        inner = content.get("n_inner") or (4 * hidden if isinstance(hidden, int | float) else None)
+        inner = content.get("n_inner") or None
+        if inner is None and isinstance(hidden, int | float):
+            inner = 4 * hidden
         return usual | {"intermediate_size": inner, "num_key_value_heads": None, "head_dim": None}
 
 
 @family(Gpt2, "gpt2", "GPT2LMHeadModel")
 def gpt2(model: Model, config: Gpt2) -> None:
+    """Map a GPT-2, with its table of positions."""
     hidden, width = config.hidden_size, config.intermediate_size
-    decoder.begin(model, "gpt2", config, decoder.GELU, rms=False)
+    hyperparameters.set_architecture(model, "gpt2", config, hyperparameters.GELU, rms=False)
     model.require(config.scale_attn_weights and not config.scale_attn_by_inverse_layer_idx, "another attention scale")
-    decoder.embedding_and_head(model, config, "wte")
+    embeddings.add_with_head(model, config, "wte")
     model.root.linear("position_embd", "wpe", config.max_position_embeddings, hidden, role=Role.FLOAT)
     model.root.norm("output_norm", "ln_f", hidden, bias=True)
     model.root.leave_out(r"h\.\d+\.attn\.(masked_)?bias")  # causal masks

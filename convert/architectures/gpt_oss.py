@@ -9,10 +9,10 @@ from gguf_tools.common.arrays import Indices
 from gguf_tools.tensors.operations import take
 
 from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
-from ..mapping.blocks import decoder, experts
+from ..mapping.blocks import attention, embeddings, experts, hyperparameters, norms
 from ..mapping.blocks.experts import EXPERT_COUNT
-from ..mapping.blocks.rope import Runs, add_rope, rope_of
-from ..mapping.builder import Model, Role
+from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
+from ..mapping.builder import Model, Role, Scope
 from ..mapping.config import Decoder
 from ..mapping.family import family
 
@@ -20,6 +20,8 @@ _ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 
 
 class GptOss(Decoder):
+    """The keys and defaults of transformers' `GptOssConfig`."""
+
     vocab_size: Size = 201088
     hidden_size: Size = 2880
     intermediate_size: Size = 2880
@@ -41,28 +43,34 @@ class GptOss(Decoder):
 
 @family(GptOss, "gpt_oss", "GptOssForCausalLM")
 def gpt_oss(model: Model, config: GptOss) -> None:
+    """Map a gpt-oss, with its attention sinks and its experts' biases."""
     count, hidden, width = config.num_local_experts, config.hidden_size, config.intermediate_size
-    decoder.begin(model, "gpt-oss", config)
+    hyperparameters.set_architecture(model, "gpt-oss", config)
     model.require(config.attention_bias, "no attention_bias")
     model.require((config.swiglu_limit, config.swiglu_alpha) == (7, 1.702), "another swiglu_limit or swiglu_alpha")
-    add_rope(model, rope_of(config), config.head_size, Runs.NEAR_RAMP)
-    decoder.add_window(model, config.sliding_window, config.layers_of("sliding_attention", 2))
-    experts.add_expert_keys(model, count, config.num_experts_per_tok, width)
-    decoder.frame(model, config, can_tie=False)
+    add_rope(model, rope_of(config), config.head_size, RopeSupport.APPROXIMATE_YARN)
+    attention.set_sliding_window(model, config.sliding_window, config.layers_of("sliding_attention", 2))
+    experts.set_counts(model, count, config.num_experts_per_tok, width)
+    embeddings.add_with_head_and_norm(model, config, can_tie=False)
     for layer in model.layers(config.num_hidden_layers):
-        decoder.layer_norms(layer, hidden, "post_attention_norm")
-        decoder.attention(layer, config, bias=True, out_bias=True)
+        norms.add_pre_norms(layer, hidden, "post_attention_norm")
+        attention.add_projections(layer, config, bias=True, out_bias=True)
         layer.put("attn_sinks.weight", layer.read("self_attn.sinks", config.num_attention_heads))
-        experts.router(layer, count, hidden, "mlp.router", bias=True)
-        block = layer.at("mlp.experts")
-        both = block.read("gate_up_proj", count, 2 * width, hidden, transposed=True)
-        biases = block.read("gate_up_proj_bias", count, 2 * width)
-        for name, rows in zip(("gate", "up"), _alternate_rows(width), strict=True):
-            block.put(f"ffn_{name}_exps.weight", take(both, -2, rows), Role.MATMUL)
-            block.put(f"ffn_{name}_exps.bias", take(biases, -1, rows))
-        block.put("ffn_down_exps.weight", block.read("down_proj", count, hidden, width, transposed=True), Role.MATMUL)
-        block.put("ffn_down_exps.bias", block.read("down_proj_bias", count, hidden))
+        experts.add_router(layer, count, hidden, "mlp.router", bias=True)
+        _add_experts(layer.at("mlp.experts"), count, hidden, width)
 
 
-def _alternate_rows(width: int) -> tuple[Indices, Indices]:
+def _add_experts(block: Scope, count: int, hidden: int, width: int) -> None:
+    gate_up = block.read("gate_up_proj", count, 2 * width, hidden, transposed=True)
+    biases = block.read("gate_up_proj_bias", count, 2 * width)
+    gate_rows, up_rows = _gate_and_up_rows(width)
+    for name, rows in (("gate", gate_rows), ("up", up_rows)):
+        block.put(f"ffn_{name}_exps.weight", take(gate_up, -2, rows), Role.MATMUL)
+        block.put(f"ffn_{name}_exps.bias", take(biases, -1, rows))
+    block.put("ffn_down_exps.weight", block.read("down_proj", count, hidden, width, transposed=True), Role.MATMUL)
+    block.put("ffn_down_exps.bias", block.read("down_proj_bias", count, hidden))
+
+
+def _gate_and_up_rows(width: int) -> tuple[Indices, Indices]:
+    """The two projections are interleaved, row by row."""
     return np.arange(0, 2 * width, 2), np.arange(1, 2 * width, 2)

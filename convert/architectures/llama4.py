@@ -3,16 +3,17 @@
 from pydantic import Field
 
 from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
-from ..mapping.blocks import decoder, experts
+from ..mapping.blocks import attention, embeddings, experts, feed_forward, hyperparameters, norms
 from ..mapping.blocks.experts import EXPERT_COUNT
-from ..mapping.blocks.rope import Runs, add_rope, rope_of
+from ..mapping.blocks.rope import RopeSupport, add_rope, require_no_rope_in_every_fourth, rope_of
 from ..mapping.builder import Model
 from ..mapping.config import Decoder
 from ..mapping.family import family
-from .smollm3 import require_no_rope_in_fourth
 
 
 class Llama4(Decoder):
+    """The keys and defaults of transformers' `Llama4TextConfig`."""
+
     vocab_size: Size = 202048
     hidden_size: Size = 5120
     intermediate_size: Size = 8192
@@ -38,25 +39,36 @@ class Llama4(Decoder):
 
 @family(Llama4, "llama4_text", "Llama4ForCausalLM", "Llama4ForConditionalGeneration")
 def llama4(model: Model, config: Llama4) -> None:
+    """Map a Llama 4, in which every so many layers have routed experts and a shared one."""
     count, hidden, width = config.num_local_experts, config.hidden_size, config.intermediate_size
-    decoder.begin(model, "llama4", config)
-    model.require(not config.attention_bias, "attention_bias")
-    model.require(config.use_qk_norm == (count != 128), f"use_qk_norm {config.use_qk_norm} with {count} experts")
-    tuning = (config.attention_chunk_size, bool(config.attn_temperature_tuning), config.floor_scale, config.attn_scale)
-    model.require(tuning == (8192, True, 8192, 0.1), "another attention_chunk_size or temperature tuning")
-    require_no_rope_in_fourth(model, config.num_hidden_layers, config.no_rope_layers, config.no_rope_layer_interval)
-    add_rope(model, rope_of(config), config.head_size, Runs.TABLE)
-    experts.add_expert_keys(model, count, config.num_experts_per_tok, width)
+    hyperparameters.set_architecture(model, "llama4", config)
+    _require_fixed_attention(model, config)
+    add_rope(model, rope_of(config), config.head_size, RopeSupport.FREQ_FACTORS)
+    experts.set_counts(model, count, config.num_experts_per_tok, width)
     step = config.interleave_moe_layer_step
     model.set({"feed_forward_length": config.intermediate_size_mlp, "interleave_moe_layer_step": step})
-    decoder.frame(model, config)
+    embeddings.add_with_head_and_norm(model, config)
     for layer in model.layers(config.num_hidden_layers):
-        decoder.layer_norms(layer, hidden)
-        decoder.attention(layer, config)  # unlike Llama 3, it already rotates neighbours
+        norms.add_pre_norms(layer, hidden)
+        attention.add_projections(layer, config)  # unlike Llama 3, it already rotates neighbours
         block = layer.at("feed_forward")
-        if (layer.index + 1) % step:
-            decoder.gated_mlp(block, hidden, config.intermediate_size_mlp)
+        is_moe = (layer.index + 1) % step == 0
+        if is_moe:
+            experts.add_router(block, count, hidden, "router")
+            experts.add_routed(block, count, hidden, width, transposed=True)
+            feed_forward.add_gated(block.at("shared_expert"), hidden, width, suffix="_shexp")
         else:
-            experts.router(block, count, hidden, "router")
-            experts.routed_experts(block, count, hidden, width, transposed=True)
-            decoder.gated_mlp(block.at("shared_expert"), hidden, width, suffix="_shexp")
+            feed_forward.add_gated(block, hidden, config.intermediate_size_mlp)
+
+
+def _require_fixed_attention(model: Model, config: Llama4) -> None:
+    model.require(not config.attention_bias, "attention_bias")
+    count = config.num_local_experts
+    runtime_norms_qk = count != 128  # llama.cpp knows Maverick, which has no such norm, by its experts
+    model.require(config.use_qk_norm == runtime_norms_qk, f"use_qk_norm {config.use_qk_norm} with {count} experts")
+    has_usual_tuning = config.attn_temperature_tuning and config.floor_scale == 8192 and config.attn_scale == 0.1
+    has_usual_chunk = config.attention_chunk_size == 8192
+    model.require(has_usual_chunk and has_usual_tuning, "another attention_chunk_size or temperature tuning")
+    require_no_rope_in_every_fourth(
+        model, config.num_hidden_layers, config.no_rope_layers, config.no_rope_layer_interval
+    )

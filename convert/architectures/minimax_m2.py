@@ -2,18 +2,21 @@
 
 from typing import Literal
 
+from gguf import ExpertGatingFuncType
 from pydantic import Field
 
 from ..checkpoint.fields import Layers, Length, Positive, Size
-from ..mapping.blocks import decoder, experts
-from ..mapping.blocks.experts import EXPERT_COUNT, Gating
-from ..mapping.blocks.rope import Runs, add_rope, rope_of
+from ..mapping.blocks import attention, embeddings, experts, hyperparameters, norms
+from ..mapping.blocks.experts import EXPERT_COUNT
+from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
 from ..mapping.builder import Model
 from ..mapping.config import Decoder
 from ..mapping.family import family
 
 
 class MiniMaxM2(Decoder):
+    """The keys and defaults of transformers' `MiniMaxM2Config`."""
+
     vocab_size: Size = 200064
     hidden_size: Size = 3072
     intermediate_size: Size = 1536
@@ -31,19 +34,20 @@ class MiniMaxM2(Decoder):
 
 @family(MiniMaxM2, "minimax_m2", "MiniMaxM2ForCausalLM")
 def minimax_m2(model: Model, config: MiniMaxM2) -> None:
+    """Map a MiniMax-M2, which has experts in every layer, and norms Q and K across their heads."""
     count, hidden = config.num_local_experts, config.hidden_size
     if config.rotary_dim and not config.partial_rotary_factor:
         config = config.model_copy(update={"partial_rotary_factor": config.rotary_dim / config.head_size})
-    decoder.begin(model, "minimax-m2", config)
-    add_rope(model, rope_of(config), config.head_size, Runs.PARTIAL)
-    experts.add_expert_keys(model, count, config.num_experts_per_tok, config.intermediate_size)
-    model.set({"expert_gating_func": int(Gating.SIGMOID)})
-    decoder.frame(model, config, can_tie=False)
+    hyperparameters.set_architecture(model, "minimax-m2", config)
+    add_rope(model, rope_of(config), config.head_size, RopeSupport.PARTIAL)
+    experts.set_counts(model, count, config.num_experts_per_tok, config.intermediate_size)
+    model.set({"expert_gating_func": ExpertGatingFuncType.SIGMOID.value})
+    embeddings.add_with_head_and_norm(model, config, can_tie=False)
     for layer in model.layers(config.num_hidden_layers):
-        decoder.layer_norms(layer, hidden)
-        decoder.attention(layer, config)
-        decoder.qk_norms(layer, config.q_size, config.kv_size)
-        block = layer.at("mlp" if layer.has("mlp.") else "block_sparse_moe")
-        experts.router(block, count, hidden)
-        experts.balancing_bias(block, count)
-        experts.routed_experts(block, count, hidden, config.intermediate_size)
+        norms.add_pre_norms(layer, hidden)
+        attention.add_projections(layer, config)
+        attention.add_qk_norms(layer, config.q_size, config.kv_size)
+        block = experts.sparse_moe_block(layer)
+        experts.add_router(block, count, hidden)
+        experts.add_routing_bias(block, count)
+        experts.add_routed(block, count, hidden, config.intermediate_size)

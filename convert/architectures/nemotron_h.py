@@ -3,21 +3,34 @@
 import math
 from typing import Any
 
+from gguf import ExpertGatingFuncType
 from pydantic import AliasChoices, Field, model_validator
 
 from gguf_tools.tensors.operations import reshape
 
 from ..checkpoint.fields import Count, Flag, Length, Positive, Size
-from ..mapping.blocks import decoder, experts, mtp
-from ..mapping.blocks.experts import EXPERT_COUNT, Gating, GroupedExperts
-from ..mapping.blocks.state_space import convolution, decay
+from ..mapping.blocks import attention, embeddings, experts, feed_forward, hyperparameters, mtp
+from ..mapping.blocks.experts import EXPERT_COUNT, GroupedExperts
+from ..mapping.blocks.state_space import read_convolution, read_decay
 from ..mapping.builder import Model, Role, Scope
 from ..mapping.family import family
 
-_KINDS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
+# The letters of `hybrid_override_pattern`, and the names that newer configs have for them.
+_MAMBA, _ATTENTION, _MLP, _MOE = "M", "*", "-", "E"
+_KINDS = {
+    "mamba": _MAMBA,
+    "linear_attention": _MAMBA,
+    "attention": _ATTENTION,
+    "full_attention": _ATTENTION,
+    "mlp": _MLP,
+    "moe": _MOE,
+}
+_MAX_INNER_SIZE = 1 << 22
 
 
 class NemotronH(GroupedExperts):
+    """The keys and defaults of transformers' `NemotronHConfig`."""
+
     vocab_size: Size = 131072
     intermediate_size: Size = 21504
     num_key_value_heads: Size | None = 8
@@ -59,55 +72,78 @@ class NemotronH(GroupedExperts):
 
     @property
     def inner_size(self) -> int:
+        """The width of a Mamba block over all its heads."""
         return self.mamba_num_heads * self.mamba_head_dim
 
 
 @family(NemotronH, "nemotron_h", "NemotronHForCausalLM")
 def nemotron_h(model: Model, config: NemotronH) -> None:
+    """Map a Nemotron-H, dense or MoE, and any MTP layer."""
     pattern, hidden = config.hybrid_override_pattern, config.hidden_size
-    has_mtp = "E" in pattern and model.root.has("mtp.")
-    _add_keys(model, config, has_mtp)
-    decoder.embedding_and_head(model, config, "embed_tokens" if model.root.has("embed_tokens.") else "embeddings")
+    has_mtp = _MOE in pattern and model.root.has("mtp.")
+    _set_keys(model, config, has_mtp)
+    embeddings.add_with_head(model, config, "embed_tokens" if model.root.has("embed_tokens.") else "embeddings")
     model.root.norm("output_norm", "norm_f", hidden)
     for layer in model.layers(len(pattern)):
         layer.norm("attn_norm", "norm", hidden)
         mixer, kind = layer.at("mixer"), pattern[layer.index]
-        if kind == "M":
-            _mamba(mixer, config)
-        elif kind == "*":
-            decoder.attention(layer, config, module="mixer")
-        elif kind == "E":
-            _moe(mixer, config)
+        if kind == _MAMBA:
+            _add_mamba(mixer, config)
+        elif kind == _ATTENTION:
+            attention.add_projections(layer, config, module="mixer")
+        elif kind == _MOE:
+            _add_experts(mixer, config)
         else:
-            decoder.plain_mlp(mixer, "up_proj", "down_proj", hidden, config.intermediate_size, bias=config.mlp_bias)
-    if has_mtp:  # llama.cpp holds its attention block and its MoE block in one layer
-        first, second = (Scope(model, f"blk.{len(pattern)}.", f"mtp.layers.{index}.") for index in (0, 1))
-        mtp.joining(first, hidden)
-        first.norm("attn_norm", "norm", hidden)
-        decoder.attention(first, config, module="mixer")
-        second.norm("post_attention_norm", "norm", hidden)
-        second.norm("nextn.shared_head_norm", "final_layernorm", hidden)
-        _moe(second.at("mixer"), config)
+            feed_forward.add_ungated(
+                mixer, "up_proj", "down_proj", hidden, config.intermediate_size, bias=config.mlp_bias
+            )
+    if has_mtp:
+        _add_mtp(model, config)
 
 
-def _add_keys(model: Model, config: NemotronH, has_mtp: bool) -> None:
+def _add_mtp(model: Model, config: NemotronH) -> None:
+    """The checkpoint has an attention layer and a MoE layer for it, which llama.cpp holds as one."""
+    target, hidden = f"blk.{config.num_hidden_layers}.", config.hidden_size
+    first = Scope(model, target, "mtp.layers.0.")
+    mtp.add_input_projection(first, hidden)
+    first.norm("attn_norm", "norm", hidden)
+    attention.add_projections(first, config, module="mixer")
+    second = Scope(model, target, "mtp.layers.1.")
+    second.norm("post_attention_norm", "norm", hidden)
+    second.norm("nextn.shared_head_norm", "final_layernorm", hidden)
+    _add_experts(second.at("mixer"), config)
+
+
+def _require_supported(model: Model, config: NemotronH) -> None:
     pattern = config.hybrid_override_pattern
-    is_moe = "E" in pattern
-    decoder.begin(model, "nemotron_h_moe" if is_moe else "nemotron_h", config, ("relu2",))
-    model.require(not (is_moe and ("-" in pattern or config.mlp_bias)), "MoE layers beside MLP layers, or with biases")
-    model.require(
-        not config.use_bias and config.mamba_hidden_act in decoder.SILU, "use_bias or another mamba_hidden_act"
-    )
+    if _MOE in pattern:
+        model.require(_MLP not in pattern and not config.mlp_bias, "MoE layers beside MLP layers, or with biases")
+    is_silu = config.mamba_hidden_act in hyperparameters.SILU
+    model.require(is_silu and not config.use_bias, "use_bias or another mamba_hidden_act")
     low, high = config.time_step_limit
-    model.require(low == 0 and not (isinstance(high, int | float) and math.isfinite(high)), "a time_step_limit")
-    model.require(config.mamba_num_heads % config.n_groups == 0 and config.inner_size <= 1 << 22, "these Mamba heads")
-    mtp.follow_weights(model, len(pattern), config.num_nextn_predict_layers or 0, int(has_mtp))
+    has_upper_limit = isinstance(high, int | float) and math.isfinite(high)
+    model.require(low == 0 and not has_upper_limit, "a time_step_limit")
+    has_even_groups = config.mamba_num_heads % config.n_groups == 0
+    model.require(has_even_groups and config.inner_size <= _MAX_INNER_SIZE, "these Mamba heads")
+
+
+def _set_keys(model: Model, config: NemotronH, has_mtp: bool) -> None:
+    pattern = config.hybrid_override_pattern
+    is_moe = _MOE in pattern
+    hyperparameters.set_architecture(model, "nemotron_h_moe" if is_moe else "nemotron_h", config, ("relu2",))
+    _require_supported(model, config)
+    mtp.set_layer_count(model, len(pattern), config.num_nextn_predict_layers or 0, int(has_mtp))
     width = config.moe_intermediate_size if is_moe else config.intermediate_size
+    # The runtime tells a layer's kind by which of these two are zero.
+    kv_heads = [config.kv_heads if kind == _ATTENTION else 0 for kind in pattern]
+    widths = [width if kind in (_MLP, _MOE) else 0 for kind in pattern]
+    if has_mtp:
+        kv_heads.append(config.kv_heads)
+        widths.append(width)
     model.set(
         {
-            # The runtime tells a layer's kind by which of these two are zero.
-            "attention.head_count_kv": [config.kv_heads * (kind == "*") for kind in pattern + "*" * has_mtp],
-            "feed_forward_length": [width * (kind in "E-") for kind in pattern + "E" * has_mtp],
+            "attention.head_count_kv": kv_heads,
+            "feed_forward_length": widths,
             "attention.layer_norm_epsilon": config.rms_norm_eps,
             "ssm.conv_kernel": config.conv_kernel,
             "ssm.inner_size": config.inner_size,
@@ -117,37 +153,38 @@ def _add_keys(model: Model, config: NemotronH, has_mtp: bool) -> None:
         }
     )
     if is_moe:
-        experts.add_grouped_keys(model, config, Gating.SIGMOID)
+        experts.set_grouped_routing(model, config, ExpertGatingFuncType.SIGMOID)
         shared = config.moe_shared_expert_intermediate_size
         model.set({"expert_shared_feed_forward_length": shared, "moe_latent_size": config.moe_latent_size})
 
 
-def _mamba(mixer: Scope, config: NemotronH) -> None:
+def _add_mamba(mixer: Scope, config: NemotronH) -> None:
     heads, inner, groups = config.mamba_num_heads, config.inner_size, config.n_groups
     channels = inner + 2 * groups * config.ssm_state_size
     mixer.linear("ssm_in", "in_proj", inner + channels + heads, config.hidden_size)
-    mixer.put("ssm_conv1d.weight", convolution(mixer, channels, config.conv_kernel))
+    mixer.put("ssm_conv1d.weight", read_convolution(mixer, channels, config.conv_kernel))
     if config.use_conv_bias:
         mixer.put("ssm_conv1d.bias", mixer.read("conv1d.bias", channels))
     mixer.put("ssm_dt.bias", mixer.read("dt_bias", heads))
-    mixer.put("ssm_a", reshape(decay(mixer, heads), (heads, 1)))
+    mixer.put("ssm_a", reshape(read_decay(mixer, heads), (heads, 1)))
     mixer.put("ssm_d", reshape(mixer.read("D", heads), (heads, 1)))
     mixer.put("ssm_norm.weight", reshape(mixer.read("norm.weight", inner), (groups, inner // groups)))
     mixer.linear("ssm_out", "out_proj", config.hidden_size, inner)
 
 
-def _moe(mixer: Scope, config: NemotronH) -> None:
+def _add_experts(mixer: Scope, config: NemotronH) -> None:
     count, hidden, width = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
-    experts.router(mixer, count, hidden)
-    experts.balancing_bias(mixer.at("gate"), count)
+    experts.add_router(mixer, count, hidden)
+    experts.add_routing_bias(mixer.at("gate"), count)
     if latent := config.moe_latent_size:
         mixer.linear("ffn_latent_down", "fc1_latent_proj", latent, hidden)
         mixer.linear("ffn_latent_up", "fc2_latent_proj", hidden, latent)
-    for name, shape in (("up", (width, latent or hidden)), ("down", (latent or hidden, width))):
-        mixer.put(
-            f"ffn_{name}_exps.weight",
-            experts.each_expert(mixer.at("experts"), count, f"{name}_proj", *shape),
-            Role.MATMUL,
-        )
+    expert_input = latent or hidden
+    up = experts.read_stacked(mixer.at("experts"), count, "up_proj", width, expert_input)
+    down = experts.read_stacked(mixer.at("experts"), count, "down_proj", expert_input, width)
+    mixer.put("ffn_up_exps.weight", up, Role.MATMUL)
+    mixer.put("ffn_down_exps.weight", down, Role.MATMUL)
     shared = config.moe_shared_expert_intermediate_size
-    decoder.plain_mlp(mixer.at("shared_experts"), "up_proj", "down_proj", hidden, shared, bias=False, suffix="_shexp")
+    feed_forward.add_ungated(
+        mixer.at("shared_experts"), "up_proj", "down_proj", hidden, shared, bias=False, suffix="_shexp"
+    )

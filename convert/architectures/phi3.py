@@ -1,14 +1,16 @@
-"""Phi-3 and Phi-4. Their fused projections stay fused."""
+"""Phi-3 and Phi-4."""
 
 from ..checkpoint.fields import Length, Positive, Size
-from ..mapping.blocks import decoder
-from ..mapping.blocks.rope import Runs, add_rope, rope_of
+from ..mapping.blocks import attention, embeddings, feed_forward, hyperparameters, norms
+from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
 from ..mapping.builder import Model
 from ..mapping.config import Decoder
 from ..mapping.family import family
 
 
 class Phi3(Decoder):
+    """The keys and defaults of transformers' `Phi3Config`."""
+
     vocab_size: Size = 32064
     hidden_size: Size = 3072
     intermediate_size: Size = 8192
@@ -20,15 +22,16 @@ class Phi3(Decoder):
 
 @family(Phi3, "phi3", "Phi3ForCausalLM")
 def phi3(model: Model, config: Phi3) -> None:
+    """Map a Phi-3. Its fused projections stay fused."""
     hidden = config.hidden_size
-    decoder.begin(model, "phi3", config)
-    decoder.require_full_heads(model, config)
-    decoder.limit_to_window(model, config, config.sliding_window)
-    add_rope(model, rope_of(config), config.head_size, Runs.PARTIAL | Runs.LONG_ROPE)
-    decoder.frame(model, config)
+    hyperparameters.set_architecture(model, "phi3", config)
+    attention.require_full_heads(model, config)
+    attention.limit_context_to_window(model, config, config.sliding_window)
+    add_rope(model, rope_of(config), config.head_size, RopeSupport.PARTIAL | RopeSupport.LONG_ROPE)
+    embeddings.add_with_head_and_norm(model, config)
     for layer in model.layers(config.num_hidden_layers):
-        decoder.layer_norms(layer, hidden)
+        norms.add_pre_norms(layer, hidden)
         layer.linear("attn_qkv", "self_attn.qkv_proj", hidden + 2 * config.kv_size, hidden)
         layer.linear("attn_output", "self_attn.o_proj", hidden, hidden)
-        decoder.cache_scales(layer.at("self_attn"))
-        decoder.fused_mlp(layer.at("mlp"), hidden, config.intermediate_size)
+        attention.add_kv_cache_scales(layer.at("self_attn"))
+        feed_forward.add_fused(layer.at("mlp"), hidden, config.intermediate_size)

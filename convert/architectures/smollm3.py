@@ -1,14 +1,16 @@
-"""SmolLM3: a Llama with no RoPE in every fourth layer."""
+"""SmolLM3."""
 
 from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
-from ..mapping.blocks import decoder
-from ..mapping.blocks.rope import Runs
+from ..mapping.blocks import attention
+from ..mapping.blocks.llama import Llama, add_dense_llama
+from ..mapping.blocks.rope import RopeSupport, require_no_rope_in_every_fourth
 from ..mapping.builder import Model
 from ..mapping.family import family
-from .llama import Llama, dense_llama
 
 
 class SmolLm3(Llama):
+    """The keys and defaults of transformers' `SmolLM3Config`."""
+
     vocab_size: Size = 128256
     hidden_size: Size = 2048
     num_hidden_layers: Layers = 36
@@ -23,14 +25,12 @@ class SmolLm3(Llama):
     sliding_window: Length | None = None
 
 
-def require_no_rope_in_fourth(model: Model, layers: int, listed: list[bool] | None, interval: int) -> None:
-    usual, implied = ([(index + 1) % period != 0 for index in range(layers)] for period in (4, interval))
-    model.require((listed or implied)[:layers] == usual, "other layers without RoPE than every fourth")
-
-
 @family(SmolLm3, "smollm3", "SmolLM3ForCausalLM")
 def smollm3(model: Model, config: SmolLm3) -> None:
-    dense_llama(model, "smollm3", config, Runs.PLAIN)
+    """Map a Llama with no RoPE in every fourth layer."""
+    add_dense_llama(model, "smollm3", config, RopeSupport.BASIC)
     model.require(not config.attention_bias and not config.mlp_bias, "attention_bias or mlp_bias")
-    require_no_rope_in_fourth(model, config.num_hidden_layers, config.no_rope_layers, config.no_rope_layer_interval)
-    decoder.limit_to_window(model, config, config.sliding_window if config.use_sliding_window else None)
+    require_no_rope_in_every_fourth(
+        model, config.num_hidden_layers, config.no_rope_layers, config.no_rope_layer_interval
+    )
+    attention.limit_context_to_window(model, config, config.sliding_window if config.use_sliding_window else None)

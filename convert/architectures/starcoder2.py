@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
-from ..mapping.blocks import decoder
+from ..mapping.blocks import attention, embeddings, feed_forward, hyperparameters, norms
 from ..mapping.blocks.rope import add_rope, rope_of
 from ..mapping.builder import Model
 from ..mapping.config import Decoder
@@ -11,6 +11,8 @@ from ..mapping.family import family
 
 
 class StarCoder2(Decoder):
+    """The keys and defaults of transformers' `Starcoder2Config`."""
+
     vocab_size: Size = 49152
     hidden_size: Size = 3072
     intermediate_size: Size = 12288
@@ -27,15 +29,16 @@ class StarCoder2(Decoder):
 
 @family(StarCoder2, "starcoder2", "Starcoder2ForCausalLM")
 def starcoder2(model: Model, config: StarCoder2) -> None:
+    """Map a StarCoder2, which has LayerNorm, biases throughout, and no gate in its feed-forward block."""
     hidden = config.hidden_size
-    decoder.begin(model, "starcoder2", config, decoder.GELU, rms=False)
-    decoder.require_full_heads(model, config)
+    hyperparameters.set_architecture(model, "starcoder2", config, hyperparameters.GELU, rms=False)
+    attention.require_full_heads(model, config)
     model.require(config.use_bias, "no biases")
-    decoder.limit_to_window(model, config, config.sliding_window)
+    attention.limit_context_to_window(model, config, config.sliding_window)
     add_rope(model, rope_of(config), config.head_size)
-    decoder.embedding_and_head(model, config)
+    embeddings.add_with_head(model, config)
     model.root.norm("output_norm", "norm", hidden, bias=True)
     for layer in model.layers(config.num_hidden_layers):
-        decoder.layer_norms(layer, hidden, bias=True)
-        decoder.attention(layer, config, bias=True, out_bias=True)
-        decoder.plain_mlp(layer.at("mlp"), "c_fc", "c_proj", hidden, config.intermediate_size, bias=True)
+        norms.add_pre_norms(layer, hidden, bias=True)
+        attention.add_projections(layer, config, bias=True, out_bias=True)
+        feed_forward.add_ungated(layer.at("mlp"), "c_fc", "c_proj", hidden, config.intermediate_size, bias=True)

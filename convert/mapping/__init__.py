@@ -1,1 +1,1 @@
-"""What the architectures are written with: configs, the builder, RoPE, and the blocks that most families share."""
+"""What the families are written with: their configs, the builder, the checkpoint's weights, and shared blocks."""

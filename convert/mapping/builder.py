@@ -18,6 +18,8 @@ from .weights import Absent, Weights
 
 
 class Role(Enum):
+    """What llama.cpp does with a tensor, which decides the types that it may have."""
+
     MATMUL = auto()
     EMBEDDING = auto()
     FLOAT = auto()  # always F32
@@ -25,6 +27,8 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Mapped:
+    """A tensor of the output, before its type is chosen."""
+
     source: Source
     role: Role
 
@@ -39,17 +43,24 @@ class Scope:
     index: int = 0
 
     def at(self, module: str) -> "Scope":
+        """The scope of a submodule in the checkpoint. The place in the output stays the same."""
         return Scope(self.model, self.target, f"{self.origin}{module}.", self.index)
 
     def has(self, prefix: str) -> bool:
+        """Whether any stored tensor's name goes on with `prefix`."""
         return self.model.weights is not None and self.model.weights.has(self.origin + prefix)
 
     def read(self, name: str, *shape: int, transposed: bool = False) -> Source:
+        """Take a weight from the checkpoint. One that is missing or has another shape is reported later, with the rest.
+
+        `transposed` says that the checkpoint stores the last two axes of `shape` the other way round.
+        """
         if self.model.weights is None:
             return Absent(origin=name, shape=shape, stored_as="nothing")
         return self.model.weights.take(self.origin + name, shape, transposed=transposed)
 
     def put(self, name: str, source: Source, role: Role = Role.FLOAT) -> None:
+        """Give the output a tensor, replacing any of the same name."""
         self.model.tensors[self.target + name] = Mapped(source, role)
 
     def linear(
@@ -64,32 +75,44 @@ class Scope:
         role: Role = Role.MATMUL,
         transposed: bool = False,
     ) -> None:
-        """`order` rearranges the outputs."""
+        """Map the linear layer `module` to the tensor `name`. `order` rearranges its outputs."""
         weight = self.read(f"{module}.weight", outputs, inputs, transposed=transposed)
-        self.put(f"{name}.weight", weight if order is None else take(weight, -2, order), role)
+        if order is not None:
+            weight = take(weight, -2, order)
+        self.put(f"{name}.weight", weight, role)
         if bias:
             offsets = self.read(f"{module}.bias", outputs)
-            self.put(f"{name}.bias", offsets if order is None else take(offsets, -1, order))
+            if order is not None:
+                offsets = take(offsets, -1, order)
+            self.put(f"{name}.bias", offsets)
 
     def norm(self, name: str, module: str, size: int, *, bias: bool = False) -> None:
-        weight = self.read(f"{module}.gamma" if self.has(f"{module}.gamma") else f"{module}.weight", size)
-        self.put(f"{name}.weight", apply(weight, plus_one) if self.model.norms_start_at_zero else weight)
+        """Map the norm `module` to the tensor `name`. Old checkpoints call its weight gamma, and its bias beta."""
+        stored = self.at(module)
+        weight = stored.read("gamma" if stored.has("gamma") else "weight", size)
+        if self.model.norms_start_at_zero:
+            weight = apply(weight, _plus_one)
+        self.put(f"{name}.weight", weight)
         if bias:
-            self.put(
-                f"{name}.bias", self.read(f"{module}.beta" if self.has(f"{module}.beta") else f"{module}.bias", size)
-            )
+            self.put(f"{name}.bias", stored.read("beta" if stored.has("beta") else "bias", size))
 
     def leave_out(self, pattern: str) -> list[str]:
         """Drop the tensors whose names go on with a match, and return their stored names."""
-        return self.model.weights.drop(f"{re.escape(self.origin)}({pattern})") if self.model.weights else []
+        if self.model.weights is None:
+            return []
+        return self.model.weights.drop(f"{re.escape(self.origin)}({pattern})")
 
 
-def plus_one(values: Floats) -> Floats:
+def _plus_one(values: Floats) -> Floats:
     return values + np.float32(1)
 
 
 class Model:
-    """With no `weights`, only the keys count: that is `--vocab-only`."""
+    """The keys, tensors and warnings that a family's function fills in.
+
+    The function runs first with no `weights`, where only the keys count. That refuses a config before any weight is
+    downloaded, and it is all that `--vocab-only` needs.
+    """
 
     def __init__(self, folder: Folder, weights: Weights | None) -> None:
         self.folder, self.weights = folder, weights
@@ -103,19 +126,25 @@ class Model:
     def set(self, keys: Mapping[str, bool | int | float | str | list[int] | list[bool] | None]) -> None:
         """Set keys under the architecture's name, and pass over those that are None."""
         for key, value in keys.items():
+            name = f"{self.architecture}.{key}"
             if isinstance(value, list):
-                self.keys[f"{self.architecture}.{key}"] = array(
-                    Kind.BOOL if type(value[0]) is bool else Kind.INT32, value
-                )
+                kind = Kind.BOOL if isinstance(value[0], bool) else Kind.INT32
+                self.keys[name] = array(kind, value)
             elif value is not None:
-                self.keys[f"{self.architecture}.{key}"] = natural(value)
+                self.keys[name] = natural(value)
 
     def layers(self, count: int, prefix: str = "layers") -> Iterator[Scope]:
-        for index in range(count if self.weights else 0):
+        """The scope of each layer, which the checkpoint has under `prefix`. With no weights there are none."""
+        if self.weights is None:
+            return
+        for index in range(count):
             yield Scope(self, f"blk.{index}.", f"{prefix}.{index}.", index)
 
     def require(self, condition: object, feature: str) -> None:
-        """Refuse a config that llama.cpp would load and then compute differently."""
+        """Refuse a config that llama.cpp would load and then compute differently.
+
+        Raises `Error` unless `condition` holds. `feature` completes the words "config.json asks for".
+        """
         if not condition:
             raise Error(
                 f"config.json asks for {feature}, which llama.cpp's {self.architecture} architecture cannot run. "

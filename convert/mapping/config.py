@@ -11,11 +11,15 @@ from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
 
 
 class Config(Document):
+    """What every family's config has."""
+
     vocab_size: Size
     tie_word_embeddings: Flag = False
 
 
 class Decoder(Config):
+    """A stack of transformer layers, under Llama's names. A family overrides the defaults and adds its own keys."""
+
     hidden_size: Size = 4096
     intermediate_size: Size
     num_hidden_layers: Layers = 32
@@ -36,24 +40,28 @@ class Decoder(Config):
 
     @property
     def kv_heads(self) -> int:
+        """The number of key-value heads."""
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
     def head_size(self) -> int:
+        """The size of one attention head."""
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
     def q_size(self) -> int:
+        """The width of Q over all heads."""
         return self.num_attention_heads * self.head_size
 
     @property
     def kv_size(self) -> int:
+        """The width of K, and of V, over all heads."""
         return self.kv_heads * self.head_size
 
     def layers_of(self, kind: str, period: int) -> list[bool]:
         """Which layers are of a kind. With no `layer_types`, all but the last of every `period` are."""
         if self.layer_types is None:
-            return [(index + 1) % period != 0 for index in range(self.num_hidden_layers)]
+            return all_but_every(period, self.num_hidden_layers)
         return [each == kind for each in self.layer_types]
 
     @model_validator(mode="after")
@@ -65,3 +73,8 @@ class Decoder(Config):
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"layer_types has {len(self.layer_types)} entries for {self.num_hidden_layers} layers")
         return self
+
+
+def all_but_every(period: int, layers: int) -> list[bool]:
+    """A flag for each layer, which is false in the last of every `period`."""
+    return [(index + 1) % period != 0 for index in range(layers)]

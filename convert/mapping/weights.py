@@ -30,17 +30,20 @@ class Absent(Source):
     """Stands in for a weight that is missing or wrong, so that planning goes on to find the other problems."""
 
     def floats(self, start: int, stop: int) -> Floats:
+        """Zeros for the rows from `start` to `stop`."""
         return np.zeros((stop - start, self.row_length), np.float32)
 
 
 @dataclass(frozen=True)
 class Taken:
+    """A weight that the family asked for, as its format decoded it."""
+
     source: Source
     is_transposed: bool  # transformers holds it with the last two axes the other way round
 
 
 class Weights:
-    """Names are canonical: see `checkpoint.names`."""
+    """Hands out a checkpoint's weights by their canonical names: see `checkpoint.names`."""
 
     def __init__(self, label: str, tensors: Iterable[RawTensor], source_format: Format) -> None:
         self.label, self.format = label, source_format
@@ -58,28 +61,33 @@ class Weights:
         self._prefix = prefixes.most_common(1)[0][0] if prefixes else ""
 
     def has(self, prefix: str) -> bool:
+        """Whether any tensor's name begins with `prefix`."""
         return next(self._under(prefix), None) is not None
 
     def take(self, name: str, shape: tuple[int, ...], *, transposed: bool = False) -> Source:
-        """`transposed` says that the checkpoint stores the last two axes of `shape` the other way round."""
+        """Decode a weight. If it is missing or wrong, note that for `all_problems` and give an `Absent`.
+
+        `transposed` says that the checkpoint stores the last two axes of `shape` the other way round. Raises `Error`
+        only when the problems are too many to go on.
+        """
         key = name.removesuffix(".weight")
-        is_parameter = key == name
-        stored = [part for part in self._under(key if is_parameter else f"{key}.") if not part.endswith("bias")]
-        if is_parameter:
-            stored = [name] if name in self.tensors else [part for part in stored if part.startswith(f"{key}_")]
-        prefix = prefix_of(self.tensors[stored[0]].name) if stored else "" if key == "lm_head" else self._prefix
+        is_parameter = key == name  # a bare parameter, such as fused experts, and not a module's weight
+        stored = self._parameter_parts(name) if is_parameter else self._parts(f"{key}.")
+        prefix = self._stored_prefix(key, stored)
         if stored:
             # Producers quantize GPT-2's Conv1D as a plain linear layer.
-            is_linear = len(shape) == 2 and (name not in self.tensors or self.tensors[name].dtype not in FLOATS)
+            is_float = name in self.tensors and self.tensors[name].dtype in FLOATS
+            is_linear = len(shape) == 2 and not is_float
             module = Module(prefix + key, key, shape, self.tensors, is_parameter, transposed and not is_linear)
             try:
                 source = self.format.decode(module)
-                self._unused.difference_update(module.used)
-                self.taken[name] = Taken(source, transposed)
-                return source
             except Error as error:
                 self.problems.append(str(error))
                 self._unused.difference_update(stored, module.used)
+            else:
+                self._unused.difference_update(module.used)
+                self.taken[name] = Taken(source, transposed)
+                return source
         else:
             self._missing.append(prefix + name)
         if len(self.problems) + len(self._missing) > _MAX_PROBLEMS:  # an absurd config would never end
@@ -93,20 +101,43 @@ class Weights:
         return [self.tensors[name].name for name in dropped]
 
     def all_problems(self) -> list[str]:
-        left = [self.tensors[name] for name in sorted(self._unused) if not _NEVER_NEEDED.fullmatch(name)]
-        listing = some((f"{tensor.name} ({tensor.description})" for tensor in left), 8)
-        unmapped = (
+        """A message for all that was wrong, missing or left over. Call it once the family has taken its weights."""
+        modules = set(self.tensors)
+        for parent in {name.rpartition(".")[0] for name in self.tensors}:
+            modules.update(lineage(parent))
+        return [*self.problems, *self._missing_problem(), *self._left_over_problem(), *self.format.problems(modules)]
+
+    def _left_over_problem(self) -> list[str]:
+        left_over = [self.tensors[name] for name in sorted(self._unused) if not _NEVER_NEEDED.fullmatch(name)]
+        if not left_over:
+            return []
+        listing = some((f"{tensor.name} ({tensor.description})" for tensor in left_over), 8)
+        return [
             f"The config describes a model with no place for {listing}. Use the config.json that was saved with "
             "these weights, or remove tensors that are no part of the model."
-        )
-        modules = set(self.tensors).union(*map(lineage, {name.rpartition(".")[0] for name in self.tensors}))
-        return [*self.problems, *self._missing_problem(), *([unmapped] if left else []), *self.format.problems(modules)]
+        ]
 
     def _missing_problem(self) -> list[str]:
         if not self._missing:
             return []
-        tie = " If the head is the embedding, set tie_word_embeddings." if "lm_head.weight" in self._missing else ""
-        return [f"Missing tensors: {some(self._missing, 50)}. Download or export the whole checkpoint.{tie}"]
+        message = f"Missing tensors: {some(self._missing, 50)}. Download or export the whole checkpoint."
+        if "lm_head.weight" in self._missing:
+            message += " If the head is the embedding, set tie_word_embeddings."
+        return [message]
+
+    def _parts(self, prefix: str) -> list[str]:
+        """The tensors that hold one weight, such as its codes and scales. A bias is taken separately."""
+        return [name for name in self._under(prefix) if not name.endswith("bias")]
+
+    def _parameter_parts(self, name: str) -> list[str]:
+        """A parameter is stored under its own name, or in parts such as `NAME_blocks` and `NAME_scales`."""
+        return [name] if name in self.tensors else self._parts(f"{name}_")
+
+    def _stored_prefix(self, key: str, stored: list[str]) -> str:
+        """What the checkpoint puts before a canonical name, such as `model.`. For a missing weight it is a guess."""
+        if stored:
+            return prefix_of(self.tensors[stored[0]].name)
+        return "" if key == "lm_head" else self._prefix
 
     def _under(self, prefix: str) -> Iterator[str]:
         for index in range(bisect_left(self._sorted, prefix), len(self._sorted)):

@@ -1,8 +1,7 @@
 """Mixtures of experts, stored one by one or fused."""
 
-from enum import IntEnum
-
 import numpy as np
+from gguf import ExpertGatingFuncType
 from pydantic import AliasChoices, Field
 
 from gguf_tools.tensors.operations import stack, take
@@ -11,13 +10,9 @@ from gguf_tools.tensors.sources import Source
 from ...checkpoint.fields import Count, Flag, Positive, Size
 from ..builder import Model, Role, Scope
 from ..config import Decoder
+from . import feed_forward
 
 EXPERT_COUNT = AliasChoices("num_local_experts", "num_experts", "n_routed_experts")
-
-
-class Gating(IntEnum):
-    SOFTMAX = 1
-    SIGMOID = 2
 
 
 class GroupedExperts(Decoder):
@@ -33,63 +28,97 @@ class GroupedExperts(Decoder):
     norm_topk_prob: Flag = True
 
 
-def add_expert_keys(model: Model, count: int, used: int, width: int | None) -> None:
+def set_counts(model: Model, count: int, used: int, width: int | None) -> None:
+    """Write how many experts there are and how many a token uses. With no `width`, it is the dense block's."""
     model.require(used <= count, f"{used} of {count} experts for each token")
     model.set({"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": width})
 
 
-def add_grouped_keys(model: Model, config: GroupedExperts, gating: Gating) -> None:
-    count, groups, chosen = config.n_routed_experts, config.n_group or 1, config.topk_group or 1
-    add_expert_keys(model, count, config.num_experts_per_tok, config.moe_intermediate_size)
-    if chosen >= groups:
-        groups = chosen = 1
-    model.require(groups == 1 or (count % groups == 0 and count >= 2 * groups), f"{count} experts in {groups} groups")
+def set_grouped_routing(model: Model, config: GroupedExperts, gating: ExpertGatingFuncType) -> None:
+    """Write the counts, and how experts are chosen and weighted."""
+    count = config.n_routed_experts
+    set_counts(model, count, config.num_experts_per_tok, config.moe_intermediate_size)
+    groups, used_groups = config.n_group or 1, config.topk_group or 1
+    if used_groups >= groups:  # choosing every group is the same as having none
+        groups = used_groups = 1
+    if groups > 1:
+        model.require(count % groups == 0 and count >= 2 * groups, f"{count} experts in {groups} groups")
     model.set(
         {
             "expert_shared_count": config.n_shared_experts or 0,
             "expert_group_count": groups,
-            "expert_group_used_count": chosen,
-            "expert_gating_func": int(gating),
+            "expert_group_used_count": used_groups,
+            "expert_gating_func": gating.value,
             "expert_weights_scale": config.routed_scaling_factor,
             "expert_weights_norm": config.norm_topk_prob,
         }
     )
 
 
-def router(block: Scope, count: int, hidden: int, module: str = "gate", *, bias: bool = False) -> None:
+def add_dense_or_grouped(layer: Scope, config: GroupedExperts, dense_layers: int, gating: ExpertGatingFuncType) -> None:
+    """Map a layer's `mlp`: a dense block in the first `dense_layers`, and routed and shared experts after them."""
+    block, hidden = layer.at("mlp"), config.hidden_size
+    if layer.index < dense_layers:
+        feed_forward.add_gated(block, hidden, config.intermediate_size)
+        return
+    count, width = config.n_routed_experts, config.moe_intermediate_size
+    add_router(block, count, hidden)
+    if gating is ExpertGatingFuncType.SIGMOID:
+        add_routing_bias(block.at("gate"), count)
+    add_routed(block, count, hidden, width)
+    if config.n_shared_experts:
+        feed_forward.add_gated(block.at("shared_experts"), hidden, width * config.n_shared_experts, suffix="_shexp")
+
+
+def sparse_moe_block(layer: Scope) -> Scope:
+    """The block that is published as `block_sparse_moe`, and that transformers now calls `mlp`."""
+    return layer.at("mlp" if layer.has("mlp.") else "block_sparse_moe")
+
+
+def add_router(block: Scope, count: int, hidden: int, module: str = "gate", *, bias: bool = False) -> None:
+    """Map the matrix that scores the experts. It is always written as F32."""
     block.linear("ffn_gate_inp", module, count, hidden, role=Role.FLOAT, bias=bias)
 
 
-def balancing_bias(block: Scope, count: int) -> None:
-    """It shifts which experts are chosen, but not their weights."""
+def add_routing_bias(block: Scope, count: int) -> None:
+    """Map the load-balancing bias, which shifts which experts are chosen but not their weights."""
     block.put("exp_probs_b.bias", block.read("e_score_correction_bias", count))
 
 
-def each_expert(experts: Scope, count: int, module: str, outputs: int, inputs: int) -> Source:
-    """One projection of all experts, from a fused parameter or from a layer for each."""
+def add_routed(block: Scope, count: int, hidden: int, width: int, *, transposed: bool = False) -> None:
+    """Map the gate, up and down projections of the block's `experts`, in whichever layout they are stored.
+
+    `transposed` is only about fused experts: a linear layer for each expert is always a plain one.
+    """
+    experts = block.at("experts")
+    if experts.has("gate_up_proj"):
+        gate, up = split_gate_up(experts.read("gate_up_proj", count, 2 * width, hidden, transposed=transposed))
+        down = experts.read("down_proj", count, hidden, width, transposed=transposed)
+    else:
+        names = ("w1", "w3", "w2") if experts.has("0.w1.") else ("gate_proj", "up_proj", "down_proj")
+        gate_name, up_name, down_name = names
+        gate = read_stacked(experts, count, gate_name, width, hidden)
+        up = read_stacked(experts, count, up_name, width, hidden)
+        down = read_stacked(experts, count, down_name, hidden, width)
+    put_projections(block, gate, up, down)
+
+
+def read_stacked(experts: Scope, count: int, module: str, outputs: int, inputs: int) -> Source:
+    """One projection of all experts, from a fused parameter or from a linear layer for each."""
     if experts.has(module):
         return experts.read(module, count, outputs, inputs)
     return stack([experts.read(f"{index}.{module}.weight", outputs, inputs) for index in range(count)])
 
 
-def halves(both: Source) -> tuple[Source, Source]:
-    half = np.arange(both.matrix_rows // 2)
-    return take(both, -2, half), take(both, -2, half + len(half))
+def split_gate_up(gate_up: Source) -> tuple[Source, Source]:
+    """The first and the second half of each matrix's rows."""
+    width = gate_up.matrix_rows // 2
+    rows = np.arange(width)
+    return take(gate_up, -2, rows), take(gate_up, -2, width + rows)
 
 
 def put_projections(block: Scope, gate: Source, up: Source, down: Source, suffix: str = "_exps") -> None:
-    for name, source in (("gate", gate), ("up", up), ("down", down)):
-        block.put(f"ffn_{name}{suffix}.weight", source, Role.MATMUL)
-
-
-def routed_experts(block: Scope, count: int, hidden: int, width: int, *, transposed: bool = False) -> None:
-    """`transposed` is about fused experts: a layer for each expert is always a plain one."""
-    experts = block.at("experts")
-    if experts.has("gate_up_proj"):
-        gate, up = halves(experts.read("gate_up_proj", count, 2 * width, hidden, transposed=transposed))
-        down = experts.read("down_proj", count, hidden, width, transposed=transposed)
-    else:
-        names = ("w1", "w3", "w2") if experts.has("0.w1.") else ("gate_proj", "up_proj", "down_proj")
-        gate, up = (each_expert(experts, count, name, width, hidden) for name in names[:2])
-        down = each_expert(experts, count, names[2], hidden, width)
-    put_projections(block, gate, up, down)
+    """Name the three projections as the routed experts', or with the suffix `_shexp` as a shared expert's."""
+    block.put(f"ffn_gate{suffix}.weight", gate, Role.MATMUL)
+    block.put(f"ffn_up{suffix}.weight", up, Role.MATMUL)
+    block.put(f"ffn_down{suffix}.weight", down, Role.MATMUL)

@@ -3,8 +3,11 @@
 from ..builder import Model, Scope
 
 
-def follow_weights(model: Model, layers: int, declared: int, found: int) -> None:
-    """Configs and weights often disagree, because most tools drop these layers and keep the key."""
+def set_layer_count(model: Model, layers: int, declared: int, found: int) -> None:
+    """Count the MTP layers `found` in the weights on top of the model's own, and warn if another number is `declared`.
+
+    Configs and weights often disagree, because most tools drop these layers and keep the key.
+    """
     if model.weights and declared != found:
         model.warnings.append(
             f"The config has {declared} MTP layers and the weights have {found}; {found} are written."
@@ -13,18 +16,20 @@ def follow_weights(model: Model, layers: int, declared: int, found: int) -> None
         model.set({"block_count": layers + found, "nextn_predict_layers": found})
 
 
-def joining(
-    layer: Scope, hidden: int, projection: str = "eh_proj", norms: tuple[str, str] = ("enorm", "hnorm")
+def add_input_projection(
+    layer: Scope, hidden: int, projection: str = "eh_proj", embedding_norm: str = "enorm", hidden_norm: str = "hnorm"
 ) -> None:
-    """How the layer takes in the next token's embedding beside the model's last state."""
+    """Map the projection and norms that combine the next token's embedding with the model's last hidden state."""
     layer.linear("nextn.eh_proj", projection, hidden, 2 * hidden)
-    layer.norm("nextn.enorm", norms[0], hidden)
-    layer.norm("nextn.hnorm", norms[1], hidden)
+    layer.norm("nextn.enorm", embedding_norm, hidden)
+    layer.norm("nextn.hnorm", hidden_norm, hidden)
 
 
 def layers_after(model: Model, count: int) -> list[Scope]:
-    """MTP layers that are numbered on from the model's own."""
-    found: list[Scope] = []
-    while model.root.has(f"layers.{(index := count + len(found))}.eh_proj."):
+    """The stored MTP layers that are numbered on from the model's own `count`."""
+    found = []
+    index = count
+    while model.root.has(f"layers.{index}.eh_proj."):
         found.append(Scope(model, f"blk.{index}.", f"layers.{index}.", index))
+        index += 1
     return found

@@ -2,12 +2,20 @@
 
 import re
 
+from gguf import PoolingType
+
 from gguf_tools.common.errors import Error
 from gguf_tools.storage.documents import Document, parse_json, read_text, validated
 
 from ..builder import Model
 
-_TYPES = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
+_TYPES = {
+    "mean": PoolingType.MEAN,
+    "mean_tokens": PoolingType.MEAN,
+    "cls": PoolingType.CLS,
+    "cls_token": PoolingType.CLS,
+    "lasttoken": PoolingType.LAST,
+}
 
 
 class _Module(Document):
@@ -20,13 +28,15 @@ class _Modules(Document):
 
 
 def add_pooling(model: Model) -> None:
+    """Write the pooling type, if the folder has a modules.json. Raises `Error` for a module that llama.cpp lacks."""
     if not model.folder.has("modules.json"):
         return
     content = parse_json(read_text(model.folder.file("modules.json")), "modules.json")
     for module in validated(_Modules, {"modules": content}, "modules.json").modules:
         kind = module.type.rpartition(".")[2]
         if kind == "Pooling":
-            model.set({"pooling_type": _pooling_type(model, f"{module.path}/config.json")})
+            pooling = _pooling_type(model, f"{module.path}/config.json")
+            model.set({"pooling_type": pooling.value})
         elif kind not in ("Transformer", "Normalize"):  # llama.cpp's tools normalize by default
             raise Error(
                 f"modules.json has a {kind:.40} module, which llama.cpp would not run. "
@@ -34,13 +44,13 @@ def add_pooling(model: Model) -> None:
             )
 
 
-def _pooling_type(model: Model, name: str) -> int:
+def _pooling_type(model: Model, name: str) -> PoolingType:
     if not re.fullmatch(r"\w[\w-]*/config\.json", name) or not model.folder.has(name):
         raise Error(f"modules.json names {name:.200}, which is not in the model's folder. Download the whole model.")
     settings = model.folder.json(name)
-    flags = [
-        key.removeprefix("pooling_mode_") for key, on in settings.items() if key.startswith("pooling_mode_") and on
-    ]
+    # Older configs have a flag for each mode, in place of its name.
+    enabled = [key for key, is_on in settings.items() if is_on]
+    flags = [key.removeprefix("pooling_mode_") for key in enabled if key.startswith("pooling_mode_")]
     mode = str(settings.get("pooling_mode") or " and ".join(flags))
     if mode not in _TYPES:
         raise Error(f"{name} asks for the pooling '{mode:.80}'; llama.cpp has mean, cls and lasttoken. Choose one.")

@@ -2,25 +2,26 @@
 
 import math
 from enum import Flag, auto
-from functools import lru_cache
 from typing import Annotated, Any
 
 import numpy as np
+from gguf import RopeScalingType
 from pydantic import AliasChoices, Field
 
-from gguf_tools.common.arrays import Indices
 from gguf_tools.common.errors import Error, nearest
 from gguf_tools.storage.documents import Document, validated
 from gguf_tools.tensors.sources import constant
 
 from ...checkpoint.fields import Count, Length, Positive
 from ..builder import Model
-from ..config import Decoder
+from ..config import Decoder, all_but_every
 
 _TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 
 
 class Rope(Document):
+    """The RoPE settings of one kind of layer, under the names of transformers' `rope_parameters`."""
+
     rope_type: str | None = Field("default", validation_alias=AliasChoices("rope_type", "type"))
     rope_theta: Annotated[Positive, Field(gt=1)]
     partial_rotary_factor: Annotated[Positive, Field(le=1)] = 1.0
@@ -40,27 +41,23 @@ class Rope(Document):
     mrope_section: Annotated[list[Count], Field(max_length=4)] | None = None
 
     def dimensions(self, head_size: int) -> int:
+        """How many of a head's dimensions are rotated."""
         return int(head_size * self.partial_rotary_factor)
 
 
 def rope_of(config: Decoder, *, sliding_theta: float | None = None) -> Rope:
-    """The precedence among the keys is transformers'. With `sliding_theta`, its default, that of the sliding layers."""
-    given = config.rope_parameters or {}
-    if sliding_theta:
-        own = given.get("sliding_attention")
-    else:
-        by_kind = "full_attention" in given or "sliding_attention" in given
-        own = config.rope_scaling or (given.get("full_attention") if by_kind else given)
-    layers: list[dict[str, Any]] = [
-        {
-            "rope_theta": sliding_theta or config.rope_theta,
-            "partial_rotary_factor": config.partial_rotary_factor,
-            "original_max_position_embeddings": config.max_position_embeddings,
-        },
-        own if isinstance(own, dict) else {},
-        {"original_max_position_embeddings": config.original_max_position_embeddings},
-    ]
-    merged = {key: value for layer in layers for key, value in layer.items() if value is not None}
+    """Gather the RoPE settings from a config, with transformers' precedence. Raises `Error` if they are invalid.
+
+    With `sliding_theta`, give the settings of the sliding layers, whose theta defaults to it.
+    """
+    defaults = {
+        "rope_theta": sliding_theta or config.rope_theta,
+        "partial_rotary_factor": config.partial_rotary_factor,
+        "original_max_position_embeddings": config.max_position_embeddings,
+    }
+    stated = _stated_parameters(config, is_sliding=bool(sliding_theta))
+    overrides = {"original_max_position_embeddings": config.original_max_position_embeddings}
+    merged = _without_none(defaults) | _without_none(stated) | _without_none(overrides)
     rope = validated(Rope, merged, "config.json's RoPE settings")
     if rope.rope_type in ("su", "yarn") and rope.long_factor:  # Phi-3's first names for it
         rope.rope_type = "longrope"
@@ -74,59 +71,94 @@ def rope_of(config: Decoder, *, sliding_theta: float | None = None) -> Rope:
     return rope
 
 
-class Runs(Flag):
+def _stated_parameters(config: Decoder, *, is_sliding: bool) -> dict[str, Any]:
+    """`rope_parameters` holds one set of settings, or one for each kind of layer. `rope_scaling` is its older name."""
+    parameters = config.rope_parameters or {}
+    if is_sliding:
+        stated = parameters.get("sliding_attention")
+    elif config.rope_scaling:
+        stated = config.rope_scaling
+    elif "full_attention" in parameters or "sliding_attention" in parameters:
+        stated = parameters.get("full_attention")
+    else:
+        stated = parameters
+    return stated if isinstance(stated, dict) else {}
+
+
+def _without_none(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+class RopeSupport(Flag):
     """What an architecture's RoPE can do in llama.cpp, beyond linear scaling and YaRN."""
 
-    PLAIN = 0
+    BASIC = 0
     PARTIAL = auto()  # rotate part of a head
-    TABLE = auto()  # load a table of divisors
+    FREQ_FACTORS = auto()  # divide the frequencies by the tensor `rope_freqs`
     LONG_ROPE = auto()
-    # The family's own releases ask for a YaRN ramp that llama.cpp only comes close to, so it warns and goes on.
-    NEAR_RAMP = auto()
+    # The family's own releases ask for a YaRN ramp that llama.cpp only comes close to, so we warn and go on.
+    APPROXIMATE_YARN = auto()
 
 
-def add_rope(model: Model, rope: Rope, head_size: int, runs: Runs = Runs.PLAIN) -> None:
+def add_rope(model: Model, rope: Rope, head_size: int, support: RopeSupport = RopeSupport.BASIC) -> None:
+    """Write RoPE's keys and any tensors of factors. Settings that need more than `support` are refused."""
     dimensions = rope.dimensions(head_size)
-    model.require(
-        Runs.PARTIAL in runs or dimensions == head_size, f"partial_rotary_factor {rope.partial_rotary_factor}"
-    )
-    model.require(dimensions and dimensions % 2 == 0, f"RoPE over {dimensions} dimensions")
+    if dimensions != head_size:
+        model.require(RopeSupport.PARTIAL in support, f"partial_rotary_factor {rope.partial_rotary_factor}")
+    model.require(dimensions > 0 and dimensions % 2 == 0, f"RoPE over {dimensions} dimensions")
     model.set({"rope.dimension_count": dimensions, "rope.freq_base": rope.rope_theta})
     if rope.rope_type == "dynamic":
         model.warnings.append("llama.cpp has no dynamic RoPE scaling, so the model is right only up to its own length.")
     elif rope.rope_type == "linear":
-        model.set({"rope.scaling.type": "linear", "rope.scaling.factor": _needed(rope, "factor")})
+        model.set({"rope.scaling.type": RopeScalingType.LINEAR.value, "rope.scaling.factor": _needed(rope, "factor")})
     elif rope.rope_type == "llama3":
-        model.require(Runs.TABLE in runs, "Llama 3's RoPE scaling")
+        model.require(RopeSupport.FREQ_FACTORS in support, "Llama 3's RoPE scaling")
         low, high = _needed(rope, "low_freq_factor"), _needed(rope, "high_freq_factor")
-        _add_divisors(model, rope, (_turns(rope, dimensions) - low) / max(high - low, 1e-30))
+        unstretched = (_turns(rope, dimensions) - low) / max(high - low, 1e-30)
+        _add_freq_factors(model, rope, unstretched)
     elif rope.rope_type == "yarn":
-        _add_yarn(model, rope, dimensions, runs)
-    elif rope.rope_type != "default":
-        model.require(rope.rope_type == "longrope" and Runs.LONG_ROPE in runs, f"the RoPE type {rope.rope_type}")
+        _add_yarn(model, rope, dimensions, support)
+    elif rope.rope_type == "longrope" and RopeSupport.LONG_ROPE in support:
         _add_long_rope(model, rope, dimensions)
+    elif rope.rope_type != "default":
+        model.require(False, f"the RoPE type {rope.rope_type}")
+
+
+def set_sliding_theta(model: Model, sliding: Rope) -> None:
+    """Write the theta of the sliding layers, in which llama.cpp has only plain RoPE."""
+    is_plain = sliding.rope_type == "default" and sliding.partial_rotary_factor == 1
+    model.require(is_plain, "scaled RoPE in sliding layers")
+    model.set({"rope.freq_base_swa": sliding.rope_theta})
+
+
+def require_no_rope_in_every_fourth(model: Model, layers: int, has_rope: list[bool] | None, interval: int) -> None:
+    """Refuse any other layers without RoPE, whether the config lists them or gives their `interval`."""
+    stated = has_rope or all_but_every(interval, layers)
+    model.require(stated[:layers] == all_but_every(4, layers), "other layers without RoPE than every fourth")
 
 
 def _add_long_rope(model: Model, rope: Rope, dimensions: int) -> None:
     original = rope.original_max_position_embeddings
+    pairs = dimensions // 2
     for name, factors in (("long", rope.long_factor), ("short", rope.short_factor)):
-        model.require(
-            len(factors) == dimensions // 2, f"{len(factors)} {name}_factor values for {dimensions // 2} pairs"
-        )
+        model.require(len(factors) == pairs, f"{len(factors)} {name}_factor values for {pairs} pairs")
         model.root.put(f"rope_factors_{name}.weight", constant("the RoPE settings", factors))
-    gain = rope.attention_factor or math.sqrt(1 + math.log(max(_needed(rope, "factor"), 1), max(original, 2)))
+    stretch = max(_needed(rope, "factor"), 1)
+    gain = rope.attention_factor or math.sqrt(1 + math.log(stretch, max(original, 2)))
     model.set({"rope.scaling.original_context_length": original, "rope.scaling.attn_factor": gain})
 
 
-def _add_yarn(model: Model, rope: Rope, dimensions: int, runs: Runs) -> None:
+def _add_yarn(model: Model, rope: Rope, dimensions: int, support: RopeSupport) -> None:
     factor = _needed(rope, "factor")
     gain = yarn_gain(factor)
     if rope.mscale and rope.mscale_all_dim:
         gain = yarn_gain(factor, rope.mscale) / yarn_gain(factor, rope.mscale_all_dim)
     gain = rope.attention_factor or gain
+
     ramp = _ramp(rope, dimensions)
-    is_usual = ramp == _ramp(rope.model_copy(update={"beta_fast": 32, "beta_slow": 1, "truncate": True}), dimensions)
-    if is_usual or Runs.NEAR_RAMP in runs:
+    as_llama_cpp_runs_it = rope.model_copy(update={"beta_fast": 32, "beta_slow": 1, "truncate": True})
+    is_usual = ramp == _ramp(as_llama_cpp_runs_it, dimensions)
+    if is_usual or RopeSupport.APPROXIMATE_YARN in support:
         if not is_usual:
             model.warnings.append(
                 "llama.cpp's YaRN takes no beta_fast, beta_slow or truncate, so a few RoPE frequencies differ from "
@@ -134,32 +166,40 @@ def _add_yarn(model: Model, rope: Rope, dimensions: int, runs: Runs) -> None:
             )
         model.set(
             {
-                "rope.scaling.type": "yarn",
+                "rope.scaling.type": RopeScalingType.YARN.value,
                 "rope.scaling.factor": factor,
                 "rope.scaling.original_context_length": rope.original_max_position_embeddings,
             }
         )
         gain /= yarn_gain(factor)  # the runtime applies this much by itself
-    else:  # the runtime's ramp is fixed
-        model.require(Runs.TABLE in runs, "YaRN with other beta_fast, beta_slow or truncate than the defaults")
-        _add_divisors(model, rope, 1 - (np.arange(dimensions // 2) - ramp[0]) / max(ramp[1] - ramp[0], 0.001))
+    else:  # the runtime's ramp is fixed, so the model's own goes into a tensor
+        feature = "YaRN with other beta_fast, beta_slow or truncate than the defaults"
+        model.require(RopeSupport.FREQ_FACTORS in support, feature)
+        first, last = ramp
+        stretched = (np.arange(dimensions // 2) - first) / max(last - first, 0.001)
+        _add_freq_factors(model, rope, 1 - stretched)
     if not math.isclose(gain, 1, rel_tol=1e-6):
         model.set({"rope.scaling.attn_factor": gain})
 
 
 def yarn_gain(factor: float, strength: float = 1.0) -> float:
+    """What YaRN multiplies Q and K by when it stretches the context by `factor`: the paper's mscale."""
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def _ramp(rope: Rope, dimensions: int) -> tuple[float, float]:
     """The pairs between which YaRN blends the original frequencies into the stretched ones."""
-    first, last = (
-        dimensions / 2 * math.log(rope.original_max_position_embeddings / (2 * math.pi * turns), rope.rope_theta)
-        for turns in (rope.beta_fast, rope.beta_slow)
-    )
+    first = _pair_that_turns(rope.beta_fast, rope, dimensions)
+    last = _pair_that_turns(rope.beta_slow, rope, dimensions)
     if rope.truncate:
         first, last = math.floor(first), math.ceil(last)
     return max(first, 0), min(last, dimensions - 1)
+
+
+def _pair_that_turns(turns: float, rope: Rope, dimensions: int) -> float:
+    """The index, as a fraction, of the pair that turns so often within the original context."""
+    inverse_frequency = rope.original_max_position_embeddings / (2 * math.pi * turns)
+    return dimensions / 2 * math.log(inverse_frequency, rope.rope_theta)
 
 
 def _turns(rope: Rope, dimensions: int) -> np.ndarray:
@@ -168,7 +208,8 @@ def _turns(rope: Rope, dimensions: int) -> np.ndarray:
     return frequencies * rope.original_max_position_embeddings / (2 * math.pi)
 
 
-def _add_divisors(model: Model, rope: Rope, unstretched: np.ndarray) -> None:
+def _add_freq_factors(model: Model, rope: Rope, unstretched: np.ndarray) -> None:
+    """`unstretched` is how much of its own frequency each pair keeps; the rest is stretched by the factor."""
     share = np.clip(unstretched, 0, 1)
     divisors = 1 / (share + (1 - share) / _needed(rope, "factor"))
     model.root.put("rope_freqs.weight", constant("the RoPE settings", divisors))
@@ -179,9 +220,3 @@ def _needed(rope: Rope, key: str) -> float:
     if value is None:
         raise Error(f"config.json's RoPE type '{rope.rope_type}' needs {key}. Correct it.")
     return value
-
-
-@lru_cache(maxsize=8)
-def paired_order(heads: int, head_size: int) -> Indices:
-    """transformers rotates element i with i + half; llama.cpp's Llama-style models rotate neighbours."""
-    return np.arange(heads * head_size).reshape(heads, 2, head_size // 2).swapaxes(1, 2).reshape(-1)

@@ -9,11 +9,13 @@ from gguf_tools.tensors.sources import Source
 from ..builder import Scope
 
 
-def convolution(block: Scope, channels: int, kernel: int) -> Source:
+def read_convolution(block: Scope, channels: int, kernel: int) -> Source:
+    """The depthwise convolution's weight, without its axis of length one."""
     return reshape(block.read("conv1d.weight", channels, 1, kernel), (channels, kernel))
 
 
-def decay(block: Scope, heads: int) -> Source:
+def read_decay(block: Scope, heads: int) -> Source:
+    """Each head's decay rate A, which the checkpoint stores as the logarithm of -A."""
     return apply(block.read("A_log", heads), _negative_exp)
 
 

@@ -1,0 +1,87 @@
+"""Multi-head and grouped-query attention: projections, norms, sliding windows and KV-cache scales."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from gguf_tools.common.arrays import Indices
+from gguf_tools.tensors.operations import reshape
+
+from ..builder import Model, Scope
+from ..config import Decoder
+
+
+def add_projections(
+    layer: Scope,
+    config: Decoder,
+    *,
+    paired: bool = False,
+    bias: bool = False,
+    out_bias: bool = False,
+    module: str = "self_attn",
+) -> None:
+    """Map Q, K, V and the output, with any KV-cache scales.
+
+    `paired` reorders Q and K for an architecture whose RoPE rotates neighbouring elements. `bias` is for Q, K and V.
+    """
+    block, hidden = layer.at(module), config.hidden_size
+    q_order = paired_order(config.num_attention_heads, config.head_size) if paired else None
+    k_order = paired_order(config.kv_heads, config.head_size) if paired else None
+    block.linear("attn_q", "q_proj", config.q_size, hidden, bias=bias, order=q_order)
+    block.linear("attn_k", "k_proj", config.kv_size, hidden, bias=bias, order=k_order)
+    block.linear("attn_v", "v_proj", config.kv_size, hidden, bias=bias)
+    block.linear("attn_output", "o_proj", hidden, config.q_size, bias=out_bias)
+    add_kv_cache_scales(block)
+
+
+@lru_cache(maxsize=8)
+def paired_order(heads: int, head_size: int) -> Indices:
+    """The order of rows that puts each head's elements i and i + half side by side.
+
+    transformers rotates those two together, and llama.cpp's Llama-style architectures rotate neighbours.
+    """
+    by_half = np.arange(heads * head_size).reshape(heads, 2, head_size // 2)
+    return by_half.swapaxes(1, 2).reshape(-1)
+
+
+def add_qk_norms(layer: Scope, q_size: int, k_size: int) -> None:
+    """Map the norms of Q and K. The sizes are a head's, or a whole projection's."""
+    layer.norm("attn_q_norm", "self_attn.q_norm", q_size)
+    layer.norm("attn_k_norm", "self_attn.k_norm", k_size)
+
+
+def add_kv_cache_scales(block: Scope) -> None:
+    """Map the scales of an FP8 KV cache, if the checkpoint has them under any producer's name."""
+    weights = block.model.weights
+    if weights is None:
+        return
+    for letter in "kv":
+        for name in (f"{letter}_proj.{letter}_scale", f"{letter}_scale", f"attn.{letter}_scale"):
+            stored = weights.tensors.get(block.origin + name)
+            if stored is None:
+                continue
+            scale = block.read(name, *stored.shape)
+            if stored.count == 1:
+                block.put(f"attn_{letter}.{letter}_scale", reshape(scale, (1,)))
+            else:
+                block.model.warnings.append("KV-cache scales are left out: llama.cpp takes one a layer, not several.")
+
+
+def set_sliding_window(model: Model, window: int, slides: list[bool]) -> None:
+    """Write the window's size, and for each layer whether it uses the window."""
+    model.set({"attention.sliding_window": window, "attention.sliding_window_pattern": slides})
+
+
+def limit_context_to_window(model: Model, config: Decoder, window: int | None) -> None:
+    """For an architecture with no sliding window in llama.cpp, which is right only while the window holds all."""
+    if window and window < config.max_position_embeddings:
+        model.set({"context_length": window})
+        model.warnings.append(
+            f"llama.cpp's {model.architecture} architecture has no sliding window, so the context length is written "
+            f"as the window's {window}, not {config.max_position_embeddings}."
+        )
+
+
+def require_full_heads(model: Model, config: Decoder) -> None:
+    """Refuse a head size of its own, for an architecture in which llama.cpp derives it from the hidden size."""
+    model.require(config.q_size == config.hidden_size, "heads that do not add up to hidden_size")

@@ -1,0 +1,22 @@
+"""Dense feed-forward blocks. A `suffix` goes on each tensor's name: `_shexp` makes the block a shared expert."""
+
+from ..builder import Scope
+
+
+def add_gated(block: Scope, hidden: int, width: int, *, bias: bool = False, suffix: str = "") -> None:
+    """Map the gate, up and down projections."""
+    block.linear(f"ffn_gate{suffix}", "gate_proj", width, hidden, bias=bias)
+    block.linear(f"ffn_up{suffix}", "up_proj", width, hidden, bias=bias)
+    block.linear(f"ffn_down{suffix}", "down_proj", hidden, width, bias=bias)
+
+
+def add_fused(block: Scope, hidden: int, width: int) -> None:
+    """Map a gated block whose gate and up are one matrix. They stay so, and llama.cpp splits the result."""
+    block.linear("ffn_up", "gate_up_proj", 2 * width, hidden)
+    block.linear("ffn_down", "down_proj", hidden, width)
+
+
+def add_ungated(block: Scope, up: str, down: str, hidden: int, width: int, *, bias: bool, suffix: str = "") -> None:
+    """Map a block with no gate, from the modules named `up` and `down`."""
+    block.linear(f"ffn_up{suffix}", up, width, hidden, bias=bias)
+    block.linear(f"ffn_down{suffix}", down, hidden, width, bias=bias)

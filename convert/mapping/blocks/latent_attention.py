@@ -1,0 +1,72 @@
+"""Multi-head latent attention (MLA), which caches one low-rank vector for each token in place of keys and values."""
+
+import numpy as np
+
+from gguf_tools.tensors.operations import reshape, take, transpose
+
+from ...checkpoint.fields import Size
+from ..builder import Model, Role, Scope
+from ..config import Decoder
+from .rope import Rope, RopeSupport, add_rope
+
+
+class LatentAttention(Decoder):
+    """The ranks and head sizes of latent attention. With no `q_lora_rank`, Q is one matrix."""
+
+    q_lora_rank: Size | None = 1536
+    kv_lora_rank: Size = 512
+    qk_nope_head_dim: Size = 128
+    qk_rope_head_dim: Size = 64
+    v_head_dim: Size = 128
+
+
+def set_sizes(model: Model, config: LatentAttention) -> None:
+    """Write the ranks and the head sizes, replacing those of plain attention."""
+    model.set(
+        {
+            "attention.q_lora_rank": config.q_lora_rank or 0,
+            "attention.kv_lora_rank": config.kv_lora_rank,
+            # The cache holds the latent vector, as one head.
+            "attention.head_count_kv": 1,
+            "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
+            "attention.value_length": config.kv_lora_rank,
+            "attention.key_length_mla": config.qk_nope_head_dim + config.qk_rope_head_dim,
+            "attention.value_length_mla": config.v_head_dim,
+        }
+    )
+
+
+def set_rope(model: Model, rope: Rope, size: int) -> None:
+    """Write RoPE over `size` dimensions. YaRN's gain is in the attention scale, which comes from one key."""
+    is_yarn = rope.rope_type == "yarn"
+    has_equal_mscales = rope.mscale > 0 and rope.mscale == rope.mscale_all_dim
+    is_usual_yarn = is_yarn and has_equal_mscales and rope.attention_factor in (None, 1)
+    model.require(rope.rope_type == "default" or is_usual_yarn, "RoPE scaling other than YaRN with equal mscales")
+    add_rope(model, rope, size, RopeSupport.APPROXIMATE_YARN)
+    if is_yarn:
+        model.keys.pop(f"{model.architecture}.rope.scaling.attn_factor", None)
+        model.set({"rope.scaling.yarn_log_multiplier": 0.1 * rope.mscale_all_dim})
+
+
+def add_projections(block: Scope, config: LatentAttention) -> None:
+    """Map an attention block. `kv_b_proj` is split into a K and a V matrix for each head, as llama.cpp takes it."""
+    hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
+    key_size, value_size = config.qk_nope_head_dim, config.v_head_dim
+    q_size = heads * (key_size + config.qk_rope_head_dim)
+    if rank := config.q_lora_rank:
+        block.linear("attn_q_a", "q_a_proj", rank, hidden)
+        block.norm("attn_q_a_norm", "q_a_layernorm", rank)
+        block.linear("attn_q_b", "q_b_proj", q_size, rank)
+    else:
+        block.linear("attn_q", "q_proj", q_size, hidden)
+    block.linear("attn_kv_a_mqa", "kv_a_proj_with_mqa", latent + config.qk_rope_head_dim, hidden)
+    block.norm("attn_kv_a_norm", "kv_a_layernorm", latent)
+
+    kv_b = block.read("kv_b_proj.weight", heads * (key_size + value_size), latent)
+    by_head = reshape(kv_b, (heads, key_size + value_size, latent))
+    keys = take(by_head, -2, np.arange(key_size))
+    values = take(by_head, -2, key_size + np.arange(value_size))
+    block.put("attn_k_b.weight", transpose(keys), Role.MATMUL)
+    block.put("attn_v_b.weight", values, Role.MATMUL)
+    block.linear("attn_output", "o_proj", hidden, heads * value_size)
+    block.leave_out(r"([kv]_proj\.|kv_b_proj\.|attn\.)?[kv]_scale")  # they are for a cache of keys, not of latents

@@ -1,0 +1,35 @@
+"""What a family states for the tests."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Mtp:
+    """transformers builds no MTP layer, so one is made from copies of the model's own, under the published names."""
+
+    copies: dict  # the prefix of a layer, and that of its copy
+    prefix: str  # of the modules that only an MTP layer has
+    shapes: dict  # those modules' weights
+    is_written: bool = True
+
+
+@dataclass(frozen=True)
+class Row:
+    """A tiny model of a family. Only `settings` is needed; each other field adds tests."""
+
+    # Its config, on top of `tiny.SHAPE`, with every optional feature on.
+    settings: dict
+    is_encoder: bool = False
+    mtp: Mtp | None = None
+    # Names within hf2gguf, each with a stand-in that leaves an operation out: the comparison must then fail.
+    # A stand-in with a parameter `real` is given what it replaces.
+    left_out: dict = field(default_factory=dict)
+    # The keys to remove from config.json, and those that say the same in an older config.
+    old_keys: tuple[list, dict] | None = None
+    # Changes to config.json that llama.cpp would compute differently.
+    refused: list = field(default_factory=list)
+
+
+def unchanged(source, *_):
+    """A stand-in that does nothing."""
+    return source

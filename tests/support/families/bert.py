@@ -1,0 +1,5 @@
+from ._row import Row
+
+ROWS = {
+    "bert": Row({}, is_encoder=True),
+}

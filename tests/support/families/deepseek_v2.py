@@ -1,0 +1,8 @@
+from ._row import Row
+from ._settings import LATENT, MSCALED, ROUTED
+
+ROWS = {
+    "deepseek_v2": Row(
+        ROUTED | LATENT | {"q_lora_rank": None, "rope_parameters": MSCALED, "n_group": 1, "topk_group": 1}
+    ),
+}

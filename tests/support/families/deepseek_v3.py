@@ -1,0 +1,14 @@
+from dataclasses import replace
+
+from gguf_tools.tensors.operations import reshape
+
+from ._row import Row
+from ._settings import LATENT, MSCALED, ROUTED, TRAILING_MTP
+
+ROWS = {
+    "deepseek_v3": Row(
+        ROUTED | LATENT | {"q_lora_rank": 64, "rope_parameters": MSCALED, "num_nextn_predict_layers": 0},
+        mtp=replace(TRAILING_MTP, is_written=False),
+        left_out={"mapping.blocks.latent_attention.transpose": lambda keys: reshape(keys, (4, 64, 32))},
+    ),
+}

@@ -1,0 +1,9 @@
+from ._row import Row, unchanged
+from ._settings import GEMMA
+
+ROWS = {
+    "gemma2": Row(
+        GEMMA | {"query_pre_attn_scalar": 24, "attn_logit_softcapping": 3.0},
+        left_out={"mapping.blocks.gemma.apply": unchanged},
+    ),
+}

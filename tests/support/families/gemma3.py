@@ -1,0 +1,18 @@
+from ._row import Row, unchanged
+from ._settings import GEMMA, LINEAR, rope_by_kind
+
+ROWS = {
+    "gemma3_text": Row(
+        GEMMA | {"query_pre_attn_scalar": 24, "rope_parameters": rope_by_kind(LINEAR, 100.0)},
+        left_out={"mapping.builder.apply": unchanged, "mapping.blocks.gemma.apply": unchanged},
+        old_keys=(
+            ["layer_types", "rope_parameters"],
+            {
+                "sliding_window_pattern": 2,
+                "rope_local_base_freq": 100.0,
+                "rope_theta": 500.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+            },
+        ),
+    ),
+}

@@ -1,0 +1,23 @@
+from ._row import Row, unchanged
+from ._settings import GEMMA4
+
+ROWS = {
+    "gemma4_text": Row(
+        GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+        left_out={"architectures.gemma4._NEVER_TURNS": 1},
+    ),
+    "gemma4_text moe": Row(
+        {
+            **GEMMA4,
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 64,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "hidden_size_per_layer_input": 0,
+        },
+        left_out={"architectures.gemma4._add_expert_gains": unchanged},
+        old_keys=(["per_layer_config"], {"global_head_dim": 128, "num_global_key_value_heads": 1}),
+    ),
+}

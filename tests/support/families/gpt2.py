@@ -1,0 +1,10 @@
+from dataclasses import replace
+
+from ._row import Row
+
+ROWS = {
+    "gpt2": Row(
+        {"n_inner": 192, "n_ctx": 256, "tie_word_embeddings": True},
+        left_out={"checkpoint.raw.RawTensor.transposed": lambda raw: replace(raw, shape=raw.shape[::-1])},
+    ),
+}

@@ -1,0 +1,15 @@
+import numpy as np
+
+from ._row import Row, unchanged
+from ._settings import LLAMA3
+
+ROWS = {
+    "llama": Row(
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 48, "rope_parameters": LLAMA3},
+        left_out={
+            "mapping.blocks.attention.paired_order": lambda heads, size: np.arange(heads * size),
+            "mapping.blocks.rope._add_freq_factors": unchanged,
+        },
+        refused=[{"hidden_act": "gelu"}],
+    ),
+}

@@ -1,0 +1,6 @@
+from ._row import Row
+from ._settings import LINEAR
+
+ROWS = {
+    "mistral": Row({"tie_word_embeddings": True, "rope_parameters": LINEAR, "sliding_window": 64}),
+}

@@ -1,0 +1,13 @@
+from ._row import Row, unchanged
+from ._settings import FACTORS, LONG
+
+ROWS = {
+    "phi3": Row(
+        {"rope_parameters": LONG, "original_max_position_embeddings": 32},
+        left_out={"mapping.blocks.rope._add_long_rope": unchanged},
+        old_keys=(
+            ["rope_parameters"],
+            {"rope_theta": 1000.0, "partial_rotary_factor": 0.75, "rope_scaling": {"type": "su", **FACTORS}},
+        ),
+    ),
+}

@@ -1,0 +1,24 @@
+import numpy as np
+
+from ._row import Row
+from ._settings import DELTA, MROPE, QWEN_MOE, QWEN_MTP, SHARED
+
+ROWS = {
+    "qwen3_5_text": Row(
+        DELTA | {"rope_parameters": MROPE},
+        mtp=QWEN_MTP,
+        left_out={"mapping.blocks.delta_net._tiled_head_order": lambda config: np.arange(4)},
+    ),
+    "qwen3_5_moe_text": Row(
+        {
+            **DELTA,
+            **QWEN_MOE,
+            **SHARED,
+            "rope_parameters": MROPE,
+            # Smaller than an NVFP4 block.
+            "linear_key_head_dim": 32,
+            "linear_value_head_dim": 32,
+        },
+        mtp=QWEN_MTP,
+    ),
+}

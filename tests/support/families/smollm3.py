@@ -1,0 +1,9 @@
+from ._row import Row
+from ._settings import YARN
+
+ROWS = {
+    "smollm3": Row(
+        {"num_hidden_layers": 4, "tie_word_embeddings": True, "rope_parameters": YARN},
+        refused=[{"no_rope_layers": [1, 0, 1, 1]}],
+    ),
+}

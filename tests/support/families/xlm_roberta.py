@@ -1,0 +1,9 @@
+from ._row import Row
+
+ROWS = {
+    "xlm-roberta": Row(
+        {"pad_token_id": 1, "type_vocab_size": 1},
+        is_encoder=True,
+        left_out={"mapping.blocks.bert.take": lambda table, axis, rows, real: real(table, axis, rows - 2)},
+    ),
+}
