@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gguf_tools.codecs import encodable
-from gguf_tools.codecs.coding import decode, encode, is_finite
+from gguf_tools.codecs.coding import decode, encode, encoder_of, is_finite, levels_of
+from gguf_tools.codecs.encoder import BlockEncoder, FloatEncoder
 from gguf_tools.container import types
 from gguf_tools.planning.importance import column_weights
 from support import judge
@@ -113,6 +114,29 @@ def test_awkward_blocks_come_back_close_or_overflow(kind, seed, size, form, rows
         typical = np.sqrt(np.average(missed**2, axis=1, weights=importance))
         assert (typical <= worst * abs(values).max(axis=1) + (1e-3 if kind == types.NVFP4 else 4e-6)).all()
     assert np.array_equal(blocks, np.concatenate([encode(kind, row[None]) for row in values]))
+
+
+@pytest.mark.parametrize("kind", encodable(), ids=lambda kind: kind.name)
+def test_an_encoder_is_the_record_for_its_type(kind):
+    assert isinstance(encoder_of(kind), BlockEncoder if kind.block > 1 else FloatEncoder)
+    assert (levels_of(kind) is None) == (kind.block == 1 or kind in (types.IQ4_NL, types.IQ4_XS))
+
+
+@pytest.mark.parametrize(
+    "kind", [kind for kind in QUANTIZED if not kind.name.startswith("IQ4")], ids=lambda kind: kind.name
+)
+def test_levels_are_where_the_codes_lie(kind):
+    """As error feedback does: far targets show each weight's range, and a target on a level stays there."""
+    values, levels = weights("normal"), levels_of(kind)
+
+    def rounded(targets):
+        return their_decode(kind, encode(kind, values, targets=targets.astype(np.float32)))
+
+    low, high = rounded(np.full(values.shape, -1e6)), rounded(np.full(values.shape, 1e6))
+    on_levels = low + (high - low) * np.random.default_rng(0).choice(levels, values.shape)
+    assert np.allclose(rounded(on_levels), on_levels, rtol=0, atol=1e-6)
+    places = (rounded(values) - low) / (high - low)
+    assert abs(places[..., None] - levels).min(axis=-1).max() < 1e-5
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [(types.F16, np.float16), (types.BF16, ml_dtypes.bfloat16)])

@@ -8,6 +8,8 @@ from pathlib import Path
 from ..common.errors import Error
 from ..container.types import BY_NAME, GgmlType
 
+_MIXES_OF_GRID_TYPES = ("IQ2_M", "IQ3_XS", "IQ3_M")
+
 
 @cache
 def types_in(folder: str) -> tuple[GgmlType, ...]:
@@ -18,19 +20,22 @@ def types_in(folder: str) -> tuple[GgmlType, ...]:
 
 
 def encodable() -> tuple[GgmlType, ...]:
+    """The types that we can write, widest first."""
     return types_in("encoders")
 
 
 def encodable_type(name: str, also: Sequence[str] = ()) -> GgmlType:
-    """`also` lists the other names that the caller takes, for the message."""
+    """The type of this name, in any case. Raises Error if we cannot write it.
+
+    `also` lists the other names that the caller takes, for the message.
+    """
     kind = BY_NAME.get(name.upper())
-    if kind is None or kind not in encodable():
-        is_known = (kind and kind.block > 1) or name.upper() in ("IQ2_M", "IQ3_XS", "IQ3_M")
-        fault = (
-            "is not yet encodable (llama-quantize writes the IQ and ternary types)"
-            if is_known
-            else "is no type to write"
-        )
-        choices = ", ".join([*(each.name.lower() for each in encodable()), *also])
-        raise Error(f"'{name.lower()}' {fault}. Choose from {choices}.")
-    return kind
+    if kind is not None and kind in encodable():
+        return kind
+    is_block_type = kind is not None and kind.block > 1
+    if is_block_type or name.upper() in _MIXES_OF_GRID_TYPES:
+        fault = "is not yet encodable (llama-quantize writes the IQ and ternary types)"
+    else:
+        fault = "is no type to write"
+    choices = [each.name.lower() for each in encodable()] + list(also)
+    raise Error(f"'{name.lower()}' {fault}. Choose from {', '.join(choices)}.")

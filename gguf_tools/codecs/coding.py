@@ -11,11 +11,21 @@ from ..common.arrays import Bytes, Floats
 from ..container import types
 from ..container.types import GgmlType
 from . import types_in
+from .encoder import TILE_VALUES, BlockEncoder, Encoder, Levels
 
 _IMPORTING = threading.RLock()
 # The bits of 2^40. Below it, the sums of squares in a search for scales stay finite.
 _SEARCH_LIMIT = (127 + 40) << 23
-_TILE = 512  # the most values that an encoder takes in one step
+# The lowest bit pattern that is not a finite number.
+_INFINITY_BITS = {
+    types.F64: 0x7FF0 << 48,
+    types.F32: 0x7F80 << 16,
+    types.BF16: 0x7F80,
+    types.F16: 0x7C00,
+    types.F8_E4M3: 0x7F,
+}
+_E8M0_NAN = 0xFF
+_E8M0_MAY_OVERFLOW = 0xFD  # from this MXFP4 scale up, the largest codes are beyond float32
 
 
 @cache
@@ -26,11 +36,20 @@ def load_module(name: str) -> ModuleType:
 
 
 def kernels(name: str) -> ModuleType:
+    """The module of this name in `kernels`. The first call imports numba."""
     return load_module(f"{__package__}.kernels.{name}")
 
 
-def encoder_of(kind: GgmlType) -> ModuleType:
-    return load_module(f"{__package__}.encoders.{kind.name.lower()}")
+def encoder_of(kind: GgmlType) -> Encoder:
+    """The encoder of one of the `encodable()` types, imported on first use."""
+    encoder: Encoder = load_module(f"{__package__}.encoders.{kind.name.lower()}").ENCODER
+    return encoder
+
+
+def levels_of(kind: GgmlType) -> Levels | None:
+    """Where an encodable type's codes lie, from 0 to 1. None for a float type, or if that differs between blocks."""
+    encoder = encoder_of(kind)
+    return encoder.levels if isinstance(encoder, BlockEncoder) else None
 
 
 def encode(kind: GgmlType, values: Floats, importance: Floats | None = None, targets: Floats | None = None) -> Bytes:
@@ -39,28 +58,38 @@ def encode(kind: GgmlType, values: Floats, importance: Floats | None = None, tar
     `importance` weighs the error of each column. The scales always come from `values`, and the codes from `targets`.
     """
     rows, length = values.shape
-    if length % kind.block or (targets is not None and targets.shape != values.shape):
-        raise ValueError(f"{kind.name} blocks do not divide rows of {length}, or the targets have another shape")
+    if length % kind.block:
+        raise ValueError(f"{kind.name} blocks do not divide rows of {length}")
+    if targets is not None and targets.shape != values.shape:
+        raise ValueError(f"the targets have the shape {targets.shape}, and the values {values.shape}")
+
+    encoder = encoder_of(kind)
     flat = _whole_tiles(values)
-    if flat.size and not _below(flat.view(np.uint32), _SEARCH_LIMIT if kind.block > 1 else _INFINITY_BITS[types.F32]):
+    limit = _SEARCH_LIMIT if isinstance(encoder, BlockEncoder) else _INFINITY_BITS[types.F32]
+    if flat.size and not _below(flat.view(np.uint32), limit):
         raise OverflowError(kind.name)
+
     out = np.empty(kind.bytes_for(flat.size), np.uint8)
-    if kind.block == 1:
-        fits = encoder_of(kind).encode(flat, out)
-    else:
+    if isinstance(encoder, BlockEncoder):
+        flat_targets = flat if targets is None else _whole_tiles(targets)
         weights = None if importance is None else _whole_tiles(np.broadcast_to(importance, values.shape))
-        fits = encoder_of(kind).encode(flat, flat if targets is None else _whole_tiles(targets), weights, out)
+        fits = encoder.encode(flat, flat_targets, weights, out)
+    else:
+        fits = encoder.encode(flat, out)
     if not fits:
         raise OverflowError(kind.name)
     return out[: kind.bytes_for(values.size)].reshape(rows, kind.bytes_for(length))
 
 
 def _whole_tiles(values: Floats) -> Floats:
+    """Flatten, and pad with zeros. numba would compile another kernel for an unaligned or read-only array."""
     flat = np.require(values, np.float32, ["C", "A", "W"]).reshape(-1)
-    return np.pad(flat, (0, -flat.size % _TILE)) if flat.size % _TILE else flat
+    padding = -flat.size % TILE_VALUES
+    return np.pad(flat, (0, padding)) if padding else flat
 
 
 def decode(kind: GgmlType, blocks: Bytes) -> Floats:
+    """The values of rows of blocks, which may share the memory of `blocks`. Raises ValueError for partial blocks."""
     rows, size = blocks.shape
     if size % kind.size:
         raise ValueError(f"{size} bytes are not whole {kind.name} blocks")
@@ -75,6 +104,7 @@ def decode(kind: GgmlType, blocks: Bytes) -> Floats:
 
 @cache
 def can_decode(kind: GgmlType) -> bool:
+    """Whether `decode` takes this type. It takes no integer type."""
     if kind in types_in("decoders"):
         return True
     try:
@@ -93,34 +123,33 @@ def is_finite(kind: GgmlType, blocks: Bytes) -> bool:
         return _below(flat.view(f"u{kind.size}"), _INFINITY_BITS[kind])
     table = flat.reshape(-1, kind.size)
     if kind == types.NVFP4:
-        return _below(table.view(np.uint32)[:, 0].copy().view(np.uint8), _INFINITY_BITS[types.F8_E4M3])
-    if kind == types.MXFP4:  # 0xFF is NaN, and the two scales below it can overflow
-        return bool(table[:, 0].max() < 0xFD) or (bool(table[:, 0].max() < 0xFF) and _decodes_finite(kind, table))
+        scales = table.view(np.uint32)[:, 0].copy().view(np.uint8)  # the four bytes that open each block
+        return _below(scales, _INFINITY_BITS[types.F8_E4M3])
+    if kind == types.MXFP4:
+        largest_scale = int(table[:, 0].max())
+        if largest_scale == _E8M0_NAN:
+            return False
+        return largest_scale < _E8M0_MAY_OVERFLOW or _decodes_finite(kind, table)
     if kind == types.Q8_K:
         return _below(table.view(np.uint32)[:, 0], _INFINITY_BITS[types.F32])
     if kind == types.IQ1_M:  # its f16 scale is scattered over four fields
         return _decodes_finite(kind, table)
-    return all(_below(table.view(np.uint16)[:, at // 2], _INFINITY_BITS[types.F16]) for at in kind.f16_fields)
+    f16_scales = (table.view(np.uint16)[:, offset // 2] for offset in kind.f16_fields)
+    return all(_below(scales, _INFINITY_BITS[types.F16]) for scales in f16_scales)
 
 
 def all_finite(values: Floats) -> bool:
+    """Whether the values are free of NaN and infinity."""
     return is_finite(types.F32, np.ascontiguousarray(values).view(np.uint8))
 
 
-# The lowest bit pattern that is not a finite number.
-_INFINITY_BITS = {
-    types.F64: 0x7FF0 << 48,
-    types.F32: 0x7F80 << 16,
-    types.BF16: 0x7F80,
-    types.F16: 0x7C00,
-    types.F8_E4M3: 0x7F,
-}
-
-
 def _below(bits: np.ndarray, limit: int) -> bool:
-    """Compare magnitudes with no temporary array: the signed maximum sees positive values, the unsigned the others."""
-    sign = 1 << (8 * bits.itemsize - 1)
-    return int(bits.view(f"i{bits.itemsize}").max()) < limit and int(bits.max()) < sign | limit
+    """Whether every float, given as its bits, has a magnitude whose bits are below `limit`."""
+    # Two maxima need no temporary array: the signed one sees the positive values, and the unsigned one the negative.
+    sign_bit = 1 << (8 * bits.itemsize - 1)
+    largest_positive = int(bits.view(f"i{bits.itemsize}").max())
+    largest_negative = int(bits.max())
+    return largest_positive < limit and largest_negative < (sign_bit | limit)
 
 
 def _decodes_finite(kind: GgmlType, table: Bytes) -> bool:

@@ -8,7 +8,9 @@ from ..common.arrays import Floats
 def _values(exponent_bits: int, mantissa_bits: int) -> Floats:
     exponent, mantissa = np.divmod(np.arange(1 << (exponent_bits + mantissa_bits)), 1 << mantissa_bits)
     bias = (1 << (exponent_bits - 1)) - 1
-    sizes = ((exponent > 0) + mantissa / (1 << mantissa_bits)) * np.exp2(np.maximum(exponent, 1) - bias)
+    leading_bit = exponent > 0  # subnormals have none, and share the scale of exponent 1
+    significand = leading_bit + mantissa / (1 << mantissa_bits)
+    sizes = significand * np.exp2(np.maximum(exponent, 1) - bias)
     return np.concatenate([sizes, -sizes]).astype(np.float32)
 
 

@@ -9,6 +9,7 @@ _KERNEL_FROM_BYTES = 1 << 18
 
 
 def decode(blocks: Bytes) -> Floats:
+    """The float32 values of flat F16 data."""
     if len(blocks) < _KERNEL_FROM_BYTES:
         return blocks.view(np.float16).astype(np.float32)
     values: Floats = kernels("widen").widen_f16(blocks.view(np.uint16))

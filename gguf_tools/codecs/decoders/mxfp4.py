@@ -9,6 +9,7 @@ from ..minifloats import E2M1, E8M0
 
 @kernel
 def decode(blocks: Bytes) -> Floats:
+    """The float32 values of flat MXFP4 data."""
     table = blocks.reshape(-1, 17)
     values = np.empty((len(table), 32), np.float32)
     for block in range(len(table)):

@@ -9,6 +9,7 @@ from ..minifloats import E2M1, E4M3
 
 @kernel
 def decode(blocks: Bytes) -> Floats:
+    """The float32 values of flat NVFP4 data."""
     table = blocks.reshape(-1, 36)
     values = np.empty((len(table), 4, 16), np.float32)
     for block in range(len(table)):

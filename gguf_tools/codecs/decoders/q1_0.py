@@ -6,6 +6,7 @@ from ...common.arrays import Bytes, Floats
 
 
 def decode(blocks: Bytes) -> Floats:
+    """The float32 values of flat Q1_0 data."""
     table = blocks.reshape(-1, 18)
     signs = np.unpackbits(table[:, 2:], axis=1, bitorder="little").astype(np.float32) * 2 - 1
     values: Floats = signs * table.view(np.float16)[:, :1]

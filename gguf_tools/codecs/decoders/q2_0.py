@@ -6,6 +6,7 @@ from ...common.arrays import Bytes, Floats
 
 
 def decode(blocks: Bytes) -> Floats:
+    """The float32 values of flat Q2_0 data."""
     table = blocks.reshape(-1, 18)
     codes = (table[:, 2:, None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3).reshape(-1, 64)
     values: Floats = (codes.astype(np.float32) - 1) * table.view(np.float16)[:, :1]

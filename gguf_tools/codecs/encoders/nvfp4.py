@@ -3,6 +3,7 @@
 import numpy as np
 
 from ...common.arrays import Bytes, Floats
+from ..encoder import BlockEncoder
 from ..kernels.fp4 import FP4_LEVELS, fp4_code, fp4_error
 from ..kernels.jit import helper, kernel
 from ..kernels.lanes import (
@@ -22,8 +23,13 @@ from ..kernels.lanes import (
 )
 from ..kernels.tiles import extremes, fill, max_in_block, new_tile
 
-LEVELS = FP4_LEVELS
-_SMALLEST, _LARGEST = 2.0**-9, 448.0
+_BLOCK_BYTES = 36
+_REACH = 6.3  # how far past the largest code, 6, a value may be sent
+# The range of an E4M3 scale.
+_SMALLEST = 2.0**-9
+_SMALLEST_NORMAL = 2.0**-6
+_LARGEST = 448.0
+_REBIAS = 120 << 3  # float32's exponent bias is 127, and E4M3's is 7
 
 
 @helper
@@ -34,8 +40,8 @@ def _e4m3_step(scale: Lanes) -> Lanes:
 @helper
 def _search(tile: Floats, weights: Floats | None, peak: Lanes) -> Lanes:
     """Go up through the E4M3 scales, from one that clips the largest value a little to one that sends it near 4."""
-    step = _e4m3_step(peak * (1 / 6.3))
-    scale = minimum(maximum(floor(peak * (1 / 6.3) / step) * step, _SMALLEST), _LARGEST)
+    step = _e4m3_step(peak * (1 / _REACH))
+    scale = minimum(maximum(floor(peak * (1 / _REACH) / step) * step, _SMALLEST), _LARGEST)
     best, least = scale, splat(np.inf)
     for _ in range(8):
         error = fp4_error(tile, weights, 16, scale)
@@ -46,20 +52,26 @@ def _search(tile: Floats, weights: Floats | None, peak: Lanes) -> Lanes:
 
 @kernel
 def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
+    """Write NVFP4 blocks, as `BlockKernel` describes."""
     tile, weight_tile = new_tile(values), new_tile(weights)
     for start in range(0, len(values), 256):
         fill(tile, values, start, 16)
         fill(weight_tile, weights, start, 16)
         low, high = extremes(tile, 16)
         peaks = maximum(high, -low)
-        if lane(max_in_block(peaks, 16), 0) > 6.3 * _LARGEST:
+        if lane(max_in_block(peaks, 16), 0) > _REACH * _LARGEST:
             return False
         scales = _search(tile, weight_tile, peaks)
         gains = 1.0 / scales
         for group in range(WIDTH):
-            at, scale = (start // 64 + group // 4) * 36, np.float32(lane(scales, group))
-            normal = (np.float32(scale).view(np.int32) >> 20) - (120 << 3)
-            out[at + group % 4] = int(scale / _SMALLEST) if scale < 2.0**-6 else normal
+            at = (start // 64 + group // 4) * _BLOCK_BYTES
+            scale = np.float32(lane(scales, group))
+            # The scale is an E4M3 value already, so its exponent and top three mantissa bits are its code.
+            normal = (np.float32(scale).view(np.int32) >> 20) - _REBIAS
+            out[at + group % 4] = int(scale / _SMALLEST) if scale < _SMALLEST_NORMAL else normal
             codes = fp4_code(load(targets, start + 16 * group) * lane(gains, group))
             store_8_bytes(out, at + 4 + group % 4 * 8, fma(swap_halves(codes), 16.0, codes))
     return True
+
+
+ENCODER = BlockEncoder(encode, levels=FP4_LEVELS)

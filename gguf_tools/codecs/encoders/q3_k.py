@@ -3,12 +3,17 @@
 import numpy as np
 
 from ...common.arrays import Bytes, Floats
+from ..encoder import BlockEncoder, even_levels
 from ..kernels.jit import helper, kernel
 from ..kernels.lanes import Lanes, floor, fma, lane, load, splat, store_8_bytes, store_bytes, swap_halves, where
 from ..kernels.signed import two_levels
 from ..kernels.tiles import fill, nearest_code, new_tile, reciprocal, store_f16, trials
 
-LEVELS = np.linspace(0, 1, 8)
+_BLOCK_BYTES = 110
+_LOW_BITS_AT = 32
+_SCALES_AT = 96
+_D_AT = 108
+# The levels that the trials send a sub-block's value of largest size to. Without weights, the first few serve.
 _REACHES = np.array([-4, -3.6, -4.4, -3.2, 3.2, 2.9, 3.5, -3.8, -4.2, -4.8, -3.4, -2.9, -2.6, -5.3, 2.6, 4], np.float32)
 
 
@@ -25,15 +30,18 @@ def _store_scales(out: Bytes, at: int, scales: Lanes) -> None:
 
 @kernel
 def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
-    tile, weight_tile, reaches = new_tile(values), new_tile(weights), _REACHES[: trials(weights, 5, len(_REACHES))]
+    """Write Q3_K blocks, as `BlockKernel` describes."""
+    tile, weight_tile = new_tile(values), new_tile(weights)
+    reaches = _REACHES[: trials(weights, 5, len(_REACHES))]
     for start in range(0, len(values), 256):
         fill(tile, values, start, 16)
         fill(weight_tile, weights, start, 16)
         d, scales = two_levels(tile, weight_tile, 16, 4.0, reaches)
-        at, gains = start // 256 * 110, reciprocal(d * scales)
-        if not store_f16(out, at + 108, lane(d, 0)):
+        at, gains = start // 256 * _BLOCK_BYTES, reciprocal(d * scales)
+        if not store_f16(out, at + _D_AT, lane(d, 0)):
             return False
-        _store_scales(out, at + 96, scales)
+        _store_scales(out, at + _SCALES_AT, scales)
+        # Each 128 weights are four runs of 32, which share 32 bytes. All eight runs share the bytes of third bits.
         for part in range(2):
             third_bits = splat(0.0)
             for half in range(2):
@@ -43,6 +51,9 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
                     level = nearest_code(load(targets, start + sub_block * 16) * lane(gains, sub_block), -4.0, 3.0)
                     third_bits = where(level < 0.0, third_bits, third_bits + (1 << half * 4 + run))
                     packed = fma(where(level < 0.0, level + 4.0, level), 1 << 2 * run, packed)
-                store_bytes(out, at + 32 + half * 32 + part * 16, packed)
+                store_bytes(out, at + _LOW_BITS_AT + half * 32 + part * 16, packed)
             store_bytes(out, at + part * 16, third_bits)
     return True
+
+
+ENCODER = BlockEncoder(encode, levels=even_levels(8))

@@ -3,18 +3,20 @@
 import numpy as np
 
 from ...common.arrays import Bytes, Floats
+from ..encoder import BlockEncoder, even_levels
 from ..kernels.jit import helper, kernel
 from ..kernels.lanes import WIDTH, Lanes, lane, load, maximum, minimum, splat, store_bytes, where
 from ..kernels.signed import error_at
 from ..kernels.tiles import extremes, fill, nearest_code, new_tile, reciprocal, round_up_to_f16, store_f16
 
-LEVELS = np.linspace(0, 1, 255)
+_BLOCK_BYTES = 34
 # Rounding d up moves the largest value down by under an eighth of a code, so this centres it on 127.
 _REACH = 127.045
 
 
 @helper
 def _weighted_steps(tile: Floats, weights: Floats, step: Lanes) -> Lanes:
+    """The best of `step` and three slightly wider ones, by weighted error."""
     best, least = step, splat(np.inf)
     for trial in range(4):
         wider = round_up_to_f16(step * (1 + trial / 128))
@@ -25,6 +27,7 @@ def _weighted_steps(tile: Floats, weights: Floats, step: Lanes) -> Lanes:
 
 @kernel
 def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
+    """Write Q8_0 blocks, as `BlockKernel` describes."""
     tile, weight_tile = new_tile(values), new_tile(weights)
     for start in range(0, len(values), 32 * WIDTH):
         fill(tile, values, start, 32)
@@ -35,10 +38,13 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
             steps = _weighted_steps(tile, weight_tile, steps)
         gains = reciprocal(steps)
         for block in range(WIDTH):
-            at = (start // 32 + block) * 34
+            at = (start // 32 + block) * _BLOCK_BYTES
             if not store_f16(out, at, lane(steps, block)):
                 return False
             for part in (0, WIDTH):
                 scaled = load(targets, start + 32 * block + part) * lane(gains, block)
                 store_bytes(out, at + 2 + part, nearest_code(scaled, -127.0, 127.0))
     return True
+
+
+ENCODER = BlockEncoder(encode, levels=even_levels(255))

@@ -26,22 +26,25 @@ _SPANS = np.array(
     ],
     np.float32,
 )
+_NOISE = 1e-5  # the share of a float32 sum that may be rounding error
+_RIDGE = 1.0001  # keeps a least-squares fit solvable when its two unknowns have the same effect
 
 
 @helper
 def best_line(
     tile: Floats, weights: Floats | None, length: int, top: float, highest_base: float
 ) -> tuple[Lanes, Lanes, Lanes]:
-    """Round in several ways, fit a line to each by least squares, and keep the best: step, base and the mean code."""
+    """Round in several ways, fit a line to each by least squares, and keep the best.
+
+    Returns each sub-block's step, its base, which is at most `highest_base`, and its mean code.
+    """
     low, high = extremes(tile, length)
     low = minimum(low, highest_base)
     per_range = reciprocal(high - low)
     total = mass = splat(0.0)
     for element in range(length):
-        total, mass = (
-            fma(weight_at(weights, element), load(tile, element * WIDTH), total),
-            mass + weight_at(weights, element),
-        )
+        total = fma(weight_at(weights, element), load(tile, element * WIDTH), total)
+        mass = mass + weight_at(weights, element)
     per_mass = reciprocal(mass)
 
     step = base = mean_code = splat(0.0)
@@ -59,27 +62,33 @@ def best_line(
             x = load(tile, element * WIDTH)
             code = nearest_code(fma(x, gain, shift), 0.0, top)
             weighted = weight_at(weights, element) * code
-            codes, squares, products = codes + weighted, fma(weighted, code, squares), fma(weighted, x, products)
+            codes = codes + weighted
+            squares = fma(weighted, code, squares)
+            products = fma(weighted, x, products)
         new_mean = codes * per_mass
         spread = squares - new_mean * codes
         # Where all codes are equal, the spread is only rounding noise.
         new_step = where(
-            spread > squares * 1e-5,
+            spread > squares * _NOISE,
             maximum((products - new_mean * total) * reciprocal(spread), 0.0),
             (high - low) * (1 / top),
         )
         new_base = total * per_mass - new_step * new_mean
         new_step = where(new_base > highest_base, products * reciprocal(squares), new_step)
         new_base = minimum(new_base, highest_base)
+        # The error is the sum of squares less this, so the largest is the best.
         explained = new_step * products + new_base * total
         better = explained > best
-        best, mean_code = where(better, explained, best), where(better, new_mean, mean_code)
-        step, base = where(better, new_step, step), where(better, new_base, base)
+        best = where(better, explained, best)
+        mean_code = where(better, new_mean, mean_code)
+        step = where(better, new_step, step)
+        base = where(better, new_base, base)
     return step, base, mean_code
 
 
 @helper
 def _error(tile: Floats, weights: Floats | None, length: int, step: Lanes, depth: Lanes, top: float) -> Lanes:
+    """The weighted squared error of each sub-block, when its base is -`depth`."""
     gain = reciprocal(step)
     error = splat(0.0)
     for element in range(length):
@@ -99,16 +108,20 @@ def _refitted(
     gain = reciprocal(d * scales)
     mass = codes = squares = misses = products = splat(0.0)
     for element in range(length):
-        x, weight = fma(dmin, minimums, load(tile, element * WIDTH)), weight_at(weights, element)
+        x = fma(dmin, minimums, load(tile, element * WIDTH))
+        weight = weight_at(weights, element)
         code = nearest_code(x * gain, 0.0, top)
         miss = weight * fma(code, -d * scales, x)
-        mass, codes, squares = mass + weight, fma(weight, code, codes), fma(weight * code, code, squares)
+        mass = mass + weight
+        codes = fma(weight, code, codes)
+        squares = fma(weight * code, code, squares)
         misses, products = misses + miss, fma(miss, code, products)
     per_squares = reciprocal(sum_in_block(squares * scales * scales, length))
-    cross, own = sum_in_block(codes * scales * minimums, length), sum_in_block(mass * minimums * minimums, length)
+    cross = sum_in_block(codes * scales * minimums, length)
+    own = sum_in_block(mass * minimums * minimums, length)
     pull = sum_in_block(products * scales, length)
     # The small addition keeps dmin still where d alone can do the same.
-    freedom = own * 1.0001 - cross * cross * per_squares
+    freedom = own * _RIDGE - cross * cross * per_squares
     change = (cross * pull * per_squares - sum_in_block(misses * minimums, length)) * reciprocal(freedom)
     new_dmin = nearest_f16(maximum(dmin + change, 0.0))
     return nearest_f16(d + (pull + cross * (new_dmin - dmin)) * per_squares), new_dmin
@@ -118,7 +131,10 @@ def _refitted(
 def two_levels(
     tile: Floats, weights: Floats | None, length: int, top: float, most: float
 ) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-    """For K types, where step = d * scale and base = -dmin * minimum: find d, dmin, and whole numbers up to `most`."""
+    """Search for a K type, where step = d * scale and base = -dmin * minimum.
+
+    Returns d, dmin, and each sub-block's scale and minimum, which are whole numbers up to `most`.
+    """
     step, base, mean_code = best_line(tile, weights, length, top, 0.0)
     d = round_up_to_f16(max_in_block(step, length) * (1 / most))
     dmin = round_up_to_f16(max_in_block(abs(base), length) * (1 / most))
@@ -127,14 +143,16 @@ def two_levels(
     scale_below = floor(step * reciprocal(d))
     scales = minimums = splat(0.0)
     least = splat(np.inf)
-    for trial in range(4):
+    for trial in range(4):  # the scale rounded down and up, each with the minimum rounded down and up
         scale = minimum(scale_below + (trial >> 1), most)
         # A rounded scale tilts the line; turning it about its mean keeps the fit.
         depth = (d * scale - step) * mean_code - base
         offset = nearest_code(floor(depth * per_dmin) + (trial & 1), 0.0, most)
         error = _error(tile, weights, length, d * scale, dmin * offset, top)
         better = error < least
-        least, scales, minimums = minimum(error, least), where(better, scale, scales), where(better, offset, minimums)
+        least = minimum(error, least)
+        scales = where(better, scale, scales)
+        minimums = where(better, offset, minimums)
     d, dmin = _refitted(tile, weights, length, top, d, dmin, scales, minimums)
     return d, dmin, scales, minimums
 
@@ -142,9 +160,11 @@ def two_levels(
 @helper
 def store_scales(out: Bytes, at: int, half: int, d: Lanes, dmin: Lanes, scales: Lanes, minimums: Lanes) -> bool:
     """Write the 16 bytes that open a super-block of Q4_K or Q5_K; false if its values are too large for the type."""
+    # Sub-blocks 0 to 3 have their six bits in one byte. Those of 4 to 7 are a nibble, and two bits atop those bytes.
     for j in range(4):
         low, high = half * 8 + j, half * 8 + j + 4
-        high_scale, high_minimum = int(lane(scales, high)), int(lane(minimums, high))
+        high_scale = int(lane(scales, high))
+        high_minimum = int(lane(minimums, high))
         out[at + 4 + j] = int(lane(scales, low)) | (high_scale >> 4) << 6
         out[at + 8 + j] = int(lane(minimums, low)) | (high_minimum >> 4) << 6
         out[at + 12 + j] = (high_scale & 15) | (high_minimum & 15) << 4

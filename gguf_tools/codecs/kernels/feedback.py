@@ -17,16 +17,15 @@ def round_block(
     `carried` is the correction from earlier blocks, and `shares[i, j]` how much of column i's error column j takes.
     """
     rounded, top = np.empty_like(values), np.float32(len(levels) - 1)
-    errors, target = np.zeros((len(values), _STRIP), np.float32), np.zeros(_STRIP, np.float32)
+    errors = np.zeros((len(values), _STRIP), np.float32)
+    target = np.zeros(_STRIP, np.float32)
     for first in range(0, values.shape[1], _STRIP):
         count = min(_STRIP, values.shape[1] - first)
         for column in range(len(values)):
-            own, extra, low, span = (
-                values[column, first:],
-                carried[column, first:],
-                lows[column, first:],
-                spans[column, first:],
-            )
+            own = values[column, first:]
+            extra = carried[column, first:]
+            low = lows[column, first:]
+            span = spans[column, first:]
             for row in range(count):
                 target[row] = own[row] + extra[row]
             for earlier in range(column):
@@ -35,6 +34,7 @@ def round_block(
                     target[row] += share * missed[row]
             out = rounded[column, first:]
             for row in range(count):
+                # Where the target lies in the weight's range, from 0 to 1.
                 place = (target[row] - low[row]) / span[row] if span[row] else np.float32(0)
                 if is_even:
                     level = np.rint(min(max(place, np.float32(0)), np.float32(1)) * top) / top

@@ -8,7 +8,7 @@ from .jit import helper
 from .lanes import WIDTH, Lanes, fma, load, maximum, minimum, power_of_two_below, splat, where
 from .tiles import weight_at
 
-FP4_LEVELS = np.unique(E2M1) / 12 + 0.5
+FP4_LEVELS = np.unique(E2M1) / 12 + 0.5  # -6 to 6, moved onto 0 to 1
 
 
 @helper
@@ -20,13 +20,16 @@ def _nearest_size(size: Lanes) -> Lanes:
 
 @helper
 def fp4_code(x: Lanes) -> Lanes:
+    """The 4-bit code nearest to `x`: 0 to 7 for the sizes, plus 8 if it is negative."""
     size = _nearest_size(minimum(abs(x), 6.0))
+    # From size to code is three straight lines, each flatter than the last, so the lowest one applies.
     code = minimum(minimum(size * 2.0, size + 2.0), fma(size, 0.5, 4.0))
     return where(x < -0.25, code + 8.0, code)
 
 
 @helper
 def fp4_error(tile: Floats, weights: Floats | None, length: int, scale: Lanes) -> Lanes:
+    """The weighted squared error of each sub-block, when it is rounded with `scale`."""
     gain = 1.0 / scale
     error = splat(0.0)
     for element in range(length):

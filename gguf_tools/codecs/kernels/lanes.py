@@ -16,6 +16,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 Lanes: TypeAlias = Any
 WIDTH = 16
+_EXPONENT_BITS = 0x7F800000
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(_FLOAT, WIDTH), ir.VectorType(_INT, WIDTH)
@@ -42,6 +43,7 @@ def _llvm(builder: Any, name: str, *values: Any) -> Any:
 
 
 def _argument(context: Any, builder: Any, code: str, kind: Any, value: Any) -> Any:
+    """Turn an argument into what its letter asks for: an array's address, an index, or lanes."""
     if code == "a":
         return context.make_array(kind)(context, builder, value).data
     if code == "i":
@@ -57,22 +59,34 @@ def _bind(function: Any, arguments: str, result: Any, emit: Callable[..., Any], 
     """Make `function` emit LLVM code. `arguments` has a letter for each: l for lanes, a for array, i for index."""
 
     def typer(*kinds: Any) -> Any:
-        return result if not overloads or _LANES in kinds else None
+        if overloads and _LANES not in kinds:
+            return None  # an operator on plain numbers stays numba's own
+        return result
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         given = zip(arguments, signature.args, values, strict=True)
         value = emit(builder, *(_argument(context, builder, *item) for item in given))
         return context.get_dummy_value() if result is types.none else value
 
+    # numba reads the number of arguments from the typer's signature.
     names = [inspect.Parameter(f"x{i}", inspect.Parameter.POSITIONAL_OR_KEYWORD) for i in range(len(arguments))]
     typer.__signature__ = inspect.Signature(names)  # type: ignore[attr-defined]
     type_callable(function)(lambda _context: typer)
-    patterns: dict[int, Any] = {1: [(_LANES,)], 2: [(_LANES, _LANES), (_LANES, types.Number), (types.Number, _LANES)]}
-    for pattern in patterns[len(arguments)] if overloads else [(types.Any,) * len(arguments)]:
+    for pattern in _operand_types(len(arguments), overloads):
         lower_builtin(function, *pattern)(lower)
 
 
+def _operand_types(count: int, is_operator: bool) -> list[tuple[Any, ...]]:
+    if not is_operator:
+        return [(types.Any,) * count]
+    if count == 1:
+        return [(_LANES,)]
+    return [(_LANES, _LANES), (_LANES, types.Number), (types.Number, _LANES)]
+
+
 def _primitive(arguments: str, result: Any = _LANES) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Define a function of compiled code by the LLVM code that it emits. Kernels call it without the `builder`."""
+
     def define(emit: Callable[..., Any]) -> Callable[..., Any]:
         _bind(emit, arguments, result, emit)
         return emit
@@ -92,6 +106,7 @@ _bind(abs, "l", _LANES, lambda builder, a: _llvm(builder, "fabs", a), overloads=
 
 @_primitive("l")
 def splat(_builder: Any, number: Any) -> Any:
+    """A number in every lane."""
     return number
 
 
@@ -103,6 +118,7 @@ def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 @_primitive("lll")
 def where(builder: Any, mask: Any, a: Any, b: Any) -> Any:
+    """`a` in the lanes where the comparison `mask` holds, and `b` in the others."""
     return builder.select(mask, a, b)
 
 
@@ -120,17 +136,20 @@ def maximum(builder: Any, a: Any, b: Any) -> Any:
 
 @_primitive("l")
 def rint(builder: Any, a: Any) -> Any:
+    """The nearest whole number, ties to even."""
     return _llvm(builder, "rint", a)
 
 
 @_primitive("l")
 def floor(builder: Any, a: Any) -> Any:
+    """The largest whole number that is not above `a`."""
     return _llvm(builder, "floor", a)
 
 
 @_primitive("l")
 def power_of_two_below(builder: Any, a: Any) -> Any:
-    exponent = builder.and_(builder.bitcast(a, _INTS), ir.Constant(_INTS, [0x7F800000] * WIDTH))
+    """The largest power of two that is not above |a|; 0 for zero and subnormals, and infinity for NaN."""
+    exponent = builder.and_(builder.bitcast(a, _INTS), ir.Constant(_INTS, [_EXPONENT_BITS] * WIDTH))
     return builder.bitcast(exponent, _FLOATS)
 
 
@@ -144,6 +163,7 @@ def max_of_halves(builder: Any, a: Any) -> Any:
 
 @_primitive("l")
 def sum_of_halves(builder: Any, a: Any) -> Any:
+    """Give lanes 0 to 7 their sum, and lanes 8 to 15 theirs."""
     for distance in (1, 2, 4):
         a = builder.fadd(a, _shuffle(builder, a, a, [i ^ distance for i in range(WIDTH)]))
     return a
@@ -151,6 +171,7 @@ def sum_of_halves(builder: Any, a: Any) -> Any:
 
 @_primitive("l")
 def swap_halves(builder: Any, a: Any) -> Any:
+    """Exchange lanes 0 to 7 with lanes 8 to 15."""
     return _shuffle(builder, a, a, [i ^ 8 for i in range(WIDTH)])
 
 
@@ -162,6 +183,7 @@ def as_bits(builder: Any, mask: Any) -> Any:
 
 @_primitive("li", types.float32)
 def lane(builder: Any, a: Any, index: Any) -> Any:
+    """The number in one lane."""
     return builder.extract_element(a, index)
 
 
@@ -171,11 +193,13 @@ def _address(builder: Any, array: Any, index: Any, vector: Any) -> Any:
 
 @_primitive("ai")
 def load(builder: Any, floats: Any, index: Any) -> Any:
+    """floats[index : index + 16], from a contiguous array. Bounds are not checked."""
     return builder.load(_address(builder, floats, index, _FLOATS), align=4)
 
 
 @_primitive("ail", types.none)
 def store(builder: Any, floats: Any, index: Any, a: Any) -> None:
+    """Write floats[index : index + 16], in a contiguous array. Bounds are not checked."""
     builder.store(a, _address(builder, floats, index, _FLOATS), align=4)
 
 
@@ -193,6 +217,7 @@ def store_bytes(builder: Any, out: Any, index: Any, a: Any) -> None:
 
 @_primitive("ail", types.none)
 def store_8_bytes(builder: Any, out: Any, index: Any, a: Any) -> None:
+    """As `store_bytes`, for lanes 0 to 7 only."""
     _store_bytes(builder, out, index, a, 8)
 
 

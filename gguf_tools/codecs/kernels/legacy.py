@@ -23,17 +23,19 @@ def _store_codes(out: Bytes, at: int, first: Lanes, second: Lanes, bits: int) ->
         for half, codes in enumerate((first, second)):
             fifths = as_bits(codes > 15.0)
             out[at + 2 * half], out[at + 2 * half + 1] = fifths & 0xFF, fifths >> 8
-        first, second, at = (
-            where(first > 15.0, first - 16.0, first),
-            where(second > 15.0, second - 16.0, second),
-            at + 4,
-        )
+        first = where(first > 15.0, first - 16.0, first)
+        second = where(second > 15.0, second - 16.0, second)
+        at = at + 4
     store_bytes(out, at, fma(second, 16.0, first))
 
 
 @helper
 def encode_signed(values: Floats, targets: Floats, weights: Floats | None, out: Bytes, bits: int) -> bool:
-    tile, weight_tile, half = new_tile(values), new_tile(weights), float(1 << (bits - 1))
+    """The kernel of Q4_0 and Q5_0, where weight = step * (code - half), for codes of 4 or 5 `bits`."""
+    tile = new_tile(values)
+    weight_tile = new_tile(weights)
+    half = float(1 << (bits - 1))
+    block_bytes = 2 + 4 * bits
     reaches = (-half - _BEYOND[: trials(weights, 4, len(_BEYOND))]).astype(np.float32)
     for start in range(0, len(values), 32 * WIDTH):
         fill(tile, values, start, 32)
@@ -41,7 +43,9 @@ def encode_signed(values: Floats, targets: Floats, weights: Floats | None, out: 
         steps = round_to_f16(best_step(tile, weight_tile, 32, half, reaches))
         gains = reciprocal(steps)
         for block in range(WIDTH):
-            index, at, gain = start + 32 * block, (start // 32 + block) * (2 + 4 * bits), lane(gains, block)
+            index = start + 32 * block
+            at = (start // 32 + block) * block_bytes
+            gain = lane(gains, block)
             if not store_f16(out, at, lane(steps, block)):
                 return False
             first = nearest_code(load(targets, index) * gain, -half, half - 1.0) + half
@@ -52,7 +56,11 @@ def encode_signed(values: Floats, targets: Floats, weights: Floats | None, out: 
 
 @helper
 def encode_affine(values: Floats, targets: Floats, weights: Floats | None, out: Bytes, bits: int) -> bool:
-    tile, weight_tile, top = new_tile(values), new_tile(weights), float((1 << bits) - 1)
+    """The kernel of Q4_1 and Q5_1, where weight = step * code + base, for codes of 4 or 5 `bits`."""
+    tile = new_tile(values)
+    weight_tile = new_tile(weights)
+    top = float((1 << bits) - 1)
+    block_bytes = 4 + 4 * bits
     for start in range(0, len(values), 32 * WIDTH):
         fill(tile, values, start, 32)
         fill(weight_tile, weights, start, 32)
@@ -60,9 +68,10 @@ def encode_affine(values: Floats, targets: Floats, weights: Floats | None, out: 
         steps, bases = round_to_f16(step), round_to_f16(base)
         gains = reciprocal(steps)
         for block in range(WIDTH):
-            index, at = start + 32 * block, (start // 32 + block) * (4 + 4 * bits)
+            index, at = start + 32 * block, (start // 32 + block) * block_bytes
             if not (store_f16(out, at, lane(steps, block)) and store_f16(out, at + 2, lane(bases, block))):
                 return False
             first = codes_at(targets, index, gains, -bases, block, top)
-            _store_codes(out, at + 4, first, codes_at(targets, index + WIDTH, gains, -bases, block, top), bits)
+            second = codes_at(targets, index + WIDTH, gains, -bases, block, top)
+            _store_codes(out, at + 4, first, second, bits)
     return True

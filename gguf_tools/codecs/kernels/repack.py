@@ -6,7 +6,10 @@ from numpy.typing import NDArray
 from ...common.arrays import Bytes, Indices
 from .jit import helper, kernel
 
+# Unsigned indices spare numba its check for negative ones, which would keep the loops from vectorizing.
 _U64 = np.uint64
+_NVFP4_WORDS = 9  # 32-bit words in a block: one of scales, then eight of codes
+_MXFP4_BYTES = 17
 
 
 @helper
@@ -20,9 +23,9 @@ def spread(nibbles: np.uint32) -> np.uint64:
 
 @kernel
 def nvfp4(codes: Bytes, scales: Bytes) -> Bytes:
-    """From 32 bytes of codes, low nibble first, and 4 scales for each block."""
+    """NVFP4 blocks, from 32 bytes of codes, low nibble first, and 4 scales for each block."""
     words, scale_words = codes.view(np.uint32), scales.view(np.uint32)
-    out = np.empty(len(scale_words) * 9, np.uint32)
+    out = np.empty(len(scale_words) * _NVFP4_WORDS, np.uint32)
     paired = np.empty(1024, np.uint64)
     paired_words = paired.view(np.uint32)
     for first in range(0, len(scales), len(paired)):
@@ -32,25 +35,26 @@ def nvfp4(codes: Bytes, scales: Bytes) -> Bytes:
             # ggml's scales have no sign, so a negative one moves into the codes.
             signs = _U64(0x8888888888888888) if some_scales[group] > 0x80 else _U64(0)
             paired[group] = (spread(some_words[2 * group]) | spread(some_words[2 * group + 1]) << _U64(4)) ^ signs
-        some_out, some_scale_words = out[first // 4 * 9 :], scale_words[first // 4 :]
+        some_out = out[first // 4 * _NVFP4_WORDS :]
+        some_scale_words = scale_words[first // 4 :]
         for block in range(groups // 4):
-            some_out[9 * block] = some_scale_words[block] & 0x7F7F7F7F
+            some_out[_NVFP4_WORDS * block] = some_scale_words[block] & 0x7F7F7F7F
             for word in range(8):
-                some_out[9 * block + 1 + word] = paired_words[8 * block + word]
+                some_out[_NVFP4_WORDS * block + 1 + word] = paired_words[8 * block + word]
     return out.view(np.uint8)
 
 
 @kernel
 def mxfp4(codes: Bytes, scales: Bytes) -> Bytes:
-    """From 16 bytes of codes, low nibble first, and a scale for each block."""
+    """MXFP4 blocks, from 16 bytes of codes, low nibble first, and a scale for each block."""
     words = codes.view(np.uint32)
-    out = np.empty(len(scales) * 17, np.uint8)
+    out = np.empty(len(scales) * _MXFP4_BYTES, np.uint8)
     for block in range(len(scales)):
-        out[17 * block] = scales[block]
+        out[_MXFP4_BYTES * block] = scales[block]
         for half in range(2):
             paired = spread(words[4 * block + half]) | spread(words[4 * block + 2 + half]) << _U64(4)
             for byte in range(8):
-                out[_U64(17 * block + 1 + 8 * half + byte)] = paired >> _U64(8 * byte)
+                out[_U64(_MXFP4_BYTES * block + 1 + 8 * half + byte)] = paired >> _U64(8 * byte)
     return out
 
 

@@ -9,11 +9,13 @@ from .lanes import WIDTH, fma, load, splat, store
 
 @kernel
 def from_table(codes: Bytes, table: Floats, scales: Floats, width: int) -> Floats:
-    """A row has a scale for every `width` codes; the last group may be short."""
+    """table[code] * scale. A row has a scale for every `width` codes; the last group may be short."""
     out = np.empty(codes.shape, np.float32)
     for row in range(len(codes)):
         for group in range(scales.shape[1]):
-            some, values, scale = codes[row, group * width :], out[row, group * width :], scales[row, group]
+            some = codes[row, group * width :]
+            values = out[row, group * width :]
+            scale = scales[row, group]
             for i in range(min(width, len(some))):
                 values[i] = table[some[i]] * scale
     return out
@@ -21,10 +23,12 @@ def from_table(codes: Bytes, table: Floats, scales: Floats, width: int) -> Float
 
 @kernel
 def from_nibbles(pairs: Bytes, table: Floats, scales: Floats) -> Floats:
-    """High nibble first, with one scale for each row."""
+    """table[code] * scale, for two codes in a byte, high nibble first, and one scale for each row."""
     out = np.empty((len(pairs), 2 * pairs.shape[1]), np.float32)
     for row in range(len(pairs)):
-        some, values, scale = pairs[row], out[row], scales[row]
+        some = pairs[row]
+        values = out[row]
+        scale = scales[row]
         for i in range(len(some)):
             values[2 * i] = table[some[i] >> 4] * scale
             values[2 * i + 1] = table[some[i] & 15] * scale
@@ -33,9 +37,13 @@ def from_nibbles(pairs: Bytes, table: Floats, scales: Floats) -> Floats:
 
 @kernel
 def from_integers(codes: Bytes, scales: Floats, zeros: Floats, group_of_column: Indices) -> Floats:
+    """(code - zero) * scale, where each row has a zero and a scale for every group of columns."""
     out = np.empty(codes.shape, np.float32)
     for row in range(len(codes)):
-        some, values, row_scales, row_zeros = codes[row], out[row], scales[row], zeros[row]
+        some = codes[row]
+        values = out[row]
+        row_scales = scales[row]
+        row_zeros = zeros[row]
         for i in range(len(some)):
             group = np.uint64(group_of_column[i])
             values[i] = (np.float32(some[i]) - row_zeros[group]) * row_scales[group]
@@ -52,7 +60,10 @@ def product(up: Floats, panels: Floats) -> Floats:
     length, flat = count * WIDTH, panels.reshape(-1)
     out = np.empty(len(up) * length, np.float32)
     for row in range(0, len(up), 4):
-        up0, up1, up2, up3 = up[row], up[row + 1], up[row + 2], up[row + 3]
+        up0 = up[row]
+        up1 = up[row + 1]
+        up2 = up[row + 2]
+        up3 = up[row + 3]
         for panel in range(count):
             sum0 = sum1 = sum2 = sum3 = splat(0.0)
             for k in range(rank):

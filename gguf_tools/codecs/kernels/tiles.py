@@ -26,16 +26,23 @@ from .lanes import (
 )
 
 F16_MAX = 65504.0
+_F16_SMALLEST_NORMAL = 2.0**-14
+_F16_SMALLEST = 2.0**-24
+_F16_EPSILON = 2.0**-10
+_F16_REBIAS = 112 << 10  # float32's exponent bias is 127, and f16's is 15
+_NEGLIGIBLE = 1e-12
 
 
 def new_tile(values: Floats | None) -> Any:
-    """With no weights there is no tile of them, and the compiler drops all that would use one."""
+    """Room for a tile; or None if there are no `values`, so that the compiler drops all that would use it."""
     raise NotImplementedError("only compiled code calls it")
 
 
 @overload(new_tile)
 def _new_tile_by_type(values):  # type: ignore[no-untyped-def]
-    return (lambda values: None) if values is types.none else (lambda values: np.empty(32 * WIDTH, np.float32))
+    if values is types.none:
+        return lambda values: None
+    return lambda values: np.empty(32 * WIDTH, np.float32)
 
 
 @helper
@@ -49,6 +56,7 @@ def fill(tile: Floats | None, values: Floats | None, start: int, length: int) ->
 
 @helper
 def weight_at(weights: Floats | None, element: int) -> Lanes:
+    """The importance of one element of each sub-block; 1 if there are no weights."""
     if weights is None:
         return splat(1.0)
     return load(weights, element * WIDTH)
@@ -56,12 +64,13 @@ def weight_at(weights: Floats | None, element: int) -> Lanes:
 
 @helper
 def trials(weights: Floats | None, plain: int, weighted: int) -> int:
-    """Weights make the error jump about from one scale to the next, so more trials pay."""
+    """How many scales to try. Weights make the error jump about from one to the next, so more trials pay."""
     return plain if weights is None else weighted
 
 
 @helper
 def extremes(tile: Floats, length: int) -> tuple[Lanes, Lanes]:
+    """The lowest and the highest value of each sub-block."""
     low = high = load(tile, 0)
     for element in range(1, length):
         x = load(tile, element * WIDTH)
@@ -77,41 +86,45 @@ def max_in_block(x: Lanes, length: int) -> Lanes:
 
 @helper
 def sum_in_block(x: Lanes, length: int) -> Lanes:
+    """The sum over a super-block of 256, in each of its lanes, for sub-blocks of `length`."""
     return sum_of_halves(x if length == 32 else x + swap_halves(x))
 
 
 @helper
 def nearest_code(x: Lanes, low: float, high: float) -> Lanes:
+    """The whole number from `low` to `high` that is nearest to `x`."""
     return rint(minimum(maximum(x, low), high))
 
 
 @helper
 def reciprocal(x: Lanes) -> Lanes:
     """1 / x; 0 where x is too small for any f16 scale to represent."""
-    return where(abs(x) > 1e-12, 1.0 / x, splat(0.0))
+    return where(abs(x) > _NEGLIGIBLE, 1.0 / x, splat(0.0))
 
 
 @helper
 def _f16_step(x: Lanes) -> Lanes:
-    return maximum(power_of_two_below(x) * 2.0**-10, 2.0**-24)
+    """The distance between neighbouring f16 values around `x`."""
+    return maximum(power_of_two_below(x) * _F16_EPSILON, _F16_SMALLEST)
 
 
 @helper
 def round_up_to_f16(x: Lanes) -> Lanes:
-    """Away from zero, so that a scale neither clips its largest value nor flushes to zero."""
+    """Round to f16 away from zero, so that a scale neither clips its largest value nor flushes to zero."""
     size = abs(floor(-abs(x) / _f16_step(x))) * _f16_step(x)
     return where(x < 0.0, -size, size)
 
 
 @helper
 def nearest_f16(x: Lanes) -> Lanes:
+    """The nearest value that an f16 can hold, ties to even."""
     return rint(x / _f16_step(x)) * _f16_step(x)
 
 
 @helper
 def round_to_f16(x: Lanes) -> Lanes:
-    """To the nearest, except among the subnormals, whose steps are too coarse to risk clipping."""
-    return where(abs(x) < 2.0**-14, round_up_to_f16(x), nearest_f16(x))
+    """Round to the nearest f16; but up among the subnormals, whose steps are too coarse to risk clipping."""
+    return where(abs(x) < _F16_SMALLEST_NORMAL, round_up_to_f16(x), nearest_f16(x))
 
 
 @helper
@@ -120,6 +133,11 @@ def store_f16(out: Bytes, index: int, scale: np.float32) -> bool:
     size = np.float32(abs(scale))
     if not size <= F16_MAX:
         return False
-    bits = int(size * 2.0**24) if size < 2.0**-14 else int(np.float32(size).view(np.int32) >> 13) - (112 << 10)
-    out[index], out[index + 1] = bits & 0xFF, bits >> 8 | (0x80 if scale < 0 else 0)
+    if size < _F16_SMALLEST_NORMAL:
+        bits = int(size * (1 / _F16_SMALLEST))
+    else:
+        bits = int(np.float32(size).view(np.int32) >> 13) - _F16_REBIAS
+    sign = 0x80 if scale < 0 else 0
+    out[index] = bits & 0xFF
+    out[index + 1] = (bits >> 8) | sign
     return True

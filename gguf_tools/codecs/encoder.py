@@ -1,0 +1,65 @@
+"""What an encoder is. Each module in `encoders` ends in one of these two records, named `ENCODER`.
+
+Kernels check neither sizes nor values. `coding.encode` promises them flat, contiguous arrays of finite values, whose
+length is a multiple of `TILE_VALUES`, and an `out` of exactly the encoded size. In return a kernel writes every byte of
+`out`, changes no other argument, and gives bytes that depend neither on the CPU nor on the neighbouring blocks.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..common.arrays import Bytes, Floats
+
+TILE_VALUES = 512  # the most values that a kernel takes in one step: 16 sub-blocks of 32
+
+Levels: TypeAlias = NDArray[np.floating[Any]]
+
+
+class BlockKernel(Protocol):
+    """The function that encodes a quantized type."""
+
+    def __call__(self, values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
+        """Find scales for `values`, then round `targets` with those scales into `out`.
+
+        `weights`, if given, weigh the squared error of each value. `targets` are the values themselves, unless error
+        feedback has moved them. Returns false if a value is too large for the type.
+        """
+        ...
+
+
+class FloatKernel(Protocol):
+    """The function that encodes a float type."""
+
+    def __call__(self, values: Floats, out: Bytes) -> bool:
+        """Round each of `values` into `out`. Returns false if one is too large for the type."""
+        ...
+
+
+@dataclass(frozen=True, eq=False)
+class BlockEncoder:
+    """The encoder of a type whose weights share scales.
+
+    `levels` says where its codes lie, in rising order, from 0 for the least value that a block can hold to 1 for the
+    greatest. Error feedback rounds to them. It is None if no one list holds for every block.
+    """
+
+    encode: BlockKernel
+    levels: Levels | None
+
+
+@dataclass(frozen=True)
+class FloatEncoder:
+    """The encoder of a type that rounds each value by itself."""
+
+    encode: FloatKernel
+
+
+Encoder: TypeAlias = BlockEncoder | FloatEncoder
+
+
+def even_levels(count: int) -> Levels:
+    """The levels of a type whose `count` codes are evenly spaced; in float64, so that the steps compare as equal."""
+    return np.linspace(0, 1, count)
