@@ -13,8 +13,8 @@ from gguf_tools.container.types import GgmlType
 from gguf_tools.planning.draft import Draft
 from gguf_tools.planning.order import Order, order_of
 from gguf_tools.runtimes.targets import Target
-from gguf_tools.storage.inputs import Scratch
 from gguf_tools.storage.outputs import write_text
+from gguf_tools.storage.scratch import Scratch
 from gguf_tools.tensors.names import OUTPUT
 from gguf_tools.writing.report import Report
 

@@ -14,7 +14,7 @@ from gguf_tools.options import Progress
 from gguf_tools.planning.draft import Choice
 from gguf_tools.planning.importance import column_weights
 from gguf_tools.planning.plan import PlannedTensor
-from gguf_tools.storage.inputs import Scratch
+from gguf_tools.storage.scratch import Scratch
 from gguf_tools.tensors.sources import Packing, Stored
 from gguf_tools.writing.jobs import encode_rows
 

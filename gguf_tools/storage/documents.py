@@ -1,6 +1,7 @@
 """Read text and JSON as editors save them, and turn what is wrong with them into our own errors."""
 
 import json
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -8,6 +9,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from ..common import limits
 from ..common.errors import Error, raise_all
 from .inputs import InputFile
+
+_MAX_FAULTS = 100
+_MAX_SHOWN = 80  # characters of a key or a value
 
 
 class Document(BaseModel):
@@ -20,6 +24,7 @@ D = TypeVar("D", bound=BaseModel)
 
 
 def read_bytes(file: InputFile) -> bytes:
+    """The whole of a small file. Raises Error if it is over the limit for documents."""
     if file.size > limits.MAX_JSON_BYTES:
         raise Error(f"{file.path} holds {file.size} bytes, over the limit of {limits.MAX_JSON_BYTES}. Check the file.")
     return file.read(0, file.size).tobytes()
@@ -36,6 +41,7 @@ def read_text(file: InputFile) -> str:
 
 
 def parse_json(text: str | bytes, subject: object) -> Any:
+    """Parse JSON. Raises Error, naming `subject`, if it is not valid."""
     try:
         return json.loads(text)
     except RecursionError:
@@ -45,6 +51,7 @@ def parse_json(text: str | bytes, subject: object) -> Any:
 
 
 def read_object(file: InputFile) -> dict[str, Any]:
+    """The JSON object in a file. Raises Error if the file holds anything else."""
     content = parse_json(read_text(file), file.path)
     if not isinstance(content, dict):
         raise Error(f"{file.path} does not hold a JSON object. Correct it, or download it again.")
@@ -52,14 +59,21 @@ def read_object(file: InputFile) -> dict[str, Any]:
 
 
 def validated(model: type[D], content: object, subject: str) -> D:
+    """Turn parsed JSON into `model`. Raises one Error that lists the wrong fields of `subject`."""
     try:
         return model.model_validate(content)
     except ValidationError as error:
-        problems = []
-        for fault in error.errors(include_url=False)[:100]:
-            field = ".".join(str(part)[:80] for part in fault["loc"])
-            given = "" if isinstance(fault["input"], dict | list) else f" is {fault['input']!r:.80}"
-            place = f"{subject}: {field}{given}" if field else subject
-            problems.append(f"{place}: {fault['msg'].removeprefix('Value error, ')}. Correct it.")
-        raise_all(subject, problems)
+        faults = error.errors(include_url=False)[:_MAX_FAULTS]
+        raise_all(subject, (_problem(subject, fault) for fault in faults))
         raise
+
+
+def _problem(subject: str, fault: Mapping[str, Any]) -> str:
+    """One of pydantic's errors as a sentence: where it is, what was given, and what is wrong with that."""
+    place = subject
+    if field := ".".join(str(part)[:_MAX_SHOWN] for part in fault["loc"]):
+        place += f": {field}"
+        if not isinstance(fault["input"], dict | list):
+            place += f" is {repr(fault['input'])[:_MAX_SHOWN]}"
+    cause = fault["msg"].removeprefix("Value error, ")
+    return f"{place}: {cause}. Correct it."

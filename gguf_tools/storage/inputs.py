@@ -3,13 +3,11 @@
 import contextlib
 import os
 import stat
-import tempfile
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from typing import IO, Protocol, Self
+from typing import Protocol
 
 import numpy as np
 
@@ -22,10 +20,16 @@ _SLAB_BYTES = 256 << 10
 
 
 class Storage(Protocol):
-    def read(self, offset: int, size: int) -> Bytes: ...
+    """Where a tensor's bytes lie."""
+
+    def read(self, offset: int, size: int) -> Bytes:
+        """`size` bytes from `offset` on, as a flat array."""
+        ...
 
 
 class StridedStorage(Storage, Protocol):
+    """Storage that can also read the same columns of many rows."""
+
     def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
         """`count` pieces of `size` bytes that begin `stride` bytes apart, one to a row."""
         ...
@@ -44,6 +48,7 @@ class InputFile:
 
     @classmethod
     def at(cls, path: Path) -> "InputFile":
+        """Note a file's size and time. Raises Error if it is unreadable, not a regular file, or a Git LFS pointer."""
         try:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):
@@ -57,22 +62,27 @@ class InputFile:
         return cls(path, status.st_size, status.st_mtime_ns)
 
     def read(self, offset: int, size: int) -> Bytes:
+        """`size` bytes from `offset` on. Raises Error if the file has changed or cannot be read."""
         data = np.empty(size, np.uint8)
         with self._opened() as file:
             self._fill(file, offset, data)
         return data
 
     def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
+        """`count` pieces of `size` bytes that begin `stride` bytes apart, one to a row. Raises as `read` does."""
         pieces = np.empty((count, size), np.uint8)
         with self._opened() as file:
             if stride - size > _GAP_WORTH_A_CALL:
                 for index, piece in enumerate(pieces):
                     self._fill(file, offset + index * stride, piece)
                 return pieces
-            slab = np.empty((max(_SLAB_BYTES // stride, 1), stride), np.uint8)
-            for first in range(0, count, len(slab)):
-                rows = min(len(slab), count - first)
-                self._fill(file, offset + first * stride, slab.reshape(-1)[: (rows - 1) * stride + size])
+            # The gaps are small, so read through them, a slab of rows at a time.
+            slab_rows = max(_SLAB_BYTES // stride, 1)
+            slab = np.empty((slab_rows, stride), np.uint8)
+            for first in range(0, count, slab_rows):
+                rows = min(slab_rows, count - first)
+                length = (rows - 1) * stride + size  # the file may end with the last piece
+                self._fill(file, offset + first * stride, slab.reshape(-1)[:length])
                 pieces[first : first + rows] = slab[:rows, :size]
         return pieces
 
@@ -100,6 +110,7 @@ class InputFile:
         return Error(f"{self.path} changed while it was being read. Run again once nothing is writing to it.")
 
     def require_size(self, expected: int) -> None:
+        """Raise Error if the file is shorter than its header says."""
         if self.size < expected:
             raise Error(
                 f"{self.path} is truncated: it should hold {expected} bytes, but holds {self.size}. "
@@ -109,43 +120,15 @@ class InputFile:
 
 @dataclass(frozen=True)
 class InMemory:
+    """Storage for bytes that are already in memory."""
+
     data: bytes
 
     def read(self, offset: int, size: int) -> Bytes:
+        """A copy of `size` bytes from `offset` on."""
         # A copy, because numba compiles a second kernel for read-only arrays.
         return np.frombuffer(self.data, np.uint8, size, offset).copy()
 
     def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
+        """A copy of `count` pieces of `size` bytes that begin `stride` bytes apart, one to a row."""
         return np.ndarray((count, size), np.uint8, self.data, offset, (stride, 1)).copy()
-
-
-class Scratch:
-    """Bytes that are appended, then read back. The file has no name, so a killed run leaves nothing."""
-
-    def __init__(self, near: Path) -> None:
-        self.size = 0
-        self._folder = next(folder for folder in (near.absolute(), *near.absolute().parents) if folder.is_dir())
-        self._file: IO[bytes] | None = None
-        self._lock = threading.Lock()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._file:
-            self._file.close()
-
-    def append(self, data: Bytes) -> None:
-        try:
-            self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-            self._file.seek(self.size)
-            self.size += self._file.write(data.tobytes())
-            self._file.flush()
-        except OSError as error:
-            raise Error(f"Cannot write in {self._folder}: {error.strerror}. Check its free space.") from error
-
-    def read(self, offset: int, size: int) -> Bytes:
-        assert self._file
-        with self._lock:
-            self._file.seek(offset)
-            return np.frombuffer(self._file.read(size), np.uint8)

@@ -1,6 +1,7 @@
 """Write a file so that the target is only ever replaced by a complete one."""
 
 import contextlib
+import logging
 import os
 import secrets
 import shutil
@@ -13,10 +14,12 @@ from io import BufferedWriter, FileIO
 from pathlib import Path
 
 from ..common.errors import Error
-from ..container.header import MAGIC
+
+_log = logging.getLogger(__name__)
 
 _FLUSH_EVERY = 32 << 20
 _MAX_UNFLUSHED = 256 << 20
+_MAGIC_BYTES = 4
 
 
 def fill_template(output: Path, type_name: str) -> Path:
@@ -28,6 +31,7 @@ def fill_template(output: Path, type_name: str) -> Path:
 
 
 def names_folder(output: str | os.PathLike[str]) -> bool:
+    """Whether `output` is a folder, or ends with a slash as one would."""
     return os.fspath(output).endswith(("/", os.sep)) or os.path.isdir(output)  # noqa: PTH112 - it never raises
 
 
@@ -43,7 +47,7 @@ def check_target(target: Path, inputs: Iterable[Path]) -> None:
 
 
 def write_text(target: Path, text: str) -> None:
-    """A small file, replaced only by a complete one."""
+    """Write a small UTF-8 file, replacing the target only once it is complete. Raises Error if that fails."""
     with _explained(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(target)
@@ -66,6 +70,7 @@ class _Flusher:
         self._bytes = 0
 
     def wrote(self, file: FileIO, size: int) -> None:
+        """Count a write, and start a flush if enough is waiting."""
         self._files.add(file)
         self._bytes += size
         is_idle = not self._running or self._running.done()
@@ -73,6 +78,7 @@ class _Flusher:
             self.start()
 
     def start(self) -> Future[None]:
+        """Wait for the running flush, then start one for all that was written since."""
         if self._running:
             self._running.result()  # the system reports a failed write only once
         self._running = self.pool.submit(_flush, self._files)
@@ -85,7 +91,7 @@ def _flush(files: Iterable[FileIO]) -> None:
         os.fsync(file.fileno())
 
 
-@dataclass(frozen=True)
+@dataclass
 class Output:
     """A temporary file beside its target, already of its full size."""
 
@@ -93,8 +99,10 @@ class Output:
     temporary: Path
     file: FileIO
     flusher: _Flusher
+    magic: bytes = b""  # the start of the header, held back until the rest is on disk
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
+        """Write all of `data` at `offset`. Only one thread may write."""
         rest = memoryview(data)
         self.file.seek(offset)
         while rest:
@@ -102,27 +110,28 @@ class Output:
         self.flusher.wrote(self.file, len(data))
 
     def write_header(self, header: bytes) -> None:
-        """The magic number comes last of all, so that what a killed run leaves behind never loads."""
-        self.write_at(len(MAGIC), memoryview(header)[len(MAGIC) :])
+        """Write the start of the file. Its magic number comes last of all, so what a killed run leaves never loads."""
+        self.magic = header[:_MAGIC_BYTES]
+        self.write_at(_MAGIC_BYTES, memoryview(header)[_MAGIC_BYTES:])
 
 
 @contextlib.contextmanager
 def atomic_outputs(models: Sequence[Mapping[Path, int]]) -> Iterator[dict[Path, Output]]:
-    """For each model, the size of each of its parts. No target is touched until all files are complete."""
+    """Open an Output for each path, and rename them all into place if the block ends with no exception.
+
+    `models` gives, for each model, the size of each of its parts. No target is touched until all files are complete.
+    Raises Error if the disk is too small or a write fails.
+    """
     sizes = {path: size for parts in models for path, size in parts.items()}
-    first, flusher = next(iter(sizes)), _Flusher()
+    first = next(iter(sizes))
+    flusher = _Flusher()
     with _explained(first), contextlib.ExitStack() as cleanup:
         cleanup.callback(flusher.pool.shutdown, wait=False)
         finals = {path: Path(os.path.realpath(path)) for path in sizes}
         for final in finals.values():
             final.parent.mkdir(parents=True, exist_ok=True)
             _remove_abandoned(final)
-        needed, free = sum(sizes.values()), shutil.disk_usage(finals[first].parent).free
-        if free < needed:
-            raise Error(
-                f"Too little disk space for {first}: it needs {needed} bytes, and {free} are free. "
-                "Free some space, or write to another disk."
-            )
+        _require_space(first, finals[first].parent, sum(sizes.values()))
         outputs = {}
         for path, final in finals.items():
             temporary, file = _create_locked(final)
@@ -132,10 +141,19 @@ def atomic_outputs(models: Sequence[Mapping[Path, int]]) -> Iterator[dict[Path, 
         yield outputs
         flusher.start().result()
         for output in outputs.values():
-            output.write_at(0, MAGIC)
+            output.write_at(0, output.magic)
         flusher.start().result()
         for parts in models:
             _publish([outputs[path] for path in parts])
+
+
+def _require_space(target: Path, folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if free < needed:
+        raise Error(
+            f"Too little disk space for {target}: it needs {needed} bytes, and {free} are free. "
+            "Free some space, or write to another disk."
+        )
 
 
 def _publish(parts: list[Output]) -> None:
@@ -194,6 +212,7 @@ def _remove_abandoned(final: Path) -> None:
                 with FileIO(path, "r+b") as file:
                     _lock(file)
                     path.unlink()
+            _log.info("Removed %s, which an interrupted run left behind", path)
 
 
 def _lock(file: FileIO) -> None:
