@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import distributed
 import pytest
 
-from gguf_tools.workers.cluster import tasks_of
+from gguf_tools.workers.cluster import on_cluster, tasks_of
 from hf2gguf import Error, convert
 from support import tiny
 from support.commands import run
@@ -47,6 +47,11 @@ def test_two_workers_give_the_same_bytes_also_if_one_is_killed(cluster, mixed, f
     tiny.edit_tensors(folder, lambda it: it["lm_head.weight"].fill_(float("nan")))
     with pytest.raises(Error, match="holds NaN"):
         convert(folder, "never.gguf", scheduler=address)
+
+
+def test_joining_a_cluster_is_logged(cluster, caplog):
+    with caplog.at_level("INFO", "gguf_tools"), on_cluster(cluster.scheduler.address):
+        assert f"Joined the Dask cluster at {cluster.scheduler.address}, which has 2 workers" in caplog.messages
 
 
 @pytest.mark.parametrize(

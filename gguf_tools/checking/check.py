@@ -31,13 +31,17 @@ def check(
     """
     if gpu not in get_args(Gpu) or mmq_prec not in (None, *get_args(MmqPrec)):
         raise Error(f"gpu must be one of {get_args(Gpu)}, and mmq_prec one of {get_args(MmqPrec)}.")
-    path, label, setting = Path(file), readable(os.fspath(file)), mmq_prec or _setting_in_environment()
-    InputFile.at(path)
+    path = Path(file)
+    label = readable(os.fspath(file))
+    setting = mmq_prec or _setting_in_environment()
+    InputFile.at(path)  # a file that cannot be opened is an error, not a finding
     try:
         model = read_model(path)
     except Error as error:
         return CheckReport(file=label, passed=False, problems=[readable(str(error))], gpu=gpu, mmq_prec=setting)
-    problems = header_faults(model) + key_faults(model) + (value_faults(model, threads) if data else [])
+    problems = header_faults(model) + key_faults(model)
+    if data:
+        problems += value_faults(model, threads)
     roles = role_sizes(model)
     parameters = sum(role.parameters for role in roles)
     needs = requirements(model.metadata, ((name, tensor.type) for name, tensor in model.tensors.items()))
@@ -65,4 +69,5 @@ def check(
 def _setting_in_environment() -> MmqPrec:
     """As in llama.cpp, an unknown value means auto."""
     given = os.environ.get("GGML_CUDA_MMQ_PREC", "").lower()
-    return "q4" if given == "q4" else "q8" if given == "q8" else "auto"
+    known: dict[str, MmqPrec] = {"q4": "q4", "q8": "q8"}
+    return known.get(given, "auto")

@@ -24,37 +24,46 @@ _ROLES = {
     "attention": r"attn_",
     "feed-forward": r"ffn_",
     "state space": r"ssm_",
-    "other": r"",
 }
+_MAX_TEXT = 500
 
 
 def text_at(model: GgufModel, key: str) -> str | None:
-    return readable(str(model.metadata[key].decode())[:500]) if key in model.metadata else None
+    """A key's value as short, printable text; None if the key is absent."""
+    if key not in model.metadata:
+        return None
+    text = str(model.metadata[key].decode())
+    return readable(text[:_MAX_TEXT])
 
 
 def role_sizes(model: GgufModel) -> list[RoleSize]:
+    """Group the tensors by their job in the model, largest group first."""
     groups: dict[str, list[TensorInfo]] = defaultdict(list)
     patterns = {role: re.compile(pattern) for role, pattern in _ROLES.items()}
     for name, tensor in model.tensors.items():
-        groups[next(role for role, pattern in patterns.items() if pattern.search(name))].append(tensor)
-    sizes = []
-    for role, tensors in groups.items():
-        weights = [tensor for tensor in tensors if not tensor.name.endswith(SCALE_SUFFIXES + KV_SCALE_SUFFIXES)]
-        parameters, size = sum(math.prod(tensor.shape) for tensor in weights), sum(tensor.size for tensor in tensors)
-        sizes.append(
-            RoleSize(
-                role=role,
-                tensors=len(tensors),
-                parameters=parameters,
-                size_bytes=size,
-                bits_per_weight=8 * size / max(parameters, 1),
-                types=sorted({tensor.type.name for tensor in weights}),
-            )
-        )
+        matches = (role for role, pattern in patterns.items() if pattern.search(name))
+        groups[next(matches, "other")].append(tensor)
+    sizes = [_role_size(role, tensors) for role, tensors in groups.items()]
     return sorted(sizes, key=lambda each: -each.size_bytes)
 
 
+def _role_size(role: str, tensors: list[TensorInfo]) -> RoleSize:
+    """Scales add to the size, but are not parameters."""
+    weights = [tensor for tensor in tensors if not tensor.name.endswith(SCALE_SUFFIXES + KV_SCALE_SUFFIXES)]
+    parameters = sum(math.prod(tensor.shape) for tensor in weights)
+    size = sum(tensor.size for tensor in tensors)
+    return RoleSize(
+        role=role,
+        tensors=len(tensors),
+        parameters=parameters,
+        size_bytes=size,
+        bits_per_weight=8 * size / max(parameters, 1),
+        types=sorted({tensor.type.name for tensor in weights}),
+    )
+
+
 def tokenizer_summary(model: GgufModel) -> TokenizerSummary | None:
+    """Describe the model's tokenizer; None if it has no tokens."""
     tokens = model.metadata.get("tokenizer.ggml.tokens")
     if tokens is None:
         return None
@@ -67,6 +76,7 @@ def tokenizer_summary(model: GgufModel) -> TokenizerSummary | None:
 
 
 def activations(model: GgufModel, gpu: Gpu, mmq_prec: MmqPrec) -> list[Activation]:
+    """The precision that each FP4 tensor's matmul runs at, on this kind of GPU and with this setting."""
     tags = {}
     with contextlib.suppress(Error):  # it is reported among the problems
         tags = read_tags(model.metadata)
@@ -74,7 +84,7 @@ def activations(model: GgufModel, gpu: Gpu, mmq_prec: MmqPrec) -> list[Activatio
     for name, tensor in model.tensors.items():
         if tensor.type.is_fp4:
             allowed = tags.get(name, True)
-            uses_4_bits = gpu == "blackwell" and {"auto": allowed, "q4": True, "q8": False}[mmq_prec]
-            precision = "W4A4" if uses_4_bits else "W4A8"
+            wants_4_bits = allowed if mmq_prec == "auto" else mmq_prec == "q4"
+            precision = "W4A4" if wants_4_bits and gpu == "blackwell" else "W4A8"
             found.append(Activation(name=readable(name), type=tensor.type.name, prec_a4=allowed, precision=precision))
     return found

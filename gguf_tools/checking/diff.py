@@ -1,7 +1,7 @@
 """Compare two models, key by key and tensor by tensor."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..codecs.coding import can_decode
 from ..container.parts import GgufModel
@@ -12,54 +12,82 @@ from ..tensors.sources import Stored
 from ..writing.report import readable
 from .report import Difference, KeyDifference, TensorDifference
 
+_MAX_SHOWN = 60  # characters of a value
+_EXCERPT_ITEMS = 40
+
 
 def difference(model: GgufModel, other: GgufModel, *, data: bool, threads: int | None) -> Difference:
+    """Compare the keys, the tensors' types and, if `data`, their values with scales applied.
+
+    Raises Error if a scale tensor does not fit its weight.
+    """
     ours, theirs = true_sources(model), true_sources(other)
-    notes = {name: _obstacle(ours.get(name), theirs.get(name), data) for name in ours | theirs}
-    errors = relative_errors({name: (ours[name], theirs[name]) for name, note in notes.items() if not note}, threads)
-    finite = {name: error for name, error in errors.items() if math.isfinite(error)}
-    tensors = [
-        TensorDifference(
-            name=readable(name),
-            type=ours[name].stored_as if name in ours else None,
-            other_type=theirs[name].stored_as if name in theirs else None,
-            relative_error=finite.get(name),
-            note=None if name in finite else note or "one is not finite, or the other is all zeros",
+    obstacles = {name: _obstacle(ours.get(name), theirs.get(name), data) for name in ours | theirs}
+    comparable = {name: (ours[name], theirs[name]) for name, obstacle in obstacles.items() if obstacle is None}
+    errors = relative_errors(comparable, threads)
+    tensors = []
+    for name, note in obstacles.items():
+        error = errors.get(name)
+        if error is not None and not math.isfinite(error):
+            error = None
+            note = "one is not finite, or the other is all zeros"
+        tensors.append(
+            TensorDifference(
+                name=readable(name),
+                type=ours[name].stored_as if name in ours else None,
+                other_type=theirs[name].stored_as if name in theirs else None,
+                relative_error=error,
+                note=note,
+            )
         )
-        for name, note in notes.items()
-    ]
-    return Difference(
-        other=readable(str(other.paths[0])), metadata=_keys(model.metadata, other.metadata), tensors=tensors
-    )
+    keys = _differing_keys(model.metadata, other.metadata)
+    return Difference(other=readable(str(other.paths[0])), metadata=keys, tensors=tensors)
 
 
 def _obstacle(ours: Stored | None, theirs: Stored | None, data: bool) -> str | None:
-    if ours is None or theirs is None:
-        return "only in the other file" if ours is None else "only in this file"
+    """Why the values of two tensors cannot be compared; None if they can."""
+    if ours is None:
+        return "only in the other file"
+    if theirs is None:
+        return "only in this file"
     if (ours.rows, ours.row_length) != (theirs.rows, theirs.row_length):
         return f"the shapes differ: {list(ours.shape)} and {list(theirs.shape)}"
     if not data:
         return "not read"
-    return None if can_decode(ours.packing.type) and can_decode(theirs.packing.type) else "not a float type"
+    if not (can_decode(ours.packing.type) and can_decode(theirs.packing.type)):
+        return "not a float type"
+    return None
 
 
-def _keys(ours: Mapping[str, Value], theirs: Mapping[str, Value]) -> list[KeyDifference]:
+def _differing_keys(ours: Mapping[str, Value], theirs: Mapping[str, Value]) -> list[KeyDifference]:
     found = []
     for key in {**ours, **theirs}:
-        pair = ours.get(key), theirs.get(key)
-        if pair[0] != pair[1]:
-            value, other_value = (each and readable(_shown(each, pair[1 - at])) for at, each in enumerate(pair))
+        our_value, their_value = ours.get(key), theirs.get(key)
+        if our_value != their_value:
+            value = readable(_shown(our_value, their_value)) if our_value else None
+            other_value = readable(_shown(their_value, our_value)) if their_value else None
             found.append(KeyDifference(key=readable(key), value=value, other_value=other_value))
     return found
 
 
 def _shown(value: Value, other: Value | None) -> str:
-    """From the first place where the two differ, if that is far in."""
-    ours, theirs = value.decode(), other.decode() if other else None
+    """A value as short text that shows how it differs from `other`."""
+    ours = value.decode()
+    theirs = other.decode() if other else None
     if not isinstance(ours, list | str):
-        return f"{ours!r} ({value.kind.name.lower()})" if ours == theirs else repr(ours)
-    if len(text := repr(ours[:60])) <= 60:
-        return text
-    pairs = zip(ours, theirs if type(theirs) is type(ours) else [], strict=False)
-    at = next((index for index, (left, right) in enumerate(pairs) if left != right), 0)
-    return f"length {len(ours)}, from {at}: {ours[at : at + 40]!r:.60}"
+        only_kinds_differ = ours == theirs
+        return f"{ours!r} ({value.kind.name.lower()})" if only_kinds_differ else repr(ours)
+    whole = repr(ours[:_MAX_SHOWN])
+    if len(whole) <= _MAX_SHOWN:
+        return whole
+    start = _first_difference(ours, theirs) if type(theirs) is type(ours) else 0
+    excerpt = repr(ours[start : start + _EXCERPT_ITEMS])
+    return f"length {len(ours)}, from {start}: {excerpt[:_MAX_SHOWN]}"
+
+
+def _first_difference(ours: Sequence[object], theirs: Sequence[object]) -> int:
+    """0 if one merely continues the other."""
+    for index, (our_item, their_item) in enumerate(zip(ours, theirs, strict=False)):
+        if our_item != their_item:
+            return index
+    return 0

@@ -22,6 +22,8 @@ class RoleSize(Record):
 
 
 class TokenizerSummary(Record):
+    """The tokenizer that the file carries."""
+
     model: str | None
     pre: str | None = Field(description="The name of llama.cpp's pre-tokenizer.")
     tokens: int
@@ -46,6 +48,8 @@ class KeyDifference(Record):
 
 
 class TensorDifference(Record):
+    """How one tensor compares with its namesake in the other file."""
+
     name: str
     type: str | None = Field(description="Null if the tensor is absent.")
     other_type: str | None
@@ -54,6 +58,8 @@ class TensorDifference(Record):
 
 
 class Difference(Record):
+    """How the file differs from another. Only keys that differ are listed, but every tensor is."""
+
     other: str
     metadata: list[KeyDifference]
     tensors: list[TensorDifference]

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 _SHOWN_PROBLEMS = 20
+_COMPARED_CHARACTERS = 200  # the comparison takes quadratic time
 
 
 class Error(Exception):
@@ -30,5 +31,8 @@ def some(names: Iterable[str], limit: int = 4) -> str:
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
+    """The known name that is most like `name`, whatever the case. There must be at least one."""
     by_lower_case = {item.lower(): item for item in known}
-    return by_lower_case[get_close_matches(name.lower()[:200], by_lower_case, n=1, cutoff=0)[0]]
+    wanted = name.lower()[:_COMPARED_CHARACTERS]
+    (closest,) = get_close_matches(wanted, by_lower_case, n=1, cutoff=0)
+    return by_lower_case[closest]

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 
 def lazy_names(package: str, **modules: str) -> Callable[[str], object]:
+    """A `__getattr__` for `package`. Each keyword is a public name, and its value is the module that defines it."""
+
     def find(name: str) -> object:
         if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")

@@ -8,8 +8,9 @@ from .errors import Error, some
 
 
 def matching(option: str, pattern: str, names: Collection[str], kind: str = "tensor") -> set[str]:
-    """A pattern is a glob if, as one, it matches a whole name; otherwise a regular expression, found anywhere.
+    """The names that the `pattern` given to `option` matches. Raises Error if there are none.
 
+    A pattern is a glob if, as one, it matches a whole name; otherwise a regular expression, found anywhere.
     Globs come first, so that `blk.1.*` leaves `blk.10` alone; expressions are what llama-quantize's users write.
     """
     glob = re.compile(fnmatch.translate(pattern))

@@ -4,21 +4,29 @@ import re
 
 from .errors import Error
 
-_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_POWERS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
+_SIZE = r"(?P<number>\d+(?:\.\d*)?)\s*(?P<prefix>[KMGT]?)(?P<binary>I?)B?"
+_ROUNDS_TO_1000 = 999.95
 
 
 def byte_count(size: int | str) -> int:
-    """From a number, or from text such as 500M, 4.5GB or 2GiB."""
-    match = re.fullmatch(r"(\d+(?:\.\d*)?)\s*([KMGT]?)(I?)B?", str(size).strip().upper())
-    unit = 0 if not match else 1024 ** list(_UNITS).index(match[2]) if match[3] else _UNITS[match[2]]
-    if not match or float(match[1]) * unit < 1:
-        raise Error(f"'{size}' is not a size. Give bytes, or a number with K, M, G or T, such as 4.5G.")
-    return round(float(match[1]) * unit)
+    """The bytes in a number, or in text such as 500M, 4.5GB or 2GiB. Raises Error unless that is at least one."""
+    match = re.fullmatch(_SIZE, str(size).strip().upper())
+    if match:
+        base = 1024 if match["binary"] else 1000
+        unit: int = base ** _POWERS[match["prefix"]]
+        count = float(match["number"]) * unit
+        if count >= 1:
+            return round(count)
+    raise Error(f"'{size}' is not a size. Give bytes, or a number with K, M, G or T, such as 4.5G.")
 
 
 def size_text(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.95:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+    """A number of bytes in decimal units, such as 512 B or 4.5 GB."""
+    if size < _ROUNDS_TO_1000:
+        return f"{size:.0f} B"
+    for unit in ("kB", "MB", "GB"):
         size /= 1000
-    return f"{size:.2f} TB"
+        if size < _ROUNDS_TO_1000:
+            return f"{size:.1f} {unit}"
+    return f"{size / 1000:.2f} TB"

@@ -13,8 +13,8 @@ def build() -> str:
     digest = hashlib.sha256()
     for package in ("gguf_tools", "hf2gguf"):
         root = Path(str(files(package)))
-        for name in sorted(
-            path.relative_to(root).as_posix() for kind in ("*.py", "*.json") for path in root.rglob(kind)
-        ):
+        paths = [*root.rglob("*.py"), *root.rglob("*.json")]
+        # The order and the line ends are made the same on every system.
+        for name in sorted(path.relative_to(root).as_posix() for path in paths):
             digest.update((root / name).read_bytes().replace(b"\r\n", b"\n"))
     return f"{version('hf2gguf')}+{digest.hexdigest()[:12]}"

@@ -14,6 +14,8 @@ DEFAULT_ALIGNMENT = 32
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A tensor's entry in the header."""
+
     name: str
     shape: tuple[int, ...]  # as numpy has it: the row length comes last
     type: GgmlType
@@ -21,11 +23,14 @@ class TensorInfo:
 
     @property
     def size(self) -> int:
+        """The bytes of its data, without padding."""
         return self.type.bytes_for(math.prod(self.shape))
 
 
 @dataclass(frozen=True)
 class Header:
+    """The keys and the tensor entries of one file, in the file's order."""
+
     metadata: Metadata
     tensors: list[TensorInfo]
     version: int = 3
@@ -37,15 +42,19 @@ class Header:
             parts += [encode_text(key), struct.pack("<I", value.kind), value.payload]
         for tensor in self.tensors:
             rank = len(tensor.shape)
+            # ggml lists the row length first.
             fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), tensor.type.id, tensor.offset)
             parts += [encode_text(tensor.name), fields]
-        parts.append(bytes(-sum(map(len, parts)) % alignment_of(self.metadata)))
+        size = sum(map(len, parts))
+        parts.append(bytes(padded(size, alignment_of(self.metadata)) - size))
         return b"".join(parts)
 
 
 def alignment_of(metadata: Metadata) -> int:
+    """The multiple of bytes at which each tensor's data begins."""
     return int(metadata[ALIGNMENT_KEY].decode()) if ALIGNMENT_KEY in metadata else DEFAULT_ALIGNMENT
 
 
 def padded(size: int, alignment: int) -> int:
+    """`size`, rounded up to a multiple of `alignment`."""
     return size + -size % alignment

@@ -1,6 +1,5 @@
 """Read and validate the header of a GGUF file."""
 
-import math
 import struct
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,22 +13,32 @@ from .header import ALIGNMENT_KEY, MAGIC, Header, TensorInfo, alignment_of, padd
 from .types import BY_ID
 from .values import STRUCT_CODES, Kind, Metadata, Value
 
+_VERSIONS = (2, 3)
+_BIG_ENDIAN_VERSIONS = (2 << 24, 3 << 24)  # the same, read with their bytes reversed
+_MAX_INT64 = 2**63 - 1
+_FEW_STRINGS = 16
+_PIECE_BYTES = 16 << 10
+
 
 @dataclass(frozen=True)
 class GgufFile:
+    """One file, with its header and the offset at which its tensor data begins."""
+
     file: InputFile
     header: Header
     data_start: int
 
 
 def read_gguf(path: Path) -> GgufFile:
+    """Read one file's header, and check that its tensors lie within it. Raises Error for a damaged or foreign file."""
     file = InputFile.at(path)
     with path.open("rb") as stream:
         parser = _Parser(file, stream)
         header = parser.header()
     alignment = alignment_of(header.metadata)
     data_start = padded(parser.at, alignment)
-    by_offset = sorted((tensor for tensor in header.tensors if tensor.size), key=lambda tensor: tensor.offset)
+    with_data = [tensor for tensor in header.tensors if tensor.size]
+    by_offset = sorted(with_data, key=lambda tensor: tensor.offset)
     for tensor in by_offset:
         if tensor.offset % alignment:
             raise parser.damaged(f"the offset of {tensor.name}, {tensor.offset}, is not a multiple of {alignment}")
@@ -42,37 +51,56 @@ def read_gguf(path: Path) -> GgufFile:
 
 
 class _Parser:
+    """Reads a header from front to back. Each read names its field, for the message if it fails."""
+
     def __init__(self, file: InputFile, stream: BinaryIO) -> None:
-        self.file, self.stream, self.at = file, stream, 0
+        self.file = file
+        self.stream = stream
+        self.at = 0
 
     def damaged(self, cause: str) -> Error:
+        """The error to raise for a fault in this file."""
         return Error(f"{self.file.path} is damaged: {cause}. Download or convert it again.")
 
     def header(self) -> Header:
-        if self.file.size < 4 or self._take(4, "the magic number") != MAGIC:
+        """Read the whole header, which leaves `at` on its end."""
+        version = self._version()
+        tensor_count = self._count(8, "the tensor count", limits.MAX_TENSORS)
+        key_count = self._count(8, "the key count", limits.MAX_KEYS)
+        metadata = self._metadata(key_count)
+        self._check_alignment(metadata)
+        return Header(metadata, self._tensors(tensor_count), version)
+
+    def _version(self) -> int:
+        if self.file.size < len(MAGIC) or self._take(len(MAGIC), "the magic number") != MAGIC:
             raise Error(
                 f"{self.file.path} is not a GGUF file: it does not begin with 'GGUF'. "
                 "To convert a checkpoint, run hf2gguf on its folder."
             )
         version = self._number(4, "the version")
-        if version in (2 << 24, 3 << 24):
+        if version in _BIG_ENDIAN_VERSIONS:
             raise Error(f"{self.file.path} is big-endian. Convert it with gguf-convert-endian first.")
-        if version not in (2, 3):
+        if version not in _VERSIONS:
             raise Error(f"{self.file.path} is GGUF version {version}; 2 and 3 are supported. Convert the model again.")
-        tensor_count = self._count(8, "the tensor count", limits.MAX_TENSORS)
+        return version
+
+    def _metadata(self, count: int) -> Metadata:
         metadata: Metadata = {}
-        for _ in range(self._count(8, "the key count", limits.MAX_KEYS)):
+        for _ in range(count):
             key = self._name("a key")
             if key in metadata:
                 raise self.damaged(f"the key {key} occurs twice")
             metadata[key] = self._value(key)
-        self._check_alignment(metadata)
+        return metadata
+
+    def _tensors(self, count: int) -> list[TensorInfo]:
         tensors: dict[str, TensorInfo] = {}
-        for _ in range(tensor_count):
+        for _ in range(count):
             tensor = self._tensor()
-            if tensors.setdefault(tensor.name, tensor) is not tensor:
+            if tensor.name in tensors:
                 raise self.damaged(f"the tensor name {tensor.name} occurs twice")
-        return Header(metadata, list(tensors.values()), version)
+            tensors[tensor.name] = tensor
+        return list(tensors.values())
 
     def _take(self, size: int, field: str) -> bytes:
         end = self.at + size
@@ -104,35 +132,50 @@ class _Parser:
         return Kind(self._count(4, f"the value type of {key}", max(Kind)))
 
     def _value(self, key: str) -> Value:
+        """Find where a value ends, then take its bytes as they are."""
         kind = self._kind(key)
         start = self.at
         self._skip(key, kind, 1, depth=0)
+        size = self.at - start
         self.stream.seek(start)
-        size, self.at = self.at - start, start
+        self.at = start
         return Value(kind, self._take(size, key))
 
     def _skip(self, key: str, kind: Kind, count: int, depth: int) -> None:
+        """Pass `count` values of one kind, checking only their lengths."""
         if kind in STRUCT_CODES:
             self._take(count * struct.calcsize("<" + STRUCT_CODES[kind]), key)
         elif kind == Kind.STRING:
-            while count:
-                count -= self._skip_short_strings(count) if count > 16 else 0
-                if count:
-                    self._take(self._count(8, f"the length of a string in {key}", limits.MAX_STRING_BYTES), key)
-                    count -= 1
+            self._skip_strings(key, count)
         elif depth == limits.MAX_NESTING:
             raise self.damaged(f"the arrays in {key} nest deeper than the limit of {limits.MAX_NESTING}")
         else:
             for _ in range(count):
                 item_kind = self._kind(key)
-                self._skip(key, item_kind, self._count(8, f"the length of {key}", limits.MAX_ARRAY_ITEMS), depth + 1)
+                length = self._count(8, f"the length of {key}", limits.MAX_ARRAY_ITEMS)
+                self._skip(key, item_kind, length, depth + 1)
+
+    def _skip_strings(self, key: str, count: int) -> None:
+        while count:
+            if count > _FEW_STRINGS:
+                count -= self._skip_short_strings(count)
+            if count:  # the next one is long, or damaged, or lies across the end of the piece
+                length = self._count(8, f"the length of a string in {key}", limits.MAX_STRING_BYTES)
+                self._take(length, key)
+                count -= 1
 
     def _skip_short_strings(self, most: int) -> int:
-        """Pass the strings that lie within the next piece of the file, in a loop tight enough for a vocabulary."""
-        piece = self.stream.read(min(1 << 14, limits.MAX_HEADER_BYTES - self.at))
-        size, length_at, at, passed = len(piece), struct.Struct("<Q").unpack_from, 0, 0
-        while passed < most and at + 8 <= size and (end := at + 8 + length_at(piece, at)[0]) <= size:
-            at, passed = end, passed + 1
+        """Pass and count the strings within the next piece of the file, in a loop tight enough for a vocabulary."""
+        piece = self.stream.read(min(_PIECE_BYTES, limits.MAX_HEADER_BYTES - self.at))
+        size = len(piece)
+        length_at = struct.Struct("<Q").unpack_from
+        at = passed = 0
+        while passed < most and at + 8 <= size:
+            end = at + 8 + length_at(piece, at)[0]
+            if end > size:
+                break
+            at = end
+            passed += 1
         self.at += at
         self.stream.seek(self.at)
         return passed
@@ -149,14 +192,17 @@ class _Parser:
     def _tensor(self) -> TensorInfo:
         name = self._name("a tensor name")
         rank = self._count(4, f"the number of dimensions of {name}", limits.MAX_RANK)
-        shape = tuple(reversed([self._count(8, f"a dimension of {name}", 2**63 - 1) for _ in range(rank)]))
-        type_id, offset = self._number(4, f"the type of {name}"), self._number(8, f"the offset of {name}")
+        dimensions = [self._count(8, f"a dimension of {name}", _MAX_INT64) for _ in range(rank)]
+        shape = tuple(reversed(dimensions))  # ggml lists the row length first
+        type_id = self._number(4, f"the type of {name}")
+        offset = self._number(8, f"the offset of {name}")
         if type_id not in BY_ID:
             raise Error(
                 f"{self.file.path}: {name} has the unknown type {type_id}. The file is damaged, or comes from a newer "
                 "llama.cpp or a fork; start from a 16-bit file."
             )
-        kind, row = BY_ID[type_id], math.prod(shape[-1:])
+        kind = BY_ID[type_id]
+        row = shape[-1] if shape else 1
         if row % kind.block:
             raise self.damaged(f"{name} has rows of {row}, which {kind.name} blocks of {kind.block} do not divide")
         if row > limits.MAX_ROW_LENGTH:

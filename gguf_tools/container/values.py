@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 
 class Kind(IntEnum):
+    """The type of a value. It repeats `gguf.GGUFValueType`, whose import would slow `--help`."""
+
     UINT8 = 0
     INT8 = 1
     UINT16 = 2
@@ -23,51 +25,78 @@ class Kind(IntEnum):
     FLOAT64 = 12
 
 
-STRUCT_CODES: dict[Kind, str] = dict(
-    zip((kind for kind in Kind if kind not in (Kind.STRING, Kind.ARRAY)), "BbHhIif?Qqd", strict=True)
-)
+# The kinds of a fixed size, and the `struct` module's letter for each.
+STRUCT_CODES = {
+    Kind.UINT8: "B",
+    Kind.INT8: "b",
+    Kind.UINT16: "H",
+    Kind.INT16: "h",
+    Kind.UINT32: "I",
+    Kind.INT32: "i",
+    Kind.FLOAT32: "f",
+    Kind.BOOL: "?",
+    Kind.UINT64: "Q",
+    Kind.INT64: "q",
+    Kind.FLOAT64: "d",
+}
+_NATURAL_KINDS = {bool: Kind.BOOL, int: Kind.UINT32, float: Kind.FLOAT32, str: Kind.STRING}
+_ARRAY_HEAD = struct.Struct("<IQ")  # the kind of the items, and their number
 _LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
 class Value:
+    """One value: its kind, and the bytes that follow the kind in a file."""
+
     kind: Kind
     payload: bytes
 
     def decode(self) -> Any:
-        return _decode(self.kind, 1, self.payload, 0)[0][0]
+        """The Python number, bool, str or list. Bytes that are not UTF-8 become surrogates, and encode back."""
+        items, _ = _decode(self.kind, 1, self.payload, 0)
+        return items[0]
 
     @property
     def length(self) -> int | None:
         """The number of items, if it is an array."""
-        return _LENGTH.unpack_from(self.payload, 4)[0] if self.kind == Kind.ARRAY else None
+        if self.kind != Kind.ARRAY:
+            return None
+        _, length = _ARRAY_HEAD.unpack_from(self.payload)
+        return int(length)
 
     def is_array_of(self, kind: Kind) -> bool:
-        return self.kind == Kind.ARRAY and struct.unpack_from("<I", self.payload)[0] == kind
+        """Whether it is an array whose items are of `kind`."""
+        if self.kind != Kind.ARRAY:
+            return False
+        item_kind, _ = _ARRAY_HEAD.unpack_from(self.payload)
+        return bool(item_kind == kind)
 
 
 Metadata: TypeAlias = dict[str, Value]
 
 
 def _decode(kind: Kind, count: int, payload: bytes, at: int) -> tuple[list[Any], int]:
+    """`count` values from offset `at` on, and the offset after them."""
     if kind in STRUCT_CODES:
         layout = struct.Struct(f"<{count}{STRUCT_CODES[kind]}")
         return list(layout.unpack_from(payload, at)), at + layout.size
     items: list[Any] = []
-    is_text, length_at = kind == Kind.STRING, _LENGTH.unpack_from
-    for _ in range(count):
-        if is_text:
+    if kind == Kind.STRING:
+        length_at = _LENGTH.unpack_from  # looked up once, since a vocabulary has very many strings
+        for _ in range(count):
             start = at + 8
             at = start + length_at(payload, at)[0]
             items.append(payload[start:at].decode("utf-8", "surrogateescape"))
-        else:
-            item_kind, length = struct.unpack_from("<IQ", payload, at)
-            inner, at = _decode(Kind(item_kind), length, payload, at + 12)
+    else:
+        for _ in range(count):
+            item_kind, length = _ARRAY_HEAD.unpack_from(payload, at)
+            inner, at = _decode(Kind(item_kind), length, payload, at + _ARRAY_HEAD.size)
             items.append(inner)
     return items, at
 
 
 def encode_text(text: str) -> bytes:
+    """A string as GGUF stores it: its length in bytes, then UTF-8."""
     raw = text.encode("utf-8", "surrogateescape")
     return _LENGTH.pack(len(raw)) + raw
 
@@ -79,13 +108,15 @@ def _encode(kind: Kind, items: Sequence[Any]) -> bytes:
 
 
 def scalar(kind: Kind, item: Any) -> Value:
+    """Encode one number, bool or string as `kind`."""
     return Value(kind, _encode(kind, [item]))
 
 
 def array(kind: Kind, items: Sequence[Any]) -> Value:
-    return Value(Kind.ARRAY, struct.pack("<IQ", kind, len(items)) + _encode(kind, items))
+    """Encode an array whose items are of `kind`."""
+    return Value(Kind.ARRAY, _ARRAY_HEAD.pack(kind, len(items)) + _encode(kind, items))
 
 
 def natural(item: bool | int | float | str) -> Value:
     """Encode a Python value in the type that llama.cpp expects of most keys."""
-    return scalar({bool: Kind.BOOL, int: Kind.UINT32, float: Kind.FLOAT32, str: Kind.STRING}[type(item)], item)
+    return scalar(_NATURAL_KINDS[type(item)], item)

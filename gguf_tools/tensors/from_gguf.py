@@ -14,6 +14,7 @@ from .sources import Packing, Stored
 
 
 def sources_of(*parts: GgufFile) -> dict[str, Stored]:
+    """Every tensor of these files as it is stored, by name. Scales are tensors of their own."""
     return {
         tensor.name: Stored(
             origin=tensor.name,
@@ -36,11 +37,15 @@ def scale_names(weight: Stored) -> list[str]:
 
 
 def with_scale(weight: Stored, sources: dict[str, Stored]) -> Stored:
-    """Join a weight and its `.scale` into one source, whose floats are the true values."""
+    """Join a weight and its `.scale` into one source, whose floats are the true values.
+
+    A weight with no scale comes back as it is. Raises Error if the scale has the wrong size or is not finite.
+    """
     names = scale_names(weight)
     if not names or names[0] not in sources or not weight.rows:
         return weight
-    scale, matrices = sources[names[0]], weight.matrices
+    scale = sources[names[0]]
+    matrices = weight.matrices
     if scale.rows * scale.row_length not in (1, matrices) or not can_decode(scale.packing.type):
         raise Error(
             f"{scale.origin} is {scale.stored_as} {list(scale.shape)}, but {weight.origin} needs one float for each of "

@@ -14,6 +14,10 @@ from .sources import Packing, Source
 
 Rows = TypeVar("Rows", bound=NDArray[Any])
 
+_MAX_ROWS_READ_PER_ROW = 4
+# The ".0." in the name of a first expert: the last number in it, so not the layer's.
+_FIRST_EXPERT = re.compile(r"\.0\.(?!.*\.\d+\.)")
+
 
 def _like(source: Source, **changes: Any) -> dict[str, Any]:
     """The fields of a source, for another that is derived from it."""
@@ -22,10 +26,11 @@ def _like(source: Source, **changes: Any) -> dict[str, Any]:
 
 
 def decoded(source: Source, why: str, **changes: Any) -> dict[str, Any]:
-    """The fields of a derived source that has no packing."""
-    return _like(
-        source, packing=None, why_decoded=(source.why_decoded or why) if source.is_quantized else None, **changes
-    )
+    """The fields of a derived source that has no packing. Of several reasons for that, the first is kept."""
+    why_decoded = None
+    if source.is_quantized:
+        why_decoded = source.why_decoded or why
+    return _like(source, packing=None, why_decoded=why_decoded, **changes)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -43,7 +48,7 @@ class _TakenRows(Source):
         matrix, row = np.divmod(np.arange(start, stop), self.matrix_rows)
         wanted = matrix * self.source.matrix_rows + self.indices[row]
         first, last = int(wanted.min()), int(wanted.max()) + 1
-        if last - first <= 4 * len(wanted):
+        if last - first <= _MAX_ROWS_READ_PER_ROW * len(wanted):
             return read(first, last)[wanted - first]  # type: ignore[no-any-return]
         middle = (start + stop) // 2  # far-flung rows: read less at a time
         return np.concatenate([self._gather(read, start, middle), self._gather(read, middle, stop)])  # type: ignore[return-value]
@@ -58,14 +63,18 @@ class _TakenColumns(Source):
         assert self.packing
         kind = self.packing.type
         table = self.source.blocks(start, stop).reshape(stop - start, -1, kind.size)
-        return table.take(self.indices[:: kind.block] // kind.block, axis=1).reshape(stop - start, -1)
+        wanted_blocks = self.indices[:: kind.block] // kind.block
+        return table.take(wanted_blocks, axis=1).reshape(stop - start, -1)
 
     def floats(self, start: int, stop: int) -> Floats:
         return self.source.floats(start, stop).take(self.indices, axis=1)
 
 
 def take(source: Source, axis: int, indices: Indices) -> Source:
-    """Gather the rows of each matrix (axis -2), or the elements of each row (axis -1)."""
+    """Gather the rows of each matrix (axis -2), or the elements of each row (axis -1).
+
+    The result stays packed unless the columns break up its blocks.
+    """
     if axis == -2:
         shape = (*source.shape[:-2], len(indices), source.row_length)
         return _TakenRows(source=source, indices=indices, **_like(source, shape=shape))
@@ -76,7 +85,10 @@ def take(source: Source, axis: int, indices: Indices) -> Source:
 
 
 def _are_whole_blocks(indices: Indices, block: int) -> bool:
-    return np.array_equal(indices, (indices[::block, None] // block * block + np.arange(block)).reshape(-1))
+    """Whether the indices move only whole blocks, each in its own order."""
+    block_starts = indices[::block] // block * block
+    whole_blocks = block_starts[:, None] + np.arange(block)
+    return np.array_equal(indices, whole_blocks.reshape(-1))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -90,6 +102,7 @@ class _Stacked(Source):
         return _joined([part.floats(first, last) for part, first, last in self._spans(start, stop)])
 
     def _spans(self, start: int, stop: int) -> list[tuple[Source, int, int]]:
+        """Each part that these rows touch, with the range of its own rows."""
         rows = self.parts[0].rows
         touched = range(start // rows, (stop - 1) // rows + 1)
         return [(self.parts[i], max(start - i * rows, 0), min(stop - i * rows, rows)) for i in touched]
@@ -100,7 +113,7 @@ def _joined(pieces: list[Rows]) -> Rows:
 
 
 def stack(parts: Sequence[Source]) -> Source:
-    """Stack matrices of one shape along a new first axis."""
+    """Stack matrices of one shape along a new first axis. The result stays packed if all have one type."""
     packings = [part.packing for part in parts if part.packing]
     formats = sorted({part.stored_as for part in parts})
     packing = why = None
@@ -110,19 +123,25 @@ def stack(parts: Sequence[Source]) -> Source:
         reasons = (part.why_decoded for part in parts if part.why_decoded)
         why = next(reasons, f"its experts differ in format ({', '.join(formats)})")
     shape = (len(parts), *parts[0].shape)
-    origin = re.sub(r"\.0\.(?!.*\.\d+\.)", ".*.", parts[0].origin)
+    origin = _FIRST_EXPERT.sub(".*.", parts[0].origin)
     return _Stacked(
         origin=origin, shape=shape, stored_as="+".join(formats), packing=packing, why_decoded=why, parts=tuple(parts)
     )
 
 
 def _stacked_packing(packings: list[Packing]) -> Packing:
-    stacked = Packing(packings[0].type, a4=all(each.a4 for each in packings))
-    if any(each.scale for each in packings):
-        stacked = replace(stacked, scale=tuple(value for each in packings for value in each.scale or (1.0,)))
-    if all(each.input_scale for each in packings):
-        stacked = replace(stacked, input_scale=tuple(value for each in packings for value in each.input_scale or ()))
-    return stacked
+    """A matrix with no scale gets 1. Input scales cannot be made up, so they are kept only if every part has one."""
+    scales: list[float] = []
+    input_scales: list[float] = []
+    for packing in packings:
+        scales += packing.scale or (1.0,)
+        input_scales += packing.input_scale or ()
+    return Packing(
+        packings[0].type,
+        scale=tuple(scales) if any(each.scale for each in packings) else None,
+        input_scale=tuple(input_scales) if all(each.input_scale for each in packings) else None,
+        a4=all(each.a4 for each in packings),
+    )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -133,16 +152,22 @@ class _Reshaped(Source):
         return self.source.blocks(start, stop)
 
     def floats(self, start: int, stop: int) -> Floats:
-        length, stored = self.row_length, self.source.row_length
-        first, last = start * length // stored, -(-stop * length // stored)
-        skipped = start * length - first * stored
-        return self.source.floats(first, last).reshape(-1)[skipped:][: (stop - start) * length].reshape(-1, length)
+        first_value, end_value = start * self.row_length, stop * self.row_length
+        # Read the source's rows that hold those values, and trim both ends.
+        source_length = self.source.row_length
+        first_row, skipped = divmod(first_value, source_length)
+        end_row = (end_value + source_length - 1) // source_length
+        values = self.source.floats(first_row, end_row).reshape(-1)
+        return values[skipped : skipped + end_value - first_value].reshape(-1, self.row_length)
 
 
 def reshape(source: Source, shape: tuple[int, ...]) -> Source:
+    """Give the same values another shape. It stays packed if its rows, and any matrices with scales, stay whole."""
     assert math.prod(shape) == math.prod(source.shape)
     has_scales = source.packing and source.packing.scale
-    if shape[-1] != source.row_length or (has_scales and shape[:-2] != source.shape[:-2]):
+    changes_rows = shape[-1] != source.row_length
+    changes_matrices = shape[:-2] != source.shape[:-2]
+    if changes_rows or (has_scales and changes_matrices):
         return _Reshaped(source=source, **decoded(source, "it is reshaped", shape=shape))
     return _Reshaped(source=source, **_like(source, shape=shape))
 
@@ -155,12 +180,13 @@ class _Transposed(Source):
         height, length = self.matrix_rows, self.row_length
         first, last = start // height, (stop - 1) // height + 1
         matrices = self.source.floats(first * length, last * length).reshape(-1, length, height)
-        return matrices.swapaxes(1, 2).reshape(-1, length)[start - first * height : stop - first * height]
+        rows = matrices.swapaxes(1, 2).reshape(-1, length)
+        return rows[start - first * height : stop - first * height]
 
 
 def transpose(source: Source) -> Source:
     """Swap the last two axes. A job reads whole matrices, so they must be small."""
-    shape = (*source.shape[:-2], *source.shape[:-3:-1])
+    shape = (*source.shape[:-2], *reversed(source.shape[-2:]))
     return _Transposed(source=source, **decoded(source, "it is transposed", shape=shape))
 
 
@@ -187,14 +213,19 @@ class _Rescaled(Source):
 
 
 def rescale(source: Source, factors: Floats) -> Source:
-    """Multiply each matrix of a source that has a scale."""
+    """Multiply each matrix of a source that has a scale by its factor. Only the scale changes, not the blocks."""
     assert source.packing and source.packing.scale
-    scale = tuple((np.array(source.packing.scale, np.float32) * factors).tolist())
-    return _Rescaled(source=source, **_like(source, packing=replace(source.packing, scale=scale)))
+    scale = np.array(source.packing.scale, np.float32) * factors
+    packing = replace(source.packing, scale=tuple(scale.tolist()))
+    return _Rescaled(source=source, **_like(source, packing=packing))
 
 
 def rows_from(source: Source, known: Container[Source]) -> tuple[Source | None, Indices | None]:
-    """The first of `known` that a source was derived from, and the order that its columns were given."""
+    """The first of `known` that a source was derived from, and the order that its columns were given.
+
+    The order is None if they were left alone. A stack stands for its first part. Both are None if the source does not
+    come from one of `known`, or was reshaped or transposed on the way.
+    """
     columns = None
     while source not in known:
         if isinstance(source, _Stacked):

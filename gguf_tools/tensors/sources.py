@@ -14,6 +14,7 @@ from ..storage.inputs import InMemory, Storage
 
 # Large enough to hide Python's overhead, small enough to stay in the CPU's cache.
 JOB_BYTES = 4 << 20
+_TINY_MATRIX_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -41,22 +42,27 @@ class Source:
 
     @property
     def row_length(self) -> int:
+        """The values in a row."""
         return math.prod(self.shape[-1:])
 
     @property
     def rows(self) -> int:
+        """The rows of all its matrices together."""
         return math.prod(self.shape[:-1])
 
     @property
     def matrix_rows(self) -> int:
+        """The rows of one matrix; 1 for a vector."""
         return math.prod(self.shape[-2:-1])
 
     @property
     def matrices(self) -> int:
+        """How many matrices it stacks, such as one for each expert."""
         return self.rows // self.matrix_rows
 
     @property
     def is_quantized(self) -> bool:
+        """Whether the input stored it quantized, even if it can now only be decoded."""
         return self.packing.type.is_quantized if self.packing else self.why_decoded is not None
 
     def blocks(self, start: int, stop: int) -> Bytes:
@@ -71,7 +77,8 @@ class Source:
 
     def times(self, values: Floats, scale: tuple[float, ...], start: int) -> Floats:
         """Multiply rows from `start` on, in place, by the scale of the matrix that each is in."""
-        values *= np.array(scale, np.float32)[np.arange(start, start + len(values)) // self.matrix_rows, None]
+        matrix_of_row = np.arange(start, start + len(values)) // self.matrix_rows
+        values *= np.array(scale, np.float32)[matrix_of_row, None]
         return values
 
 
@@ -84,24 +91,30 @@ class Stored(Source):
     offset: int
 
     def blocks(self, start: int, stop: int) -> Bytes:
+        """Read rows from the storage."""
         size = self.packing.type.bytes_for(self.row_length)
         return self.storage.read(self.offset + start * size, (stop - start) * size).reshape(stop - start, size)
 
 
 def constant(origin: str, values: ArrayLike) -> Source:
+    """An F32 source of values that are computed, not read."""
     array = np.asarray(values, np.float32)
     storage = InMemory(array.tobytes())
     return Stored(origin=origin, shape=array.shape, stored_as=F32.name, packing=Packing(F32), storage=storage, offset=0)
 
 
 def row_spans(source: Source, held_as: GgmlType, *, by_matrix: bool = False) -> Iterator[tuple[int, int]]:
-    """Cut a source into jobs."""
+    """Cut a source into the (start, stop) rows of jobs, each of about `JOB_BYTES` in the type `held_as`.
+
+    With `by_matrix`, no job crosses from one matrix into the next, however small they are.
+    """
     if not source.rows * source.row_length:
         return
     row_bytes = held_as.bytes_for(source.row_length)
     step = max(JOB_BYTES // row_bytes, 1)
     # Within one expert, so that a job reads one stored tensor; but tiny matrices, as of convolutions, go together.
-    span = source.matrix_rows if by_matrix or source.matrix_rows * row_bytes >= 4096 else source.rows
+    is_tiny = source.matrix_rows * row_bytes < _TINY_MATRIX_BYTES
+    span = source.rows if is_tiny and not by_matrix else source.matrix_rows
     for first in range(0, source.rows, span):
         for start in range(first, first + span, step):
             yield start, min(start + step, first + span)

@@ -1,6 +1,7 @@
 """Run jobs on a Dask cluster. Workers read the source themselves, and send back only what is to be written."""
 
 import contextlib
+import logging
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic
@@ -8,7 +9,9 @@ from typing import Any, Generic
 from ..common.errors import Error
 from ..common.extras import require_extra
 from ..common.version import build
-from .threads import Runner, S, in_order
+from .threads import JOBS_PER_THREAD, Runner, S, in_order
+
+_log = logging.getLogger(__name__)
 
 # A task costs the scheduler about half as much as a job costs a worker, so jobs travel together.
 _MAX_JOBS_IN_TASK = 16
@@ -27,10 +30,12 @@ class _Task(Generic[S]):
 
 
 def tasks_of(jobs: Iterable[S]) -> Iterator[_Task[S]]:
+    """Group jobs, in order, into tasks of a bounded length and result size."""
     group: list[S] = []
     size = 0
     for job in jobs:
-        if group and (len(group) == _MAX_JOBS_IN_TASK or size + job.result_bytes > _MAX_TASK_BYTES):
+        is_full = len(group) == _MAX_JOBS_IN_TASK or size + job.result_bytes > _MAX_TASK_BYTES
+        if group and is_full:
             yield _Task(group)
             group, size = [], 0
         group.append(job)
@@ -41,6 +46,10 @@ def tasks_of(jobs: Iterable[S]) -> Iterator[_Task[S]]:
 
 @contextlib.contextmanager
 def on_cluster(address: str) -> Iterator[Runner]:
+    """A Runner on the cluster whose scheduler is at `address`.
+
+    Raises Error if it cannot be reached, has no workers, or has workers with another build of hf2gguf.
+    """
     require_extra("dask", "distributed")
     import distributed
 
@@ -50,10 +59,11 @@ def on_cluster(address: str) -> Iterator[Runner]:
         raise Error(f"Cannot reach a Dask scheduler at {address}. Start one with `dask scheduler`.") from error
 
     def run(jobs: Iterable[S]) -> Generator[tuple[S, Any], None, None]:
-        window = min(4 * sum(client.nthreads().values()), _MAX_TASKS_IN_FLIGHT)
+        threads = max(sum(client.nthreads().values()), 1)
+        window = min(JOBS_PER_THREAD * threads, _MAX_TASKS_IN_FLIGHT)
         try:
             # The scheduler gives the jobs of a lost worker to the others.
-            for task, results in in_order(client.get_executor(pure=False), tasks_of(jobs), max(window, 4)):
+            for task, results in in_order(client.get_executor(pure=False), tasks_of(jobs), window):
                 yield from zip(task.jobs, results, strict=True)
         except distributed.KilledWorker as error:
             raise Error(
@@ -62,6 +72,7 @@ def on_cluster(address: str) -> Iterator[Runner]:
 
     with client:
         _check_workers(client)
+        _log.info("Joined the Dask cluster at %s, which has %d workers", address, len(client.nthreads()))
         yield run
 
 

@@ -1,5 +1,6 @@
 """Run jobs side by side, and hand their results over in order, with a bounded number in flight."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -14,19 +15,24 @@ J = TypeVar("J", bound=Callable[[], Any])
 
 # Bounds memory on machines with very many cores.
 _MAX_JOBS_IN_FLIGHT = 32
+# Enough that no thread goes idle while a slow job holds up the results behind it.
+JOBS_PER_THREAD = 4
 
 
 def usable_cores() -> int:
     """The cores that this process may run on, less what a container's CPU quota forbids."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     try:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):
+    except (OSError, ValueError):  # no such file, or a quota of "max"
         return cores
-    return max(1, min(cores, -(-quota // period)))
+    return max(1, min(cores, math.ceil(quota / period)))
 
 
 def thread_count(threads: int | None) -> int:
+    """`threads`, or every usable core if it is None. Raises Error if it is below 1."""
     if threads is not None and threads < 1:
         raise Error(f"threads is {threads}. Give 1 or more.")
     return threads or usable_cores()
@@ -36,32 +42,43 @@ class SizedJob(Protocol):
     """A cluster groups jobs by the size of what they send back."""
 
     @property
-    def result_bytes(self) -> int: ...
+    def result_bytes(self) -> int:
+        """The size of what the job returns."""
+        ...
 
-    def __call__(self) -> Any: ...
+    def __call__(self) -> Any:
+        """Do the work. For a cluster, both the job and its result must pickle."""
+        ...
 
 
 S = TypeVar("S", bound=SizedJob)
 
 
 class Runner(Protocol):
-    def __call__(self, jobs: Iterable[S]) -> Generator[tuple[S, Any], None, None]: ...
+    """Runs jobs, on this machine or on a cluster."""
+
+    def __call__(self, jobs: Iterable[S]) -> Generator[tuple[S, Any], None, None]:
+        """Yield each job with its result, in the order given."""
+        ...
 
 
 def on_threads(threads: int | None) -> Runner:
+    """A Runner on this machine."""
     return partial(run_in_order, threads=thread_count(threads))
 
 
 def run_in_order(jobs: Iterable[J], threads: int | None) -> Generator[tuple[J, Any], None, None]:
+    """Run jobs on a new pool of threads, and yield each with its result. Closing it cancels those not yet begun."""
     count = thread_count(threads)
     pool = ThreadPoolExecutor(count)
     try:
-        yield from in_order(pool, jobs, min(4 * count, _MAX_JOBS_IN_FLIGHT))
+        yield from in_order(pool, jobs, min(JOBS_PER_THREAD * count, _MAX_JOBS_IN_FLIGHT))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
 def in_order(pool: Executor, jobs: Iterable[J], window: int) -> Generator[tuple[J, Any], None, None]:
+    """Yield each job with its result, keeping at most `window` submitted. A job's exception is raised in its turn."""
     running: deque[tuple[J, Future[Any]]] = deque()
     for job in jobs:
         running.append((job, pool.submit(job)))
