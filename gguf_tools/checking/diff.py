@@ -80,7 +80,9 @@ def _shown(value: Value, other: Value | None) -> str:
     whole = repr(ours[:_MAX_SHOWN])
     if len(whole) <= _MAX_SHOWN:
         return whole
-    start = _first_difference(ours, theirs) if type(theirs) is type(ours) else 0
+    start = 0
+    if theirs is not None and type(theirs) is type(ours):
+        start = _first_difference(ours, theirs)
     excerpt = repr(ours[start : start + _EXCERPT_ITEMS])
     return f"length {len(ours)}, from {start}: {excerpt[:_MAX_SHOWN]}"
 
