@@ -1,7 +1,15 @@
-import pytest
+import os
+import signal
+import subprocess
+from types import SimpleNamespace
 
+import huggingface_hub
+import pytest
+from huggingface_hub.utils import hf_raise_for_status
+
+from hf2gguf.checkpoint.hub import retries
 from support import ggufs, packers, tiny
-from support.commands import run
+from support.commands import line, run
 
 
 def test_only_the_needed_files_are_downloaded_and_they_serve_offline(hub, folder, clean_gguf, out):
@@ -62,3 +70,64 @@ def test_a_server_that_ignores_ranges(hub, clean, out):
     hub.add("org/tiny", clean)
     hub.ignores_ranges = True
     assert "ignores range requests" in run("hf2gguf", "org/tiny", out, "--remote", env=hub.env, code=1).stderr
+
+
+def test_a_weight_files_name_is_not_taken_for_a_pattern(hub, folder, out):
+    (folder / "model.safetensors").rename(folder / "model[12].safetensors")
+    (folder / "model1.safetensors").write_bytes(b"large")
+    tiny.edit_json(folder / "config.json", transformers_weights="model[12].safetensors")
+    hub.add("org/tiny", folder)
+    result = run("hf2gguf", "org/tiny", out, env=hub.env)
+    assert hub.count("GET .*/tree/") == 1 and not hub.count("model1")
+    assert "Fetching" not in result.stderr
+
+
+def test_weights_arrive_even_if_the_file_listing_fails(hub, clean, clean_gguf, out):
+    hub.add("org/tiny", clean)
+    hub.fail("/tree/", 400)
+    run("hf2gguf", "org/tiny", out, env=hub.env)
+    assert ggufs.types(out) == ggufs.types(clean_gguf)
+
+
+def test_a_signal_does_not_wait_for_a_download(hub, clean, out):
+    hub.add("org/tiny", clean)
+    hub.fail("GET .*safetensors", "stall")
+
+    with subprocess.Popen(line("hf2gguf", "org/tiny", out), env=os.environ | hub.env) as process:
+        try:
+            assert hub.stalled.wait(60)
+            process.terminate()
+            assert process.wait(5) == 128 + signal.SIGTERM
+        finally:
+            process.kill()
+
+
+def test_a_streamed_file_is_validated(hub, folder, out):
+    whole = (folder / "model.safetensors").read_bytes()
+    (folder / "model.safetensors").write_bytes(whole[:9000])
+    hub.add("org/tiny", folder)
+    message = run("hf2gguf", "org/tiny", out, "--remote", env=hub.env, code=1).stderr
+    assert f"is truncated: it should hold {len(whole)} bytes, but holds 9000" in message
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "waits"),
+    [
+        (429, {"RateLimit": '"api";r=0;t=55'}, [55, 55]),
+        (429, {"RateLimit": '"api";r=0;t=55', "Retry-After": "7"}, [7, 7]),
+        (429, {"Retry-After": "9999"}, [310, 310]),
+        (503, {"RateLimit": '"api";r=9;t=55'}, [0.5, 1]),
+        (400, {"Retry-After": "7"}, []),
+    ],
+)
+def test_retries_wait_as_told_and_log_no_url(hub, monkeypatch, caplog, status, headers, waits):
+    slept = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=slept.append))
+    hub.fail("GET", status, headers=headers)
+    with caplog.at_level("INFO", "hf2gguf"), pytest.raises(huggingface_hub.errors.HfHubHTTPError, match="secret"):
+        retries.retried(lambda: hf_raise_for_status(huggingface_hub.get_session().get(f"{hub.url}/a?sig=secret")), 3)
+    assert slept == waits
+    assert [record.getMessage() for record in caplog.records if record.name == retries.__name__] == [
+        f"Attempt {number} of 3 failed (HTTP {status}); trying again in {wait} s"
+        for number, wait in enumerate(waits, 1)
+    ]

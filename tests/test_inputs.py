@@ -11,7 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from gguf_tools.storage.inputs import InputFile
 from hf2gguf import Error, convert
+from hf2gguf.checkpoint.raw import NUMPY_TYPES
+from hf2gguf.checkpoint.safetensors import parse_safetensors, read_safetensors
 from support import ggufs, judge, tiny
 from support.commands import run
 
@@ -86,11 +89,23 @@ def moved(name):
     return lambda folder: (folder / WEIGHTS).rename(folder / name)
 
 
+def with_header(change):
+    def edit(data):
+        end = 8 + struct.unpack_from("<Q", data)[0]
+        header = json.loads(data[8:end])
+        change(header)
+        text = json.dumps(header).encode()
+        return struct.pack("<Q", len(text)) + text + data[end:]
+
+    return rewritten(WEIGHTS, edit)
+
+
 STRAYS = ("._model.safetensors", ".DS_Store", "optimizer.pt", "training_args.bin", "model (1).safetensors", "x.tmp")
 SAME = {
     "byte-order mark and CRLF": [saved_as("utf-8-sig", "\r\n")],
     "UTF-16": [saved_as("utf-16", "\r\n")],
     "old Mac line ends": [saved_as("utf-8", "\r")],
+    "numbers in the safetensors metadata": [with_header(lambda it: it.update(__metadata__={"step": 5}))],
     "cache symlinks": [linked],
     "shards": [sharded()],
     "shards with no index": [sharded(index=False)],
@@ -244,6 +259,10 @@ REFUSED = {
     "index.json points outside": [removed(WEIGHTS), indexed("../other.safetensors")],
     r"header length is \d+, over the limit": [rewritten(WEIGHTS, lambda it: struct.pack("<Q", 1 << 40) + it[8:])],
     "num_hidden_layers is 1000000000.*65536": [config(num_hidden_layers=10**9)],
+    "has 9 dimensions, over the limit": [tensors(lambda it: it | {"deep": torch.ones([1] * 9)})],
+    "unsupported dtype F12": [with_header(lambda it: it[UP].update(dtype="F12"))],
+    "F4, but its rows of 1 do not fill": [with_header(lambda it: it[UP].update(dtype="F4", shape=[512 * 256 * 4, 1]))],
+    r"damaged: it should hold \d+ bytes": [rewritten(WEIGHTS, lambda it: it + b"more")],
     "nests deeper": [written("config.json", b"[" * 100_000)],
 }
 
@@ -282,3 +301,17 @@ def test_all_problems_come_together_as_plain_text(folder, out):
     added("<new>", 384)(folder)
     message = run("hf2gguf", folder, out, code=1).stderr
     assert "3 problems" in message and r"[red]\x1b[2J\x9b" in message and len(message.splitlines()) == 4
+
+
+@pytest.mark.parametrize("read", [read_safetensors, parse_safetensors])
+def test_every_dtype_is_found_where_the_library_wrote_it(read, tmp_path):
+    names = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 complex64"
+    names += " float8_e4m3fn float8_e5m2 float8_e8m0fnu float8_e4m3fnuz float8_e5m2fnuz float4_e2m1fn_x2"
+    data = {name: torch.arange(at, at + 48, dtype=torch.uint8).reshape(3, 16) for at, name in enumerate(names.split())}
+    stored = {name: it.view(getattr(torch, name)) for name, it in data.items()}
+    save_file(stored | {"empty": torch.ones(0, 4)}, tmp_path / WEIGHTS)
+    found = {tensor.name: tensor for tensor in read(InputFile.at(tmp_path / WEIGHTS))}
+    assert {tensor.dtype for tensor in found.values()} == set(NUMPY_TYPES)
+    assert found["empty"].shape == (0, 4)
+    for name, tensor in stored.items():
+        assert found[name].shape == tensor.shape and found[name].whole().tobytes() == data[name].numpy().tobytes()

@@ -1,7 +1,9 @@
 """Choose the weight files of a folder, as transformers would, and list their tensors."""
 
+import logging
 import re
 from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
 
 from gguf_tools.common.errors import Error, raise_all, some
@@ -10,7 +12,9 @@ from gguf_tools.storage.documents import Document, validated
 from .folder import Folder
 from .pickles import read_pickle
 from .raw import RawTensor
-from .safetensors import read_safetensors
+from .safetensors import parse_safetensors, read_safetensors
+
+logger = logging.getLogger(__name__)
 
 _STANDARD_NAMES = ("model.safetensors", "pytorch_model.bin")
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})(?P<rest>\..+)")
@@ -23,15 +27,28 @@ class _Index(Document):
     weight_map: dict[str, str]
 
 
+@dataclass(frozen=True)
+class _WeightFiles:
+    names: list[str]  # some may be missing from the folder
+    weight_map: dict[str, str] = field(default_factory=dict)  # the file of each tensor, if an index says
+
+
 def read_tensors(folder: Folder, warnings: list[str], named: str | None = None) -> list[RawTensor]:
-    """`named` is a file that the config chooses."""
-    names, places = _choose(folder, warnings, named)
-    problems = [_missing(folder, absent)] if (absent := [name for name in names if not folder.has(name)]) else []
-    if absent and not folder.is_local:
-        raise_all(folder.label, problems)
-    present = [name for name in names if folder.has(name)]
+    """The tensors of a model, from the headers of its weight files. `named` is a file that the config chooses.
+
+    Raises one `Error` that lists every missing or damaged file.
+    """
+    files = _choose(folder, warnings, named)
+    logger.info("Weight files of %s: %s", folder.label, ", ".join(files.names))
+    present = [name for name in files.names if folder.has(name)]
+    absent = [name for name in files.names if not folder.has(name)]
+    problems = [_missing(folder, absent)] if absent else []
+    if not folder.is_local:
+        raise_all(folder.label, problems)  # before a download that could not help
     folder.prepare_weights(present)
-    found: dict[str, tuple[str, RawTensor]] = {}
+
+    found: dict[str, RawTensor] = {}
+    file_of: dict[str, str] = {}
     for name in present:
         try:
             tensors = read_weight_file(folder, name)
@@ -39,45 +56,70 @@ def read_tensors(folder: Folder, warnings: list[str], named: str | None = None) 
             problems.append(str(error))
             continue
         for tensor in tensors:
-            if tensor.name not in found or places.get(tensor.name) == name:
-                found[tensor.name] = name, tensor
-            elif tensor.name not in places:
-                problems.append(f"{tensor.name} is in both {found[tensor.name][0]} and {name}. Remove the stale file.")
+            # Of a tensor that is stored twice, the index says which copy counts.
+            if tensor.name not in found or files.weight_map.get(tensor.name) == name:
+                found[tensor.name] = tensor
+                file_of[tensor.name] = name
+            elif tensor.name not in files.weight_map:
+                problems.append(f"{tensor.name} is in both {file_of[tensor.name]} and {name}. Remove the stale file.")
     if not found and not problems:
-        problems.append(f"{some(names)} in {folder.label} holds no tensors. Export the model again.")
+        problems.append(f"{some(files.names)} in {folder.label} holds no tensors. Export the model again.")
     raise_all(folder.label, problems)
-    return [tensor for _, tensor in found.values()]
+    return list(found.values())
 
 
 def read_weight_file(folder: Folder, name: str) -> list[RawTensor]:
+    """The tensors of one safetensors or PyTorch file. Raises `Error` if it is damaged or unfinished."""
     if folder.has(f"{name}.aria2"):  # aria2 sizes a file first, so only its control file shows the holes
         raise Error(f"{name} in {folder.label} is an unfinished download: {name}.aria2 is beside it. Finish it.")
-    return (read_safetensors if name.endswith(".safetensors") else read_pickle)(folder.file(name))
+    file = folder.file(name)
+    if not name.endswith(".safetensors"):
+        return read_pickle(file)
+    if folder.streams_weights:
+        return parse_safetensors(file)
+    return read_safetensors(file)
 
 
-def _choose(folder: Folder, warnings: list[str], named: str | None) -> tuple[list[str], dict[str, str]]:
-    """The files to read, and the file that an index gives for each tensor."""
-    stale: tuple[str, list[str]] | None = None
-    for standard in [_inside(named, "config.json").removesuffix(".index.json")] if named else _STANDARD_NAMES:
-        index = f"{standard}.index.json"
-        chosen = [standard] if folder.has(standard) else []
-        if not chosen and folder.has(index):
-            places = validated(_Index, folder.json(index), index).weight_map
-            shards = sorted({_inside(name, index) for name in set(places.values())})
-            if any(map(folder.has, shards)):
-                return shards, places
-            stale = stale or (index, shards)
-        if chosen := chosen or _shards(folder, standard.partition(".")[0], standard.rpartition(".")[2]):
+def _choose(folder: Folder, warnings: list[str], named: str | None) -> _WeightFiles:
+    """For each standard name, try the single file, its index, then its shards. Failing those, try any other name."""
+    candidates = [_inside(named, "config.json").removesuffix(".index.json")] if named else _STANDARD_NAMES
+    chosen: list[str] = []
+    stale_index: str | None = None  # the first index that names no file that is there
+    stale_names: list[str] = []
+    for candidate in candidates:
+        if folder.has(candidate):
+            chosen = [candidate]
             break
-    chosen = chosen or _other_files(folder, has_index=stale is not None)
-    if stale and chosen:
-        warnings.append(f"{stale[0]} names files that are not there, so {some(chosen)} is read instead.")
-    if not chosen and not (stale and stale[1]):
-        raise Error(f"{folder.label} has no weights: {_missing(folder, ['model.safetensors or pytorch_model.bin'])}")
-    return chosen or (stale[1] if stale else []), {}
+        index = f"{candidate}.index.json"
+        if folder.has(index):
+            indexed = _read_index(folder, index)
+            if any(folder.has(name) for name in indexed.names):
+                return indexed
+            if stale_index is None:
+                stale_index, stale_names = index, indexed.names
+        chosen = _shards(folder, stem=candidate.partition(".")[0], extension=candidate.rpartition(".")[2])
+        if chosen:
+            break
+    if not chosen:
+        chosen = _other_files(folder, has_index=stale_index is not None)
+
+    if chosen:
+        if stale_index:
+            warnings.append(f"{stale_index} names files that are not there, so {some(chosen)} is read instead.")
+        return _WeightFiles(chosen)
+    if stale_names:
+        return _WeightFiles(stale_names)  # to be reported as missing
+    raise Error(f"{folder.label} has no weights: {_missing(folder, ['model.safetensors or pytorch_model.bin'])}")
+
+
+def _read_index(folder: Folder, index: str) -> _WeightFiles:
+    weight_map = validated(_Index, folder.json(index), index).weight_map
+    names = sorted(_inside(name, index) for name in set(weight_map.values()))
+    return _WeightFiles(names, weight_map)
 
 
 def _inside(name: str, where: str) -> str:
+    """Give `name` back, unless it leads out of the folder. `where` is the file that holds it."""
     path = PureWindowsPath(name)  # it knows both kinds of separator
     if path.anchor or ".." in path.parts or not path.parts or "\0" in name:
         raise Error(f"{where} points outside the model's folder, at '{name}'. Correct it, or download it again.")
@@ -86,36 +128,45 @@ def _inside(name: str, where: str) -> str:
 
 def _shards(folder: Folder, stem: str | None, extension: str) -> list[str]:
     """Every name in the set of shards that the folder holds, present or not."""
-    sets: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    numbers_by_set: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name in folder.names():
         match = _SHARD.fullmatch(name)
-        if (
-            match
-            and match["rest"] == f".{extension}"
-            and stem in (None, match["stem"])
-            and not _NOT_WEIGHTS.match(name)
-        ):
-            sets[match["stem"], match["total"], match["rest"]].append(match["number"])
-    full = {}
-    for (prefix, total, rest), numbers in sets.items():
-        # Some producers count from zero, and some of those give the last number as the total.
-        first = 0 if int(min(numbers)) == 0 else 1
-        last = int(total) if first or int(max(numbers)) == int(total) else int(total) - 1
-        names = [f"{prefix}-{number:0{len(numbers[0])}}-of-{total}{rest}" for number in range(first, last + 1)]
-        full[prefix, total] = names
-    complete = [names for names in full.values() if names and all(map(folder.has, names))]
+        if not match or _NOT_WEIGHTS.match(name) or match["rest"] != f".{extension}":
+            continue
+        if stem is None or match["stem"] == stem:
+            numbers_by_set[match["stem"], match["total"]].append(match["number"])
+
+    sets = [_shard_names(prefix, numbers, total, extension) for (prefix, total), numbers in numbers_by_set.items()]
+    complete = [names for names in sets if names and all(folder.has(name) for name in names)]
     if len(complete) > 1:
         raise _ambiguous(folder, [names[0] for names in complete])
-    return (complete or list(full.values()) or [[]])[0]
+    if complete:
+        return complete[0]
+    return sets[0] if sets else []
+
+
+def _shard_names(stem: str, numbers: list[str], total: str, extension: str) -> list[str]:
+    """All the names of a set of shards, given the numbers of those that are there."""
+    first, last = 1, int(total)
+    # Some producers count from zero, and some of those give the last number as the total.
+    if int(min(numbers)) == 0:
+        first = 0
+        if int(max(numbers)) != last:
+            last -= 1
+    digits = len(numbers[0])
+    return [f"{stem}-{number:0{digits}}-of-{total}.{extension}" for number in range(first, last + 1)]
 
 
 def _other_files(folder: Folder, *, has_index: bool) -> list[str]:
+    """The folder's one set of weights, under whatever name."""
     for extension in ("safetensors", "bin", "pt", "pth"):
         if shards := _shards(folder, None, extension):
             return shards
         names = [name for name in folder.names() if name.endswith(f".{extension}") and not _NOT_WEIGHTS.match(name)]
         # Mistral's `consolidated` holds the same weights under its own names.
-        names = [name for name in names if not name.startswith("consolidated")] or ([] if has_index else names)
+        preferred = [name for name in names if not name.startswith("consolidated")]
+        if preferred or has_index:
+            names = preferred
         if len(names) > 1:
             raise _ambiguous(folder, names)
         if names:
@@ -130,4 +181,5 @@ def _ambiguous(folder: Folder, names: list[str]) -> Error:
 def _missing(folder: Folder, names: list[str]) -> str:
     unfinished = [name for name in folder.names() if _UNFINISHED.fullmatch(name)]
     remedy = f"Finish the download of {some(unfinished)}." if unfinished else "Download or copy the whole model."
-    return f"{some(names, 50)} {'is' if len(names) == 1 else 'are'} missing from {folder.label}. {remedy}"
+    verb = "is" if len(names) == 1 else "are"
+    return f"{some(names, 50)} {verb} missing from {folder.label}. {remedy}"

@@ -9,12 +9,13 @@ _PREFIXES = re.compile(r"((module|base_model|model|language_model|transformer|ba
 
 
 def canonical(name: str) -> str:
-    """`_orig_mod.model.language_model.layers.0.mlp` becomes `layers.0.mlp`."""
+    """The name without wrappers and prefixes: `_orig_mod.model.layers.0.mlp` becomes `layers.0.mlp`."""
     name = _WRAPPERS.sub("", name)
     return name[len(prefix_of(name)) :]
 
 
 def prefix_of(name: str) -> str:
+    """The leading parts that `canonical` removes, such as `model.language_model.`."""
     match = _PREFIXES.match(_WRAPPERS.sub("", name))
     return match[0] if match else ""
 
@@ -33,7 +34,7 @@ def lineage(name: str) -> list[str]:
 
 
 def expression(pattern: str) -> re.Pattern[str]:
-    """Compile a pattern for module names that a producer's config holds."""
+    """Compile a pattern for module names that a producer's config holds. Raises `Error` if it is invalid."""
     try:
         return re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:

@@ -12,7 +12,11 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def open_folder(source: str | os.PathLike[str], revision: str | None = None, *, remote: bool = False) -> Folder:
-    """`remote` streams the weights of a Hub model."""
+    """Open a folder on disk or, if there is none of that name, a model on the Hub.
+
+    `revision` is a branch, tag or commit of a Hub model, and `remote` streams its weights instead of downloading them.
+    Raises `Error` if `source` is neither.
+    """
     text, path = os.fspath(source), Path(source)
     if os.path.isdir(path):  # noqa: PTH112 - it never raises
         if revision:
@@ -21,9 +25,10 @@ def open_folder(source: str | os.PathLike[str], revision: str | None = None, *, 
     if os.path.lexists(path):
         remedy = "use gguf-requant" if path.suffix == ".gguf" else "give the folder that holds config.json"
         raise Error(f"{text} is a file, not a model's folder: {remedy}.")
-    if not _HUB_ID.fullmatch(text.replace(os.sep, "/")):
+    repo = text.replace(os.sep, "/")
+    if not _HUB_ID.fullmatch(repo):
         raise Error(f"There is no folder {text}. Give a model's folder, or a Hub id such as org/name.")
 
-    from .hub.folder import open_hub
+    from .hub.folder import open_hub  # the Hub's client is slow to import
 
-    return open_hub(text.replace(os.sep, "/"), revision, remote)
+    return open_hub(repo, revision, remote)

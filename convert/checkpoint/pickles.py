@@ -30,6 +30,10 @@ _DTYPES = {
 
 
 def read_pickle(file: InputFile) -> list[RawTensor]:
+    """The tensors of a file that `torch.save` wrote. Their data stays on disk where the layout allows.
+
+    Raises `Error` if the file is damaged or needs code to run, or if PyTorch is not installed.
+    """
     if _is_plain_archive(file):
         tensors = [_in_place(file, name, tensor) for name, tensor in _load(file, headers_only=True).items()]
         if all(tensors):
@@ -39,6 +43,7 @@ def read_pickle(file: InputFile) -> list[RawTensor]:
 
 
 def _is_plain_archive(file: InputFile) -> bool:
+    """Whether it is a ZIP archive with nothing compressed, as PyTorch writes since 1.6."""
     if file.size < 2 or file.read(0, 2).tobytes() != b"PK":
         return False
     try:
@@ -68,7 +73,8 @@ def _load(file: InputFile, *, headers_only: bool) -> dict[str, "torch.Tensor"]:
             "If you trust it, load it yourself and save it as safetensors."
         ) from error
     except Exception as error:
-        cause = (str(error).splitlines() or [type(error).__name__])[0][:200]
+        lines = str(error).splitlines()
+        cause = lines[0][:200] if lines else type(error).__name__
         raise Error(f"{file.path} is truncated or damaged: {cause}. Download or copy it again.") from error
     for wrapper in ("state_dict", "model", "module"):  # as trainers nest it
         if isinstance(state, dict) and isinstance(state.get(wrapper), dict):
@@ -86,6 +92,7 @@ def _dtype(file: InputFile, name: str, tensor: "torch.Tensor") -> str:
 
 
 def _in_place(file: InputFile, name: str, tensor: "torch.Tensor") -> RawTensor | None:
+    """The tensor as a range of the file; None if its bytes are not one run."""
     dtype = _dtype(file, name, tensor)
     start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
     if start is None or not tensor.is_contiguous():

@@ -33,9 +33,14 @@ FLOATS = ("BF16", "F16", "F32", "F64")
 EXPONENTS = ("U8", "F8_E8M0")  # how MX formats store their scales
 
 
+def swap_last_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape with each of its matrices transposed. A vector's stays as it is."""
+    return (*shape[:-2], *reversed(shape[-2:]))
+
+
 @dataclass(frozen=True)
 class RawTensor:
-    """Rows run along the last axis, and are numbered through all the others."""
+    """A tensor in a file, read on demand. Rows run along the last axis, and are numbered through all the others."""
 
     name: str
     dtype: str
@@ -46,34 +51,43 @@ class RawTensor:
 
     @property
     def count(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of bytes."""
         return self.count * NUMPY_TYPES[self.dtype].itemsize
 
     @property
     def description(self) -> str:
-        return f"{self.dtype} {list(self.transposed().shape if self.is_transposed else self.shape)}"
+        """The dtype and shape as stored, for messages: `BF16 [512, 256]`."""
+        stored_shape = swap_last_axes(self.shape) if self.is_transposed else self.shape
+        return f"{self.dtype} {list(stored_shape)}"
 
     def transposed(self) -> "RawTensor":
-        shape = (*self.shape[:-2], *self.shape[:-3:-1])
+        """A view with the last two axes swapped."""
+        shape = swap_last_axes(self.shape)
         return replace(self, shape=shape, is_transposed=len(shape) > 1 and not self.is_transposed)
 
     def reshaped(self, *shape: int) -> "RawTensor":
+        """A view with another shape. A transposed view can only keep the shape that it has."""
         assert math.prod(shape) == self.count and (shape == self.shape or not self.is_transposed)
         return replace(self, shape=shape)
 
     def as_bytes(self) -> "RawTensor":
-        """One byte to a row, whatever the dtype."""
+        """A view with one byte to a row, whatever the dtype."""
         return RawTensor(self.name, "U8", (self.size, 1), self.storage, self.offset)
 
     def rows(self, start: int, stop: int) -> NDArray[Any]:
+        """Read rows `start` to `stop` as a matrix, in the numpy type that `NUMPY_TYPES` gives."""
         dtype, length = NUMPY_TYPES[self.dtype], math.prod(self.shape[-1:])
         size = dtype.itemsize
         if not self.is_transposed:
             data = self.storage.read(self.offset + start * length * size, (stop - start) * length * size)
             return data.view(dtype).reshape(stop - start, length)
+
+        # The rows are stored as columns, so gather them from each matrix that the range touches.
         height = self.shape[-2]
         out = np.empty((stop - start, length), dtype)
         for top in range(start - start % height, stop, height):
@@ -85,14 +99,17 @@ class RawTensor:
         return out
 
     def float_rows(self, start: int, stop: int) -> Floats:
+        """Read rows as float32. The bytes of `EXPONENTS` are read as powers of two."""
         if self.dtype in EXPONENTS:
             return E8M0.take(self.rows(start, stop))
         return decode(BY_NAME[self.dtype], self.rows(start, stop).view(np.uint8))
 
     def whole(self) -> NDArray[Any]:
+        """Read all of the tensor, in its own shape and undecoded."""
         return self.rows(0, math.prod(self.shape[:-1])).reshape(self.shape)
 
     def floats(self) -> Floats:
+        """Read all of the tensor, in its own shape and as float32."""
         return self.float_rows(0, math.prod(self.shape[:-1])).reshape(self.shape)
 
     def source(self, packing: Packing | None = None) -> Source:
@@ -106,4 +123,5 @@ class _RawSource(Source):
     raw: RawTensor
 
     def blocks(self, start: int, stop: int) -> Bytes:
+        """The stored bytes of the rows."""
         return self.raw.rows(start, stop).view(np.uint8)

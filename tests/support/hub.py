@@ -35,14 +35,18 @@ class Hub(ThreadingHTTPServer):
         self.repos = {}
         self.requests = []
         self.faults = []
+        self.stalled = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def add(self, repo, folder):
         self.repos[repo] = {path.name: path.read_bytes() for path in folder.iterdir()}
 
-    def fail(self, request, outcome, times=10**9, code=None):
-        """Answer requests that match "METHOD path" with a status, or with "drop": half a body, then a hang-up."""
-        self.faults.append({"request": request, "outcome": outcome, "times": times, "code": code})
+    def fail(self, request, outcome, times=10**9, code=None, headers=None):
+        """Answer requests that match "METHOD path" with a status, or in one of two bad ways.
+
+        "drop" sends half a body and hangs up. "stall" sets `stalled`, and sends nothing until the client leaves.
+        """
+        self.faults.append({"request": request, "outcome": outcome, "times": times, "code": code, "headers": headers})
 
     def count(self, request):
         return sum(bool(re.search(request, seen)) for seen in self.requests)
@@ -66,8 +70,11 @@ class Handler(BaseHTTPRequestHandler):
         self.drops = bool(fault) and fault["outcome"] == "drop"
         if fault:
             fault["times"] -= 1
+            if fault["outcome"] == "stall":
+                self.server.stalled.set()
+                return self.rfile.read()
             if not self.drops:
-                return self.refuse(fault["outcome"], fault["code"])
+                return self.refuse(fault["outcome"], fault["code"], fault["headers"])
         for pattern, route in self.routes().items():
             if match := re.fullmatch(pattern.replace("REPO", "([^/]+/[^/]+?)"), request):
                 return route(*match.groups())
@@ -95,6 +102,7 @@ class Handler(BaseHTTPRequestHandler):
             r"PUT /storage/(\w+)/(\d+)": self.put_part,
             r"POST /storage/(\w+)": self.join_parts,
             "POST /api/models/REPO/commit/main": self.commit,
+            "GET /api/models/REPO/tree/([^/]+)": self.tree,
             "GET /api/models/REPO(?:/revision/(.+))?": self.info,
             "(?:GET|HEAD) /REPO/resolve/([^/]+)/(.+)": self.download,
         }
@@ -109,8 +117,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body[: len(body) // 2] if self.drops else body)
 
-    def refuse(self, status, code=None):
-        headers = {"Retry-After": 0, "RateLimit": '"api";r=0;t=0'} if status == 429 else {}
+    def refuse(self, status, code=None, headers=None):
+        if headers is None:
+            headers = {"Retry-After": 0, "RateLimit": '"api";r=0;t=0'} if status == 429 else {}
         self.send({"error": code or "refused"}, status, headers | ({"X-Error-Code": code} if code else {}))
 
     def files(self, repo, revision):
@@ -131,6 +140,12 @@ class Handler(BaseHTTPRequestHandler):
                 for name, data in files.items()
             ]
             self.send({"id": repo, "sha": commit_of(files), "siblings": siblings})
+
+    def tree(self, repo, revision):
+        if (files := self.files(repo, revision)) is not None:
+            self.send(
+                [{"type": "file", "path": name, "size": len(it), "oid": git_digest(it)} for name, it in files.items()]
+            )
 
     def download(self, repo, revision, name):
         if (files := self.files(repo, revision)) is None:

@@ -9,11 +9,12 @@ from gguf_tools.common.errors import Error
 
 
 class Unreachable(Error):
-    pass
+    """The Hub gave no usable answer, so a cached copy may serve instead."""
 
 
 @contextlib.contextmanager
 def explained(repo: str, revision: str | None = None, name: str | None = None) -> Iterator[None]:
+    """Raise any failure in the block as an `Error` about `repo`, or about its file `name`."""
     try:
         yield
     except Error:
@@ -42,5 +43,9 @@ def _explain(error: BaseException, repo: str, revision: str | None, subject: str
         return Unreachable(f"{subject} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or give a folder.")
     if isinstance(error, OSError) and error.filename:
         return Error(f"Cannot store {subject}: {error.strerror}. Check the cache's disk, or move it with HF_HOME.")
-    cause = f"HTTP {status}" if status else (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+    if status:
+        cause = f"HTTP {status}"
+    else:
+        lines = str(error).strip().splitlines()
+        cause = lines[0][:200] if lines else type(error).__name__
     return Unreachable(f"Cannot download {subject}: {cause}. Check the network and the cache's disk; {again}.")

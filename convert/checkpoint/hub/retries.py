@@ -1,40 +1,69 @@
 """Try a request to the Hub again, as its documentation asks: wait as long as it says, else longer each time."""
 
-import re
+import logging
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_FIRST_WAIT = 0.5  # in seconds; it doubles with each attempt
 _LONGEST_WAIT = 310  # the Hub counts requests in windows of five minutes
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+_TEMPORARY_STATUSES = {408, 429, 500, 502, 503, 504}
 
 
 def retried(request: Callable[[], T], attempts: int = 6) -> T:
-    for attempt in range(attempts - 1):
+    """Call `request` until it succeeds. Raises its error once another try cannot help, or none is left."""
+    for attempt in range(1, attempts):
         try:
             return request()
         except Exception as error:
-            if (wait := _wait_after(error, 0.5 * 2**attempt)) is None:
+            cause = _temporary_cause(error)
+            if cause is None:
                 raise
-            time.sleep(min(wait, _LONGEST_WAIT))
+            wait = _requested_wait(cause)
+            if wait is None:
+                wait = _FIRST_WAIT * 2 ** (attempt - 1)
+            wait = min(wait, _LONGEST_WAIT)
+            logger.info("Attempt %d of %d failed (%s); trying again in %g s", attempt, attempts, _summary(cause), wait)
+            time.sleep(wait)
     return request()
 
 
-def _wait_after(error: BaseException | None, usual: float) -> float | None:
-    """None if another try cannot help."""
+def _temporary_cause(error: BaseException | None) -> BaseException | None:
+    """The failure of the network or the server behind an error, if it is one that may pass."""
     while error:
         if isinstance(error, HfHubHTTPError):
-            headers = error.response.headers
-            told = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
-            if error.response.status_code == 429:
-                told = told or re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
-            return None if error.response.status_code not in _PASSING_STATUSES else float(told[1]) if told else usual
+            return error if error.response.status_code in _TEMPORARY_STATUSES else None
         # By name, because the client has changed its HTTP library between versions.
         if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
-            return usual
+            return error
         error = error.__cause__
     return None
+
+
+def _requested_wait(cause: BaseException) -> float | None:
+    """The seconds that the server asks us to wait, if it says."""
+    if not isinstance(cause, HfHubHTTPError):
+        return None
+    headers = cause.response.headers
+    retry_after = headers.get("Retry-After", "")
+    if retry_after.isdecimal():
+        return float(retry_after)
+    # Every answer may carry the rate limit's headers, but only a 429 is caused by it.
+    limit = parse_ratelimit_headers(headers)
+    if limit and cause.response.status_code == 429:
+        return limit.reset_in_seconds
+    return None
+
+
+def _summary(cause: BaseException) -> str:
+    """Never the error's own text, which may hold a signed URL."""
+    if isinstance(cause, HfHubHTTPError):
+        return f"HTTP {cause.response.status_code}"
+    return type(cause).__name__
