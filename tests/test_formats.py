@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 
 from gguf_tools.container.types import BY_NAME
 from hf2gguf import Error, convert
+from hf2gguf.formats.base import FORMATS, Format
+from hf2gguf.formats.gptq import Gptq
 from support import ggufs, judge, packers, tiny
 from support.commands import ROOT
 
@@ -189,3 +191,20 @@ def test_experts_of_differing_formats_are_decoded(tmp_path, out):
     twin = packers.quantize(folder, packers.PACKERS["nvfp4"], lambda name, _: "experts.1." in name)
     assert "experts differ in format" in convert(folder, out, outtype="f32").warnings[0]
     assert judge.distance(judge.logits(out, tiny.TOKENS), tiny.logits(twin)) < 1e-3
+
+
+def test_a_quant_method_cannot_be_registered_twice():
+    with pytest.raises(ValueError, match="Rival registers the quant_method 'awq', which Gptq has"):
+
+        class Rival(Format):
+            methods = ("rival", "awq")
+
+    assert FORMATS["awq"] is Gptq and "rival" not in FORMATS
+
+
+def test_the_format_and_the_weight_files_are_logged(folder, out, caplog):
+    install(folder, "gptq-4bit")
+    with caplog.at_level("INFO", "hf2gguf"):
+        convert(folder, out)
+    assert f"Source format of {folder}: gptq" in caplog.messages
+    assert f"Weight files of {folder}: model.safetensors" in caplog.messages

@@ -1,6 +1,7 @@
 """Source formats: one file for each producer, which turns its stored tensors into sources."""
 
 import importlib
+import logging
 import pkgutil
 from functools import cache
 from typing import Any
@@ -8,38 +9,71 @@ from typing import Any
 from gguf_tools.common.errors import Error, nearest
 
 from ..checkpoint.folder import Folder
-from .base import Format
+from .base import FORMATS, Format
 
-
-@cache
-def _formats() -> list[type[Format]]:
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
-    return Format.__subclasses__()
+logger = logging.getLogger(__name__)
 
 
 def detect_format(folder: Folder, config: dict[str, Any]) -> Format:
-    holders = [config, *([config["text_config"]] if isinstance(config.get("text_config"), dict) else [])]
-    given = [holder.get(key) for holder in holders for key in ("quantization_config", "compression_config")]
-    inline: Any = next(filter(None, given), {})
-    if not isinstance(inline, dict):
-        raise Error("config.json: quantization_config is not an object. Correct it.")
-    by_method = {method: kind for kind in _formats() for method in kind.methods}
-    side_file = next((name for kind in _formats() for name in kind.side_files if folder.has(name)), None)
-    method = inline.get("quant_method") or _implied_method(inline)
-    if not method and side_file:
-        owner = next(kind for kind in _formats() if side_file in kind.side_files)
-        method = folder.json(side_file).get("quant_method") or owner.methods[0]
-    if not method and not inline and "quantization" not in config:
-        return Format({}, {})
-    name = str(method or ("mlx" if "quantization" in config else "unnamed")).lower()[:80]
-    if name not in by_method:
+    """The format that a checkpoint's config.json or side files name, or plain floats if they name none.
+
+    Raises `Error` if the method is not supported, or its settings are invalid.
+    """
+    _import_producers()
+    inline = _inline_config(config)
+    method = inline.get("quant_method") or _implied_method(inline) or _side_file_method(folder)
+    if not method:
+        if "quantization" in config:
+            method = "mlx"
+        elif inline:
+            method = "unnamed"
+        else:
+            logger.info("Source format of %s: plain floats", folder.label)
+            return Format({}, {})
+
+    name = str(method).lower()[:80]
+    if name not in FORMATS:
         raise Error(
-            f"The quantization method '{name}' is not supported; the nearest is '{nearest(name, by_method)}', of "
-            f"{', '.join(sorted(by_method))}. Convert the model that it was quantized from."
+            f"The quantization method '{name}' is not supported; the nearest is '{nearest(name, FORMATS)}', of "
+            f"{', '.join(sorted(FORMATS))}. Convert the model that it was quantized from."
         )
-    kind = by_method[name]
-    return kind(inline, next((folder.json(file) for file in kind.side_files if folder.has(file)), {}))
+    logger.info("Source format of %s: %s", folder.label, name)
+    kind = FORMATS[name]
+    side_file = _side_file(folder, kind)
+    return kind(inline, folder.json(side_file) if side_file else {})
+
+
+@cache
+def _import_producers() -> None:
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
+
+
+def _inline_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The quantization settings in config.json, at its top level or in its `text_config`."""
+    holders = [config]
+    if isinstance(config.get("text_config"), dict):
+        holders.append(config["text_config"])
+    for holder in holders:
+        settings = holder.get("quantization_config") or holder.get("compression_config")
+        if not settings:
+            continue
+        if not isinstance(settings, dict):
+            raise Error("config.json: quantization_config is not an object. Correct it.")
+        return settings
+    return {}
+
+
+def _side_file(folder: Folder, kind: type[Format]) -> str | None:
+    return next((name for name in kind.side_files if folder.has(name)), None)
+
+
+def _side_file_method(folder: Folder) -> object:
+    """The method that a producer's own file names, or else implies by being there."""
+    for kind in FORMATS.values():
+        if name := _side_file(folder, kind):
+            return folder.json(name).get("quant_method") or kind.methods[0]
+    return None
 
 
 def _implied_method(config: dict[str, Any]) -> str | None:

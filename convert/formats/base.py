@@ -7,6 +7,9 @@ from gguf_tools.tensors.sources import Source
 
 from .module import Module
 
+# By `quant_method`. A subclass of `Format` is entered when it is defined.
+FORMATS: dict[str, type["Format"]] = {}
+
 
 class Format:
     """Plain floats. A quantized format subclasses this, in a file of its own in this folder."""
@@ -14,10 +17,22 @@ class Format:
     methods: ClassVar[tuple[str, ...]] = ()  # its values of `quant_method`
     side_files: ClassVar[tuple[str, ...]] = ()  # files that may hold its config, beside config.json
 
+    def __init_subclass__(cls) -> None:
+        """Register the subclass under its own methods. Raises `ValueError` if another format has one of them."""
+        methods = vars(cls).get("methods", ())
+        for method in methods:
+            if method in FORMATS:
+                raise ValueError(
+                    f"{cls.__name__} registers the quant_method '{method}', which {FORMATS[method].__name__} has."
+                )
+        FORMATS.update(dict.fromkeys(methods, cls))
+
     def __init__(self, config: dict[str, Any], side_config: dict[str, Any]) -> None:
+        """Take config.json's `quantization_config` and the content of a side file; either may be empty."""
         self.warnings: list[str] = []
 
     def decode(self, module: Module) -> Source:
+        """The module's weight as a lazy source. Raises `Error` if its tensors contradict the config."""
         return module.floats()
 
     def problems(self, modules: Collection[str]) -> list[str]:

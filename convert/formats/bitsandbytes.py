@@ -19,6 +19,7 @@ from .layouts.integers import integers
 from .module import Module
 
 _STATES = {kind: f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")}
+_MAX_STATE_BYTES = 1 << 16
 
 
 class _State(Document):
@@ -29,9 +30,12 @@ class _State(Document):
 
 
 class BitsAndBytes(Format):
+    """LLM.int8(), NF4 and FP4."""
+
     methods = ("bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit")
 
     def decode(self, module: Module) -> Source:
+        """The module's weight, in whichever of the layouts its parts show."""
         if module.has("SCB") or (module.dtype("weight") == "I8" and not module.has("weight.absmax")):
             return _eight_bits(module.as_linear())
         if module.has("weight.absmax") or module.dtype("weight") == "U8" or any(map(module.has, _STATES.values())):
@@ -49,8 +53,8 @@ def _eight_bits(module: Module) -> Source:
 def _four_bits(module: Module) -> Source:
     kind = next((kind for kind, part in _STATES.items() if module.has(part)), "nf4")
     stored = module.part(_STATES[kind], "U8")
-    if stored.size > 1 << 16:
-        raise module.error(f"its quant_state holds {stored.size} bytes, over the limit of {1 << 16}")
+    if stored.size > _MAX_STATE_BYTES:
+        raise module.error(f"its quant_state holds {stored.size} bytes, over the limit of {_MAX_STATE_BYTES}")
     state = validated(_State, parse_json(stored.whole().tobytes(), stored.name), stored.name)
     if state.shape != module.shape:
         raise module.error(f"its shape is {list(state.shape)}, but the config implies {list(module.shape)}")
@@ -59,13 +63,7 @@ def _four_bits(module: Module) -> Source:
     if pairs.size != (count + 1) // 2:
         raise module.error(f"its weight holds {pairs.size} bytes, where {count} codes need {(count + 1) // 2}")
     blocks = -(-count // state.blocksize)
-    nested = None
-    if state.nested_blocksize or module.has("weight.nested_absmax"):
-        if state.nested_blocksize is None or state.nested_offset is None:
-            raise module.error("its quant_state lacks nested_blocksize or nested_offset")
-        scales = module.part("weight.nested_absmax", FLOATS, (-(-blocks // state.nested_blocksize),))
-        table = module.part("weight.nested_quant_map", FLOATS, (256,))
-        nested = _Nested(table, scales.reshaped(scales.count, 1), state.nested_blocksize, state.nested_offset)
+    nested = _nested(module, state, blocks)
     return _FourBits(
         origin=pairs.name,
         shape=module.shape,
@@ -89,10 +87,22 @@ class _Nested:
     offset: float
 
     def decode(self, codes: RawTensor, start: int, stop: int) -> Floats:
+        """The scales of blocks `start` to `stop`."""
         outer = np.arange(start, stop) // self.block
         scales = self.scales.float_rows(int(outer[0]), int(outer[-1]) + 1)[outer - outer[0]]
         values: Floats = self.table.floats()[codes.rows(start, stop)] * scales + np.float32(self.offset)
         return values
+
+
+def _nested(module: Module, state: _State, blocks: int) -> _Nested | None:
+    if not state.nested_blocksize and not module.has("weight.nested_absmax"):
+        return None
+    if state.nested_blocksize is None or state.nested_offset is None:
+        raise module.error("its quant_state lacks nested_blocksize or nested_offset")
+    outer_blocks = -(-blocks // state.nested_blocksize)
+    scales = module.part("weight.nested_absmax", FLOATS, (outer_blocks,))
+    table = module.part("weight.nested_quant_map", FLOATS, (256,))
+    return _Nested(table, scales.reshaped(outer_blocks, 1), state.nested_blocksize, state.nested_offset)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -106,11 +116,17 @@ class _FourBits(Source):
     nested: _Nested | None
 
     def floats(self, start: int, stop: int) -> Floats:
-        length, size = self.row_length, self.block // 2
-        first, last = start * length // self.block, -(-stop * length // self.block)
-        pairs = self.pairs.rows(first * size, min(last * size, self.pairs.size)).reshape(-1)
-        if spare := -len(pairs) % size:
+        """Each code's value in the table, times the scale of its block."""
+        length = self.row_length
+        block_bytes = self.block // 2
+        # Decode the whole blocks that the rows touch, then cut the rows out.
+        first = start * length // self.block
+        last = -(-stop * length // self.block)
+        pairs = self.pairs.rows(first * block_bytes, min(last * block_bytes, self.pairs.size)).reshape(-1)
+        if spare := -len(pairs) % block_bytes:
             pairs = np.pad(pairs, (0, spare))
         scales = self.nested.decode(self.scales, first, last) if self.nested else self.scales.float_rows(first, last)
-        values: Floats = kernels("rescale").from_nibbles(pairs.reshape(-1, size), self.table.floats(), scales.ravel())
-        return values.reshape(-1)[start * length - first * self.block :][: (stop - start) * length].reshape(-1, length)
+        blocks = pairs.reshape(-1, block_bytes)
+        values: Floats = kernels("rescale").from_nibbles(blocks, self.table.floats(), scales.ravel())
+        skipped = start * length - first * self.block
+        return values.reshape(-1)[skipped : skipped + (stop - start) * length].reshape(-1, length)

@@ -1,7 +1,6 @@
 """compressed-tensors, as llm-compressor writes it."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from pydantic import Field
@@ -12,11 +11,11 @@ from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.fields import Size
 from ..checkpoint.names import canonical, expression, spellings
-from ..checkpoint.raw import FLOATS, NUMPY_TYPES
+from ..checkpoint.raw import FLOATS, NUMPY_TYPES, RawTensor
 from .base import Format
 from .layouts.codes import AcrossRows, AlongRows, Codes, SignedBytes, words_for
 from .layouts.fp8 import fp8
-from .layouts.grid import grid
+from .layouts.grid import Grid, grid
 from .layouts.integers import integers
 from .layouts.mxfp4 import mxfp4
 from .layouts.nvfp4 import nvfp4
@@ -38,7 +37,9 @@ class _Numbers(Document):
             return self.block_structure
         if self.group_size and self.group_size > 0:
             return 1, min(self.group_size, module.inputs)
-        return (1, module.inputs) if self.strategy == "channel" or self.group_size else None
+        if self.strategy == "channel" or self.group_size == -1:
+            return 1, module.inputs
+        return None
 
 
 class _Group(Document):
@@ -68,6 +69,8 @@ class _Settings(Document):
 
 
 class CompressedTensors(Format):
+    """Integers, NVFP4, MXFP4 and FP8. Each config group gives one scheme to the modules that it targets."""
+
     methods = ("compressed-tensors", "compressed_tensors", "sparseml")
 
     def __init__(self, config: dict[str, Any], side_config: dict[str, Any]) -> None:
@@ -76,11 +79,13 @@ class CompressedTensors(Format):
         _refuse_extras(settings)
         targets = {target: group for group in (settings.config_groups or {}).values() for target in group.targets}
         self._named = {canonical(target): group for target, group in targets.items()}
-        self._matched = [(_matcher(target), targets[target]) for target in sorted(targets) if target.startswith("re:")]
+        patterns = sorted(target for target in targets if target.startswith("re:"))
+        self._matched = {expression(target.removeprefix("re:")): targets[target] for target in patterns}
         self._classes = {target: group for target, group in targets.items() if target[:1].isupper()}
         self._ignored = {canonical(target) for target in settings.ignore or []}
 
     def decode(self, module: Module) -> Source:
+        """The module's weight, in the scheme of the config group that targets it."""
         module.skip("input_scale", "input_global_scale")
         group = self._group_of(module)
         if not module.has("weight_packed") and module.dtype("weight") in FLOATS:
@@ -89,26 +94,9 @@ class CompressedTensors(Format):
             return module.floats()
         if group is None or group.weights is None:
             raise module.error("it is stored quantized, but the config's targets and ignore leave it unquantized")
-        weights, inputs = group.weights, group.input_activations
-        if weights.type == "int" and weights.num_bits <= 8:
-            return _integers(module, weights)
-        if module.has("weight_zero_point") and module.part("weight_zero_point", tuple(NUMPY_TYPES)).whole().any():
-            raise module.error("it holds floats, but has zero points")
-        a4 = inputs is not None and inputs.num_bits == 4
-        if (weights.num_bits, weights.group_size) == (4, 16):
-            scale = module.scale("weight_global_scale", inverse=True)
-            return nvfp4(
-                module, "weight_packed", scale, module.optional_scale("input_global_scale", inverse=True), a4=a4
-            )
-        if (weights.num_bits, weights.group_size) == (4, 32):
-            return mxfp4(module, "weight_packed", a4=a4)
-        if weights.num_bits == 8:
-            block = weights.block(module)
-            return fp8(module, "weight_scale", block, None if block else module.optional_scale("input_scale"))
-        raise Error(
-            f"{module.name}: {weights.num_bits}-bit {weights.type:.20} weights in groups of {weights.group_size} are "
-            "not supported. Convert the model that it was quantized from."
-        )
+        if group.weights.type == "int" and group.weights.num_bits <= 8:
+            return _integers(module, group.weights)
+        return _small_floats(module, group.weights, group.input_activations)
 
     def _group_of(self, module: Module) -> _Group | None:
         """As in the library: a name comes before an expression, and that before a class."""
@@ -116,18 +104,20 @@ class CompressedTensors(Format):
             return None
         if module.key in self._named:
             return self._named[module.key]
-        by_class = self._classes.get("Embedding" if "embed" in module.key else "Linear")
-        others = (group for name, group in self._classes.items() if name != "Embedding")
-        return next((group for matches, group in self._matched if matches(module.name)), by_class or next(others, None))
-
-
-def _matcher(target: str) -> Callable[[str], bool]:
-    pattern = expression(target.removeprefix("re:"))
-    return lambda name: any(map(pattern.match, spellings(name)))
+        for pattern, group in self._matched.items():
+            if any(pattern.match(name) for name in spellings(module.name)):
+                return group
+        likely_class = "Embedding" if "embed" in module.key else "Linear"
+        if likely_class in self._classes:
+            return self._classes[likely_class]
+        # A checkpoint does not record classes, so any other target is taken for a model's own kind of linear layer.
+        return next((group for name, group in self._classes.items() if name != "Embedding"), None)
 
 
 def _refuse_extras(settings: _Settings) -> None:
-    layout = "marlin-24" if settings.format == "marlin-24" else (settings.sparsity_config or {}).get("format", "dense")
+    layout = (settings.sparsity_config or {}).get("format", "dense")
+    if settings.format == "marlin-24":
+        layout = settings.format
     if layout != "dense":
         raise Error(f"The sparse layout '{layout!s:.40}' is not supported. Save with disable_sparse_compression=True.")
     for name, transform in (settings.transform_config or _Transforms()).config_groups.items():
@@ -138,35 +128,71 @@ def _refuse_extras(settings: _Settings) -> None:
             )
 
 
+def _small_floats(module: Module, weights: _Numbers, activations: _Numbers | None) -> Source:
+    """NVFP4, MXFP4 or FP8."""
+    if module.has("weight_zero_point") and module.part("weight_zero_point", tuple(NUMPY_TYPES)).whole().any():
+        raise module.error("it holds floats, but has zero points")
+    a4 = activations is not None and activations.num_bits == 4
+    if weights.num_bits == 4 and weights.group_size == 16:
+        scale = module.scale("weight_global_scale", inverse=True)
+        input_scale = module.optional_scale("input_global_scale", inverse=True)
+        return nvfp4(module, "weight_packed", scale, input_scale, a4=a4)
+    if weights.num_bits == 4 and weights.group_size == 32:
+        return mxfp4(module, "weight_packed", a4=a4)
+    if weights.num_bits == 8:
+        block = weights.block(module)
+        input_scale = None if block else module.optional_scale("input_scale")
+        return fp8(module, "weight_scale", block, input_scale)
+    raise Error(
+        f"{module.name}: {weights.num_bits}-bit {weights.type:.20} weights in groups of {weights.group_size} are "
+        "not supported. Convert the model that it was quantized from."
+    )
+
+
 def _integers(module: Module, weights: _Numbers) -> Source:
-    bits, outer = weights.num_bits, module.shape[:-1]
+    bits = weights.num_bits
     scales = grid(module, "weight_scale", weights.block(module) or (module.outputs, module.inputs))
-    is_packed = module.has("weight_packed")
-    codes: Codes
-    if is_packed:
-        codes = AlongRows(
-            module.part("weight_packed", "I32", (*outer, words_for(module.inputs, bits))), bits, module.inputs
-        )
-        if module.has("weight_shape"):
-            shape = module.part("weight_shape", ("I64", "I32"), (len(module.shape),)).whole().tolist()
-            if shape != list(module.shape):
-                raise module.error(f"its weight_shape is {shape}, but the config implies {list(module.shape)}")
-    else:
-        codes = SignedBytes(module.part("weight", "I8", module.shape), bits)
-
-    zeros: Codes | None = None
+    codes = _codes(module, bits)
+    zeros = None
     if module.has("weight_zero_point") or not weights.symmetric:
-        groups, rows = scales.scales.shape[-1], math.prod(outer)
-        if module.dtype("weight_zero_point") == "I32" and (len(outer) == 1 or module.outputs * bits % 32 == 0):
-            shape = (*outer[:-1], words_for(module.outputs, bits), groups)
-            zeros = AcrossRows(module.part("weight_zero_point", "I32", shape), bits)
-        elif scales.height == 1:
-            stored = module.part("weight_zero_point", "I8", (*outer, groups), *([outer] if groups == 1 else []))
-            zeros = SignedBytes(stored.reshaped(rows, groups), bits)
-        elif module.part("weight_zero_point", "I8").whole().any():
-            raise module.error("zero points that several rows share are not supported")
+        zeros = _zero_points(module, bits, scales)
+    return integers(module, codes, bits, scales, zeros, _activation_order(module, weights))
 
-    order = None
-    if module.has("weight_g_idx") or weights.actorder in ("group", "dynamic", True):
-        order = module.part("weight_g_idx", ("I32", "I64"), (module.inputs,))
-    return integers(module, codes, bits, scales, zeros, order if order and order.whole().max() >= 0 else None)
+
+def _codes(module: Module, bits: int) -> Codes:
+    if not module.has("weight_packed"):
+        return SignedBytes(module.part("weight", "I8", module.shape), bits)
+    words = module.part("weight_packed", "I32", (*module.shape[:-1], words_for(module.inputs, bits)))
+    if module.has("weight_shape"):
+        shape = module.part("weight_shape", ("I64", "I32"), (len(module.shape),)).whole().tolist()
+        if shape != list(module.shape):
+            raise module.error(f"its weight_shape is {shape}, but the config implies {list(module.shape)}")
+    return AlongRows(words, bits, module.inputs)
+
+
+def _zero_points(module: Module, bits: int, scales: Grid) -> Codes | None:
+    outer = module.shape[:-1]
+    groups = scales.scales.shape[-1]
+    # Packed zero points are read as one run of rows, so padding between two matrices cannot be skipped.
+    is_one_run = len(outer) == 1 or module.outputs * bits % 32 == 0
+    if module.dtype("weight_zero_point") == "I32" and is_one_run:
+        shape = (*outer[:-1], words_for(module.outputs, bits), groups)
+        return AcrossRows(module.part("weight_zero_point", "I32", shape), bits)
+    if scales.height == 1:
+        shapes = [(*outer, groups)]
+        if groups == 1:
+            shapes.append(outer)
+        stored = module.part("weight_zero_point", "I8", *shapes)
+        return SignedBytes(stored.reshaped(math.prod(outer), groups), bits)
+    if module.part("weight_zero_point", "I8").whole().any():
+        raise module.error("zero points that several rows share are not supported")
+    return None
+
+
+def _activation_order(module: Module, weights: _Numbers) -> RawTensor | None:
+    """The group of each column, if the producer reordered them."""
+    if not module.has("weight_g_idx") and weights.actorder not in ("group", "dynamic", True):
+        return None
+    order = module.part("weight_g_idx", ("I32", "I64"), (module.inputs,))
+    is_set = order.whole().max() >= 0  # the library fills it with -1 until it is calibrated
+    return order if is_set else None

@@ -17,6 +17,8 @@ class _Settings(Document):
 
 
 class Fp8(Format):
+    """E4M3 weights, with a scale for each matrix, block or row."""
+
     methods = ("fp8", "fbgemm_fp8")
 
     def __init__(self, config: dict[str, Any], side_config: dict[str, Any]) -> None:
@@ -24,6 +26,7 @@ class Fp8(Format):
         self._settings = validated(_Settings, config, "config.json's quantization_config")
 
     def decode(self, module: Module) -> Source:
+        """The module's FP8 weight, or its floats if the producer skipped it."""
         part = "weight_scale" if module.has("weight_scale") else "weight_scale_inv"  # both multiply
         if module.dtype("weight") != "F8_E4M3" and not module.has(part):
             return module.floats()

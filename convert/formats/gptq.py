@@ -1,6 +1,8 @@
 """GPTQ, AWQ and auto-round, which all store `qweight`, `qzeros` and `scales`, inputs first."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
@@ -18,8 +20,15 @@ from .layouts.grid import Grid
 from .layouts.integers import integers, uniform_zero
 from .module import Module
 
-_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
-_Group = Annotated[int, Field(ge=-1, le=MAX_DIMENSION)]
+_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight neighbouring rows stands in their word
+_REGEX_CHARACTERS = frozenset("*+[(|$\\")
+_Group = Annotated[int, Field(ge=-1, le=MAX_DIMENSION)]  # -1 is one group for the whole row
+
+
+class _Layout(StrEnum):
+    GPTQ = "gptq"  # stores each zero point minus one
+    GPTQ_V2 = "gptq_v2"  # stores each zero point as it is
+    AWQ_GEMM = "gemm"  # packs eight outputs into a word, where GPTQ packs inputs
 
 
 class _Override(Document):
@@ -44,77 +53,121 @@ class _Settings(Document):
     extra_config: dict[str, _Override] | None = None  # auto-round's: a name or an expression
 
 
+@dataclass(frozen=True)
+class _PatternOverride:
+    matches: Callable[[str], object]
+    override: _Override
+
+
 class Gptq(Format):
+    """Integers of 2 to 8 bits, packed into 32-bit words, with a scale and a zero point for each group."""
+
     methods = ("gptq", "awq", "auto-round", "auto_round", "intel/auto-round")
     side_files = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 
     def __init__(self, config: dict[str, Any], side_config: dict[str, Any]) -> None:
         super().__init__(config, side_config)
         self._settings = settings = validated(_Settings, side_config | config, "The quantization config")
-        self._layout = "gemm" if "w_bit" in side_config and not config else _layout_of(settings)
-        if self._layout not in ("gptq", "gptq_v2", "gemm") or not settings.data_type.startswith("int"):
+        is_early_awq = "w_bit" in side_config and not config  # it names neither a method nor a layout
+        layout = _Layout.AWQ_GEMM if is_early_awq else _layout_name(settings)
+        if layout not in list(_Layout) or not settings.data_type.startswith("int"):
             raise Error(
-                f"The {settings.quant_method} layout '{self._layout:.40}' with {settings.data_type:.40} weights is not "
+                f"The {settings.quant_method} layout '{layout:.40}' with {settings.data_type:.40} weights is not "
                 "supported. Export integers as gptq, gptq_v2 or AWQ's gemm, or FP4 and FP8 as llm_compressor."
             )
-        extra = settings.extra_config or {}
-        self._named = {canonical(name): override for name, override in extra.items()}
-        self._matched = [
-            (expression(pattern.removeprefix("+:")).match, override)
-            for pattern, override in (settings.dynamic or {}).items()
-            if isinstance(override, _Override) and not pattern.startswith("-:")
-        ]
-        self._matched += [(expression(name).search, it) for name, it in extra.items() if set(name) & set("*+[(|$\\")]
+        self._layout = _Layout(layout)
+        self._by_name = {canonical(name): override for name, override in (settings.extra_config or {}).items()}
+        self._by_pattern = _pattern_overrides(settings)
 
     def decode(self, module: Module) -> Source:
-        if not any(map(module.has, ("qweight", "qzeros", "scales"))):
+        """The module's integer weight, or its floats if the producer skipped it."""
+        if not any(module.has(part) for part in ("qweight", "qzeros", "scales")):
             return module.floats()
-        module, settings, override = module.as_linear(), self._settings, self._override(module)
-        bits, group = override.bits or settings.bits, override.group_size or settings.group_size
-        if len(module.shape) != 2 or not (bits == 4 if self._layout == "gemm" else 2 <= bits <= 8):
+        module = module.as_linear()
+        settings, override = self._settings, self._override(module)
+        bits = override.bits or settings.bits
+        group_size = override.group_size or settings.group_size
+        is_symmetric = settings.sym if override.sym is None else override.sym
+
+        holds_bits = bits == 4 if self._layout is _Layout.AWQ_GEMM else 2 <= bits <= 8
+        if len(module.shape) != 2 or not holds_bits:
             raise module.error(f"the {self._layout} layout does not hold {bits}-bit codes of shape {[*module.shape]}")
         outputs, inputs = module.shape
-        width = min(group, inputs) if group > 0 else inputs
+        width = min(group_size, inputs) if group_size > 0 else inputs
         groups = -(-inputs // width)
-        scales = Grid(module.part("scales", FLOATS, (groups, outputs)).transposed(), 1, width, outputs)
-        zeros = AcrossRows(module.part("qzeros", "I32", (groups, words_for(outputs, bits))).transposed(), bits)
-        codes: Codes
-        if self._layout == "gemm":
+        stored_scales = module.part("scales", FLOATS, (groups, outputs))
+        scales = Grid(stored_scales.transposed(), height=1, width=width, matrix_rows=outputs)
+        codes, zeros = self._codes_and_zeros(module, bits, groups)
+        if is_symmetric:
+            self._check_zero_points(module, zeros, bits)
+
+        order = None
+        needs_order = settings.desc_act and not settings.static_groups and groups > 1
+        if needs_order or module.has("g_idx"):
+            order = module.part("g_idx", ("I32", "I64"), (inputs,))
+        return integers(module, codes, bits, scales, zeros, order)
+
+    def _codes_and_zeros(self, module: Module, bits: int, groups: int) -> tuple[Codes, Codes]:
+        outputs, inputs = module.shape
+        zero_words = module.part("qzeros", "I32", (groups, words_for(outputs, bits))).transposed()
+        if self._layout is _Layout.AWQ_GEMM:
             if outputs % len(_AWQ_PLACES):
                 raise module.error(f"AWQ packs rows in eights, but it has {outputs}")
-            zeros = replace(zeros, places=_AWQ_PLACES)
-            codes = replace(zeros, words=module.part("qweight", "I32", (inputs, words_for(outputs, 4))).transposed())
-        else:
-            zeros = replace(zeros, offset=int(self._layout == "gptq"))
-            words = module.part("qweight", "I32", (words_for(inputs, bits), outputs))
-            codes = AlongRows(words.transposed(), bits, inputs)
+            words = module.part("qweight", "I32", (inputs, words_for(outputs, bits))).transposed()
+            return AcrossRows(words, bits, _AWQ_PLACES), AcrossRows(zero_words, bits, _AWQ_PLACES)
+        words = module.part("qweight", "I32", (words_for(inputs, bits), outputs)).transposed()
+        offset = 1 if self._layout is _Layout.GPTQ else 0
+        return AlongRows(words, bits, inputs), AcrossRows(zero_words, bits, offset=offset)
 
-        middle, is_symmetric = 1 << (bits - 1), settings.sym if override.sym is None else override.sym
-        if is_symmetric and (zero := uniform_zero(module, zeros)) in (middle - 1, middle + 1):
+    def _check_zero_points(self, module: Module, zeros: Codes, bits: int) -> None:
+        """Symmetric zero points that are all off by one show that gptq and gptq_v2 were confused."""
+        middle = 1 << (bits - 1)
+        zero = uniform_zero(module, zeros)
+        if zero in (middle - 1, middle + 1):
             raise Error(
                 f"{module.name}: the config says symmetric, but read as {self._layout} its zero points are {zero}, not "
                 f"{middle}. Correct checkpoint_format in the quantization config: gptq or gptq_v2."
             )
-        needs_order = settings.desc_act and not settings.static_groups and groups > 1
-        order = module.part("g_idx", ("I32", "I64"), (inputs,)) if needs_order or module.has("g_idx") else None
-        return integers(module, codes, bits, scales, zeros, order)
 
     def _override(self, module: Module) -> _Override:
-        if named := [self._named[name] for name in lineage(module.key) if name in self._named]:
-            return named[0]
+        """The settings under the module's name or its nearest parent's, else under the first pattern that matches."""
+        for name in lineage(module.key):
+            if name in self._by_name:
+                return self._by_name[name]
         names = spellings(module.name)
-        return next((override for match, override in self._matched if any(map(match, names))), _Override())
+        for entry in self._by_pattern:
+            if any(entry.matches(name) for name in names):
+                return entry.override
+        return _Override()
 
 
-def _layout_of(settings: _Settings) -> str:
-    """gptq stores each zero point minus one, and gptq_v2 as it is; gemm is AWQ's."""
-    if settings.quant_method.lower() == "awq":
-        return (settings.version or "gemm").lower()
-    if settings.quant_method.lower() == "gptq":
-        return "marlin" if settings.is_marlin_format else (settings.checkpoint_format or "gptq").lower()
+def _pattern_overrides(settings: _Settings) -> list[_PatternOverride]:
+    found = []
+    for pattern, override in (settings.dynamic or {}).items():
+        if isinstance(override, _Override) and not pattern.startswith("-:"):
+            found.append(_PatternOverride(expression(pattern.removeprefix("+:")).match, override))
+    for name, override in (settings.extra_config or {}).items():
+        if not _REGEX_CHARACTERS.isdisjoint(name):
+            found.append(_PatternOverride(expression(name).search, override))
+    return found
+
+
+def _layout_name(settings: _Settings) -> str:
+    """The layout that the config names, which may be one that we do not read."""
+    method = settings.quant_method.lower()
+    if method == "awq":
+        return (settings.version or _Layout.AWQ_GEMM).lower()
+    if method == "gptq":
+        if settings.is_marlin_format:
+            return "marlin"
+        return (settings.checkpoint_format or _Layout.GPTQ).lower()
+
+    # auto-round names the kernel that it packed for.
     packing = str(settings.packing_format or "auto")
     if "awq" in packing:
-        return "gemm"
+        return _Layout.AWQ_GEMM
     if packing == "auto" or "gptq" in packing.replace("gptqmodel", ""):
-        return "gptq"
-    return "gptq_v2" if packing == "auto_round" or packing.endswith(("gptqmodel", "exllamav2", "tritonv2")) else packing
+        return _Layout.GPTQ
+    if packing == "auto_round" or packing.endswith(("gptqmodel", "exllamav2", "tritonv2")):
+        return _Layout.GPTQ_V2
+    return packing

@@ -4,6 +4,7 @@ import fnmatch
 import math
 import re
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import AliasChoices, Field
@@ -28,6 +29,8 @@ _MIXED = "MIXED_PRECISION"
 
 
 class Layer(Document):
+    """One entry of `quantized_layers`."""
+
     quant_algo: str | None = Field(description="Null if the module is not quantized.")
 
 
@@ -83,31 +86,50 @@ def _int4(module: Module, _a4: bool) -> Source:
     module.skip("weight_scale_2")  # W4A8's kernel passes through FP8 with it; the weights do not depend on it
     words = module.part("weight", "U8", (*module.shape[:-2], module.outputs // 2, module.inputs))
     groups = math.prod(module.part("weight_scale", FLOATS).shape[-1:])
-    scales = grid(module, "weight_scale", (1, max(module.inputs // max(groups, 1), 1)))
+    group_size = max(module.inputs // max(groups, 1), 1)  # an empty scale is refused for its shape, just below
+    scales = grid(module, "weight_scale", (1, group_size))
     if module.outputs % 2 or module.inputs % groups:
         raise module.error(f"INT4 needs an even number of rows, and rows that its {groups} groups divide")
     return integers(module, AcrossRows(words, 4, flip=8), 4, scales)
 
 
-# For each algorithm: the dtype of its weight, its decoder, and whether it was calibrated for 4-bit activations.
-_ALGORITHMS: dict[str, tuple[str, Callable[[Module, bool], Source], bool]] = {
-    **dict.fromkeys(("NVFP4", "NVFP4_AWQ", "NVFP4_SVD"), ("U8", _nvfp4, True)),
-    **dict.fromkeys(("W4A16_NVFP4", "W4A8_NVFP4_FP8"), ("U8", _nvfp4, False)),
-    "MXFP4": ("U8", _mxfp4, True),
-    **dict.fromkeys(("W4A16_MXFP4", "W4A8_MXFP4_FP8"), ("U8", _mxfp4, False)),
-    "FP8": ("F8_E4M3", _fp8, False),
-    "FP8_PER_CHANNEL_PER_TOKEN": ("F8_E4M3", _fp8_rows, False),
-    "MXFP8": ("F8_E4M3", _mxfp8, False),
-    **dict.fromkeys(("FP8_PB_WO", "FP8_PB", "FP8_BLOCK_SCALES"), ("F8_E4M3", _fp8_blocks, False)),
-    **dict.fromkeys(("W8A16", "W8A8_SQ_PER_CHANNEL"), ("I8", _int8, False)),
-    **dict.fromkeys(("W4A16_AWQ", "W4A8_AWQ"), ("U8", _int4, False)),
+@dataclass(frozen=True)
+class _Algorithm:
+    """What one value of `quant_algo` means."""
+
+    dtype: str  # of the stored weight
+    decoder: Callable[[Module, bool], Source]  # it takes the module and `a4`
+    a4: bool = False  # it was calibrated for 4-bit activations
+    expects_input_scale: bool = False
+    has_low_rank: bool = False  # SVDQuant's correction must be there
+
+
+_ALGORITHMS = {
+    "NVFP4": _Algorithm("U8", _nvfp4, a4=True, expects_input_scale=True),
+    "NVFP4_AWQ": _Algorithm("U8", _nvfp4, a4=True, expects_input_scale=True),
+    "NVFP4_SVD": _Algorithm("U8", _nvfp4, a4=True, expects_input_scale=True, has_low_rank=True),
+    "W4A16_NVFP4": _Algorithm("U8", _nvfp4),
+    "W4A8_NVFP4_FP8": _Algorithm("U8", _nvfp4),
+    "MXFP4": _Algorithm("U8", _mxfp4, a4=True),
+    "W4A16_MXFP4": _Algorithm("U8", _mxfp4),
+    "W4A8_MXFP4_FP8": _Algorithm("U8", _mxfp4),
+    "FP8": _Algorithm("F8_E4M3", _fp8),
+    "FP8_PER_CHANNEL_PER_TOKEN": _Algorithm("F8_E4M3", _fp8_rows),
+    "MXFP8": _Algorithm("F8_E4M3", _mxfp8),
+    "FP8_PB_WO": _Algorithm("F8_E4M3", _fp8_blocks),
+    "FP8_PB": _Algorithm("F8_E4M3", _fp8_blocks),
+    "FP8_BLOCK_SCALES": _Algorithm("F8_E4M3", _fp8_blocks),
+    "W8A16": _Algorithm("I8", _int8),
+    "W8A8_SQ_PER_CHANNEL": _Algorithm("I8", _int8),
+    "W4A16_AWQ": _Algorithm("U8", _int4),
+    "W4A8_AWQ": _Algorithm("U8", _int4),
 }
 
 
-def _adjusted(module: Module, source: Source, algorithm: str) -> Source:
+def _adjusted(module: Module, source: Source, algorithm: _Algorithm) -> Source:
     """The layer computes (W + B A) (s * x), with s its `pre_quant_scale`."""
     module.skip("input_scale")
-    if algorithm == "NVFP4_SVD" or module.has("svdquant_lora_a"):
+    if algorithm.has_low_rank or module.has("svdquant_lora_a"):
         rank = math.prod(module.part("svdquant_lora_a", FLOATS).shape[:1])
         down = module.part("svdquant_lora_a", FLOATS, (rank, module.inputs))
         up = module.part("svdquant_lora_b", FLOATS, (module.outputs, rank))
@@ -120,6 +142,8 @@ def _adjusted(module: Module, source: Source, algorithm: str) -> Source:
 
 
 class ModelOpt(Format):
+    """One algorithm for the whole model, or one for each module that `quantized_layers` names."""
+
     methods = ("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed", "modelopt_mxfp8")
     side_files = ("hf_quant_config.json",)
 
@@ -129,12 +153,12 @@ class ModelOpt(Format):
             validated(Quantization, content.get("quantization", content), subject)
             for content, subject in ((config, "config.json"), (side_config, self.side_files[0]))
         ]
-        self._default = _agreed("quant_algo", {_algorithm(copy.quant_algo) for copy in copies} - {None})
+        self._default = _agreed("quant_algo", {_algorithm_name(copy.quant_algo) for copy in copies} - {None})
         entries: dict[str, set[str | None]] = {}
-        self._spelled: dict[str, str] = {}
+        self._spelled: dict[str, str] = {}  # each entry's name as the config has it
         for copy in copies:
             for name, layer in (copy.quantized_layers or {}).items():
-                entries.setdefault(canonical(name), set()).add(_algorithm(layer.quant_algo))
+                entries.setdefault(canonical(name), set()).add(_algorithm_name(layer.quant_algo))
                 self._spelled[canonical(name)] = name
         self._layers = {key: _agreed(self._spelled[key], algorithms) for key, algorithms in entries.items()}
         used = {self._default, *self._layers.values()} - {None, _MIXED}
@@ -143,56 +167,60 @@ class ModelOpt(Format):
         excluded = {name for copy in copies for name in copy.exclude_modules or []}
         globs = sorted(name for name in excluded if "*" in name)
         self._excluded = {canonical(name) for name in excluded}
-        self._excluded_globs = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
-        self._packed_under: dict[str, bool] = {}
+        self._excluded_globs = re.compile("|".join(map(fnmatch.translate, globs))) if globs else None
+        self._packed_under: dict[str, bool] = {}  # whether any weight under each entry was quantized
         self._uncalibrated: list[str] = []
 
     def decode(self, module: Module) -> Source:
+        """The module's weight, by the algorithm of its nearest entry in `quantized_layers`, else `quant_algo`."""
         entry = next((name for name in lineage(module.key) if name in self._layers), None)
-        algorithm = self._layers[entry] if entry is not None else self._default
+        name = self._layers[entry] if entry is not None else self._default
         dtype = module.dtype("weight")
         is_packed = dtype is not None and dtype not in FLOATS
-        if entry is not None and algorithm:
+        if entry is not None and name:
             self._packed_under[entry] = is_packed or self._packed_under.get(entry, False)
         if not is_packed:
             if module.has("weight_scale"):
                 raise module.error(f"it has a weight_scale, but its weight is {dtype or 'missing'}")
             return module.floats()
-        if algorithm is None or algorithm == _MIXED or (entry is None and self._is_excluded(module)):
+        if name is None or name == _MIXED or (entry is None and self._is_excluded(module)):
             raise module.error(f"its weight is {dtype}, but the ModelOpt config leaves it unquantized")
-        stored_as, decoder, a4 = _ALGORITHMS[algorithm]
-        if dtype != stored_as:
+        algorithm = _ALGORITHMS[name]
+        if dtype != algorithm.dtype:
             where = "quant_algo" if entry is None else "quantized_layers"
-            raise module.error(f"{where} says {algorithm}, which stores {stored_as}, but its weight is {dtype}")
-        if a4 and "NVFP4" in algorithm and not module.has("input_scale"):
+            raise module.error(f"{where} says {name}, which stores {algorithm.dtype}, but its weight is {dtype}")
+        if algorithm.expects_input_scale and not module.has("input_scale"):
             self._uncalibrated.append(module.name)
-        return _adjusted(module, decoder(module, a4), algorithm)
+        return _adjusted(module, algorithm.decoder(module, algorithm.a4), algorithm)
 
     def problems(self, modules: Collection[str]) -> list[str]:
+        """The entries of `quantized_layers` that match no module, or only floats. Also warns of absent input scales."""
         if self._uncalibrated:
             self.warnings.append(f"{some(self._uncalibrated)} asks for 4-bit activations but has no input_scale.")
-        remedy = "Use the config that was exported with these weights."
-        unmatched = [key for key in self._layers if key not in modules]
-        unpacked = [key for key, is_packed in self._packed_under.items() if not is_packed]
-        return [
-            *(f"quantized_layers names {self._spelled[key]}, which matches no module. {remedy}" for key in unmatched),
-            *(
-                f"quantized_layers says {self._spelled[key]} is {self._layers[key]}, but it holds floats. {remedy}"
-                for key in unpacked
-            ),
-        ]
+        faults = []
+        for key in self._layers:
+            if key not in modules:
+                faults.append(f"names {self._spelled[key]}, which matches no module")
+        for key, is_packed in self._packed_under.items():
+            if not is_packed:
+                faults.append(f"says {self._spelled[key]} is {self._layers[key]}, but it holds floats")
+        return [f"quantized_layers {fault}. Use the config that was exported with these weights." for fault in faults]
 
     def _is_excluded(self, module: Module) -> bool:
-        return not self._excluded.isdisjoint(lineage(module.key)[:-1]) or any(
-            map(self._excluded_globs.match, spellings(module.name))
-        )
+        named_by = lineage(module.key)[:-1]  # the last is the whole model
+        if not self._excluded.isdisjoint(named_by):
+            return True
+        globs = self._excluded_globs
+        return globs is not None and any(globs.match(name) for name in spellings(module.name))
 
 
-def _algorithm(name: str | None) -> str | None:
+def _algorithm_name(name: str | None) -> str | None:
+    """The name in capitals; None if it means unquantized."""
     return None if not name or name.upper() == "NONE" else name.upper()
 
 
 def _agreed(subject: str, algorithms: set[str | None]) -> str | None:
+    """The one algorithm that the copies of the config give. Raises `Error` if they differ."""
     if len(algorithms) > 1:
         raise Error(
             f"config.json and hf_quant_config.json disagree on {subject}: {' or '.join(sorted(map(str, algorithms)))}. "

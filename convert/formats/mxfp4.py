@@ -8,9 +8,12 @@ from .module import Module
 
 
 class Mxfp4(Format):
+    """Experts stored as `blocks` and `scales`."""
+
     methods = ("mxfp4",)
 
     def decode(self, module: Module) -> Source:
+        """The module's MXFP4 weight, or its floats if it is not packed."""
         if module.has("blocks") or module.has("scales"):
             return mxfp4(module.as_linear(), "blocks", "scales", a4=False)
         return module.floats()

@@ -16,21 +16,29 @@ _FULL_WEIGHTS = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|b
 
 
 class AdapterFolder(Folder):
-    """The adapter's files win. The tokenizer comes whole from one side, and config.json always from the base."""
+    """An adapter and its base, seen as one folder.
+
+    The adapter's files win. The tokenizer comes whole from one side, and config.json always from the base.
+    """
 
     def __init__(self, adapter: Folder, base: Folder) -> None:
         super().__init__(f"{adapter.label} on {base.label}", adapter.model_id)
-        self.adapter, self.base, self.is_local = adapter, base, base.is_local
-        adapter.opened = base.opened = self.opened
+        self.adapter = adapter
+        self.base = base
+        self.is_local = base.is_local
+        adapter.opened = base.opened = self.opened  # one list, whichever side a file is opened through
         self._has_tokenizer = any(map(adapter.has, _VOCABULARIES))
 
     def names(self, subfolder: str = "") -> list[str]:
+        """The sorted names of the files that either side supplies."""
         return sorted(filter(self.has, {*self.adapter.names(subfolder), *self.base.names(subfolder)}))
 
     def has(self, name: str) -> bool:
+        """Whether the side that should supply the file has it."""
         return self._side(name).has(name)
 
     def fetch(self, names: list[str]) -> list[Path]:
+        """The path of each file, on the side that supplies it."""
         return [self._side(name).fetch([name])[0] for name in names]
 
     def _side(self, name: str) -> Folder:
@@ -39,10 +47,15 @@ class AdapterFolder(Folder):
 
 
 def is_adapter(folder: Folder) -> bool:
+    """Whether the folder holds a PEFT adapter, with or without full weights beside it."""
     return folder.has(CONFIG)
 
 
 def with_base(folder: Folder, base: str | os.PathLike[str] | None, *, remote: bool = False) -> Folder:
+    """Lay an adapter over `base`, or else over the model that its config names. Any other folder is given back.
+
+    `remote` streams the base's weights. Raises `Error` if the base cannot be opened, or is given for no adapter.
+    """
     if not is_adapter(folder):
         if base is not None:
             raise Error(f"--base is for a LoRA adapter, but {folder.label} has no {CONFIG}. Leave it out.")
@@ -55,10 +68,10 @@ def with_base(folder: Folder, base: str | os.PathLike[str] | None, *, remote: bo
     named, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not named or not isinstance(named, str):
         raise Error(f"{CONFIG} in {folder.label} names no base model. Give it with --base.")
+    if not isinstance(revision, str) or os.path.isdir(named):  # noqa: PTH112 - it never raises
+        revision = None
     try:
-        found = open_folder(
-            named, revision if isinstance(revision, str) and not Path(named).is_dir() else None, remote=remote
-        )
+        found = open_folder(named, revision, remote=remote)
     except Error as error:
         raise Error(f"The adapter's base model cannot be opened; give it with --base. {error}") from error
     if type(found) is LocalFolder and not folder.is_local:

@@ -48,6 +48,8 @@ class _Settings(Document):
 
 
 class Adapter:
+    """A LoRA adapter's settings and tensors. Reading one raises `Error` if it is of a kind that is not merged."""
+
     def __init__(self, folder: AdapterFolder) -> None:
         self.folder = folder
         content = folder.json(CONFIG)
@@ -68,35 +70,55 @@ class Adapter:
 
     @property
     def embedding_rows(self) -> int | None:
-        """Training may have added tokens."""
-        saved = [self.tensors.get(f"{name}.weight") for name in _EMBEDDINGS]
-        return next((tensor.shape[0] for tensor in saved if tensor and tensor.shape), None)
+        """The rows of the adapter's own embedding, if it saved one. Training may have added tokens."""
+        for name in _EMBEDDINGS:
+            saved = self.tensors.get(f"{name}.weight")
+            if saved and saved.shape:
+                return saved.shape[0]
+        return None
 
     def over(self, base: list[RawTensor], *, tied: bool) -> list[RawTensor]:
-        """The base's tensors, with those that the adapter holds whole replaced."""
+        """The base's tensors and the adapter's, where a weight that the adapter holds whole replaces the base's.
+
+        `tied` says that the base's head is its embedding; it then gets its own tensor if the adapter parts the two.
+        """
+        original = {canonical(tensor.name): tensor for tensor in base}
+        # A new weight displaces all that described the old one, such as its scales, but not the bias.
         replaced = tuple(name.removesuffix("weight") for name in self.tensors if name.endswith(".weight"))
-        tensors = {canonical(tensor.name): tensor for tensor in base}
-        merged = {
-            name: tensor for name, tensor in tensors.items() if name.endswith("bias") or not name.startswith(replaced)
-        } | self.tensors
-        embedding = next((f"{name}.weight" for name in _EMBEDDINGS if f"{name}.weight" in tensors), None)
-        touched = {name.partition(".")[0] for name in self.tensors}
-        is_split = _HEAD in touched or (touched & set(_EMBEDDINGS) and not self.settings.ensure_weight_tying)
-        if tied and is_split and embedding and f"{_HEAD}.weight" not in merged:
+        merged = {name: it for name, it in original.items() if name.endswith("bias") or not name.startswith(replaced)}
+        merged |= self.tensors
+
+        head = f"{_HEAD}.weight"
+        embedding = next((f"{name}.weight" for name in _EMBEDDINGS if f"{name}.weight" in original), None)
+        if tied and embedding and head not in merged and self._unties_head():
             # PEFT adapts each of a tied pair by itself, so the head starts from the untrained embedding.
-            is_resized = merged[embedding].shape != tensors[embedding].shape
-            head = self._untrained.get(embedding) or (merged if is_resized else tensors)[embedding]
-            merged[f"{_HEAD}.weight"] = replace(head, name=f"{_HEAD}.weight")
+            if embedding in self._untrained:
+                start = self._untrained[embedding]
+            elif merged[embedding].shape != original[embedding].shape:  # it was resized
+                start = merged[embedding]
+            else:
+                start = original[embedding]
+            merged[head] = replace(start, name=head)
         return list(merged.values())
+
+    def _unties_head(self) -> bool:
+        """Whether a head that was tied to the embedding differs from it once the adapter is merged."""
+        touched = {name.partition(".")[0] for name in self.tensors}
+        if _HEAD in touched:
+            return True
+        return not touched.isdisjoint(_EMBEDDINGS) and not self.settings.ensure_weight_tying
 
 
 class Merging(Format):
     """The base's format, with the adapter on top."""
 
     def __init__(self, base: Format, adapter: Adapter) -> None:
-        self.base, self.adapter, self.warnings = base, adapter, base.warnings
+        self.base = base
+        self.adapter = adapter
+        self.warnings = base.warnings
 
     def decode(self, module: Module) -> Source:
+        """The base's weight, plus the adapter's low-rank update if it has one for this module."""
         is_replaced = f"{module.key}.weight" in self.adapter.tensors
         source = module.floats() if is_replaced else self.base.decode(module)
         is_linear = module.has("lora_A.weight") or module.has("lora_B.weight")
@@ -117,19 +139,24 @@ class Merging(Format):
         return plus_low_rank(source, up, down, strength, "a LoRA adapter is merged into it")
 
     def problems(self, modules: Collection[str]) -> list[str]:
+        """What is wrong with the base's quantization config."""
         return self.base.problems(modules)
 
 
 def _for_module(patterns: dict[str, int] | dict[str, float] | None, module: Module, default: float) -> float:
+    """The value of the first pattern that matches the end of the module's name, as in PEFT."""
     names = spellings(module.name)
-    found = (it for key, it in (patterns or {}).items() if any(map(expression(rf"(.*\.)?({key})$").match, names)))
-    return next(found, default)
+    for pattern, value in (patterns or {}).items():
+        suffix = expression(rf"(.*\.)?({pattern})$")
+        if any(suffix.match(name) for name in names):
+            return value
+    return default
 
 
 def _plain_name(name: str) -> str:
-    name = re.sub(
-        r"\.(base_layer|original_module|modules_to_save(\.default)?)\.", ".", name.removeprefix("base_model.model.")
-    )
+    """A tensor's name without what PEFT's wrappers and its default adapter's name add."""
+    name = name.removeprefix("base_model.model.")
+    name = re.sub(r"\.(base_layer|original_module|modules_to_save(\.default)?)\.", ".", name)
     return re.sub(r"(\.lora_(embedding_)?[AB])\.default", r"\1", name)
 
 

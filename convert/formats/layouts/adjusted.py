@@ -13,11 +13,12 @@ from ...checkpoint.raw import RawTensor
 
 
 def times_columns(source: Source, factors: RawTensor, why: str) -> Source:
+    """The source with each column multiplied by its factor. `why` is the reason that reports give."""
     return _TimesColumns(source=source, factors=factors, **decoded(source, why))
 
 
 def plus_low_rank(source: Source, up: RawTensor, down: RawTensor, strength: float, why: str) -> Source:
-    """source + strength * up @ down."""
+    """The matrix `source + strength * up @ down`. `why` is the reason that reports give."""
     assert source.shape == (up.shape[0], down.shape[1]) and up.shape[1] == down.shape[0]
     return _PlusLowRank(source=source, up=up, down=down, strength=strength, **decoded(source, why))
 
@@ -28,6 +29,7 @@ class _TimesColumns(Source):
     factors: RawTensor
 
     def floats(self, start: int, stop: int) -> Floats:
+        """The source's rows, times the factors."""
         values = self.source.floats(start, stop)
         values *= self.factors.floats()
         return values
@@ -41,7 +43,9 @@ class _PlusLowRank(Source):
     strength: float
 
     def floats(self, start: int, stop: int) -> Floats:
+        """The source's rows, plus the same rows of the low-rank product."""
         rows, length = stop - start, self.row_length
+        # The kernel works on tiles of 4 rows by 16 columns.
         up = np.pad(self.up.float_rows(start, stop) * np.float32(self.strength), ((0, -rows % 4), (0, 0)))
         down = np.pad(self.down.floats(), ((0, 0), (0, -length % 16)))
         panels = np.ascontiguousarray(down.reshape(len(down), -1, 16).swapaxes(0, 1))

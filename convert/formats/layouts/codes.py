@@ -12,19 +12,26 @@ from ...checkpoint.raw import RawTensor
 
 
 class Codes(Protocol):
-    def rows(self, start: int, stop: int) -> Bytes: ...
+    """A matrix of integer codes, however it is packed."""
+
+    def rows(self, start: int, stop: int) -> Bytes:
+        """Rows `start` to `stop`, with one unsigned code to a byte. The caller may change the array."""
 
 
 def words_for(codes: int, bits: int) -> int:
+    """How many 32-bit words hold so many codes of `bits` bits each."""
     return -(-codes * bits // 32)
 
 
 @dataclass(frozen=True)
 class SignedBytes:
+    """One signed code to a byte."""
+
     tensor: RawTensor
     bits: int = 8
 
     def rows(self, start: int, stop: int) -> Bytes:
+        """The rows, shifted so that the lowest code is zero."""
         codes: Bytes = self.tensor.rows(start, stop).view(np.uint8)
         codes += 1 << (self.bits - 1)
         return codes
@@ -39,6 +46,7 @@ class AlongRows:
     length: int
 
     def rows(self, start: int, stop: int) -> Bytes:
+        """The rows unpacked, without the padding of their last word."""
         codes: Bytes = self.words.rows(start, stop).view(np.uint8)
         if self.bits < 8:
             if spare := -codes.shape[1] % self.bits:
@@ -58,10 +66,13 @@ class AcrossRows:
     offset: int = 0  # added to each code, wrapping around
 
     def rows(self, start: int, stop: int) -> Bytes:
+        """The rows, unpacked from the words that hold them."""
         run, member = np.divmod(np.arange(start, stop), len(self.places))
-        positions = (run * len(self.places) + np.array(self.places)[member]) * self.bits
-        width = 8 * self.words.size // self.words.count
-        first, last = int(positions.min()) // width, (int(positions.max()) + self.bits - 1) // width + 1
+        stored_rows = run * len(self.places) + np.array(self.places)[member]
+        positions = stored_rows * self.bits  # of each row's first bit, in its column's stream
+        width = 8 * self.words.size // self.words.count  # the bits of one word
+        first = int(positions.min()) // width
+        last = (int(positions.max()) + self.bits - 1) // width + 1
         words = self.words.rows(first, last).view(f"u{width // 8}")
         codes: Bytes = kernels("unpack").across_rows(words, positions - first * width, self.bits, self.flip)
         if self.offset:

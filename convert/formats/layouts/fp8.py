@@ -16,7 +16,10 @@ from .grid import Grid, grid
 def fp8(
     module: Module, scale_part: str, block: tuple[int, int] | None, input_scale: tuple[float, ...] | None = None
 ) -> Source:
-    """`block` is what one scale covers; None is the whole matrix."""
+    """The module's `weight` times its scales. `block` is the rows and columns that one scale covers.
+
+    With no `block`, one scale covers the matrix, and the codes can be kept. Otherwise they are decoded.
+    """
     codes = module.part("weight", "F8_E4M3", module.shape)
     if block is None:
         return codes.source(Packing(F8_E4M3, module.scale(scale_part), input_scale))
@@ -37,6 +40,7 @@ class _ScaledFp8(Source):
     scales: Grid
 
     def floats(self, start: int, stop: int) -> Floats:
+        """Each code's value, times the scale of its block."""
         codes, scales = self.codes.rows(start, stop), self.scales.rows(start, stop)
         values: Floats = kernels("rescale").from_table(codes, E4M3, scales, self.scales.width)
         return values

@@ -12,11 +12,13 @@ from ..module import Module
 
 @dataclass(frozen=True)
 class Grid:
+    """One scale for each block of `height` rows and `width` columns, in matrices of `matrix_rows` rows."""
+
     scales: RawTensor  # [..., blocks down, blocks across]
     height: int
     width: int
     matrix_rows: int
-    factor: float = 1.0
+    factor: float = 1.0  # multiplies every scale
 
     def rows(self, start: int, stop: int) -> Floats:
         """The scales that apply to each row of the weight."""
@@ -28,10 +30,17 @@ class Grid:
 
 
 def grid(module: Module, part: str, block: tuple[int, int], factor: float = 1.0) -> Grid:
-    """Blocks at the edges may be partial. Producers add and drop axes of size 1, so those do not count."""
+    """The module's `part`, as scales that each cover `block` rows and columns. Raises `Error` if its shape differs.
+
+    Blocks at the edges may be partial. Producers add and drop axes of size 1, so those do not count.
+    """
     height, width = block
     shape = (*module.shape[:-2], -(-module.outputs // height), -(-module.inputs // width))
     scales = module.part(part, FLOATS + EXPONENTS)
-    if [size for size in scales.shape if size != 1] != [size for size in shape if size != 1]:
+    if _squeezed(scales.shape) != _squeezed(shape):
         raise module.error(f"its {part} is {scales.description}, where blocks of {height}x{width} need {list(shape)}")
     return Grid(replace(scales, shape=shape), height, width, module.outputs, factor)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -12,6 +12,10 @@ from ..module import Module
 
 
 def mxfp4(module: Module, codes_part: str, scales_part: str = "weight_scale", *, a4: bool) -> Source:
+    """A source of the module's MXFP4 parts. `a4` says whether its activations may be 4-bit too.
+
+    Raises `Error` if the parts do not have the shapes that the config implies.
+    """
     outer, groups = module.shape[:-1], module.inputs // MXFP4.block
     if module.inputs % MXFP4.block:
         raise module.error(f"MXFP4 groups of {MXFP4.block} do not divide its rows of {module.inputs}")
@@ -32,6 +36,7 @@ class _Mxfp4(Source):
     scales: RawTensor
 
     def blocks(self, start: int, stop: int) -> Bytes:
+        """The same codes and scales, in ggml's order."""
         codes, scales = self.codes.rows(start, stop), self.scales.rows(start, stop)
         blocks: Bytes = kernels("repack").mxfp4(codes.reshape(-1), scales.reshape(-1))
         return blocks.reshape(stop - start, -1)

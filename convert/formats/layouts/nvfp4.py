@@ -18,6 +18,11 @@ _GROUP = 16
 def nvfp4(
     module: Module, codes_part: str, scale: tuple[float, ...], input_scale: tuple[float, ...] | None, *, a4: bool
 ) -> Source:
+    """A source of the module's NVFP4 parts, which stays packed if ggml's blocks divide its rows.
+
+    `scale` and `input_scale` hold one number for each matrix, and `a4` says whether activations may be 4-bit too.
+    Raises `Error` if the parts do not have the shapes that the config implies.
+    """
     outer, inputs = module.shape[:-1], module.inputs
     codes = module.part(codes_part, "U8", (*outer, inputs // 2))
     scales = module.part("weight_scale", ("F8_E4M3", "U8"))
@@ -44,8 +49,10 @@ class _Nvfp4(Source):
     scale: tuple[float, ...]
 
     def blocks(self, start: int, stop: int) -> Bytes:
+        """The same codes and group scales in ggml's order, with each row padded to whole blocks."""
         codes, scales = self.codes.rows(start, stop), self.group_scales.rows(start, stop)
-        if (repeats := self.row_length // _GROUP // scales.shape[1]) > 1:  # the W4A8 kind has groups of 32
+        repeats = self.row_length // _GROUP // scales.shape[1]
+        if repeats > 1:  # the W4A8 kind has groups of 32
             scales = scales.repeat(repeats, axis=1)
         if spare := -self.row_length % NVFP4.block:
             codes = np.pad(codes, ((0, 0), (0, spare // 2)))
@@ -54,5 +61,6 @@ class _Nvfp4(Source):
         return blocks.reshape(stop - start, -1)
 
     def floats(self, start: int, stop: int) -> Floats:
+        """The rows multiplied out, the matrix's scale included."""
         values = decode(NVFP4, self.blocks(start, stop))[:, : self.row_length]
         return self.times(values, self.scale, start)
