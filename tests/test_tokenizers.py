@@ -10,12 +10,12 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from hf2gguf import Error, convert
-from hf2gguf.tokenizer.pre_tokenizers import SPLITTERS
+from hf2gguf.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from support import ggufs, judge, tiny, tokenizers
 from support.commands import PEER, downloaded
 from support.tokenizers import AWKWARD, WITHOUT_CASE_OR_MARKS, WITHOUT_HANGUL
 
-PATTERNS = {splitter.name: splitter.patterns for splitter in SPLITTERS}
+PATTERNS = {pre_tokenizer.name: pre_tokenizer.patterns for pre_tokenizer in PRE_TOKENIZERS}
 BYTE_LEVEL = pre_tokenizers.ByteLevel(add_prefix_space=False)
 DIGITS = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), BYTE_LEVEL])
 FALCON = pre_tokenizers.Sequence(
@@ -34,21 +34,21 @@ def vocabulary_file(folder, rows=1000, **options):
 
 
 @pytest.mark.parametrize(
-    "splitter",
-    [it for it in SPLITTERS if it.name not in ("falcon", "deepseek-llm", "deepseek-coder")],
+    "pre_tokenizer",
+    [it for it in PRE_TOKENIZERS if it.name not in ("falcon", "deepseek-llm", "deepseek-coder")],
     ids=lambda it: it.name,
 )
-def test_each_splitter_cuts_as_the_tokenizers_library_does(splitter, tmp_path):
-    steps = {"gpt-2": BYTE_LEVEL, "smollm": DIGITS}.get(splitter.name) or tokenizers.split(*splitter.patterns)
-    tokenizer = tokenizers.byte_level(steps, size=900, ignore_merges=splitter.ignore_merges)
+def test_each_pre_tokenizer_cuts_as_the_tokenizers_library_does(pre_tokenizer, tmp_path):
+    steps = {"gpt-2": BYTE_LEVEL, "smollm": DIGITS}.get(pre_tokenizer.name) or tokenizers.split(*pre_tokenizer.patterns)
+    tokenizer = tokenizers.byte_level(steps, size=900, ignore_merges=pre_tokenizer.ignore_merges)
     tokenizer.save_pretrained(tmp_path)
     path = vocabulary_file(tmp_path)
-    assert ggufs.keys(path)["tokenizer.ggml.pre"] == splitter.name
-    texts = WITHOUT_CASE_OR_MARKS if splitter.name == "kimi-k2" else AWKWARD
+    assert ggufs.keys(path)["tokenizer.ggml.pre"] == pre_tokenizer.name
+    texts = WITHOUT_CASE_OR_MARKS if pre_tokenizer.name == "kimi-k2" else AWKWARD
     assert judge.tokenize(path, texts) == tokenizer(texts).input_ids
 
 
-def test_an_unknown_splitter_can_be_named(tmp_path):
+def test_an_unknown_pre_tokenizer_can_be_named(tmp_path):
     tokenizers.byte_level(tokenizers.split(r"\p{N}{1,4}")).save_pretrained(tmp_path)
     with pytest.raises(Error, match=r"\\p\{N\}\{1,4\}"):
         vocabulary_file(tmp_path)
@@ -76,8 +76,8 @@ def test_real_vocabularies_give_the_tokens_that_llama_cpp_records(name, steps, t
     model = {"type": "BPE", "ignore_merges": name == "llama-bpe", "byte_fallback": steps is None}
     model |= {"vocab": {text: at for at, text in enumerate(tokens)}, "merges": keys["tokenizer.ggml.merges"]}
     added = [{"id": at, "content": tokens[at], "special": kind == 3} for at, kind in enumerate(kinds) if kind in (3, 4)]
-    splitter = json.loads(steps.__getstate__()) if steps else None
-    tiny.edit_json(tmp_path / "tokenizer.json", model=model, added_tokens=added, pre_tokenizer=splitter)
+    pre_tokenizer = json.loads(steps.__getstate__()) if steps else None
+    tiny.edit_json(tmp_path / "tokenizer.json", model=model, added_tokens=added, pre_tokenizer=pre_tokenizer)
     texts = source.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     begin = [2] if name == "gemma-4" else []
     expected = [

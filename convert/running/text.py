@@ -5,16 +5,16 @@ from typing import Any
 
 import tokenizers
 import transformers
+from gguf import TokenType
 
 from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Metadata
 from gguf_tools.storage.documents import read_text
 
 from ..checkpoint.folder import Folder
-from ..tokenizer.pre_tokenizers import SPLITTERS
+from ..tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from ..tokenizer.sentencepiece_file import NAMES as SENTENCEPIECE_FILES
 from ..tokenizer.tiktoken_file import NAMES as TIKTOKEN_FILES
-from ..tokenizer.vocabulary import TokenType
 
 Encode = Callable[[str], list[int]]
 
@@ -38,7 +38,7 @@ def _from_keys(metadata: Metadata) -> Any:
     tokens, kinds, merges, pre = (
         metadata[f"tokenizer.ggml.{key}"].decode() for key in ("tokens", "token_type", "merges", "pre")
     )
-    patterns = next((splitter.patterns for splitter in SPLITTERS if splitter.name == pre), None)
+    patterns = next((known.patterns for known in PRE_TOKENIZERS if known.name == pre), None)
     if patterns is None:
         raise Error(f"Only llama.cpp can split text as '{pre}'. Add a tokenizer.json to the model.")
     ids = {text: at for at, text in enumerate(tokens)}

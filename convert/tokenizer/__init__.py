@@ -10,11 +10,11 @@ from ..checkpoint.folder import Folder
 from . import sentencepiece_file, tiktoken_file
 from .byte_fallback import read_byte_fallback
 from .byte_level import read_byte_level
-from .files import Pipeline, TokenizerFiles, flattened, read_files
+from .files import Pipeline, TokenizerFiles, TokenModel, flattened, read_files
 from .special import add_special_tokens
 from .templates import template_keys
 from .unigram import read_unigram
-from .vocabulary import Vocabulary
+from .vocabulary import Algorithm, Vocabulary
 from .wordpiece import read_wordpiece
 
 _PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
@@ -22,6 +22,8 @@ _PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """A tokenizer as GGUF metadata, chat templates included."""
+
     keys: Metadata
     strips_like_phi3: bool  # its special tokens take the spaces that follow them
 
@@ -35,19 +37,23 @@ def read_tokenizer(
     pre_tokenizer: str | None,
     drop_extra_tokens: bool,
 ) -> Tokenizer:
-    """`rows` is the number of rows of the embedding."""
+    """Read a folder's tokenizer, for an embedding of `rows` rows. `config` is config.json, which may name token ids.
+
+    `pre_tokenizer` names llama.cpp's pre-tokenizer instead of recognising it, and `drop_extra_tokens` allows added
+    tokens with no row to be left out. Raises `Error` if the files are damaged, or llama.cpp has no such tokenizer.
+    """
     files = read_files(folder)
     vocabulary = _vocabulary(files, pre_tokenizer)
-    if pre_tokenizer and vocabulary.keys["model"] != "gpt2":
+    if pre_tokenizer and vocabulary.algorithm is not Algorithm.BYTE_LEVEL_BPE:
         raise Error("--pre-tokenizer is for byte-level BPE, and this tokenizer is not. Leave it out.")
-    vocabulary.add(added := files.added_tokens())
+    added = files.added_tokens()
+    vocabulary.add(added)
     vocabulary.fit(rows, drop_extra_tokens, warnings)
     add_special_tokens(vocabulary, files, config, warnings)
-    strips = (
-        any(token.rstrip and token.content == "<|end|>" for token in added) and vocabulary.ids.keys() >= _PHI3_TOKENS
-    )
+    end_strips = any(token.rstrip and token.content == "<|end|>" for token in added)
+    strips_like_phi3 = end_strips and all(text in vocabulary.ids for text in _PHI3_TOKENS)
     try:
-        return Tokenizer(vocabulary.encode(rows) | template_keys(folder, files.config), strips)
+        return Tokenizer(vocabulary.encode(rows) | template_keys(folder, files.config), strips_like_phi3)
     except UnicodeEncodeError as error:
         raise Error(f"The tokenizer holds {error.object[:40]!a}, which is not valid Unicode. Correct it.") from error
 
@@ -66,10 +72,7 @@ def _vocabulary(files: TokenizerFiles, pre_tokenizer: str | None) -> Vocabulary:
 
 def _from_pipeline(pipeline: Pipeline, pre_tokenizer: str | None) -> Vocabulary:
     model = pipeline.model
-    # Older files name no type.
-    kind = model.type or (
-        "Unigram" if isinstance(model.vocab, list) else "WordPiece" if model.merges is None else "BPE"
-    )
+    kind = model.type or _implied_type(model)
     if kind == "Unigram":
         return read_unigram(pipeline)
     if kind == "WordPiece":
@@ -83,3 +86,10 @@ def _from_pipeline(pipeline: Pipeline, pre_tokenizer: str | None) -> Vocabulary:
         f"This {kind:.40} tokenizer is of no kind that llama.cpp has: byte-level BPE, BPE with byte fallback, Unigram "
         "or WordPiece. Check that tokenizer.json is the model's own."
     )
+
+
+def _implied_type(model: TokenModel) -> str:
+    """Older files name no type."""
+    if isinstance(model.vocab, list):
+        return "Unigram"
+    return "WordPiece" if model.merges is None else "BPE"

@@ -12,11 +12,22 @@ from gguf_tools.storage.documents import Document, read_text, validated
 
 from ..checkpoint.folder import Folder
 
+
+def _token_text(token: object) -> object:
+    """A token is saved as its text, or as an object that holds it."""
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _token_list(tokens: object) -> object:
+    """Extra tokens are saved as a list, by name, or as null."""
+    if isinstance(tokens, dict):
+        return list(tokens.values())
+    return tokens or []
+
+
 TokenId = Annotated[int, Field(ge=0, lt=MAX_DIMENSION)]
-TokenText = Annotated[str | None, BeforeValidator(lambda it: it.get("content") if isinstance(it, dict) else it)]
-TokenTexts = Annotated[
-    list[TokenText], BeforeValidator(lambda it: list(it.values()) if isinstance(it, dict) else it or [])
-]
+TokenText = Annotated[str | None, BeforeValidator(_token_text)]
+TokenTexts = Annotated[list[TokenText], BeforeValidator(_token_list)]
 
 _QWEN2_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -24,6 +35,8 @@ _QWEN2_SPLIT = (
 
 
 class AddedToken(Document):
+    """A token that is matched in the raw text, before the tokenizer's model runs."""
+
     id: TokenId = 0
     content: str
     special: bool = False
@@ -56,12 +69,20 @@ class Step(Document):
 
 
 def flattened(step: Step | None) -> list[Step]:
-    if step is None or step.type != "Sequence":
-        return [step] if step else []
-    return [leaf for inner in (*step.normalizers, *step.pretokenizers, *step.processors) for leaf in flattened(inner)]
+    """The steps in order, with every `Sequence` replaced by its members."""
+    if step is None:
+        return []
+    if step.type != "Sequence":
+        return [step]
+    leaves = []
+    for inner in (*step.normalizers, *step.pretokenizers, *step.processors):
+        leaves += flattened(inner)
+    return leaves
 
 
 class TokenModel(Document):
+    """`model` in tokenizer.json. The reader of each kind checks the vocabulary and the merges."""
+
     type: str | None = None
     vocab: Any
     merges: Any = None
@@ -84,6 +105,8 @@ class Pipeline(Document):
 
 
 class NamedTemplate(Document):
+    """One of several chat templates in tokenizer_config.json."""
+
     name: str
     template: str
 
@@ -115,18 +138,21 @@ class _Ids(Document):
 
 
 def token_ids(content: object, subject: str) -> dict[str, int]:
+    """Check a map from tokens to ids. Raises `Error` about `subject` if it is not one."""
     return validated(_Ids, {"tokens": content}, subject).tokens
 
 
 @dataclass(frozen=True)
 class TokenizerFiles:
+    """What a folder's files say about its tokenizer."""
+
     folder: Folder
     config: TokenizerConfig
     pipeline: Pipeline | None
-    has_pipeline_file: bool
+    has_pipeline_file: bool  # else any pipeline is the one that older files imply
 
     def added_tokens(self) -> list[AddedToken]:
-        """A token is special if any file says so."""
+        """The added tokens of all files. tokenizer.json wins a conflict, but a token is special if any file says so."""
         listed = [token.model_copy(update={"id": at}) for at, token in self.config.added_tokens_decoder.items()]
         if not listed and not self.has_pipeline_file:
             plain = token_ids(self.folder.json("added_tokens.json"), "added_tokens.json")
@@ -142,19 +168,19 @@ class TokenizerFiles:
 
 
 def read_files(folder: Folder) -> TokenizerFiles:
+    """Read a folder's tokenizer settings and its pipeline, if it has one. Raises `Error` if a file is damaged."""
     settings, named = folder.json("tokenizer_config.json"), folder.json("special_tokens_map.json")
     # transformers lets the older file win, unless the newer one lists the added tokens.
     merged = named | settings if "added_tokens_decoder" in settings else settings | named
     config = validated(TokenizerConfig, merged, "tokenizer_config.json")
     if folder.has("tokenizer.json"):
-        return TokenizerFiles(
-            folder, config, validated(Pipeline, folder.json("tokenizer.json"), "tokenizer.json"), True
-        )
-    return TokenizerFiles(folder, config, _implied_pipeline(folder, config), False)
+        pipeline = validated(Pipeline, folder.json("tokenizer.json"), "tokenizer.json")
+        return TokenizerFiles(folder, config, pipeline, has_pipeline_file=True)
+    return TokenizerFiles(folder, config, _implied_pipeline(folder, config), has_pipeline_file=False)
 
 
 def _implied_pipeline(folder: Folder, config: TokenizerConfig) -> Pipeline | None:
-    """What transformers builds from vocab.txt, or from vocab.json and merges.txt if we know the class's splitting."""
+    """What transformers builds from vocab.txt, or from vocab.json and merges.txt for a class that we know."""
     if folder.has("vocab.txt"):
         words = read_text(folder.file("vocab.txt")).removesuffix("\n").split("\n")
         return Pipeline(
@@ -179,7 +205,7 @@ def _implied_pipeline(folder: Folder, config: TokenizerConfig) -> Pipeline | Non
 
 
 def known_steps(pipeline: Pipeline, is_known: Callable[[Step], bool]) -> list[Step]:
-    """The normalizers and pre-tokenizers, provided that llama.cpp does what each of them does."""
+    """The normalizers and pre-tokenizers. Raises `Error` unless `is_known` says that llama.cpp does each of them."""
     steps = flattened(pipeline.normalizer) + flattened(pipeline.pre_tokenizer)
     if unknown := [step.type[:40] for step in steps if not is_known(step)]:
         raise Error(
@@ -190,6 +216,10 @@ def known_steps(pipeline: Pipeline, is_known: Callable[[Step], bool]) -> list[St
 
 
 def adds_space(steps: list[Step]) -> bool:
-    metaspaces = [step for step in steps if step.type == "Metaspace"]
-    asked = (step.prepend_scheme != "never" and step.add_prefix_space is not False for step in metaspaces)
-    return any(step.type == "Prepend" for step in steps) or any(asked)
+    """Whether the steps put a space in front of the text."""
+    for step in steps:
+        if step.type == "Prepend":
+            return True
+        if step.type == "Metaspace" and step.prepend_scheme != "never" and step.add_prefix_space is not False:
+            return True
+    return False

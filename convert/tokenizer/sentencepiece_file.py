@@ -1,55 +1,70 @@
 """SentencePiece's own model file, for a folder with no tokenizer.json."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
+
+from gguf import Keys, TokenType
 
 from gguf_tools.common.errors import Error
 from gguf_tools.storage.documents import read_bytes
 
 from .files import TokenizerFiles
 from .unigram import unigram_keys
-from .vocabulary import TokenType, Vocabulary, spaces_in_added
+from .vocabulary import Algorithm, KeyValues, Role, Vocabulary, spaces_in_added
 
 NAMES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
-_UNIGRAM, _BPE = 1, 2
+
+
+class _Piece(NamedTuple):
+    text: str
+    score: float
+    type: TokenType
 
 
 def read(files: TokenizerFiles, name: str) -> Vocabulary:
+    """The vocabulary in the model file `name`. Raises `Error` if it is damaged, or of a kind that llama.cpp lacks."""
     model = _parsed(read_bytes(files.folder.file(name)), name)
     trainer, rules = model.trainer_spec, model.normalizer_spec
-    pieces = [(piece.piece, piece.score, TokenType(piece.type)) for piece in model.pieces]
-    places = {"unk": trainer.unk_id, "bos": trainer.bos_id, "eos": trainer.eos_id}
-    roles = {role: pieces[at][0] for role, at in places.items() if 0 <= at < len(pieces)}
+    pieces = [_Piece(piece.piece, piece.score, TokenType(piece.type)) for piece in model.pieces]
+    role_ids = {Role.UNK: trainer.unk_id, Role.BOS: trainer.bos_id, Role.EOS: trainer.eos_id}
+    roles = {role: pieces[at].text for role, at in role_ids.items() if 0 <= at < len(pieces)}
     has_prefix = rules.add_dummy_prefix if files.config.add_prefix_space is None else files.config.add_prefix_space
-    wrapped_in: tuple[str, ...]
-    if (
-        trainer.model_type == _BPE
-        and trainer.byte_fallback
-        and not (rules.precompiled_charsmap or rules.remove_extra_whitespaces)
-    ):
-        keys, wrapped_in = {"model": "llama", "add_space_prefix": has_prefix}, ("bos",)
-    elif trainer.model_type == _UNIGRAM and not trainer.byte_fallback:
-        keys, wrapped_in = (
-            unigram_keys(has_prefix, rules.remove_extra_whitespaces, rules.precompiled_charsmap),
-            ("eos",),
-        )
-        if name == "sentencepiece.bpe.model":  # XLM-RoBERTa numbers its first tokens as fairseq did
-            control = [(text, 0.0, TokenType.CONTROL) for text in ("<s>", "<pad>", "</s>", "<mask>")]
-            pieces, wrapped_in = [*control[:3], pieces[0], *pieces[3:], control[3]], ("bos", "eos")
+    normalizes = rules.precompiled_charsmap or rules.remove_extra_whitespaces
+
+    keys: KeyValues
+    wrapped_in: tuple[Role, ...]
+    if trainer.model_type == trainer.BPE and trainer.byte_fallback and not normalizes:
+        algorithm = Algorithm.SENTENCEPIECE_BPE
+        keys = {Keys.Tokenizer.ADD_PREFIX: has_prefix}
+        wrapped_in = (Role.BOS,)
+    elif trainer.model_type == trainer.UNIGRAM and not trainer.byte_fallback:
+        algorithm = Algorithm.UNIGRAM
+        keys = unigram_keys(has_prefix, rules.remove_extra_whitespaces, rules.precompiled_charsmap)
+        wrapped_in = (Role.EOS,)
+        if name == "sentencepiece.bpe.model":
+            pieces = _in_fairseq_order(pieces)
+            wrapped_in = (Role.BOS, Role.EOS)
     else:
         raise Error(
             f"{name} is of no kind that llama.cpp has: BPE with byte fallback and no normalization, or Unigram with no "
             "byte fallback. Check that it is the model's own."
         )
     return Vocabulary(
-        {text: at for at, (text, _, _) in enumerate(pieces)},
-        keys,
-        {at: kind for at, (_, _, kind) in enumerate(pieces) if kind != TokenType.NORMAL},
-        scores={at: score for at, (_, score, _) in enumerate(pieces)},
+        algorithm,
+        ids={piece.text: at for at, piece in enumerate(pieces)},
+        keys=keys,
+        types={at: piece.type for at, piece in enumerate(pieces) if piece.type != TokenType.NORMAL},
+        scores={at: piece.score for at, piece in enumerate(pieces)},
         roles=roles,
         wrapped_in=wrapped_in,
         spell=spaces_in_added,
     )
+
+
+def _in_fairseq_order(pieces: list[_Piece]) -> list[_Piece]:
+    """XLM-RoBERTa numbers its special tokens as fairseq did, while its file begins with <unk>, <s> and </s>."""
+    bos, pad, eos, mask = (_Piece(text, 0.0, TokenType.CONTROL) for text in ("<s>", "<pad>", "</s>", "<mask>"))
+    return [bos, pad, eos, pieces[0], *pieces[3:], mask]
 
 
 def _parsed(data: bytes, name: str) -> Any:

@@ -3,24 +3,28 @@
 import re
 from pathlib import PurePosixPath
 
+from gguf import Keys
+
 from gguf_tools.container.values import Kind, Metadata, array, natural
 from gguf_tools.storage.documents import read_text
 
 from ..checkpoint.folder import Folder
 from .files import TokenizerConfig
 
-_KEY = "tokenizer.chat_template"
-
 
 def template_keys(folder: Folder, config: TokenizerConfig) -> Metadata:
+    """The GGUF keys for the templates in .jinja files, else in tokenizer_config.json, else in chat_template.json."""
     templates = _from_files(folder) or _inline(config)
     if not templates and isinstance(legacy := folder.json("chat_template.json").get("chat_template"), str):
         templates = {"default": legacy}
-    keys = {_KEY: natural(templates.pop("default"))} if "default" in templates else {}
+    keys: Metadata = {}
+    if "default" in templates:
+        keys[Keys.Tokenizer.CHAT_TEMPLATE] = natural(templates.pop("default"))
     named = {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in templates.items()}
+    for name, text in named.items():
+        keys[Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name)] = natural(text)
     if named:
-        keys |= {f"{_KEY}.{name}": natural(text) for name, text in named.items()}
-        keys[f"{_KEY}s"] = array(Kind.STRING, list(named))
+        keys[Keys.Tokenizer.CHAT_TEMPLATES] = array(Kind.STRING, list(named))
     return keys
 
 
@@ -35,6 +39,10 @@ def _from_files(folder: Folder) -> dict[str, str]:
 
 def _inline(config: TokenizerConfig) -> dict[str, str]:
     given = config.chat_template
+    if not given:
+        return {}
+    if isinstance(given, str):
+        return {"default": given}
     if isinstance(given, list):
         return {entry.name: entry.template for entry in given}
-    return {"default": given} if isinstance(given, str) and given else dict(given or {})
+    return dict(given)

@@ -1,16 +1,16 @@
-"""A tiktoken rank file, as Kimi ships it. The splitter is in the model's Python code, which is never run."""
+"""A tiktoken rank file, as Kimi ships it. Its pre-tokenizer is in the model's Python code, which is never run."""
 
 import base64
 
 from gguf_tools.common.errors import Error
-from gguf_tools.container.values import Kind, array
 from gguf_tools.storage.documents import read_text
 
+from .byte_level import byte_level_vocabulary
 from .files import TokenizerFiles, token_ids
 from .vocabulary import Vocabulary
 
 NAMES = ("tiktoken.model",)
-_SPLITTER_OF_CLASS = {"TikTokenTokenizer": "kimi-k2"}
+_PRE_TOKENIZER_OF_CLASS = {"TikTokenTokenizer": "kimi-k2"}
 # Byte-level BPE spells each byte that has no visible character with one from U+0100 on.
 _INVISIBLE = [*range(33), *range(127, 161), 173]
 _SPELLING = {byte: 256 + place for place, byte in enumerate(_INVISIBLE)}
@@ -18,15 +18,20 @@ _LONGEST_TOKEN = 4096
 
 
 def read(files: TokenizerFiles, name: str, pre_tokenizer: str | None) -> Vocabulary:
-    splitter = pre_tokenizer or _SPLITTER_OF_CLASS.get(files.config.tokenizer_class or "")
-    if not splitter:
+    """The vocabulary in the rank file `name`, with the merges that its ranks imply.
+
+    Raises `Error` if it is damaged, or if neither `pre_tokenizer` nor the tokenizer's class says how text is split.
+    """
+    pre_tokenizer = pre_tokenizer or _PRE_TOKENIZER_OF_CLASS.get(files.config.tokenizer_class or "")
+    if not pre_tokenizer:
         raise Error(f"{name} does not say how text is split, and its class is not Kimi's. Pass --pre-tokenizer NAME.")
+    lines = [line for line in read_text(files.folder.file(name)).splitlines() if line.strip()]
+    ranks = {}
     try:
-        entries = [line.split() for line in read_text(files.folder.file(name)).splitlines() if line.strip()]
-        ranks = {
-            base64.b64decode(text, validate=True).decode("latin-1").translate(_SPELLING): int(rank)
-            for text, rank in entries
-        }
+        for line in lines:
+            encoded, rank = line.split()
+            token = base64.b64decode(encoded, validate=True)
+            ranks[token.decode("latin-1").translate(_SPELLING)] = int(rank)
     except ValueError as error:
         raise Error(f"{name} is damaged: a line is not a base64 token and its rank. Download it again.") from error
     ids = token_ids(ranks, name)
@@ -39,4 +44,4 @@ def read(files: TokenizerFiles, name: str, pre_tokenizer: str | None) -> Vocabul
         for cut in range(1, len(text))
         if text[:cut] in ids and text[cut:] in ids
     ]
-    return Vocabulary(ids, {"model": "gpt2", "pre": splitter, "merges": array(Kind.STRING, merges)})
+    return byte_level_vocabulary(ids, merges, pre_tokenizer)

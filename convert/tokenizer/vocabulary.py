@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import StrEnum
+
+from gguf import Keys, TokenType
 
 from gguf_tools.common.errors import Error, some
 from gguf_tools.container.values import Kind, Metadata, Value, array, natural
@@ -17,29 +19,48 @@ _SHOWN = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_re
 _PLACEHOLDERS = {"<image_soft_token>"}
 _UNREACHED = -1e9  # the score of a token that has none
 
+KeyValues = dict[str, bool | int | str | Value]
 
-class TokenType(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
+
+class Algorithm(StrEnum):
+    """llama.cpp's tokenizers, by their value of `tokenizer.ggml.model`."""
+
+    BYTE_LEVEL_BPE = "gpt2"
+    SENTENCEPIECE_BPE = "llama"
+    GEMMA4_BPE = "gemma4"
+    UNIGRAM = "t5"
+    WORDPIECE = "bert"
+
+
+class Role(StrEnum):
+    """What a special token is for. transformers calls the token `{role}_token`."""
+
+    BOS = "bos"
+    EOS = "eos"
+    UNK = "unk"
+    SEP = "sep"
+    PAD = "pad"
+    MASK = "mask"
+    CLS = "cls"
 
 
 @dataclass
 class Vocabulary:
+    """A tokenizer's tokens, and the GGUF keys that say how text is cut into them."""
+
+    algorithm: Algorithm
     ids: dict[str, int]
-    keys: dict[str, bool | int | str | Value]  # under `tokenizer.ggml.`
+    keys: KeyValues
     types: dict[int, TokenType] = field(default_factory=dict)  # of the tokens that are not NORMAL
     scores: dict[int, float] | None = None
     # Defaults for what tokenizer_config.json may leave out: the token of each role, and those around each text.
-    roles: dict[str, str] = field(default_factory=dict)
-    wrapped_in: tuple[str, ...] = ()
+    roles: dict[Role, str] = field(default_factory=dict)
+    wrapped_in: tuple[Role, ...] = ()
     spell: Callable[[str, TokenType], str] | None = None  # from the tokenizer's text of a token to llama.cpp's
-    added: set[int] = field(default_factory=set)
+    added: set[int] = field(default_factory=set)  # the ids that only added tokens have
 
     def add(self, tokens: list[AddedToken]) -> None:
+        """Enter the added tokens, and give each its type. Raises `Error` if two tokens share an id."""
         texts = {at: text for text, at in self.ids.items()}
         if len(texts) < len(self.ids):
             shared = next(at for text, at in self.ids.items() if texts[at] != text)
@@ -56,15 +77,20 @@ class Vocabulary:
             if token.content in _SHOWN:
                 self.types[at] = TokenType.USER_DEFINED
             elif token.special or _LOOKS_SPECIAL.fullmatch(token.content):
-                self.types[at] = TokenType.UNKNOWN if self.types.get(at) == TokenType.UNKNOWN else TokenType.CONTROL
+                self.mark_special(token.content)
             elif at in self.added or "▁" not in token.content:  # else merges reach it, and it must print as spaces
                 self.types.setdefault(at, TokenType.USER_DEFINED)
 
     def mark_special(self, text: str | None) -> None:
+        """Make a token a control token, unless it is the unknown token or one that llama.cpp must print."""
         if text in self.ids and text not in _SHOWN and self.types.get(self.ids[text]) != TokenType.UNKNOWN:
             self.types[self.ids[text]] = TokenType.CONTROL
 
     def fit(self, rows: int, drop_extra: bool, warnings: list[str]) -> None:
+        """Leave out the added tokens past the embedding's `rows`, with a warning.
+
+        Raises `Error` if an ordinary token has no row, or if an added one has none and `drop_extra` is not set.
+        """
         extra = {text: at for text, at in self.ids.items() if at >= rows}
         if not extra:
             return
@@ -84,19 +110,22 @@ class Vocabulary:
             del self.ids[text]
 
     def encode(self, rows: int) -> Metadata:
+        """The GGUF keys, with the token list padded to `rows`. Raises `Error` if two tokens are spelled alike."""
         texts: list[str | None] = [None] * rows
         types = [TokenType.UNUSED] * rows
         for text, at in self.ids.items():
-            texts[at], types[at] = text, self.types.get(at, TokenType.NORMAL)
-            if self.spell:
-                texts[at] = self.spell(text, types[at])
+            types[at] = self.types.get(at, TokenType.NORMAL)
+            texts[at] = self.spell(text, types[at]) if self.spell else text
         tokens = [self._filler(at) if text is None else text for at, text in enumerate(texts)]
-        keys = self.keys | {"tokens": array(Kind.STRING, tokens), "token_type": array(Kind.INT32, types)}
+        keys: KeyValues = {Keys.Tokenizer.MODEL: self.algorithm.value, **self.keys}
+        keys[Keys.Tokenizer.LIST] = array(Kind.STRING, tokens)
+        keys[Keys.Tokenizer.TOKEN_TYPE] = array(Kind.INT32, types)
         if self.spell and len(set(tokens)) < rows:
             raise Error("Two tokens differ only in how they mark a space, which llama.cpp cannot load. Remove one.")
         if self.scores is not None:
-            keys["scores"] = array(Kind.FLOAT32, [self.scores.get(at, _UNREACHED) for at in range(rows)])
-        return {f"tokenizer.ggml.{key}": it if isinstance(it, Value) else natural(it) for key, it in keys.items()}
+            scores = [self.scores.get(at, _UNREACHED) for at in range(rows)]
+            keys[Keys.Tokenizer.SCORES] = array(Kind.FLOAT32, scores)
+        return {key: value if isinstance(value, Value) else natural(value) for key, value in keys.items()}
 
     def _filler(self, at: int) -> str:
         text = f"[PAD{at}]"
