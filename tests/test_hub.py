@@ -117,7 +117,7 @@ def test_a_streamed_file_is_validated(hub, folder, out):
         (429, {"RateLimit": '"api";r=0;t=55', "Retry-After": "7"}, [7, 7]),
         (429, {"Retry-After": "9999"}, [310, 310]),
         (503, {"RateLimit": '"api";r=9;t=55'}, [0.5, 1]),
-        (400, {"Retry-After": "7"}, []),
+        (404, {"Retry-After": "7"}, []),
     ],
 )
 def test_retries_wait_as_told_and_log_no_url(hub, monkeypatch, caplog, status, headers, waits):

@@ -27,7 +27,7 @@ def read_safetensors(file: InputFile) -> list[RawTensor]:
     """The tensors of a file on disk, in the order of their data. Raises `Error` if the file is damaged."""
     offset = _data_start(file)
     try:
-        opened = safe_open(file.path, framework="numpy")  # type: ignore[no-untyped-call]
+        opened = safe_open(file.path, framework="numpy")
     except (SafetensorError, OSError, MemoryError):
         # This names the fault. It accepts a file whose tensors are sound, such as one with numbers in its metadata,
         # or one that cannot be mapped.
