@@ -1,4 +1,7 @@
-"""What gguf-calibrate and gguf-verify report. `--json` prints these, and `schemas/` describes them."""
+"""What gguf-calibrate and gguf-verify report. `--json` prints these, and `schemas/` describes them.
+
+A class's docstring is part of its published schema. Classes whose schema has no description have a comment instead.
+"""
 
 from typing import Literal
 
@@ -33,6 +36,7 @@ class Divergence(Record):
     max_kld: float = Field(description="The limit on mean_kld.")
 
 
+# What 4-bit activations cost in one FP4 weight.
 class ActivationHarm(Record):
     name: str
     kld: float = Field(description="An estimate of what 4-bit activations add in this matmul alone.")
@@ -49,6 +53,7 @@ class ActivationStudy(Record):
     tensors: list[ActivationHarm] = Field(description="The most harmed first.")
 
 
+# What gguf-verify found in one file.
 class FileVerdict(Record):
     file: str
     passed: bool

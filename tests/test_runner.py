@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from gguf_tools.container.values import natural
 from hf2gguf import Error
+from hf2gguf.chunks import read_chunks
 from hf2gguf.drafts.mapped import open_model
 from hf2gguf.running.devices import open_device
 from hf2gguf.running.runner import LayerRunner
@@ -46,3 +48,18 @@ def test_one_layer_is_loaded_at_a_time_and_read_once(tmp_path):
 def test_an_unavailable_device(name):
     with pytest.raises(Error, match="cpu"):
         open_device(name)
+
+
+@pytest.mark.parametrize(
+    ("context", "max_chunks", "keys", "expected"),
+    [
+        (4, None, {}, [[0, 1, 2, 3], [4, 5, 6, 7]]),
+        (4, 1, {}, [[0, 1, 2, 3]]),
+        (4, None, {"tokenizer.ggml.add_bos_token": True}, [[0, 1, 2, 3], [0, 5, 6, 7]]),
+        (8, None, {"llama.context_length": 5}, [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]),
+        (None, None, {}, [list(range(10))]),
+    ],
+)
+def test_text_is_cut_into_chunks(context, max_chunks, keys, expected):
+    metadata = {key: natural(value) for key, value in ({"general.architecture": "llama"} | keys).items()}
+    assert read_chunks(None, lambda _text: list(range(10)), metadata, context, max_chunks) == expected

@@ -1,3 +1,9 @@
+import os
+import subprocess
+import sys
+import time
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -7,6 +13,8 @@ from gguf_tools.planning.plan import Plan, kept
 from gguf_tools.tensors.from_gguf import sources_of
 from gguf_tools.writing.write_plan import write_plans
 from hf2gguf import convert, verify
+from hf2gguf.verifying import templates
+from hf2gguf.verifying.runtime import RuntimeFailure, in_child
 from support import families, ggufs, tiny
 from support.commands import SMOL, run, run_json
 
@@ -110,3 +118,26 @@ def test_activations(tmp_path, out):
     assert 0.5 < sum(it.kld for it in study.tensors) / (study.w4a4_kld - study.w4a8_kld) < 2
     run("gguf-requant", out, tagged := tmp_path / "tagged.gguf", "--prec-a4", f"@{study.tags_file}")
     assert set(ggufs.barred(tagged)) == {it.name for it in study.tensors if not it.prec_a4} | {"token_embd.weight"}
+
+
+@pytest.mark.parametrize(
+    ("call", "timeout", "message"),
+    [
+        (partial(int, "x"), None, "it failed: ValueError: invalid literal"),
+        (os.abort, None, "it crashed with signal 6"),
+        (partial(time.sleep, 60), 0.5, "did not end within 0.5 s"),
+    ],
+)
+def test_a_failure_in_the_child_process_is_explained(call, timeout, message):
+    with pytest.raises(RuntimeFailure, match=message):
+        in_child(call, timeout=timeout)
+
+
+def test_only_the_child_process_loads_llama_cpp():
+    code = "import sys, hf2gguf.verifying.verify; print('llama_cpp' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_generation_tags_print_nothing():
+    template = "<{%- generation %}{{ messages[0].content }}{% endgeneration %}>"
+    assert templates.render(template, [[{"role": "user", "content": "Hi"}]]) == ["<Hi>"]

@@ -1,12 +1,14 @@
-"""The library side of gguf-calibrate."""
+"""Make an importance matrix, as gguf-calibrate does."""
 
+import logging
 import os
 import time
 from pathlib import Path
 
 import numpy as np
 
-from gguf_tools.container.values import Kind, array, natural
+from gguf_tools.common.arrays import Floats
+from gguf_tools.container.values import Kind, Metadata, array, natural
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.planning.importance import COUNTS_SUFFIX, SUMS_SUFFIX
 from gguf_tools.planning.plan import Plan, kept
@@ -16,8 +18,11 @@ from gguf_tools.writing.write_plan import write_plans
 
 from ..drafts.mapped import open_model
 from ..reports import CalibrationReport
+from ..running.sites import Site
 from .moments import Squares
-from .prepared import prepare
+from .prepared import Prepared, prepare
+
+logger = logging.getLogger(__name__)
 
 
 def calibrate(
@@ -37,41 +42,54 @@ def calibrate(
 ) -> CalibrationReport:
     """Write an importance matrix in llama.cpp's format. The arguments are the options of `gguf-calibrate`.
 
-    `progress` is called with the layers done and their number.
+    `progress` is called with the layers done and their number. Raises `Error` if the source cannot be read or run, or
+    the output cannot be written.
     """
-    started, model = time.perf_counter(), open_model(source, revision, base, remote)
+    started = time.perf_counter()
+    model = open_model(source, revision, base, remote)
     check_target(Path(output), [*model.source.folder.opened, Path(text)])
     prepared = prepare(model, text, device, context, chunks, threads)
     squares = Squares(prepared.runner.device.sum_dtype)
-    for _ in prepared.runner.outputs(prepared.batches, watcher=squares, logits=False, progress=progress):
-        pass
+    prepared.runner.watch(prepared.batches, squares, progress=progress)
 
-    tensors, unrouted = [], {}
-    for name, site in prepared.sites.items():
-        if name != "output.weight" or process_output:
-            counts = [squares.counts[site.parameter, expert] for expert in range(site.source.matrices)]
-            sums = np.zeros((site.source.matrices, site.source.row_length), np.float32)
-            for expert in np.flatnonzero(counts).tolist():
-                sums[expert] = squares.sums[site.parameter, expert].cpu().numpy()[site.columns]
-            for suffix, values in ((SUMS_SUFFIX, sums), (COUNTS_SUFFIX, np.array(counts)[:, None])):
-                tensors.append(kept(name + suffix, constant(f"The input of {name}", values)))
-            if not all(counts):
-                unrouted[name] = [expert for expert, count in enumerate(counts) if not count]
-    metadata = {
-        "general.type": natural("imatrix"),
-        "imatrix.datasets": array(Kind.STRING, [Path(text).name]),
-        "imatrix.chunk_count": natural(len(prepared.batches)),
-        "imatrix.chunk_size": natural(prepared.batches[0].numel()),
-    }
-    write_plans([{Path(output): Plan(metadata, tensors)}])
+    sites = {name: site for name, site in prepared.sites.items() if process_output or name != "output.weight"}
+    tensors = []
+    unrouted = {}
+    for name, site in sites.items():
+        sums, counts = _entry(site, squares)
+        for suffix, values in ((SUMS_SUFFIX, sums), (COUNTS_SUFFIX, np.array(counts)[:, None])):
+            tensors.append(kept(name + suffix, constant(f"The input of {name}", values)))
+        if not all(counts):
+            unrouted[name] = [expert for expert, count in enumerate(counts) if not count]
+    logger.info("Writing the importance of %d weights to %s", len(sites), output)
+    write_plans([{Path(output): Plan(_metadata(text, prepared), tensors)}])
     return CalibrationReport(
         source=os.fspath(source),
         output=os.fspath(output),
         device=prepared.runner.device.label,
         tokens=prepared.tokens,
         chunks=len(prepared.batches),
-        entries=len(tensors) // 2,
+        entries=len(sites),
         unrouted_experts=unrouted,
         warnings=model.warnings,
         seconds=round(time.perf_counter() - started, 3),
     )
+
+
+def _entry(site: Site, squares: Squares) -> tuple[Floats, list[int]]:
+    """For each expert of a weight: the sum of squares of each input column, and the number of tokens."""
+    counts = [squares.counts[site.parameter, expert] for expert in range(site.source.matrices)]
+    sums = np.zeros((site.source.matrices, site.source.row_length), np.float32)
+    for expert, count in enumerate(counts):
+        if count:
+            sums[expert] = squares.sums[site.parameter, expert].cpu().numpy()[site.columns]
+    return sums, counts
+
+
+def _metadata(text: PathLike, prepared: Prepared) -> Metadata:
+    return {
+        "general.type": natural("imatrix"),
+        "imatrix.datasets": array(Kind.STRING, [Path(text).name]),
+        "imatrix.chunk_count": natural(len(prepared.batches)),
+        "imatrix.chunk_size": natural(prepared.batches[0].numel()),
+    }

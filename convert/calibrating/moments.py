@@ -1,5 +1,6 @@
 """What is gathered about the inputs of each matmul."""
 
+import math
 from collections import Counter
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from ..running.watching import Watcher
 
 Key = tuple[str, int]  # a parameter's name, and an expert
-_PANELS = 4
+_PANELS = 4  # a Hessian is summed in this many strips, which leave out most of its lower triangle
 
 
 class Squares(Watcher):
@@ -19,14 +20,18 @@ class Squares(Watcher):
         self._dtype = dtype
 
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
+        """Add these inputs to the sums."""
         rows = inputs.detach().reshape(-1, inputs.shape[-1])
         self.sums[name, expert] = rows.square().sum(0).to(self._dtype) + self.sums.get((name, expert), 0)
         self.counts[name, expert] += len(rows)
         return inputs
 
 
-class Gram:
-    """The sum of x xᵀ. Rows wait until they are many, so that an expert with few tokens takes little memory."""
+class Hessian:
+    """The sum of x xᵀ over a matmul's inputs x: up to a factor, the Hessian of its squared output error.
+
+    Rows wait until they are many, so that an expert with few tokens takes little memory.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -34,43 +39,56 @@ class Gram:
         self._upper: torch.Tensor | None = None
 
     def add(self, rows: torch.Tensor) -> None:
+        """Add the inputs of some tokens, a row for each."""
         self.count += len(rows)
         self._waiting.append(rows.clone())
         if sum(map(len, self._waiting)) >= rows.shape[1] // 2:
-            self._upper, self._waiting = self._summed(self._upper), []
+            self._upper = self._add_waiting_to(self._upper)
+            self._waiting = []
 
     def matrix(self) -> torch.Tensor:
-        upper = self._summed(None if self._upper is None else self._upper.clone()).triu_()
+        """The whole symmetric matrix, as a copy that the caller may change."""
+        summed = None if self._upper is None else self._upper.clone()
+        upper = self._add_waiting_to(summed).triu_()
         return upper.add_(upper.triu(1).T)
 
-    def _summed(self, upper: torch.Tensor | None) -> torch.Tensor:
+    def _add_waiting_to(self, upper: torch.Tensor | None) -> torch.Tensor:
         if not self._waiting:
             assert upper is not None
             return upper
         rows = torch.cat(self._waiting)
         size = rows.shape[1]
-        upper = rows.new_zeros(size, size) if upper is None else upper
-        for start in range(0, size, step := -(-size // _PANELS)):  # the lower triangle is the same
+        if upper is None:
+            upper = rows.new_zeros(size, size)
+        step = math.ceil(size / _PANELS)
+        for start in range(0, size, step):
             upper[start : start + step, start:].addmm_(rows[:, start : start + step].T, rows[:, start:])
         return upper
 
 
-class Grams(Watcher):
-    """A Gram for each wanted parameter. Those that take the very same input, as Q, K and V do, share one."""
+class Hessians(Watcher):
+    """A Hessian for each wanted parameter. Those that take the very same input, as Q, K and V do, share one."""
 
     def __init__(self, wanted: set[str]) -> None:
-        self.found: dict[Key, Gram] = {}
+        self.found: dict[Key, Hessian] = {}
         self._wanted = wanted
-        self._last: tuple[torch.Tensor, Gram] | None = None
+        self._last_inputs: torch.Tensor | None = None
+        self._last_hessian = Hessian()
 
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
-        if name in self._wanted and inputs.numel():
-            if self._last and self._last[0] is inputs:
-                self.found[name, expert] = self._last[1]
-            else:
-                self._last = inputs, self.found.setdefault((name, expert), Gram())
-                self._last[1].add(inputs.reshape(-1, inputs.shape[-1]))
+        """Add these inputs to the parameter's Hessian, unless the matmul before has just added them."""
+        if name not in self._wanted or not inputs.numel():
+            return inputs
+        if inputs is self._last_inputs:
+            self.found[name, expert] = self._last_hessian
+        else:
+            self._last_inputs = inputs
+            self._last_hessian = self.found.setdefault((name, expert), Hessian())
+            self._last_hessian.add(inputs.reshape(-1, inputs.shape[-1]))
         return inputs
 
     def clear(self) -> None:
-        self.found, self._last = {}, None
+        """Free all that was gathered."""
+        self.found = {}
+        self._last_inputs = None
+        self._last_hessian = Hessian()

@@ -7,7 +7,7 @@ import torch
 from gguf_tools.options import PathLike
 from gguf_tools.workers.threads import thread_count
 
-from ..chunks import windows_of
+from ..chunks import read_chunks
 from ..drafts.mapped import MappedModel
 from ..running.devices import open_device
 from ..running.runner import LayerRunner
@@ -17,22 +17,29 @@ from ..running.text import Encode, source_tokenizer
 
 @dataclass(frozen=True)
 class Prepared:
+    """A model's layer runner, the site of each matmul weight, the text, and the tokenizer that cut it."""
+
     runner: LayerRunner
     sites: dict[str, Site]
-    batches: list[torch.Tensor]
+    batches: list[torch.Tensor]  # one chunk each, as [1, tokens]
     encode: Encode
 
     @property
     def tokens(self) -> int:
+        """The number of tokens in all chunks."""
         return sum(batch.numel() for batch in self.batches)
 
 
 def prepare(
     model: MappedModel, text: PathLike | None, device: str, context: int | None, chunks: int | None, threads: int | None
 ) -> Prepared:
+    """Tokenize `text`, or the built-in one, and set the model up on `device`. It also sets torch's thread count.
+
+    Raises `Error` if the device, the text or the model cannot be used.
+    """
     torch.set_num_threads(thread_count(threads))
-    place, encode = open_device(device), source_tokenizer(model.source.folder, model.metadata)
-    windows = windows_of(text, encode, model.metadata, context, chunks)
-    runner = LayerRunner(model.source, place)
-    batches = [torch.tensor([window]) for window in windows]
+    opened_device = open_device(device)
+    encode = source_tokenizer(model.source.folder, model.metadata)
+    batches = [torch.tensor([chunk]) for chunk in read_chunks(text, encode, model.metadata, context, chunks)]
+    runner = LayerRunner(model.source, opened_device)
     return Prepared(runner, sites_of(model.tensors, runner.parameters), batches, encode)

@@ -6,7 +6,7 @@ import yaml
 
 from gguf_tools.common.sizes import size_text
 
-from .manifest import Manifest
+from .manifest import Build, Manifest
 
 
 def as_text(text: str) -> str:
@@ -15,40 +15,76 @@ def as_text(text: str) -> str:
 
 
 def model_card(manifest: Manifest, repo: str | None) -> str:
-    source, first = manifest.source, manifest.builds[0]
-    front = {"base_model": source.name, "base_model_relation": "quantized"} if source.is_on_hub else {}
-    link = f"[{as_text(source.name)}](https://huggingface.co/{source.name}/tree/{source.revision})"
-    merged = f", merged into {as_text(manifest.base.name)}" if manifest.base else ""
-    licence = manifest.license.get("license_name") or manifest.license.get("license")
-    needs = dict.fromkeys(
-        f"- {it.label}: {as_text(need)}" for it in manifest.builds for need in it.runtime_requirements
-    )
-    rows = [
-        f"| [{it.files[0].name}]({it.files[0].name}){f' ({len(it.files)} parts)' if len(it.files) > 1 else ''} "
-        f"| {size_text(sum(file.size_bytes for file in it.files))} | {it.bits_per_weight:.2f} "
-        + (
-            "| not measured | not measured |"
-            if it.mean_kld is None
-            else f"| {it.mean_kld:.2g} | {it.top1_agreement:.1%} |"
-        )
-        for it in manifest.builds
-    ]
-    commands = [f"llama-cli -hf {repo}:{first.label}", f"ollama run hf.co/{repo}:{first.label}"] if repo else []
+    """The README.md of a release. With a `repo`, it also shows how to run the model straight from the Hub."""
     paragraphs = [
-        f"---\n{yaml.safe_dump(front | manifest.license | {'tags': ['gguf']}, sort_keys=False)}---",
+        _front_matter(manifest),
         f"# {as_text(manifest.name)} GGUF",
-        f"GGUF files of {link if source.is_on_hub else as_text(source.name)}{merged}. "
-        + (f"The source's licence applies: {as_text(licence)}." if licence else "The source states no licence."),
-        "\n".join(
-            ["| File | Size | Bits per weight | KL divergence | Same top token |", "|---|---|---|---|---|", *rows]
-        ),
+        f"{_origin_sentence(manifest)} {_licence_sentence(manifest)}",
+        _table(manifest.builds),
         "Divergence is from the source model, measured in llama.cpp on a short mixed text; lower is better. "
         "`manifest.json` has the source revision, the options and each file's SHA-256.",
         "## Runtime",
-        "\n".join(["These files need a recent llama.cpp:", "", *needs])
-        if needs
-        else "Any llama.cpp that has this architecture.",
+        _requirements(manifest.builds),
         "## Run it",
-        "\n".join(["```sh", *commands, f"llama-cli -m {first.files[0].name}", "```"]),
+        _commands(manifest.builds[0], repo),
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _front_matter(manifest: Manifest) -> str:
+    fields: dict[str, object] = {}
+    if manifest.source.is_on_hub:
+        fields |= {"base_model": manifest.source.name, "base_model_relation": "quantized"}
+    fields |= manifest.license
+    fields["tags"] = ["gguf"]
+    return f"---\n{yaml.safe_dump(fields, sort_keys=False)}---"
+
+
+def _origin_sentence(manifest: Manifest) -> str:
+    source = manifest.source
+    origin = as_text(source.name)
+    if source.is_on_hub:
+        origin = f"[{origin}](https://huggingface.co/{source.name}/tree/{source.revision})"
+    if manifest.base:
+        origin += f", merged into {as_text(manifest.base.name)}"
+    return f"GGUF files of {origin}."
+
+
+def _licence_sentence(manifest: Manifest) -> str:
+    licence = manifest.license.get("license_name") or manifest.license.get("license")
+    if not licence:
+        return "The source states no licence."
+    return f"The source's licence applies: {as_text(licence)}."
+
+
+def _table(builds: list[Build]) -> str:
+    heading = ["| File | Size | Bits per weight | KL divergence | Same top token |", "|---|---|---|---|---|"]
+    return "\n".join([*heading, *map(_table_row, builds)])
+
+
+def _table_row(build: Build) -> str:
+    name = build.files[0].name
+    link = f"[{name}]({name})"
+    if len(build.files) > 1:
+        link += f" ({len(build.files)} parts)"
+    if build.mean_kld is None:
+        divergence = agreement = "not measured"
+    else:
+        divergence = f"{build.mean_kld:.2g}"
+        agreement = f"{build.top1_agreement:.1%}"
+    return f"| {link} | {size_text(build.size_bytes)} | {build.bits_per_weight:.2f} | {divergence} | {agreement} |"
+
+
+def _requirements(builds: list[Build]) -> str:
+    items = [f"- {build.label}: {as_text(need)}" for build in builds for need in build.runtime_requirements]
+    if not items:
+        return "Any llama.cpp that has this architecture."
+    return "\n".join(["These files need a recent llama.cpp:", "", *dict.fromkeys(items)])
+
+
+def _commands(build: Build, repo: str | None) -> str:
+    commands = []
+    if repo:
+        commands += [f"llama-cli -hf {repo}:{build.label}", f"ollama run hf.co/{repo}:{build.label}"]
+    commands.append(f"llama-cli -m {build.files[0].name}")
+    return "\n".join(["```sh", *commands, "```"])

@@ -1,4 +1,7 @@
-"""What was published, and from what. A rerun reads it to see what is still current."""
+"""What was published, and from what. A rerun reads it to see what is still current.
+
+A class's docstring is part of its published schema. Classes whose schema has no description have a comment instead.
+"""
 
 import hashlib
 from pathlib import Path
@@ -13,6 +16,7 @@ from gguf_tools.storage.inputs import InputFile
 NAME = "manifest.json"
 
 
+# One GGUF file, or one part of a split one.
 class File(Document):
     name: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._-]*\.gguf$")
     size_bytes: int
@@ -32,7 +36,13 @@ class Build(Document):
     mean_kld: float | None = None
     top1_agreement: float | None = None
 
+    @property
+    def size_bytes(self) -> int:
+        """The size of all its parts together."""
+        return sum(file.size_bytes for file in self.files)
 
+
+# A source model, pinned to one revision.
 class Origin(Document):
     name: str = Field(description="The Hub id, or the folder's own name.")
     is_on_hub: bool
@@ -52,25 +62,31 @@ class Manifest(Document):
     builds: list[Build]
 
     def text(self) -> str:
+        """The content of manifest.json."""
         return self.model_dump_json(indent=2) + "\n"
 
 
 def read_manifest(path: Path, warnings: list[str]) -> Manifest | None:
-    """A damaged one costs only a rebuild. A newer one is refused, since we would undo what we do not understand."""
+    """An earlier manifest, or None if there is none to use.
+
+    A damaged one costs only a rebuild, so it adds to `warnings`. One from a newer release raises `Error`, since we
+    would undo what we do not understand.
+    """
     if not path.exists():
         return None
     try:
         content = read_object(InputFile.at(path))
-        is_newer = isinstance(version := content.get("schema_version"), int) and version > 1
-        manifest = None if is_newer else validated(Manifest, content, NAME)
+        version = content.get("schema_version")
+        is_newer = isinstance(version, int) and version > 1
+        if not is_newer:
+            return validated(Manifest, content, NAME)
     except Error as error:
         warnings.append(f"An earlier manifest is passed over: {error}")
         return None
-    if manifest is None:
-        raise Error(f"The earlier {NAME} has the schema version {version}. Upgrade hf2gguf.")
-    return manifest
+    raise Error(f"The earlier {NAME} has the schema version {version}. Upgrade hf2gguf.")
 
 
 def sha256_of(path: Path) -> str:
+    """A file's SHA-256, in hex. Raises `Error` if there is no such file."""
     with InputFile.at(path).path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

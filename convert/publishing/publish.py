@@ -1,4 +1,4 @@
-"""The library side of gguf-publish."""
+"""Release every model of a recipe, as gguf-publish does."""
 
 import time
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.writing.report import readable
 
-from .recipe import read_recipe
+from .recipe import Entry, read_recipe
 from .release import Release, Settings, folder_of
 from .report import ModelReport, PublishReport
 
@@ -32,20 +32,36 @@ def publish(
     A model's failure is in the report, and does not stop the others; `Error` is raised only for a bad recipe.
     `on_model` is called as each model ends.
     """
-    started, path = time.perf_counter(), Path(recipe)
+    started = time.perf_counter()
+    path = Path(recipe)
     entries = read_recipe(path).model
     settings = Settings(
-        Path(out), path.parent, upload, dry_run, remote, scheduler, device, threads, progress, layer_progress
+        out=Path(out),
+        home=path.parent,
+        upload=upload,
+        dry_run=dry_run,
+        remote=remote,
+        scheduler=scheduler,
+        device=device,
+        threads=threads,
+        progress=progress,
+        layer_progress=layer_progress,
     )
     models = []
     for entry in entries:
-        try:
-            models.append(Release(entry, settings).run())
-        except Exception as error:
-            message = str(error) if isinstance(error, Error) else f"Unexpected {error!r}. Please report it."
-            folder = readable(str(folder_of(entry, settings)))
-            models.append(ModelReport(name=entry.name, outcome="failed", error=readable(message), folder=folder))
+        model = _release(entry, settings)
+        models.append(model)
         if on_model:
-            on_model(models[-1])
+            on_model(model)
     passed = all(model.outcome == "done" for model in models)
     return PublishReport(dry_run=dry_run, passed=passed, models=models, seconds=round(time.perf_counter() - started, 3))
+
+
+def _release(entry: Entry, settings: Settings) -> ModelReport:
+    """Any failure becomes a report, so that the other models go on."""
+    try:
+        return Release(entry, settings).run()
+    except Exception as error:
+        message = str(error) if isinstance(error, Error) else f"Unexpected {error!r}. Please report it."
+        folder = readable(str(folder_of(entry, settings)))
+        return ModelReport(name=entry.name, outcome="failed", error=readable(message), folder=folder)

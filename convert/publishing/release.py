@@ -1,5 +1,6 @@
 """Bring one model's release up to date: build what is stale, check it, and upload it."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,13 +22,23 @@ from .recipe import Entry
 from .report import BuildReport, ModelReport, State
 from .repository import Repository
 
+logger = logging.getLogger(__name__)
+
 # Like the manifest, but it also lists files that are built and not yet checked, so that a rerun need not build them.
 _PROGRESS = ".built.json"
+_CARD = "README.md"
+_LICENSE_KEYS = {
+    "license": "general.license",
+    "license_name": "general.license.name",
+    "license_link": "general.license.link",
+}
 _VERIFY_NEEDS = ("llama_cpp", "torch", "transformers", "greenlet")
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The arguments of `publish`, which hold for every model of the recipe."""
+
     out: Path
     home: Path  # the recipe's folder
     upload: bool
@@ -41,12 +52,21 @@ class Settings:
 
 
 def folder_of(entry: Entry, settings: Settings) -> Path:
+    """Where a model's files are built."""
     return settings.out / f"{entry.name}-GGUF"
 
 
 class Release:
+    """One model of a recipe, on its way to the Hub.
+
+    Making one checks write access and pins the source, and raises `Error` if either fails. `builds`, `found` and
+    `problems` are keyed by the recipe's type names.
+    """
+
     def __init__(self, entry: Entry, settings: Settings) -> None:
-        self.entry, self.settings, self.folder = entry, settings, folder_of(entry, settings)
+        self.entry = entry
+        self.settings = settings
+        self.folder = folder_of(entry, settings)
         self.warnings: list[str] = []
         self.can_verify = not lacking(*_VERIFY_NEEDS)
         if entry.max_kld is not None and not self.can_verify:
@@ -59,6 +79,7 @@ class Release:
         self.problems: dict[str, list[str]] = {kind: [] for kind in entry.types}
 
     def run(self) -> ModelReport:
+        """Build what is missing, check it, and publish if all passed. Raises `Error` if building or uploading fails."""
         self._take_stock()
         if missing := [kind for kind in self.entry.types if kind not in self.builds]:
             self._build(missing)
@@ -79,18 +100,26 @@ class Release:
         )
 
     def _take_stock(self) -> None:
-        on_disk = [read_manifest(self.folder / name, self.warnings) for name in (_PROGRESS, manifest.NAME)]
+        """Adopt each earlier build that is still current, and whose files are on the Hub or on disk."""
         on_hub = self.repository.manifest if self.repository else None
+        on_disk = [read_manifest(self.folder / name, self.warnings) for name in (_PROGRESS, manifest.NAME)]
         for earlier in filter(None, [on_hub, *on_disk]):
             for build in earlier.builds:
-                if self.found.get(build.type) == "missing" and build.fingerprint == self.inputs.fingerprint(build.type):
-                    if self.repository and self.repository.holds(build) and self._meets_limit(build):
-                        self.found[build.type] = "published"
-                    elif all(self._is_on_disk(file) for file in build.files):
-                        self.found[build.type] = "built"
-                    else:
-                        continue
-                    self.builds[build.type], self.license = build, earlier.license
+                is_wanted = self.found.get(build.type) == "missing"
+                if is_wanted and (state := self._state_of(build)) != "missing":
+                    logger.info("%s: %s is already %s", self.entry.name, build.label, state)
+                    self.found[build.type] = state
+                    self.builds[build.type] = build
+                    self.license = earlier.license
+
+    def _state_of(self, build: Build) -> State:
+        if build.fingerprint != self.inputs.fingerprint(build.type):
+            return "missing"
+        if self.repository and self.repository.holds(build) and self._meets_limit(build):
+            return "published"
+        if all(self._is_on_disk(file) for file in build.files):
+            return "built"
+        return "missing"
 
     def _is_on_disk(self, file: File) -> bool:
         path = self.folder / file.name
@@ -98,9 +127,13 @@ class Release:
 
     def _meets_limit(self, build: Build) -> bool:
         limit = self.entry.max_kld
-        return limit is None or ("gguf-verify" in build.checks and (build.mean_kld or 0) <= limit)
+        if limit is None:
+            return True
+        return "gguf-verify" in build.checks and (build.mean_kld or 0) <= limit
 
     def _build(self, kinds: list[str]) -> None:
+        """Convert to all these types from one read of the source."""
+        logger.info("%s: converting to %s", self.entry.name, ", ".join(kinds))
         settings = self.settings
         reports = convert(
             self.inputs.source,
@@ -120,10 +153,8 @@ class Release:
         if len({build.label for build in self.builds.values()}) < len(self.builds):
             raise Error("auto gives the file name of another type in the recipe. Leave one of the two out.")
         if not settings.dry_run:
-            keys = read_model(Path(reports[0].output)).metadata
-            names = {name: "general." + name.replace("_", ".") for name in ("license", "license_name", "license_link")}
-            self.license = {name: readable(str(keys[key].decode())) for name, key in names.items() if key in keys}
-            for name in (manifest.NAME, "README.md"):  # they describe files that are now replaced
+            self.license = _license_of(Path(reports[0].output))
+            for name in (manifest.NAME, _CARD):  # they describe files that are now replaced
                 (self.folder / name).unlink(missing_ok=True)
             self._save(_PROGRESS)
 
@@ -143,15 +174,19 @@ class Release:
         )
 
     def _check(self) -> None:
+        """Give each build that is not yet published the checks that it still lacks."""
         local = {
-            kind: self.folder / it.files[0].name for kind, it in self.builds.items() if self.found[kind] != "published"
+            kind: self.folder / build.files[0].name
+            for kind, build in self.builds.items()
+            if self.found[kind] != "published"
         }
         for kind, path in local.items():
-            if "gguf-check" not in self.builds[kind].checks:
+            build = self.builds[kind]
+            if "gguf-check" not in build.checks:
+                logger.info("%s: checking %s", self.entry.name, path.name)
                 self.problems[kind] = check(path, threads=self.settings.threads).problems
-                self.builds[kind].checks = [] if self.problems[kind] else ["gguf-check"]
-        is_due = {kind: it.checks == ["gguf-check"] or not self._meets_limit(it) for kind, it in self.builds.items()}
-        due = {kind: path for kind, path in local.items() if is_due[kind] and not self.problems[kind]}
+                build.checks = [] if self.problems[kind] else ["gguf-check"]
+        due = {kind: path for kind, path in local.items() if self._needs_verifying(kind)}
         if due and self.can_verify:
             self._verify(due)
         elif due:
@@ -159,8 +194,14 @@ class Release:
         if local:
             self._save(_PROGRESS)
 
+    def _needs_verifying(self, kind: str) -> bool:
+        if self.problems[kind]:
+            return False
+        build = self.builds[kind]
+        return "gguf-verify" not in build.checks or not self._meets_limit(build)
+
     def _verify(self, paths: dict[str, Path]) -> None:
-        from ..verifying.verify import verify
+        from ..verifying.verify import verify  # it needs the `verify` extra
 
         settings = self.settings
         report = verify(
@@ -173,7 +214,8 @@ class Release:
             progress=settings.layer_progress,
         )
         for kind, verdict in zip(paths, report.files, strict=True):
-            build, self.problems[kind] = self.builds[kind], verdict.problems
+            self.problems[kind] = verdict.problems
+            build = self.builds[kind]
             build.checks = ["gguf-check", "gguf-verify"] if verdict.passed else ["gguf-check"]
             if verdict.divergence:
                 build.mean_kld = float(f"{verdict.divergence.mean_kld:.4g}")
@@ -194,10 +236,14 @@ class Release:
         return content
 
     def _publish(self) -> str | None:
-        content, texts = self._save(manifest.NAME), [self.folder / "README.md", self.folder / manifest.NAME]
-        write_text(texts[0], model_card(content, self.repository.id if self.repository else self.entry.repo))
+        """Write the manifest and the card, and upload. Gives the commit, or None if nothing was uploaded."""
+        content = self._save(manifest.NAME)
+        repo = self.repository.id if self.repository else self.entry.repo
+        write_text(self.folder / _CARD, model_card(content, repo))
         (self.folder / _PROGRESS).unlink(missing_ok=True)
-        return self.repository.release(content, self.folder, texts) if self.repository else None
+        if self.repository is None:
+            return None
+        return self.repository.release(content, self.folder, [self.folder / _CARD, self.folder / manifest.NAME])
 
     def _report_of(self, kind: str) -> BuildReport:
         build = self.builds[kind]
@@ -205,7 +251,13 @@ class Release:
             type=kind,
             found=self.found[kind],
             files=[file.name for file in build.files],
-            size_bytes=sum(file.size_bytes for file in build.files),
+            size_bytes=build.size_bytes,
             mean_kld=build.mean_kld,
             problems=self.problems[kind],
         )
+
+
+def _license_of(path: Path) -> dict[str, str]:
+    """A GGUF file's licence, under the names that a model card uses."""
+    metadata = read_model(path).metadata
+    return {name: readable(str(metadata[key].decode())) for name, key in _LICENSE_KEYS.items() if key in metadata}

@@ -20,6 +20,7 @@ class BuildReport(Record):
     problems: list[str] = Field(description="What gguf-check or gguf-verify found.")
 
 
+# One model of the recipe. A docstring would become part of the published schema.
 class ModelReport(Record):
     name: str
     outcome: Literal["done", "failed", "check failed"]

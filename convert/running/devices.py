@@ -18,6 +18,8 @@ _PREFERRED = ("cuda", "xpu", "mps")
 
 @dataclass(frozen=True)
 class Device:
+    """Where the layers run: torch's device, and its name as reports show it."""
+
     place: torch.device
     label: str
 
@@ -26,7 +28,7 @@ class Device:
         return None if self.place.type == "cpu" else getattr(torch, self.place.type, None)
 
     def free_bytes(self) -> int | None:
-        """None if the device cannot tell."""
+        """The device's free memory, or None if it cannot tell."""
         with contextlib.suppress(AttributeError, RuntimeError):
             if hasattr(self._backend, "mem_get_info"):
                 return int(self._backend.mem_get_info(self.place)[0])
@@ -34,6 +36,7 @@ class Device:
         return None
 
     def flush_cache(self) -> None:
+        """Give back the memory that torch's allocator holds but does not use."""
         if hasattr(self._backend, "empty_cache"):
             self._backend.empty_cache()
 
@@ -45,6 +48,7 @@ class Device:
         return None
 
     def upload(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Copy tensors to the device. They are all there when this returns."""
         if self._stream is None:
             return {name: tensor.to(self.place) for name, tensor in tensors.items()}
         with self._backend.stream(self._stream):
@@ -62,14 +66,15 @@ class Device:
         return _works(lambda: torch.linalg.cholesky(torch.eye(2, device=self.place)))
 
     def cholesky(self, matrix: torch.Tensor) -> torch.Tensor:
+        """The lower Cholesky factor, on this device. The CPU computes it if the device cannot."""
         factor: torch.Tensor = torch.linalg.cholesky(matrix if self._factorizes else matrix.cpu())
         return factor.to(self.place)
 
     @cached_property
     def sum_dtype(self) -> torch.dtype:
-        """For long sums. Layers always compute in float32, since they are the reference."""
-        is_wide = _works(lambda: torch.ones(1, dtype=torch.float64, device=self.place) * 2)
-        return torch.float64 if is_wide else torch.float32
+        """The widest float type there is, for long sums. Layers always compute in float32."""
+        has_float64 = _works(lambda: torch.ones(1, dtype=torch.float64, device=self.place) * 2)
+        return torch.float64 if has_float64 else torch.float32
 
 
 def _works(attempt: Callable[[], object]) -> bool:
@@ -81,6 +86,7 @@ def _works(attempt: Callable[[], object]) -> bool:
 
 
 def open_device(name: str) -> Device:
+    """The device that `--device` names. Raises `Error` if it is unknown, absent or does not work."""
     match = re.fullmatch(r"(auto|cpu|cuda|mps|xpu|directml)(?::(\d{1,2}))?", name.lower())
     if not match:
         raise Error(f"There is no device '{name}'. Choose auto, cpu, cuda[:N], mps, xpu or directml.")
@@ -101,4 +107,5 @@ def open_device(name: str) -> Device:
     place = backend.device(index) if kind == "directml" else torch.device(kind, index)
     if not _works(lambda: (torch.ones(2, 2, device=place) @ torch.ones(2, 2, device=place)).cpu()):
         raise Error(f"The device {name} is there, but cannot multiply matrices. Check the driver, or use --device cpu.")
-    return Device(place, f"{kind}:{index}" + (" (ROCm)" if kind == "cuda" and torch.version.hip else ""))
+    is_rocm = kind == "cuda" and torch.version.hip
+    return Device(place, f"{kind}:{index} (ROCm)" if is_rocm else f"{kind}:{index}")

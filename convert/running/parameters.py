@@ -26,6 +26,7 @@ _RENAMES = (
     ("LayerNorm.weight", "LayerNorm.gamma"),
     ("LayerNorm.bias", "LayerNorm.beta"),
 )
+# transformers fuses all experts into one parameter. These are the ways that checkpoints name each expert's parts.
 _EXPERT_PARTS = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
     "down_proj": (("down_proj",), ("w2",)),
@@ -36,33 +37,54 @@ _TIED = ("lm_head.weight", "embed_tokens.weight", "wte.weight", "embeddings.weig
 
 @dataclass(frozen=True)
 class Parameter:
+    """One parameter of transformers' model, as the checkpoint's weights that make it up."""
+
     pieces: tuple[Source, ...]  # their rows, one after another, are the parameter's
     shape: tuple[int, ...]
     is_transposed: bool  # transformers holds its matrices with the inputs first
 
+    @property
+    def size(self) -> int:
+        """The number of values."""
+        return sum(piece.rows * piece.row_length for piece in self.pieces)
+
     def read(self) -> torch.Tensor:
-        values, filled = np.empty(sum(it.rows * it.row_length for it in self.pieces), np.float32), 0
+        """Decode the whole parameter to float32, on the CPU."""
+        values = np.empty(self.size, np.float32)
+        filled = 0
         for piece in self.pieces:
             for span in row_spans(piece, types.F32):
                 rows = piece.floats(*span)
                 values[filled : filled + rows.size] = rows.reshape(-1)
                 filled += rows.size
         if self.is_transposed:
-            return torch.from_numpy(values.reshape(*self.shape[:-2], *self.shape[:-3:-1])).mT.contiguous()
+            *experts, inputs, outputs = self.shape
+            return torch.from_numpy(values.reshape(*experts, outputs, inputs)).mT.contiguous()
         return torch.from_numpy(values.reshape(self.shape))
 
 
 def find_parameter(name: str, shape: tuple[int, ...], taken: Mapping[str, Taken], model_type: str) -> Parameter:
-    key = canonical(name)
-    spellings = [key, *(_TIED if key in _TIED else ())]
-    for ours, theirs in _RENAMES:
-        spellings += [spelling.replace(ours, theirs) for spelling in spellings if ours in spelling]
-    for spelling in spellings:
+    """The weights, among those `taken` from the checkpoint, for transformers' parameter of this name and shape.
+
+    Raises `Error` if there are none.
+    """
+    for spelling in _spellings(canonical(name)):
         if spelling in taken:
             return Parameter((taken[spelling].source,), shape, taken[spelling].is_transposed)
         experts, _, fused = spelling.rpartition(".")
         for parts in _EXPERT_PARTS.get(fused, ()):
             names = [f"{experts}.{index}.{part}.weight" for index in range(shape[0]) for part in parts]
             if all(each in taken for each in names):
-                return Parameter(tuple(taken[each].source for each in names), shape, model_type == "llama4_text")
+                pieces = tuple(taken[each].source for each in names)
+                return Parameter(pieces, shape, is_transposed=model_type == "llama4_text")
     raise Error(f"transformers' model has {name}, which the checkpoint lacks. Try another version of transformers.")
+
+
+def _spellings(name: str) -> list[str]:
+    """The names that a checkpoint may have for a parameter, the likeliest first."""
+    spellings = [name]
+    if name in _TIED:
+        spellings += _TIED
+    for current, published in _RENAMES:
+        spellings += [spelling.replace(current, published) for spelling in spellings if current in spelling]
+    return spellings

@@ -5,6 +5,7 @@ an architecture passes from layer to layer.
 """
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -27,28 +28,36 @@ from .parameters import find_parameter
 from .skeleton import empty_model
 from .watching import Watcher, Watching
 
+logger = logging.getLogger(__name__)
+
 HEAD = "lm_head.weight"
 
 
 class _HeadReached(Exception):
-    pass
+    """Ends a forward pass whose logits nobody wants."""
 
 
 class LayerRunner:
+    """transformers' model for a checkpoint, with at most two layers' weights in memory.
+
+    Raises `Error` if transformers cannot build the model, or two layers do not fit on the device.
+    """
+
     def __init__(self, source: SourceModel, device: Device) -> None:
-        self.device, self.is_encoder = device, source.is_encoder
+        self.device = device
+        self.is_encoder = source.is_encoder
         self.model = empty_model(source)
         shapes = {name: tuple(tensor.shape) for name, tensor in self.model.state_dict().items()}
         self.parameters = {
-            name: find_parameter(name, it, source.taken, source.model_type) for name, it in shapes.items()
+            name: find_parameter(name, shape, source.taken, source.model_type) for name, shape in shapes.items()
         }
         lists = ((name, module) for name, module in self.model.named_modules() if isinstance(module, nn.ModuleList))
-        self._prefix, self.layers = next(lists)
+        self._prefix, self.layers = next(lists)  # the outermost list is that of the layers
         self._watching = Watching()
-        self._current: int | None = None
+        self._loaded_layer: int | None = None
         self._wants_logits = True
-        self._before_layer: Callable[[int, Callable[[], Any]], Any] = lambda _index, forward: forward()
-        self._take_over()
+        self._around_layer: Callable[[int, Callable[[], Any]], Any] = lambda _index, forward: forward()
+        self._intercept_modules()
         self._require_room()
 
     def outputs(
@@ -60,22 +69,29 @@ class LayerRunner:
         logits: bool = True,
         progress: Progress | None = None,
     ) -> Iterator[torch.Tensor]:
-        """Each batch's logits, or an encoder's last states. With no `logits`, the head's input is only watched."""
-        driver, count = getcurrent(), len(self.layers)
+        """Run the batches, and yield each one's logits, or an encoder's last hidden states.
+
+        `watcher` sees every matmul. `after_layer` is called when all batches have passed a layer, and once more after
+        the head. Without `logits`, the head's input is watched but not multiplied, so a decoder yields nothing.
+        """
+        driver = getcurrent()
+        count = len(self.layers)
+        logger.info("Running %d chunks through %d layers on %s", len(batches), count, self.device.label)
 
         def pause(index: int, forward: Callable[[], Any]) -> Any:
-            driver.switch()
+            driver.switch()  # until this layer's weights are loaded
             result = forward()
             if index == count - 1:
-                driver.switch()
+                driver.switch()  # so that only one batch's logits are in memory at a time
             return result
 
-        self._before_layer, self._wants_logits = pause, logits
+        self._around_layer = pause
+        self._wants_logits = logits
         passes = [greenlet(partial(self._forward, batch)) for batch in batches]
         with ThreadPoolExecutor(1) as reader, self._guarded():
             upcoming: Future[dict[str, torch.Tensor]] = reader.submit(self._read_layer, 0)
             for each in passes:
-                self._resume(each, watcher)
+                self._resume(each, watcher)  # through the embedding, up to the first layer
             for index in range(count):
                 self._install(index, upcoming.result())
                 upcoming = reader.submit(self._read_layer, index + 1)
@@ -87,18 +103,35 @@ class LayerRunner:
                 if progress:
                     progress(index + 1, count)
             for each in passes:
-                if (output := self._resume(each, watcher)) is not None:
+                output = self._resume(each, watcher)  # through the final norm and the head
+                if output is not None:
                     yield output
             if after_layer:
                 after_layer()
 
+    def watch(
+        self,
+        batches: Sequence[torch.Tensor],
+        watcher: Watcher,
+        *,
+        after_layer: Callable[[], None] | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """Run the batches only for what `watcher` gathers. The arguments are those of `outputs`."""
+        for _ in self.outputs(batches, watcher=watcher, after_layer=after_layer, logits=False, progress=progress):
+            pass
+
     def backpropagate(
         self, batch: torch.Tensor, watcher: Watcher, loss: Callable[[torch.Tensor], torch.Tensor]
     ) -> None:
-        """Only each layer's input is kept. On the way back the layer is read and run again."""
+        """Run one batch forward under `watcher`, and then back from the `loss` of its logits.
+
+        The watcher gets the gradients by hooking the outputs that it sees. Only each layer's input is kept: on the way
+        back the layer is read and run again.
+        """
 
         def loaded(index: int, forward: Callable[[], Any]) -> Any:
-            if self._current != index:
+            if self._loaded_layer != index:
                 self._release()
                 self._install(index, self._read_layer(index))
             return forward()
@@ -106,7 +139,7 @@ class LayerRunner:
         def contexts() -> tuple[Any, Any]:
             return contextlib.nullcontext(), self._watching.by(Watcher())  # the second run must take the same steps
 
-        self._before_layer = partial(checkpoint, loaded, use_reentrant=False, context_fn=contexts)
+        self._around_layer = partial(checkpoint, loaded, use_reentrant=False, context_fn=contexts)
         self._wants_logits = True
         with self._guarded(), torch.enable_grad():
             with self._watching.by(watcher):
@@ -135,7 +168,7 @@ class LayerRunner:
             self._release()
             self.device.flush_cache()
 
-    def _take_over(self) -> None:
+    def _intercept_modules(self) -> None:
         """Route the layers, the embeddings and the head through us. The little that is left stays loaded."""
         streamed = {HEAD}
         for index, layer in enumerate(self.layers):
@@ -147,39 +180,42 @@ class LayerRunner:
                 module.forward = partial(self._embed, f"{name}.weight", module, module.forward)  # type: ignore[method-assign]
         if not self.is_encoder:
             self.model.lm_head.forward = self._head
-        names = [name for name in self.parameters if name not in streamed and not name.startswith(f"{self._prefix}.")]
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.device.place))
-        self._set(self.device.upload({name: self.parameters[name].read() for name in names}))
+        outside_layers = [name for name in self.parameters if not name.startswith(f"{self._prefix}.")]
+        self._set(self._read([name for name in outside_layers if name not in streamed]))
 
     def _require_room(self) -> None:
-        sizes = (
-            sum(4 * it.rows * it.row_length for name in self._names_in(index) for it in self.parameters[name].pieces)
-            for index in range(len(self.layers))
-        )
-        needed, free = 2 * max(sizes), self.device.free_bytes()
+        layer_sizes = [
+            sum(self.parameters[name].size for name in self._names_in(index)) for index in range(len(self.layers))
+        ]
+        needed = 2 * max(layer_sizes) * torch.float32.itemsize
+        free = self.device.free_bytes()
         if free is not None and free < needed:
             raise Error(f"Two layers need {needed} bytes, and {self.device.label} has {free} free. Use --device cpu.")
 
     def _run_layer(self, index: int, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        return self._before_layer(index, lambda: forward(*arguments, **options))
+        return self._around_layer(index, lambda: forward(*arguments, **options))
 
     def _names_in(self, index: int) -> list[str]:
         return [name for name in self.parameters if name.startswith(f"{self._prefix}.{index}.")]
 
     def _read_layer(self, index: int) -> dict[str, torch.Tensor]:
-        return self.device.upload({name: self.parameters[name].read() for name in self._names_in(index)})
+        return self._read(self._names_in(index))
+
+    def _read(self, names: list[str]) -> dict[str, torch.Tensor]:
+        return self.device.upload({name: self.parameters[name].read() for name in names})
 
     def _install(self, index: int, tensors: dict[str, torch.Tensor]) -> None:
-        self._current = index
+        self._loaded_layer = index
         self._set(tensors)
 
     def _release(self) -> None:
-        if self._current is not None:
+        if self._loaded_layer is not None:
             self.device.finish()
-            self._set({name: torch.empty(0, device="meta") for name in self._names_in(self._current)})
-            self._current = None
+            self._set({name: torch.empty(0, device="meta") for name in self._names_in(self._loaded_layer)})
+            self._loaded_layer = None
 
     def _set(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, tensor in tensors.items():
@@ -191,7 +227,8 @@ class LayerRunner:
         """Read only the rows that the batch uses."""
         used, places = torch.unique(ids.cpu(), return_inverse=True)
         rows = take(self.parameters[name].pieces[0], -2, used.numpy()).floats(0, len(used))
-        _replace(module, "weight", torch.from_numpy(rows).to(ids.device).requires_grad_(torch.is_grad_enabled()))
+        weight = torch.from_numpy(rows).to(ids.device)
+        _replace(module, "weight", weight.requires_grad_(torch.is_grad_enabled()))
         module.padding_idx = None
         if self._watching.watcher:
             self._watching.watcher.looked_up(name, module.weight)
@@ -200,7 +237,8 @@ class LayerRunner:
 
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
         """The head can be larger than several layers, so it is read a piece at a time."""
-        source, watcher = self.parameters[HEAD].pieces[0], self._watching.watcher
+        source = self.parameters[HEAD].pieces[0]
+        watcher = self._watching.watcher
         if watcher:
             hidden = watcher.before(HEAD, 0, hidden)
         if not self._wants_logits:
@@ -217,5 +255,6 @@ def _times_rows(hidden: torch.Tensor, source: Source, start: int, stop: int) -> 
 
 
 def _replace(module: nn.Module, attribute: str, tensor: torch.Tensor) -> None:
+    """Set a parameter or buffer to a plain tensor, which `setattr` would refuse for a parameter."""
     holder: dict[str, Any] = module._parameters if attribute in module._parameters else module._buffers
     holder[attribute] = tensor

@@ -10,9 +10,14 @@ from gguf_tools.tensors.sources import Source
 from ..mapping.builder import Mapped, Role
 from .parameters import Parameter
 
+# Latent attention makes these two of kv_b, and their inputs are not kv_b's.
+_WITHOUT_COUNTERPART = ("attn_k_b.weight", "attn_v_b.weight")
+
 
 @dataclass(frozen=True)
 class Site:
+    """A GGUF weight, and the parameter of transformers' model that takes the same input."""
+
     parameter: str
     source: Source
     columns: Indices | slice  # the weight's columns, as places in the parameter's input
@@ -21,13 +26,19 @@ class Site:
 def sites_of(
     tensors: Mapping[str, Mapped], parameters: Mapping[str, Parameter], role: Role = Role.MATMUL
 ) -> dict[str, Site]:
-    """Weights with no counterpart are absent: MTP layers, and the two that latent attention makes of kv_b."""
-    names = list(parameters) if role == Role.MATMUL else list(parameters)[::-1]  # a tied pair has two names
+    """The site of each GGUF weight of this role, by its GGUF name.
+
+    Weights with no counterpart in transformers are absent: MTP layers, and latent attention's attn_k_b and attn_v_b.
+    """
+    names = list(parameters)
+    if role != Role.MATMUL:
+        names.reverse()  # the last name wins: tied weights belong to the head for matmuls, else to the embedding
     owners = {piece: name for name in names for piece in parameters[name].pieces}
     sites = {}
     for name, mapped in tensors.items():
-        if mapped.role == role and not name.endswith(("attn_k_b.weight", "attn_v_b.weight")):
-            origin, columns = rows_from(mapped.source, owners)
-            if origin is not None:
-                sites[name] = Site(owners[origin], mapped.source, slice(None) if columns is None else columns)
+        if mapped.role != role or name.endswith(_WITHOUT_COUNTERPART):
+            continue
+        origin, columns = rows_from(mapped.source, owners)
+        if origin is not None:
+            sites[name] = Site(owners[origin], mapped.source, slice(None) if columns is None else columns)
     return sites

@@ -18,7 +18,10 @@ _OPTIONS = {"attn_implementation": "eager", "experts_implementation": "eager", "
 
 
 def empty_model(source: SourceModel) -> Any:
-    """Parameters take no memory, while buffers such as RoPE's frequencies are computed as usual."""
+    """Build transformers' model from the checkpoint's config. Raises `Error` if transformers cannot.
+
+    Parameters take no memory, while buffers such as RoPE's frequencies are computed as usual.
+    """
     auto: Any = transformers.AutoModel if source.is_encoder else transformers.AutoModelForCausalLM
     options = _OPTIONS | ({"add_pooling_layer": False} if source.is_encoder else {})
     with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
@@ -31,10 +34,15 @@ def empty_model(source: SourceModel) -> Any:
 
 
 def _config_of(source: SourceModel) -> Any:
-    given = {key: it for key, it in source.config.items() if key not in _NOT_SETTINGS and not key.startswith("_")}
-    # transformers saves infinity as {"__float__": "Infinity"}.
-    settings = json.loads(json.dumps(given), object_hook=lambda it: float(it["__float__"]) if "__float__" in it else it)
-    return transformers.AutoConfig.for_model(_SAME_LAYERS.get(source.model_type, source.model_type), **settings)
+    given = {key: value for key, value in source.config.items() if key not in _NOT_SETTINGS and not key.startswith("_")}
+    settings = json.loads(json.dumps(given), object_hook=_restore_float)
+    model_type = _SAME_LAYERS.get(source.model_type, source.model_type)
+    return transformers.AutoConfig.for_model(model_type, **settings)
+
+
+def _restore_float(value: dict[str, Any]) -> Any:
+    """transformers saves infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if "__float__" in value else value
 
 
 def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:

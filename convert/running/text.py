@@ -26,25 +26,27 @@ def source_tokenizer(folder: Folder, metadata: Metadata) -> Encode:
         fast.no_truncation()
         fast.no_padding()
     elif any(map(folder.has, TIKTOKEN_FILES)):
-        fast = _from_keys(metadata)
+        fast = _rebuilt_from_metadata(metadata)
     else:
-        home = folder.file(next(filter(folder.has, (*SENTENCEPIECE_FILES, "vocab.json", "vocab.txt")))).path.parent
+        vocabulary_file = next(filter(folder.has, (*SENTENCEPIECE_FILES, "vocab.json", "vocab.txt")))
+        home = folder.file(vocabulary_file).path.parent
         slow: Any = transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=False)
         return lambda text: list(slow(text, verbose=False).input_ids)
     return lambda text: list(fast.encode(text).ids)
 
 
-def _from_keys(metadata: Metadata) -> Any:
+def _rebuilt_from_metadata(metadata: Metadata) -> Any:
+    """A tiktoken model's own tokenizer is code in its folder, so an equal one is built from the GGUF keys."""
     tokens, kinds, merges, pre = (
         metadata[f"tokenizer.ggml.{key}"].decode() for key in ("tokens", "token_type", "merges", "pre")
     )
     patterns = next((known.patterns for known in PRE_TOKENIZERS if known.name == pre), None)
     if patterns is None:
-        raise Error(f"Only llama.cpp can split text as '{pre}'. Add a tokenizer.json to the model.")
-    ids = {text: at for at, text in enumerate(tokens)}
+        raise Error(f"Only llama.cpp has the pre-tokenizer '{pre}'. Add a tokenizer.json to the model.")
+    ids = {text: token_id for token_id, text in enumerate(tokens)}
     fast = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [tuple(merge.split(" ")) for merge in merges]))
     steps = [tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
-    spelling = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    fast.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([*steps, spelling])
+    byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    fast.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([*steps, byte_level])
     fast.add_special_tokens([text for text, kind in zip(tokens, kinds, strict=True) if kind == TokenType.CONTROL])
     return fast

@@ -1,5 +1,6 @@
 """Simulate the 4-bit activations of Blackwell GPUs against the 8-bit ones of all else, for a file's FP4 weights."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,29 +22,46 @@ from ..running.watching import Watcher
 from .reference import Reference
 from .simulation import divergence_under
 
+logger = logging.getLogger(__name__)
+
 _SAMPLED_ROWS = 64
+_E2M1_MAX, _E4M3_MAX = 6, 448
 
 
 def rounded(inputs: torch.Tensor, kind: GgmlType | None) -> torch.Tensor:
-    """To an FP4 type, with one global scale for each token; or for None to 8 bits, in blocks of 32."""
-    groups = torch.unflatten(inputs, -1, (-1, 32 if kind in (None, MXFP4) else 16))
+    """Activations as a matmul sees them: rounded to an FP4 type, or for None to 8 bits in blocks of 32."""
+    block = 32 if kind in (None, MXFP4) else 16
+    groups = torch.unflatten(inputs, -1, (-1, block))
     peaks = groups.abs().amax(-1, keepdim=True).clamp(min=1e-20)
     if kind is None:
-        return ((groups * (127 / peaks)).round() * (peaks / 127)).flatten(-2)
-    if kind == MXFP4:
-        scales = (peaks.log2().round() - 2).exp2()
-    else:
-        whole = peaks.amax(-2, keepdim=True) / (6 * 448)
-        scales = _minifloat(peaks / 6 / whole, 3, 2.0**-6, 448).clamp(min=2.0**-9) * whole
-    return (_minifloat(groups / scales, 1, 1.0, 6) * scales).flatten(-2)
+        codes = (groups * (127 / peaks)).round()
+        return (codes * (peaks / 127)).flatten(-2)
+    scales = _mxfp4_scales(peaks) if kind == MXFP4 else _nvfp4_scales(peaks)
+    codes = _minifloat(groups / scales, mantissa_bits=1, smallest_normal=1.0, largest=_E2M1_MAX)
+    return (codes * scales).flatten(-2)
 
 
-def _minifloat(values: torch.Tensor, mantissa_bits: int, smallest_normal: float, largest: float) -> torch.Tensor:
+def _mxfp4_scales(peaks: torch.Tensor) -> torch.Tensor:
+    """The power of two that brings each block's peak nearest to 4."""
+    return (peaks.log2().round() - 2).exp2()
+
+
+def _nvfp4_scales(peaks: torch.Tensor) -> torch.Tensor:
+    """An E4M3 scale for each block, times one global scale for each token."""
+    global_scales = peaks.amax(-2, keepdim=True) / (_E2M1_MAX * _E4M3_MAX)
+    ideal = peaks / _E2M1_MAX / global_scales
+    block_scales = _minifloat(ideal, mantissa_bits=3, smallest_normal=2.0**-6, largest=_E4M3_MAX)
+    return block_scales.clamp(min=2.0**-9) * global_scales
+
+
+def _minifloat(values: torch.Tensor, *, mantissa_bits: int, smallest_normal: float, largest: float) -> torch.Tensor:
     step = (values.abs().clamp(min=smallest_normal).log2().floor() - mantissa_bits).exp2()
     return ((values / step).round() * step).clamp(-largest, largest)
 
 
 class _Rounding(Watcher):
+    """Rounds the inputs of each parameter in `kinds`, as `rounded` does."""
+
     def __init__(self, kinds: Mapping[str, GgmlType | None]) -> None:
         self.kinds = kinds
 
@@ -57,55 +75,75 @@ class _Harm(Sensitivity):
     def __init__(self, dtype: torch.dtype, sites: Mapping[str, Site], kinds: Mapping[str, GgmlType]) -> None:
         super().__init__(dtype)
         self.moved: dict[Key, float] = defaultdict(float)
-        self._sites, self._kinds = {site.parameter: site for site in sites.values()}, kinds
+        self._sites = {site.parameter: site for site in sites.values()}
+        self._kinds = kinds
 
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
-        if (site := self._sites.get(name)) and inputs.numel():
-            rows = np.unique(np.linspace(0, site.source.matrix_rows - 1, _SAMPLED_ROWS).astype(np.intp))
-            weight = torch.from_numpy(take(site.source, -2, rows).floats(expert * len(rows), (expert + 1) * len(rows)))
-            plain = inputs.detach().flatten(0, -2)[:, site.columns]
-            four, eight = (
-                ((rounded(plain, it) - plain) @ weight.to(plain.device).T).square().mean(1).sum()
-                for it in (self._kinds[name], None)
-            )
-            self.moved[name, expert] += float(four - eight)
+        site = self._sites.get(name)
+        if site and inputs.numel():
+            exact = inputs.detach().flatten(0, -2)[:, site.columns]
+            weight = _sampled_rows(site, expert).to(exact.device)
+            with_4_bits = _squared_output_error(exact, weight, self._kinds[name])
+            with_8_bits = _squared_output_error(exact, weight, None)
+            self.moved[name, expert] += float(with_4_bits - with_8_bits)
         return super().before(name, expert, inputs)
 
     def of(self, site: Site) -> float:
-        keys = [
-            (site.parameter, expert) for expert in range(site.source.matrices) if self.counts[site.parameter, expert]
-        ]
-        return sum(self.divergence(key, self.moved[key] / self.counts[key]) for key in keys)
+        """The KL divergence that 4-bit activations add in this weight, over all its experts."""
+        keys = [(site.parameter, expert) for expert in range(site.source.matrices)]
+        return sum(self.divergence(key, self.moved[key] / self.counts[key]) for key in keys if self.counts[key])
+
+
+def _sampled_rows(site: Site, expert: int) -> torch.Tensor:
+    rows = np.unique(np.linspace(0, site.source.matrix_rows - 1, _SAMPLED_ROWS).astype(np.intp))
+    sample = take(site.source, -2, rows)
+    return torch.from_numpy(sample.floats(expert * len(rows), (expert + 1) * len(rows)))
+
+
+def _squared_output_error(inputs: torch.Tensor, weight: torch.Tensor, kind: GgmlType | None) -> torch.Tensor:
+    """The mean over outputs, summed over tokens."""
+    errors = (rounded(inputs, kind) - inputs) @ weight.T
+    return errors.square().mean(1).sum()
 
 
 def study(model: GgufModel, reference: Reference) -> ActivationStudy | None:
-    """None if the file has no FP4 matmul."""
+    """Rank a file's FP4 weights by the harm of 4-bit activations, and write suggested tags beside the file.
+
+    Gives None if the file has no FP4 matmul. Raises `Error` if the source is not a checkpoint.
+    """
     prepared = reference.prepared
     if prepared is None:
         raise Error("--activations runs the source's layers, so SOURCE must be a checkpoint, not a GGUF file.")
-    sites = {
-        name: it for name, it in prepared.sites.items() if name in model.tensors and model.tensors[name].type.is_fp4
-    }
+    fp4_types = {name: tensor.type for name, tensor in model.tensors.items() if tensor.type.is_fp4}
+    sites = {name: site for name, site in prepared.sites.items() if name in fp4_types}
     if not sites:
         return None
-    kinds = {site.parameter: model.tensors[name].type for name, site in sites.items()}
-    found = _Harm(prepared.runner.device.sum_dtype, sites, kinds)
-    found.measure(prepared)
-    harms = {name: found.of(site) for name, site in sites.items()}
-    sizes = {name: site.source.rows * site.source.row_length for name, site in sites.items()}
-    # The speed gained goes with a weight's size, so those are barred that do more harm than their size earns.
-    usual = sum(harms.values()) / sum(sizes.values())
-    ranked = sorted(harms, key=harms.__getitem__, reverse=True)
-    tensors = [
-        ActivationHarm(name=name, kld=harms[name], prec_a4=harms[name] <= usual * sizes[name]) for name in ranked
-    ]
+
+    logger.info("Simulating 4-bit activations in %d weights", len(sites))
+    kinds = {site.parameter: fp4_types[name] for name, site in sites.items()}
+    harm = _Harm(prepared.runner.device.sum_dtype, sites, kinds)
+    harm.measure(prepared)
+    tensors = _suggested_tags(harm, sites)
     tags_file = whole_path(Path(model.paths[0])).with_suffix(".prec-a4.txt")
-    write_text(tags_file, "".join(f"{it.name}={str(it.prec_a4).lower()}\n" for it in tensors))
-    barred = {sites[it.name].parameter: None for it in tensors if not it.prec_a4}
+    write_text(tags_file, "".join(f"{tensor.name}={str(tensor.prec_a4).lower()}\n" for tensor in tensors))
+
+    all_8_bits: dict[str, GgmlType | None] = dict.fromkeys(kinds)
+    barred = {sites[tensor.name].parameter: None for tensor in tensors if not tensor.prec_a4}
     return ActivationStudy(
-        w4a8_kld=divergence_under(_Rounding(dict.fromkeys(kinds)), reference),
+        w4a8_kld=divergence_under(_Rounding(all_8_bits), reference),
         w4a4_kld=divergence_under(_Rounding(kinds), reference),
         suggested_kld=divergence_under(_Rounding({**kinds, **barred}), reference),
         tags_file=str(tags_file),
         tensors=tensors,
     )
+
+
+def _suggested_tags(harm: _Harm, sites: Mapping[str, Site]) -> list[ActivationHarm]:
+    """The speed gained goes with a weight's size, so those are barred that do more harm than their size earns."""
+    harms = {name: harm.of(site) for name, site in sites.items()}
+    sizes = {name: site.source.rows * site.source.row_length for name, site in sites.items()}
+    harm_per_weight = sum(harms.values()) / sum(sizes.values())
+    return [
+        ActivationHarm(name=name, kld=harms[name], prec_a4=harms[name] <= harm_per_weight * sizes[name])
+        for name in sorted(harms, key=harms.__getitem__, reverse=True)
+    ]

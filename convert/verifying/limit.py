@@ -1,8 +1,12 @@
 """How far a right file of these types may diverge from its source."""
 
+import logging
+
 from gguf_tools.container.parts import GgufModel
 
 from .reference import Reference
+
+logger = logging.getLogger(__name__)
 
 # Rounding alone: llama.cpp holds activations in 16 bits, or in 8 where a weight is quantized.
 _FLOOR, _FLOOR_IF_QUANTIZED = 0.004, 0.02
@@ -15,14 +19,22 @@ _NOISE_FACTOR = 3
 
 
 def default_limit(model: GgufModel, reference: Reference, squared_error: float, divergence: float) -> float:
-    """A model can be frailer than the usual limit allows for. That costs a run to find out, so it is done only then."""
+    """The most KL divergence that rounding explains, given the weights' mean squared relative error.
+
+    Some models are more sensitive than the usual limit allows for. Finding that out costs another run of the source,
+    so it is done only if the `divergence` that was measured is over the usual limit.
+    """
     is_quantized = any(tensor.type.is_quantized for tensor in model.tensors.values())
-    has_experts = any("_exps." in name for name in model.tensors)
-    floor = (_FLOOR_IF_QUANTIZED if is_quantized else _FLOOR) * (_EXPERTS_FACTOR if has_experts else 1)
+    floor = _FLOOR_IF_QUANTIZED if is_quantized else _FLOOR
+    if any("_exps." in name for name in model.tensors):
+        floor *= _EXPERTS_FACTOR
     usual = floor + _PER_SQUARED_ERROR * squared_error
-    if divergence <= usual or not is_quantized or not reference.prepared or reference.is_encoder:
+    can_simulate = is_quantized and reference.prepared is not None and not reference.is_encoder
+    if divergence <= usual or not can_simulate:
         return usual
-    from .simulation import Noise, divergence_under
+
+    logger.info("The divergence is over the usual limit of %.3g, so the source runs again with noise", usual)
+    from .simulation import Noise, divergence_under  # it needs torch, and a GGUF source does not
 
     noise = Noise(squared_error + _SQUARED_ERROR_OF_8_BITS)
     return max(usual, floor + _NOISE_FACTOR * divergence_under(noise, reference))

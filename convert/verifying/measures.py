@@ -6,16 +6,28 @@ from gguf_tools.common.arrays import Floats
 
 
 def log_softmax(logits: Floats) -> Floats:
+    """Log-probabilities from logits, with a row for each token."""
     shifted = logits - logits.max(axis=1, keepdims=True)
     shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True, dtype=np.float64)).astype(np.float32)
     return np.asarray(shifted)
 
 
-def token_measures(expected: Floats, found: Floats, window: list[int]) -> Floats:
-    """For each token but the last: the KL divergence, whether the best guesses agree, and the added surprise."""
-    expected, gap = expected[:-1], expected[:-1] - found[:-1]
-    divergence = (np.exp(expected) * gap).sum(axis=1, dtype=np.float64)
-    agrees = expected.argmax(axis=1) == found[:-1].argmax(axis=1)
-    return np.stack([np.maximum(divergence, 0), agrees, gap[np.arange(len(gap)), window[1:]]], axis=1).astype(
-        np.float32
-    )
+def token_measures(expected: Floats, found: Floats, chunk: list[int]) -> Floats:
+    """Compare two models' log-probabilities on a chunk.
+
+    Gives a row for each token but the last, with three columns: the KL divergence, 1 if both pick the same next
+    token, and how much more cross-entropy `found` has on the token that does come next.
+    """
+    expected, found = expected[:-1], found[:-1]
+    log_ratios = expected - found
+    divergence = (np.exp(expected) * log_ratios).sum(axis=1, dtype=np.float64)
+    agrees = expected.argmax(axis=1) == found.argmax(axis=1)
+    added_loss = log_ratios[np.arange(len(log_ratios)), chunk[1:]]
+    return np.stack([np.maximum(divergence, 0), agrees, added_loss], axis=1).astype(np.float32)
+
+
+def state_measures(expected: Floats, found: Floats) -> Floats:
+    """Compare two encoders' states. Gives a row for each token: the squared error, and the expected squared norm."""
+    squared_errors = ((found - expected) ** 2).sum(axis=1)
+    squared_norms = (expected**2).sum(axis=1)
+    return np.stack([squared_errors, squared_norms], axis=1)

@@ -9,7 +9,10 @@ from gguf_tools.common.errors import Error
 
 
 def draw(points: Mapping[str, tuple[int, float, float]], path: Path) -> None:
-    """Each point is a file's bytes, its mean KL divergence, and the error of that."""
+    """Save a plot of labelled points. Raises `Error` if it cannot be written.
+
+    Each point is a file's bytes, its mean KL divergence, and the standard error of that.
+    """
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.add_subplot(xlabel="Size (MB)", ylabel="Mean KL divergence", yscale="log")
     axes.grid(which="both", alpha=0.3)

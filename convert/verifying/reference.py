@@ -1,7 +1,9 @@
 """What the files are compared with. It is computed once, however many there are."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,14 +19,17 @@ from gguf_tools.tensors.sources import Source
 from gguf_tools.workers.threads import thread_count
 from gguf_tools.writing.write_plan import write_plans
 
-from ..chunks import windows_of
+from ..chunks import read_chunks
 from ..drafts.mapped import MappedModel
+from . import llama
 from .measures import log_softmax
 from .runtime import RuntimeFailure, in_child
 from .structure import sources_with_scales
 
 if TYPE_CHECKING:
     from ..calibrating.prepared import Prepared
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,18 +45,21 @@ class Sample:
 
 @dataclass(frozen=True)
 class Reference:
+    """The source's keys, tensors and tokenizer, and what it gives on the text."""
+
     metadata: Metadata  # as a right file would have it
     tensors: Mapping[str, Source]
     vocabulary_file: Path  # a GGUF file with that metadata
     encode: Callable[[str], list[int]] | None  # the source's own tokenizer; None if that is llama.cpp's
     stop_tokens: set[int]
-    windows: list[list[int]]
-    outputs: list[Path]
-    model: MappedModel | None = None
+    chunks: list[list[int]]
+    outputs: list[Path]  # a .npy file for each chunk: log-probabilities, or an encoder's states
+    model: MappedModel | None = None  # this and the next are None if the source is a GGUF file
     prepared: "Prepared | None" = None
 
     @property
     def is_encoder(self) -> bool:
+        """Whether the model gives hidden states rather than next tokens."""
         return _is_encoder(self.metadata)
 
 
@@ -61,8 +69,10 @@ def _is_encoder(metadata: Metadata) -> bool:
 
 
 def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: Progress | None) -> Reference:
-    from ..calibrating.prepared import prepare
+    """Run a checkpoint in transformers, and keep its outputs in `folder`. Raises `Error` if it cannot be run."""
+    from ..calibrating.prepared import prepare  # it needs torch, and a GGUF source does not
 
+    logger.info("Running the source in transformers")
     prepared = prepare(model, sample.text, sample.device, sample.context, sample.chunks, sample.threads)
     outputs = [folder / f"{index}.npy" for index in range(len(prepared.batches))]
     for path, output in zip(outputs, prepared.runner.outputs(prepared.batches, progress=progress), strict=True):
@@ -70,37 +80,53 @@ def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: 
         if not np.isfinite(values).all():
             raise Error("The source itself gives NaN or infinity in transformers. Download or export it again.")
         np.save(path, values if model.source.is_encoder else log_softmax(values))
-    write_plans([{folder / "vocabulary.gguf": Plan(model.metadata, [])}])
-    listed = [
-        it.get("eos_token_id") for it in (model.source.config, model.source.folder.json("generation_config.json"))
-    ]
-    stops = {at for each in listed for at in (each if isinstance(each, list) else [each]) if isinstance(at, int)}
+    vocabulary_file = folder / "vocabulary.gguf"
+    write_plans([{vocabulary_file: Plan(model.metadata, [])}])
     return Reference(
-        model.metadata,
-        {name: mapped.source for name, mapped in model.tensors.items()},
-        folder / "vocabulary.gguf",
-        prepared.encode,
-        stops,
-        [batch[0].tolist() for batch in prepared.batches],
-        outputs,
-        model,
-        prepared,
+        metadata=model.metadata,
+        tensors={name: mapped.source for name, mapped in model.tensors.items()},
+        vocabulary_file=vocabulary_file,
+        encode=prepared.encode,
+        stop_tokens=_stop_tokens(model),
+        chunks=[batch[0].tolist() for batch in prepared.batches],
+        outputs=outputs,
+        model=model,
+        prepared=prepared,
     )
 
 
+def _stop_tokens(model: MappedModel) -> set[int]:
+    """Either config may give one id or a list."""
+    stops: set[int] = set()
+    for config in (model.source.config, model.source.folder.json("generation_config.json")):
+        given = config.get("eos_token_id")
+        listed = given if isinstance(given, list) else [given]
+        stops.update(token for token in listed if isinstance(token, int))
+    return stops
+
+
 def from_gguf(source: Path, sample: Sample, folder: Path) -> Reference:
+    """Run a GGUF file in llama.cpp, and keep its outputs in `folder`. Raises `Error` if it cannot be run."""
     model = read_model(source)
-    first = model.paths[0]
+    first_part = model.paths[0]
+
+    def encode(text: str) -> list[int]:
+        return in_child(partial(llama.tokenize, first_part, [text])).tokens[0]
+
+    logger.info("Running the source in llama.cpp")
     try:
-        windows = windows_of(
-            sample.text,
-            lambda text: in_child("vocabulary", first, [text])[0][0],
-            model.metadata,
-            sample.context,
-            sample.chunks,
-        )
-        outputs = [folder / f"{index}.npy" for index in range(len(windows))]
-        in_child("record", first, windows, _is_encoder(model.metadata), thread_count(sample.threads), outputs)
+        chunks = read_chunks(sample.text, encode, model.metadata, sample.context, sample.chunks)
+        outputs = [folder / f"{index}.npy" for index in range(len(chunks))]
+        run = llama.Run(first_part, chunks, _is_encoder(model.metadata), thread_count(sample.threads))
+        in_child(partial(llama.record, run, outputs))
     except RuntimeFailure as failure:
         raise Error(f"llama.cpp cannot run the source {source}: {failure}. Check it with gguf-check.") from failure
-    return Reference(model.metadata, sources_with_scales(model), first, None, set(), windows, outputs)
+    return Reference(
+        metadata=model.metadata,
+        tensors=sources_with_scales(model),
+        vocabulary_file=first_part,
+        encode=None,
+        stop_tokens=set(),
+        chunks=chunks,
+        outputs=outputs,
+    )

@@ -4,28 +4,43 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from gguf_tools.common.errors import Error
 
+T = TypeVar("T")
+
 
 class RuntimeFailure(Error):
-    pass
+    """The child process failed. The message is a clause, such as "it crashed with signal 6: ..."."""
 
 
-def in_child(function: str, *arguments: Any, timeout: float | None = None) -> Any:
+def in_child(call: Callable[[], T], *, timeout: float | None = None) -> T:
+    """Make a call in a new process, and give its result. Both are pickled, so pass a `partial` of a plain function.
+
+    Raises `RuntimeFailure` if the call raises, crashes, or takes more than `timeout` seconds.
+    """
     with tempfile.TemporaryDirectory() as folder:
         request, answer = Path(folder, "request"), Path(folder, "answer")
-        request.write_bytes(pickle.dumps((function, arguments)))
-        command = [sys.executable, "-P", "-m", f"{__package__}.child", request, answer]
+        request.write_bytes(pickle.dumps(call))
+        command = [sys.executable, "-P", "-m", f"{__package__}.child", str(request), str(answer)]
         try:
-            done = subprocess.run(command, capture_output=True, timeout=timeout, check=False)  # type: ignore[arg-type]
+            done = subprocess.run(command, capture_output=True, timeout=timeout, check=False)
         except subprocess.TimeoutExpired:
             raise RuntimeFailure(f"it did not end within {timeout} s") from None
-        if answer.exists() and not done.returncode:
-            return pickle.loads(answer.read_bytes())
-    lines = done.stderr.decode(errors="replace").strip().splitlines()
-    causes = [line for line in lines if any(word in line.lower() for word in ("error", "assert", "abort"))]
+        if done.returncode == 0 and answer.exists():
+            result: T = pickle.loads(answer.read_bytes())
+            return result
     ending = f"crashed with signal {-done.returncode}" if done.returncode < 0 else "failed"
-    raise RuntimeFailure(f"it {ending}: {(causes or lines[-1:] or ['no message'])[0].strip():.300}")
+    raise RuntimeFailure(f"it {ending}: {_cause(done.stderr):.300}")
+
+
+def _cause(log: bytes) -> str:
+    """The first line of the log that tells of a fault, or else its last line."""
+    lines = log.decode(errors="replace").strip().splitlines()
+    for line in lines:
+        if any(word in line.lower() for word in ("error", "assert", "abort")):
+            return line.strip()
+    return lines[-1].strip() if lines else "no message"

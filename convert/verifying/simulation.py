@@ -11,11 +11,12 @@ from .reference import Reference
 
 
 def divergence_under(watcher: Watcher, reference: Reference) -> float:
+    """The mean KL divergence from the reference when `watcher` changes the inputs. The source must be a checkpoint."""
     assert reference.prepared
     outputs = reference.prepared.runner.outputs(reference.prepared.batches, watcher=watcher)
     measures = [
-        token_measures(np.load(path), log_softmax(output[0].cpu().numpy()), window)
-        for output, path, window in zip(outputs, reference.outputs, reference.windows, strict=True)
+        token_measures(np.load(path), log_softmax(output[0].cpu().numpy()), chunk)
+        for output, path, chunk in zip(outputs, reference.outputs, reference.chunks, strict=True)
     ]
     return float(np.concatenate(measures)[:, 0].mean())
 
@@ -24,11 +25,14 @@ class Noise(Watcher):
     """Moves each output as much as random errors in the weights would, of that mean squared relative size."""
 
     def __init__(self, squared_error: float) -> None:
-        self._size, self._generator = math.sqrt(squared_error), torch.Generator().manual_seed(0)
+        self._size = math.sqrt(squared_error)
+        self._generator = torch.Generator().manual_seed(0)
 
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
+        """Add noise in proportion to each token's RMS."""
         noise = torch.randn(inputs.shape, generator=self._generator).to(inputs.device)
         return inputs + noise * inputs.square().mean(-1, keepdim=True).sqrt() * self._size
 
     def looked_up(self, name: str, rows: torch.Tensor) -> None:
+        """Add the same kind of noise to an embedding's rows, in place."""
         rows.copy_(self.before(name, 0, rows))

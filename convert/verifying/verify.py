@@ -1,10 +1,13 @@
-"""The library side of gguf-verify."""
+"""Judge GGUF files against their source, as gguf-verify does."""
 
+import logging
 import math
 import os
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +16,7 @@ from gguf_tools import check
 from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
 from gguf_tools.common.extras import require_extra
-from gguf_tools.container.parts import read_model
+from gguf_tools.container.parts import GgufModel, read_model
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.storage.inputs import InputFile
 from gguf_tools.workers.threads import thread_count
@@ -21,11 +24,14 @@ from gguf_tools.writing.report import readable
 
 from ..drafts.mapped import open_model
 from ..reports import Divergence, FileVerdict, VerifyReport
+from . import llama
 from .limit import default_limit
 from .reference import Reference, Sample, from_checkpoint, from_gguf
 from .runtime import RuntimeFailure, in_child
 from .structure import compare_structure
 from .vocabulary import Expected, expected_of, vocabulary_problems
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_CHUNKS = 8
 
@@ -53,11 +59,11 @@ def verify(
     if the source cannot be run. `progress` is called with the source's layers done and their number.
     """
     started = time.perf_counter()
-    paths = [InputFile.at(Path(file)).path for file in ([files] if isinstance(files, str | os.PathLike) else files)]
+    if isinstance(files, str | os.PathLike):
+        files = [files]
+    paths = [InputFile.at(Path(file)).path for file in files]
     if plot:
-        require_extra("verify", "matplotlib")
-        if Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise Error(f"The plot {plot} must be a .png, .svg or .pdf file.")
+        _require_plottable(plot)
     sample = Sample(text, context, chunks or _DEFAULT_CHUNKS, device, threads)
     with tempfile.TemporaryDirectory() as folder:
         if Path(source).is_file():
@@ -67,56 +73,75 @@ def verify(
         expected = expected_of(reference)
         verdicts = [_judge(path, reference, expected, max_kld, threads, activations) for path in paths]
     if plot:
-        from .plot import draw
-
-        measured = [(Path(it.file).stem, it.size_bytes, it.divergence) for it in verdicts if it.divergence]
-        draw({name: (size, it.mean_kld, it.mean_kld_error) for name, size, it in measured}, Path(plot))
+        _plot(verdicts, Path(plot))
     return VerifyReport(
         source=readable(os.fspath(source)),
         passed=all(verdict.passed for verdict in verdicts),
         device=reference.prepared.runner.device.label if reference.prepared else "cpu",
-        tokens=sum(map(len, reference.windows)),
+        tokens=sum(map(len, reference.chunks)),
         files=verdicts,
         seconds=round(time.perf_counter() - started, 3),
     )
 
 
+def _require_plottable(plot: PathLike) -> None:
+    require_extra("verify", "matplotlib")
+    if Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise Error(f"The plot {plot} must be a .png, .svg or .pdf file.")
+
+
+def _plot(verdicts: list[FileVerdict], path: Path) -> None:
+    from .plot import draw  # matplotlib is slow to import
+
+    points = {}
+    for verdict in verdicts:
+        if divergence := verdict.divergence:
+            points[Path(verdict.file).stem] = verdict.size_bytes, divergence.mean_kld, divergence.mean_kld_error
+    draw(points, path)
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """How a file's outputs compare with the source's."""
+
+    problem: str | None
+    divergence: Divergence | None = None
+    embedding_error: float | None = None
+
+
 def _judge(
     path: Path, reference: Reference, expected: Expected, max_kld: float | None, threads: int | None, activations: bool
 ) -> FileVerdict:
-    checked, label = check(path, threads=threads), readable(str(path))
-    problems, warnings = list(checked.problems), list(expected.warnings)
-    if not checked.parts:
+    """Apply every check to one file, from the cheapest to the dearest."""
+    label = readable(str(path))
+    logger.info("Checking %s, and comparing its keys and tensors with the source's", label)
+    checked = check(path, threads=threads)
+    problems = list(checked.problems)
+    if not checked.parts:  # not even the header could be read
         return FileVerdict(file=label, passed=False, problems=problems, suspects=[], warnings=[], size_bytes=0)
     model = read_model(path)
     findings = compare_structure(model, reference.metadata, reference.tensors)
     problems += findings.problems
 
-    def limit_for(found: float) -> float:
-        return default_limit(model, reference, findings.squared_error, found) if max_kld is None else max_kld
-
-    divergence = embedding_error = study = None
+    logger.info("Running %s in llama.cpp", label)
+    run = llama.Run(model.paths[0], reference.chunks, reference.is_encoder, thread_count(threads))
     try:
         problems += vocabulary_problems(model.paths[0], model.metadata, expected)
-        run = (model.paths[0], reference.windows, reference.is_encoder, thread_count(threads), reference.outputs)
-        measures = in_child("compare", *run)
+        measures = in_child(partial(llama.compare, run, reference.outputs))
     except RuntimeFailure as failure:
-        problems.append(f"llama.cpp cannot run the file: {failure}.")
+        outcome = _Outcome(f"llama.cpp cannot run the file: {failure}.")
     else:
-        if not np.isfinite(measures).all():
-            problems.append("llama.cpp gives NaN or infinity.")
-        elif reference.is_encoder:
-            embedding_error = math.sqrt(measures[:, 0].sum() / measures[:, 1].sum())
-            if embedding_error > (limit := math.sqrt(limit_for(embedding_error**2))):
-                problems.append(f"The embeddings' relative error is {embedding_error:.3g}, over {limit:.3g}.")
-        else:
-            divergence = _summary(measures, limit := limit_for(float(measures[:, 0].mean())))
-            if divergence.mean_kld > limit:
-                problems.append(f"The mean KL divergence is {divergence.mean_kld:.3g}, over the limit of {limit:.3g}.")
-    if activations:
-        from .activations import study as study_activations
+        outcome = _judge_outputs(measures, model, reference, findings.squared_error, max_kld)
+    if outcome.problem:
+        problems.append(outcome.problem)
 
-        if (study := study_activations(model, reference)) is None:
+    warnings = list(expected.warnings)
+    study = None
+    if activations:
+        from .activations import study as study_activations  # it needs torch, and a GGUF source does not
+
+        study = study_activations(model, reference)
+        if study is None:
             warnings.append("The file has no FP4 weights, so --activations has nothing to simulate.")
     return FileVerdict(
         file=label,
@@ -125,19 +150,45 @@ def _judge(
         suspects=list(map(readable, findings.suspects)) if problems else [],
         warnings=warnings,
         size_bytes=checked.size_bytes,
-        divergence=divergence,
-        embedding_error=embedding_error,
+        divergence=outcome.divergence,
+        embedding_error=outcome.embedding_error,
         activations=study,
     )
 
 
+def _judge_outputs(
+    measures: Floats, model: GgufModel, reference: Reference, weight_error: float, max_kld: float | None
+) -> _Outcome:
+    """Hold what `llama.compare` measured against `max_kld`, or else the limit that the weights' squared error earns."""
+
+    def limit_for(measured: float) -> float:
+        return default_limit(model, reference, weight_error, measured) if max_kld is None else max_kld
+
+    if not np.isfinite(measures).all():
+        return _Outcome("llama.cpp gives NaN or infinity.")
+    problem = None
+    if reference.is_encoder:  # its squared relative error takes the place of the divergence
+        squared_errors, squared_norms = measures.T
+        error = math.sqrt(squared_errors.sum() / squared_norms.sum())
+        limit = math.sqrt(limit_for(error**2))
+        if error > limit:
+            problem = f"The embeddings' relative error is {error:.3g}, over {limit:.3g}."
+        return _Outcome(problem, embedding_error=error)
+
+    limit = limit_for(float(measures[:, 0].mean()))
+    divergence = _summary(measures, limit)
+    if divergence.mean_kld > limit:
+        problem = f"The mean KL divergence is {divergence.mean_kld:.3g}, over the limit of {limit:.3g}."
+    return _Outcome(problem, divergence=divergence)
+
+
 def _summary(measures: Floats, limit: float) -> Divergence:
-    divergences, agreements, surprises = measures.astype(np.float64).T
+    divergences, agreements, added_losses = measures.astype(np.float64).T
     return Divergence(
         mean_kld=divergences.mean(),
         mean_kld_error=divergences.std() / math.sqrt(len(divergences)),
         p99_kld=np.quantile(divergences, 0.99),
         top1_agreement=agreements.mean(),
-        perplexity_ratio=math.exp(min(surprises.mean(), 700)),
+        perplexity_ratio=math.exp(min(added_losses.mean(), 700)),  # more would overflow
         max_kld=limit,
     )
