@@ -37,7 +37,7 @@ class Divergence(Record):
 
 
 # What 4-bit activations cost in one FP4 weight.
-class ActivationHarm(Record):
+class ActivationHarm(Record):  # noqa: D101
     name: str
     kld: float = Field(description="An estimate of what 4-bit activations add in this matmul alone.")
     prec_a4: bool = Field(description="The suggested tag.")
@@ -54,7 +54,7 @@ class ActivationStudy(Record):
 
 
 # What gguf-verify found in one file.
-class FileVerdict(Record):
+class FileVerdict(Record):  # noqa: D101
     file: str
     passed: bool
     problems: list[str]

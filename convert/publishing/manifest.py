@@ -17,7 +17,7 @@ NAME = "manifest.json"
 
 
 # One GGUF file, or one part of a split one.
-class File(Document):
+class File(Document):  # noqa: D101
     name: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._-]*\.gguf$")
     size_bytes: int
     sha256: str
@@ -43,7 +43,7 @@ class Build(Document):
 
 
 # A source model, pinned to one revision.
-class Origin(Document):
+class Origin(Document):  # noqa: D101
     name: str = Field(description="The Hub id, or the folder's own name.")
     is_on_hub: bool
     revision: str = Field(description="The commit, or for a folder a SHA-256 of its files.")

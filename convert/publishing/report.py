@@ -21,7 +21,7 @@ class BuildReport(Record):
 
 
 # One model of the recipe. A docstring would become part of the published schema.
-class ModelReport(Record):
+class ModelReport(Record):  # noqa: D101
     name: str
     outcome: Literal["done", "failed", "check failed"]
     error: str | None = None
