@@ -1,7 +1,4 @@
-"""What gguf-calibrate and gguf-verify report. `--json` prints these, and `schemas/` describes them.
-
-A class's docstring is part of its published schema. Classes whose schema has no description have a comment instead.
-"""
+"""What gguf-calibrate and gguf-verify report. `--json` prints these, and `schemas/` describes them."""
 
 from typing import Literal
 
@@ -36,8 +33,9 @@ class Divergence(Record):
     max_kld: float = Field(description="The limit on mean_kld.")
 
 
-# What 4-bit activations cost in one FP4 weight.
-class ActivationHarm(Record):  # noqa: D101
+class ActivationHarm(Record):
+    """What 4-bit activations cost in one FP4 weight."""
+
     name: str
     kld: float = Field(description="An estimate of what 4-bit activations add in this matmul alone.")
     prec_a4: bool = Field(description="The suggested tag.")
@@ -53,8 +51,9 @@ class ActivationStudy(Record):
     tensors: list[ActivationHarm] = Field(description="The most harmed first.")
 
 
-# What gguf-verify found in one file.
-class FileVerdict(Record):  # noqa: D101
+class FileVerdict(Record):
+    """What gguf-verify found in one file."""
+
     file: str
     passed: bool
     problems: list[str]

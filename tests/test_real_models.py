@@ -12,7 +12,7 @@ from support.tokenizers import AWKWARD, WITHOUT_HANGUL
 @pytest.mark.parametrize("repo", [SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"])
 def test_tokens_and_logits_are_transformers(repo, out):
     convert(repo, out, outtype="f32")
-    # AutoTokenizer would rebuild the splitter from the class name, and lose SmolLM2's digit rule.
+    # AutoTokenizer would rebuild the pre-tokenizer from the class name, and lose SmolLM2's digit rule.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(downloaded(repo))
     expected = tokenizer(AWKWARD).input_ids
     assert judge.tokenize(out, AWKWARD) == expected

@@ -60,7 +60,7 @@ def test_faults_fail_and_are_named(tmp_path, monkeypatch):
     files = {key: requantize(right, tmp_path / f"{key}.gguf", override_kv={key: it}).output for key, it in keys.items()}
     files["rope_freqs.weight"] = without(right, tmp_path / "rope.gguf", "rope_freqs.weight")
     with monkeypatch.context() as patch:
-        patch.setattr("hf2gguf.mapping.blocks.decoder.paired_order", lambda heads, size: np.arange(heads * size))
+        patch.setattr("hf2gguf.mapping.blocks.attention.paired_order", lambda heads, size: np.arange(heads * size))
         files["attn_q.weight"] = convert(folder, tmp_path / "unpermuted.gguf", outtype="q4_0").output
     good, *bad = verify(folder, [right, *files.values()], max_kld=0.1, **QUICK).files
     assert good.passed

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_tools.codecs.coding import decode, encode, encoder_of
+from gguf_tools.codecs.coding import decode, encode, levels_of
 from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
 from gguf_tools.container import types
@@ -89,7 +89,7 @@ def _candidates(source: Source, *, feedback: bool, is_measured: bool) -> list[Gg
     if not is_measured:  # nothing is known of it, so it is kept safe
         return [types.Q8_0]
     kinds = _WIDE if source.row_length % 256 == 0 else _NARROW
-    return [kind for kind in kinds if not feedback or encoder_of(kind).LEVELS is not None]  # feedback needs them
+    return [kind for kind in kinds if not feedback or levels_of(kind) is not None]  # feedback needs them
 
 
 def _column_prices(sensitivity: Sensitivity, site: Site, expert: int) -> NDArray[np.floating]:

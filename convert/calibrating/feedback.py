@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from gguf_tools.codecs.coding import decode, encoder_of, kernels
+from gguf_tools.codecs.coding import decode, kernels, levels_of
 from gguf_tools.common.arrays import Bytes, Floats, Indices
 from gguf_tools.common.errors import Error
 from gguf_tools.options import Progress
@@ -130,7 +130,7 @@ def _factorized(hessian: Hessian, site: Site, device: Device) -> _Feedback:
 
 def _encoded(tensor: PlannedTensor, expert: int, feedback: _Feedback | None) -> Iterator[Bytes]:
     """The blocks of one expert's matrix, some rows at a time."""
-    source, levels = tensor.source, encoder_of(tensor.type).LEVELS
+    source, levels = tensor.source, levels_of(tensor.type)
     divisor = np.float32(tensor.divisors[expert] if tensor.divisors else 1)
     importance = feedback.importance if feedback else None
     first, last = expert * source.matrix_rows, (expert + 1) * source.matrix_rows

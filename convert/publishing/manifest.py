@@ -1,7 +1,4 @@
-"""What was published, and from what. A rerun reads it to see what is still current.
-
-A class's docstring is part of its published schema. Classes whose schema has no description have a comment instead.
-"""
+"""What was published, and from what. A rerun reads it to see what is still current."""
 
 import hashlib
 from pathlib import Path
@@ -16,8 +13,9 @@ from gguf_tools.storage.inputs import InputFile
 NAME = "manifest.json"
 
 
-# One GGUF file, or one part of a split one.
-class File(Document):  # noqa: D101
+class File(Document):
+    """One GGUF file, or one part of a split one."""
+
     name: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._-]*\.gguf$")
     size_bytes: int
     sha256: str
@@ -42,8 +40,9 @@ class Build(Document):
         return sum(file.size_bytes for file in self.files)
 
 
-# A source model, pinned to one revision.
-class Origin(Document):  # noqa: D101
+class Origin(Document):
+    """A source model, pinned to one revision."""
+
     name: str = Field(description="The Hub id, or the folder's own name.")
     is_on_hub: bool
     revision: str = Field(description="The commit, or for a folder a SHA-256 of its files.")

@@ -141,7 +141,7 @@ class Release:
             outtype=kinds,
             **self.inputs.reading,
             **self.inputs.converting,
-            scheduler=None if self.entry.calibrate else settings.scheduler,
+            scheduler=None if "calibrate" in self.inputs.converting else settings.scheduler,
             device=settings.device,
             threads=settings.threads,
             dry_run=settings.dry_run,

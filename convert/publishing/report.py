@@ -20,8 +20,9 @@ class BuildReport(Record):
     problems: list[str] = Field(description="What gguf-check or gguf-verify found.")
 
 
-# One model of the recipe. A docstring would become part of the published schema.
-class ModelReport(Record):  # noqa: D101
+class ModelReport(Record):
+    """One model of the recipe."""
+
     name: str
     outcome: Literal["done", "failed", "check failed"]
     error: str | None = None

@@ -22,7 +22,7 @@ AWKWARD = [
     " ",
     "a",
 ]
-# llama.cpp's own limits: its WordPiece drops the vowels of Hangul, and its Kimi splitter knows no case or marks.
+# llama.cpp's own limits: its WordPiece drops the vowels of Hangul, and its Kimi pre-tokenizer knows no case or marks.
 WITHOUT_HANGUL = [text.replace("안녕하세요", "") for text in AWKWARD]
 WITHOUT_CASE_OR_MARKS = [text.replace("नमस्ते", "").lower() for text in AWKWARD]
 
@@ -38,14 +38,14 @@ def split(*patterns):
     return pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
-def byte_level(splitter=None, *, size=381, ignore_merges=True, normalizer=None):
-    """Merges are learned across word boundaries, so that a wrong splitter gives other tokens."""
+def byte_level(pre_tokenizer=None, *, size=381, ignore_merges=True, normalizer=None):
+    """Merges are learned across word boundaries, so that a wrong pre-tokenizer gives other tokens."""
     tokenizer = Tokenizer(models.BPE(ignore_merges=ignore_merges))
     tokenizer.pre_tokenizer = split()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False, max_token_length=7)
     tokenizer.train_from_iterator(corpus(), trainer)
-    tokenizer.pre_tokenizer, tokenizer.decoder = splitter or split(LLAMA3), decoders.ByteLevel()
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer or split(LLAMA3), decoders.ByteLevel()
     if normalizer:
         tokenizer.normalizer = normalizer
     tokenizer.add_special_tokens(["<|begin|>", "<|start|>", "<|stop|>"])
