@@ -4,11 +4,14 @@ PEER := .cache/llama.cpp
 TOOLS := .cache/tools
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: demo test lint bench schemas
+.PHONY: demo quick test lint bench schemas
 
 demo: .venv/.product
 	$(BIN)/hf2gguf HuggingFaceTB/SmolLM2-135M-Instruct out/smol-bf16.gguf
 	$(BIN)/gguf-requant --type q5_k out/smol-bf16.gguf out/smol-q5_k.gguf
+
+quick: .venv/.quick
+	$(BIN)/pytest tests/quick $(ARGS)
 
 test: .venv/.dev $(PEER) $(TOOLS)/bin/llama-imatrix
 	$(BIN)/pytest -n 2 $(ARGS)
@@ -21,13 +24,17 @@ lint: .venv/.dev
 bench: .venv/.dev $(PEER) $(TOOLS)/bin/llama-imatrix
 	$(BIN)/python -m benchmarks $(ARGS)
 
-schemas: .venv/.dev
-	$(BIN)/python tests/test_schemas.py
+schemas: .venv/.product
+	$(BIN)/python tests/quick/test_schemas.py
 
 .venv/.product: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet 'pip>=25.1'
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.quick: .venv/.product
+	$(BIN)/pip install --quiet --group quick
 	touch $@
 
 # llama-cpp-python compiles llama.cpp, which takes a C++ compiler and some minutes.

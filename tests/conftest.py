@@ -1,25 +1,42 @@
+"""Shared fixtures. tests/quick runs without torch and transformers, so nothing here imports them at the top."""
+
 import shutil
+import sys
 
 import hypothesis
 import pytest
-import torch
-import transformers
 
 import hf2gguf
-from support import tiny
 from support.commands import CHECKPOINTS
 from support.hub import Hub
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
-torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Quiet the libraries that the chosen tests have imported, and keep torch to one core."""
+    if transformers := sys.modules.get("transformers"):
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+
+
+@pytest.fixture
+def without_extras(monkeypatch):
+    """This process acts as if torch, transformers and llama-cpp-python were not installed."""
+    for name in ("torch", "transformers", "llama_cpp"):
+        monkeypatch.setitem(sys.modules, name, None)
 
 
 @pytest.fixture(scope="session")
 def clean(tmp_path_factory):
     """A BF16 Llama whose rows divide by 256. Do not change it."""
+    import torch
+
+    from support import tiny
+
     folder = tmp_path_factory.mktemp("clean") / "tiny"
     return tiny.build(folder, dtype=torch.bfloat16, hidden_size=256, intermediate_size=512)
 

@@ -11,7 +11,7 @@ from hf2gguf.formats.modelopt import QuantConfigFile
 from hf2gguf.publishing.manifest import Manifest
 from hf2gguf.publishing.recipe import Recipe
 
-FOLDER = Path(__file__).parents[1] / "schemas"
+FOLDER = Path(__file__).parents[2] / "schemas"
 WRITTEN = {
     "report": Report,
     "check": CheckReport,
