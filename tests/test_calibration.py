@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -36,7 +38,9 @@ def test_the_matrix_is_llama_imatrixs(name, tmp_path):
         "off",
     )
     assert set(ggufs.types(ours)) == {it for it in ggufs.types(theirs) if "gate_inp" not in it}
-    assert max(it.relative_error or 0 for it in check(ours, diff=theirs).diff.tensors) < 0.03
+    errors = {it.name: it.relative_error for it in check(ours, diff=theirs).diff.tensors}
+    for tensor in ggufs.types(ours):
+        assert errors[tensor] is not None and errors[tensor] < 0.03, tensor
     assert (
         ggufs.shapes(ours).items()
         <= {it: shape if len(shape) == 2 else (1, *shape) for it, shape in ggufs.shapes(theirs).items()}.items()
@@ -90,7 +94,15 @@ def test_every_family_calibrates(name, tmp_path, out):
         it for it in report.tensors if it.type.startswith("Q") and "embd" not in it.name and "_b." not in it.name
     ]
     assert quantized and all("calibrated" in tensor.reason for tensor in quantized)
-    assert judge.typical_distance(families.found(name, out), families.expected(name, folder)) < 0.2
+
+    # Random weights and so little text leave nothing to gain on other tokens, but feedback must do little harm.
+    same_types = {f"^{re.escape(it.name)}$": it.type for it in report.tensors if it.action != "kept"}
+    convert(folder, plain := tmp_path / "plain.gguf", tensor_types=same_types)
+    assert ggufs.types(plain) == ggufs.types(out)
+    assert any((ggufs.blocks(out, it.name) != ggufs.blocks(plain, it.name)).any() for it in quantized)
+    expected = families.expected(name, folder)
+    calibrated, uncalibrated = (judge.typical_distance(families.found(name, path), expected) for path in (out, plain))
+    assert calibrated < 1.5 * uncalibrated
 
 
 def test_a_budget_is_kept_and_spent_better_than_by_one_type(tmp_path, out):

@@ -35,9 +35,16 @@ def test_new_nvfp4_has_global_scales_where_they_apply(name, tmp_path, out):
     assert {it.name for it in report.tensors if it.prec_a4} == {
         name for name in ggufs.types(out) if "attn_output.w" in name
     }
-    assert judge.typical_distance(judge.logits(out, tiny.TOKENS), judge.logits(plain, tiny.TOKENS)) < 0.6
-    weight = "blk.1.attn_output.weight"
-    assert judge.distance(ggufs.values(out, weight), ggufs.values(plain, weight)) < 0.09
+    # Every weight, with its scale, is the source's within NVFP4's rounding.
+    for weight in [tensor.name for tensor in report.tensors if tensor.type == "NVFP4"]:
+        expected, gains = ggufs.values(plain, weight), weight.replace(".weight", ".scale")
+        if gains in ggufs.types(plain):  # Gemma 4's gain for each expert, which a global scale takes in
+            expected = expected * ggufs.values(plain, gains).reshape(-1, 1, 1)
+        assert judge.distance(ggufs.values(out, weight), expected) < 0.09, weight
+    # And llama.cpp computes with those same values, but for its rounding of activations to 8 bits.
+    requantize(out, decoded := tmp_path / "decoded.gguf", type="f32", include=["token_embd"])
+    assert set(ggufs.types(decoded).values()) == {"F32"}
+    assert judge.typical_distance(judge.logits(out, tiny.TOKENS), judge.logits(decoded, tiny.TOKENS)) < 0.05
 
 
 def test_types_for_particular_tensors(clean, clean_gguf, tmp_path, out):

@@ -1,9 +1,11 @@
 """Our files beside those of llama.cpp's converter. docs/models.md gives the reason for each difference."""
 
+import math
 import re
 import subprocess
 import sys
 
+import gguf
 import pytest
 
 from gguf_tools import check
@@ -45,13 +47,27 @@ def folders(tmp_path_factory):
     return built
 
 
+def keys_to_expect(name, peers, ours):
+    """The peer's keys. Where it labels the size otherwise, our label must be the count of our file's weights.
+
+    With no size in the model's name, the peer labels a MoE as experts x size, and we give the total. OLMo's total has
+    the tied head that we write again.
+    """
+    keys = ggufs.keys(peers)
+    if "x" in keys["general.size_label"] or name == "olmo2":
+        total = sum(math.prod(shape) for shape in ggufs.shapes(ours).values())
+        keys["general.size_label"] = gguf.size_label(total, total, 0, 0)
+    return keys
+
+
 def test_metadata_and_tensors_agree(folders, out):
     differences = {}
     for name, folder in folders.items():
         convert(folder, out, outtype="f32")
         assert check(folder / "peer.gguf").problems == []
-        ours, theirs = ggufs.keys(out), ggufs.keys(folder / "peer.gguf")
-        names = [key for key in theirs if not key.startswith("general.") and ours.get(key) != theirs[key]]
+        ours, theirs = ggufs.keys(out), keys_to_expect(name, folder / "peer.gguf", out)
+        names = [key for key in theirs if ours.get(key) != theirs[key]]
+        names += [key for key in ours if key.startswith("general.") and key not in theirs]
         tensors = check(out, diff=folder / "peer.gguf").diff.tensors
         names += [tensor.name for tensor in tensors if tensor.note or tensor.relative_error > 1e-6]
         differences[name] = [each for each in names if not re.search(DELIBERATE.get(name, "^$"), each)]
