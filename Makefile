@@ -19,6 +19,7 @@ test: .venv/.dev $(PEER) $(TOOLS)/bin/llama-imatrix
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 bench: .venv/.dev $(PEER) $(TOOLS)/bin/llama-imatrix

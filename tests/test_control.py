@@ -8,7 +8,7 @@ import pytest
 
 from gguf_tools import Error, check, requantize
 from gguf_tools.runtimes.targets import plain_names
-from gguf_tools.writing import write_plan
+from gguf_tools.writing import jobs
 from hf2gguf import convert
 from support import families, ggufs, judge, tiny
 from support.commands import ROOT, conforming, run, run_json
@@ -81,10 +81,8 @@ def test_override_kv(clean_gguf, out):
 
 def test_many_outputs_share_their_work(clean_gguf, tmp_path, monkeypatch):
     kinds, encoded = ["q4_k_s", "q4_k_m", "q8_0"], []
-    encode = write_plan.encode_rows
-    monkeypatch.setattr(
-        write_plan, "encode_rows", lambda it, *rest: encoded.append((it.name, it.type)) or encode(it, *rest)
-    )
+    encode = jobs.encode_rows
+    monkeypatch.setattr(jobs, "encode_rows", lambda it, *rest: encoded.append((it.name, it.type)) or encode(it, *rest))
     reports = requantize(clean_gguf, tmp_path / "m-{ftype}.gguf", type=kinds)
     assert len(encoded) == len(set(encoded)) < sum(report.quantized for report in reports)
     for kind in kinds:
