@@ -46,8 +46,8 @@ def _type_that_stays(draft: Draft, target: Target, choice: Choice) -> FileType |
     warning = None
     if not all(draft.weights[tensor.name].is_locked for tensor in staying):  # else the user asked for just this
         warning = (
-            f"Most weights are quantized already and keep their type, so the file is labelled {kind.name}, not {target.name}. "
-            f"Add --requantize to give them {target.name} too."
+            f"Most weights are quantized already and keep their type, so the file is labelled {kind.name}, "
+            f"not {target.name}. Add --requantize to give them {target.name} too."
         )
     return FileType(kind.name, kind.file_type, warning=warning)
 
