@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
@@ -47,10 +46,10 @@ def convert(
     parsed = parse_options(ConvertOptions, options)
     targets = _targets(outtype, parsed)
     if parsed.scheduler:  # the workers do not have this machine's download cache
-        parsed = replace(parsed, remote=True)
+        parsed = parsed.replace(remote=True)
     checkpoint = load(source, parsed)
     if parsed.remote and not checkpoint.folder.is_local and not parsed.threads and not parsed.calibrate:
-        parsed = replace(parsed, threads=max(usable_cores(), _REQUESTS_AT_ONCE))
+        parsed = parsed.replace(threads=max(usable_cores(), _REQUESTS_AT_ONCE))
 
     with ExitStack() as stack:
         orders = []

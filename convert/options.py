@@ -1,17 +1,15 @@
 """The options of the commands that read a checkpoint. `gguf_tools.options` says how they work."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
 from gguf_tools.common.errors import Error
 from gguf_tools.options import PathLike, PlanOptions, Progress, RunOptions, values
-from gguf_tools.options.declaration import option
+from gguf_tools.options.declaration import Options, option
 
 
-@dataclass(frozen=True, kw_only=True)
-class SourceOptions:
+class SourceOptions(Options):
     """How to open a checkpoint."""
 
     revision: str | None = option(None, "The branch, tag or commit of a Hub model.", metavar="REV")
@@ -21,8 +19,7 @@ class SourceOptions:
     remote: bool = option(False, "Stream a Hub model's weights instead of downloading them.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class MappingOptions:
+class MappingOptions(Options):
     """What goes into the text model's file, beside its weights."""
 
     model_name: str | None = option(None, "The model's name in the file.", metavar="NAME")
@@ -34,8 +31,7 @@ class MappingOptions:
     drop_extra_tokens: bool = option(False, "Leave out added tokens that have no embedding row.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class PackedOptions:
+class PackedOptions(Options):
     """What becomes of weights that the checkpoint stores quantized."""
 
     requantize: bool = option(
@@ -46,13 +42,11 @@ class PackedOptions:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class DraftOptions(MappingOptions, PackedOptions):
     """All that decides which drafts a checkpoint gives, and what they hold."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class SampleOptions:
+class SampleOptions(Options):
     """How much text the source model is run on, and where."""
 
     chunks: int | None = option(
@@ -68,8 +62,7 @@ class SampleOptions:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class CalibrationOptions:
+class CalibrationOptions(Options):
     """What the source model is run for. `layer_progress` is called with the layers calibrated and their number."""
 
     calibrate: Path | None = option(
@@ -101,13 +94,13 @@ class CalibrationOptions:
         return self.has_budget or self.calibrate is not None
 
 
-# A dataclass takes the fields of its last base first, and `--help` shows them in that order.
-@dataclass(frozen=True, kw_only=True)
+# `--help` shows the options of the last base first.
 class ConvertOptions(RunOptions, PlanOptions, SampleOptions, CalibrationOptions, SourceOptions, DraftOptions):
     """The options of hf2gguf."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        """Raise `Error` if the options contradict each other."""
+        super().check()
         if self.vocab_only and self.runs_the_model:
             raise Error("--vocab-only writes no weights, so there is nothing to calibrate. Leave one of them out.")
         if self.calibrate and self.scheduler:

@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -47,7 +46,7 @@ def calibrated_order(
     if options.has_budget:
         picked = _within_budget(model, order_of(draft, targets, options, path_for), options, prepared)
         patterns = {f"^{re.escape(name)}$": kind for name, kind in picked.items()}
-        options = replace(options, tensor_types=patterns, tensor_type_file=None)
+        options = options.replace(tensor_types=patterns, tensor_type_file=None)
     if not options.calibrate:
         yield order_of(draft, targets, options, path_for)
         return

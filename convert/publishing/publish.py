@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gguf_tools.common.errors import Error
+from gguf_tools.common.records import readable
 from gguf_tools.options import PathLike, Progress
-from gguf_tools.writing.report import readable
 
 from .recipe import Entry, read_recipe
 from .release import Release, Settings, folder_of

@@ -7,11 +7,12 @@ from pathlib import Path
 from gguf_tools import check
 from gguf_tools.common.errors import Error
 from gguf_tools.common.extras import lacking
+from gguf_tools.common.records import readable
 from gguf_tools.common.version import build as tool_version
 from gguf_tools.container.parts import read_model, whole_path
 from gguf_tools.options import Progress
 from gguf_tools.storage.outputs import write_text
-from gguf_tools.writing.report import Report, readable
+from gguf_tools.writing.report import Report
 
 from ..conversion import convert
 from . import manifest

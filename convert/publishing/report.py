@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from gguf_tools.writing.report import Record
+from gguf_tools.common.records import Record
 
 State = Literal["published", "built", "missing"]
 

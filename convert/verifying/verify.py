@@ -16,11 +16,11 @@ from gguf_tools import check
 from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
 from gguf_tools.common.extras import require_extra
+from gguf_tools.common.records import readable
 from gguf_tools.container.parts import GgufModel, read_model
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.storage.inputs import InputFile
 from gguf_tools.workers.threads import thread_count
-from gguf_tools.writing.report import readable
 
 from ..drafts.mapped import open_model
 from ..reports import Divergence, FileVerdict, VerifyReport

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import get_args
 
 from ..common.errors import Error
+from ..common.records import readable
 from ..container.parts import read_model
 from ..runtimes.requirements import requirements
 from ..storage.inputs import InputFile
-from ..writing.report import readable
 from .contents import activations, role_sizes, text_at, tokenizer_summary
 from .diff import difference
 from .faults import header_faults, key_faults, value_faults

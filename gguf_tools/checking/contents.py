@@ -6,11 +6,11 @@ import re
 from collections import defaultdict
 
 from ..common.errors import Error
+from ..common.records import readable
 from ..container.header import TensorInfo
 from ..container.parts import GgufModel
 from ..runtimes.precision import read_tags
 from ..tensors.names import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
-from ..writing.report import readable
 from .report import Activation, Gpu, MmqPrec, RoleSize, TokenizerSummary
 
 # The first match decides.

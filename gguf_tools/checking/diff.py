@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ..codecs.coding import can_decode
+from ..common.records import readable
 from ..container.parts import GgufModel
 from ..container.values import Value
 from ..tensors.comparison import relative_errors
 from ..tensors.from_gguf import true_sources
 from ..tensors.sources import Stored
-from ..writing.report import readable
 from .report import Difference, KeyDifference, TensorDifference
 
 _MAX_SHOWN = 60  # characters of a value

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from ..writing.report import Record
+from ..common.records import Record
 
 Gpu = Literal["blackwell", "other"]
 MmqPrec = Literal["auto", "q4", "q8"]

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(_PREFIXES.get(record.levelno, "") + record.getMessage(), stderr=True)
+        say(_PREFIXES.get(record.levelno, "") + self.format(record), stderr=True)
 
 
 _HANDLER = _Terminal()

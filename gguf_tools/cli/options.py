@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from ..common.errors import Error
-from ..options.declaration import Declaration, declarations
+from ..options.declaration import Declaration, Options, declarations
 from ..runtimes.targets import mix_names, plain_names, target_named
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -39,7 +39,7 @@ def type_list(given: str, also: tuple[str, ...] = ()) -> list[str]:
     return [name if name.lower() in also else target_named(name).name for name in names]
 
 
-def flags_of(options: type, *only: str) -> Callable[[Command], Command]:
+def flags_of(options: type[Options], *only: str) -> Callable[[Command], Command]:
     """Give a command the flags of a class of options, or `only` some. It gets each as the Python functions take it."""
 
     def decorate(command: Command) -> Command:

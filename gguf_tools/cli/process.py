@@ -5,7 +5,6 @@ import gc
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
@@ -51,7 +50,7 @@ def exit_on_failure(verbose: bool) -> Iterator[None]:
     except (BrokenPipeError, click.UsageError):
         raise  # click reports wrong usage, and ends quietly when a reader such as `head` has left
     except Exception as error:
-        log.info("%s", traceback.format_exc())
+        log.info("It failed here:", exc_info=True)
         if isinstance(error, Error):
             log.error("%s", error)
         else:

@@ -1,12 +1,11 @@
 """Print text that came from files, safely."""
 
-import json
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..writing.report import Record
+    from ..common.records import Record
 
 _WIDEST_COLUMN = 64
 
@@ -27,6 +26,8 @@ def _visible(line: str) -> str:
 
 def show_json(content: "Record | Sequence[Record]") -> None:
     """Print a report, or an array of them."""
+    import json  # not at the top, since `--help` needs none
+
     say(json.dumps(content, indent=2, default=lambda record: record.model_dump()))
 
 

@@ -5,7 +5,6 @@ steps'. To add an option, add a field: see `declaration.option`. `--help` import
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
@@ -14,7 +13,7 @@ import click
 from ..common.errors import Error
 from ..container.types import GgmlType
 from . import values
-from .declaration import declarations, option
+from .declaration import Options, declarations, option
 from .values import Fallback, KeyValue, PathLike
 
 __all__ = [
@@ -36,8 +35,7 @@ __all__ = [
 Progress: TypeAlias = Callable[[int, int], None]
 
 
-@dataclass(frozen=True, kw_only=True)
-class TypeOptions:
+class TypeOptions(Options):
     """Which type each weight gets, beyond the type that is asked of the whole file."""
 
     mix: bool = option(False, "Take a plain type as llama-quantize's recipe of that name.", recipe_type=bool)
@@ -76,7 +74,9 @@ class TypeOptions:
         parse=values.fallback_named,
     )
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        """Raise `Error` if the options contradict each other."""
+        super().check()
         if self.mix and self.pure:
             raise Error("--mix and --pure contradict each other. Give one.")
 
@@ -86,8 +86,7 @@ class TypeOptions:
         return bool(self.tensor_types or self.tensor_type_file or self.output_tensor_type or self.token_embedding_type)
 
 
-@dataclass(frozen=True, kw_only=True)
-class KeyOptions:
+class KeyOptions(Options):
     """Changes to the file's metadata."""
 
     override_kv: Mapping[str, KeyValue] = option(
@@ -109,8 +108,7 @@ class KeyOptions:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class SplitOptions:
+class SplitOptions(Options):
     """How the output is cut into parts."""
 
     split_max_size: int | None = option(
@@ -126,26 +124,22 @@ class SplitOptions:
     no_tensor_first_split: bool = option(False, "Put only the metadata in the first part.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class PlanOptions(SplitOptions, KeyOptions, TypeOptions):
     """All that decides what the output holds."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class ThreadOptions:
+class ThreadOptions(Options):
     """Every command has this."""
 
     threads: int | None = option(None, "Default: the cores available.", metavar="N", type=click.IntRange(min=1))
 
 
-@dataclass(frozen=True, kw_only=True)
 class WorkerOptions(ThreadOptions):
     """Where the jobs run. It never changes the bytes."""
 
     scheduler: str | None = option(None, "Run the jobs on this Dask cluster.", metavar="ADDRESS")
 
 
-@dataclass(frozen=True, kw_only=True)
 class RunOptions(WorkerOptions):
     """How the plans are carried out. `progress` is called with the bytes written and the total."""
 
@@ -153,8 +147,7 @@ class RunOptions(WorkerOptions):
     progress: Progress | None = option(None, None)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SelectionOptions:
+class SelectionOptions(Options):
     """Which tensors of a GGUF file may get another type, and whether they stay in their parts."""
 
     include: tuple[str, ...] = option(
@@ -179,12 +172,12 @@ class SelectionOptions:
     keep_split: bool = option(False, "Split the output as the input is split.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class RequantOptions(RunOptions, PlanOptions, SelectionOptions):
     """The options of gguf-requant."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        """Raise `Error` if the options contradict each other."""
+        super().check()
         if self.keep_split and (self.split_max_size or self.split_max_tensors):
             raise Error("--keep-split and --split-max-* contradict each other. Give one.")
 
@@ -195,7 +188,7 @@ class RequantOptions(RunOptions, PlanOptions, SelectionOptions):
         return bool(self.names_tensor_types or self.override_kv or self.prec_a4 or splits)
 
 
-def files_named(options: object) -> list[Path]:
+def files_named(options: Options) -> list[Path]:
     """The input files that the options name, which no output may replace."""
     names = [each.name for each in declarations(type(options)) if each.parse is values.input_file]
     return [path for name in names if (path := getattr(options, name))]

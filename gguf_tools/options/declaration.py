@@ -1,19 +1,10 @@
-"""Declare an option once, as a field of a frozen dataclass. Its keyword, its flag and its recipe key all follow."""
+"""Declare an option once, as a field of a frozen class. Its keyword, its flag and its recipe key all follow."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
-
-Options = TypeVar("Options")
+from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 
 
-def _as_given(value: Any) -> Any:
-    return value
-
-
-@dataclass(frozen=True)
-class Declaration:
+class Declaration(NamedTuple):
     """How one option is given. `option` documents the fields."""
 
     name: str
@@ -26,6 +17,10 @@ class Declaration:
     click_settings: Mapping[str, Any]
 
 
+def _as_given(value: Any) -> Any:
+    return value
+
+
 def option(
     default: Any,
     help: str | None,
@@ -36,7 +31,7 @@ def option(
     recipe_type: Any = None,
     **click_settings: Any,
 ) -> Any:
-    """A dataclass field that is an option. The field's name is the keyword of the Python functions.
+    """A field that is an option. The field's name is the keyword of the Python functions.
 
     `help` is for `--help`; with None there is no flag. The flag is spelled like the field unless `flags` says
     otherwise, and takes no value if the default is False. Other keywords, such as `metavar`, go to click.
@@ -44,21 +39,53 @@ def option(
     field's value. Both raise `Error` for a bad value.
     With a `recipe_type`, recipes have a key of that name and type.
     """
-    declaration = Declaration("", default, help, flags, from_text, parse, recipe_type, click_settings)
-    return dataclasses.field(default_factory=lambda: default, metadata={Declaration: declaration})
+    return Declaration("", default, help, flags, from_text, parse, recipe_type, click_settings)
 
 
-def declarations(options: type) -> list[Declaration]:
-    """The options of a class, with those of its bases."""
-    return [dataclasses.replace(field.metadata[Declaration], name=field.name) for field in dataclasses.fields(options)]
+# It acts as a frozen dataclass. Real ones compile several methods each, which would slow `--help` by a fifth.
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class Options:
+    """The base of every class of options. It is made from parsed values, by keyword, and cannot be changed."""
+
+    def __init__(self, **values: Any) -> None:
+        defaults = {declaration.name: declaration.default for declaration in declarations(type(self))}
+        if unknown := values.keys() - defaults.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        vars(self).update(defaults | values)
+        self.check()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"{name} is frozen")
+
+    def check(self) -> None:
+        """Raise `Error` if the options contradict each other. A subclass calls this of its bases too."""
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some parsed values changed."""
+        return type(self)(**vars(self) | changes)
 
 
-def parse_options(options: type[Options], keywords: Mapping[str, Any]) -> Options:
+SomeOptions = TypeVar("SomeOptions", bound=Options)
+
+
+def declarations(options: type[Options]) -> list[Declaration]:
+    """The options of a class. Those of its last base come first."""
+    return [
+        field._replace(name=name)
+        for base in reversed(options.__mro__)
+        for name, field in vars(base).items()
+        if isinstance(field, Declaration)
+    ]
+
+
+def parse_options(options: type[SomeOptions], keywords: Mapping[str, Any]) -> SomeOptions:
     """Turn a caller's keyword arguments into a frozen object. None stands for the default.
 
     Raises `TypeError` for an unknown keyword, as any function would, and `Error` for a bad value.
     """
-    declared = {declaration.name: declaration for declaration in declarations(options)}
-    if unknown := keywords.keys() - declared.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    return options(**{name: declared[name].parse(value) for name, value in keywords.items() if value is not None})
+    parsed = dict(keywords)
+    for declaration in declarations(options):
+        given = parsed.pop(declaration.name, None)
+        if given is not None:
+            parsed[declaration.name] = declaration.parse(given)
+    return options(**parsed)

@@ -58,7 +58,7 @@ class Order:
         for target, choice in zip(self.targets, choices, strict=True):
             keys: KeyOptions = self.options
             if any_has_fp4 and not self._has_fp4(choice):  # the tags are meant for the other files
-                keys = replace(keys, prec_a4={})
+                keys = keys.replace(prec_a4={})
             plan = build_plan(self.draft, target, choice, importance_keys, keys)
             path = self.path_for(target.name if target else plan.file_type)
             models.append(PlannedModel(plan, split_plan(plan, path, self.options, self.draft.part_of)))

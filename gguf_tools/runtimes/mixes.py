@@ -4,36 +4,34 @@
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ..container.types import IQ4_NL, IQ4_XS, MXFP4, Q2_K, Q3_K, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, GgmlType
 
 
-@dataclass(frozen=True)
-class Place:
-    """All that a rule may know of a tensor: it is number `index` of the `count` of its kind, from zero."""
+class Place(NamedTuple):
+    """All that a rule may know of a tensor: it is number `number` among the `total` of its kind, from zero."""
 
-    index: int
-    count: int
+    number: int
+    total: int
     queries_per_key: int
     has_importance: bool
 
     @property
     def in_first_eighth(self) -> bool:
         """Whether it is in the first eighth of the model's depth."""
-        return self.index < self.count // 8
+        return self.number < self.total // 8
 
     @property
     def in_first_sixteenth(self) -> bool:
         """Whether it is in the first sixteenth of the model's depth."""
-        return self.index < self.count // 16
+        return self.number < self.total // 16
 
     @property
     def gets_more_bits(self) -> bool:
         """True in the first and the last eighth, and for every third tensor in between."""
-        in_last_eighth = self.index >= 7 * self.count // 8
-        return self.in_first_eighth or in_last_eighth or (self.index - self.count // 8) % 3 == 2
+        in_last_eighth = self.number >= 7 * self.total // 8
+        return self.in_first_eighth or in_last_eighth or (self.number - self.total // 8) % 3 == 2
 
     @property
     def has_few_kv_heads(self) -> bool:
@@ -54,8 +52,7 @@ def _base_type(_place: Place) -> None:
     return None
 
 
-@dataclass(frozen=True)
-class Mix:
+class Mix(NamedTuple):
     """One recipe of llama-quantize. It must give each tensor the type that llama-quantize gives it.
 
     A tensor that no field covers gets `base`. The types need not fit a tensor's rows: the fallback comes later.
@@ -122,7 +119,7 @@ _MIXES = (
         "Q3_K_M",
         Q3_K,
         12,
-        attn_v=lambda place: Q5_K if place.index < 2 else Q4_K,
+        attn_v=lambda place: Q5_K if place.number < 2 else Q4_K,
         ffn_down=lambda place: Q5_K if place.in_first_sixteenth else Q4_K,
         attn_output=Q4_K,
         attn_output_with_8_experts=Q5_K,
@@ -132,7 +129,7 @@ _MIXES = (
         "Q4_K_S",
         Q4_K,
         14,
-        attn_v=lambda place: Q5_K if place.index < 4 else None,
+        attn_v=lambda place: Q5_K if place.number < 4 else None,
         ffn_down=_q5_k_in_first_eighth,
         attn_output_with_8_experts=Q5_K,
     ),

@@ -1,6 +1,6 @@
 """What `--type` can name: a plain type, or one of llama-quantize's mixes. `--help` imports this, so no numpy."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..codecs import encodable, encodable_type
 from ..common.errors import Error
@@ -9,8 +9,7 @@ from ..container.types import GgmlType
 from .mixes import ALIASES, MIXES, Mix
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """The type that is asked of a whole file. With no `mix`, every chosen weight gets `type`."""
 
     name: str

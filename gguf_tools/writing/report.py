@@ -3,20 +3,15 @@
 from collections import Counter
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
+from ..common.records import Record, readable
 from ..planning.order import PlannedModel
 from ..planning.plan import PlannedTensor
 from ..planning.reasons import Action
 from ..runtimes.architectures import architecture_name
 from ..runtimes.precision import read_tags
 from ..runtimes.requirements import requirements
-
-
-class Record(BaseModel):
-    """The base of every report. It is frozen, and its JSON always has every field."""
-
-    model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
 
 
 class TensorReport(Record):
@@ -56,11 +51,6 @@ class Report(Record):
     tensor_type_file: str | None = Field(None, description="Where the types picked for a target size were written.")
     seconds: float
     tensors: list[TensorReport]
-
-
-def readable(text: str) -> str:
-    """Spell out the bytes of a name that are not UTF-8, which JSON cannot carry."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def report_of(model: PlannedModel, source: str, *, dry_run: bool, seconds: float) -> Report:

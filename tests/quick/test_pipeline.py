@@ -1,7 +1,5 @@
 """Options are declared once, and one run can write several drafts."""
 
-from dataclasses import FrozenInstanceError, dataclass
-
 import click
 import gguf
 import numpy as np
@@ -12,7 +10,7 @@ from gguf_tools import Error
 from gguf_tools.cli.options import flags_of
 from gguf_tools.container.values import natural
 from gguf_tools.options import PlanOptions, RunOptions, values
-from gguf_tools.options.declaration import option, parse_options
+from gguf_tools.options.declaration import Options, option, parse_options
 from gguf_tools.pipeline import Inputs, produce
 from gguf_tools.planning.draft import Draft, Weight
 from gguf_tools.planning.order import order_of
@@ -21,8 +19,7 @@ from gguf_tools.runtimes.targets import target_named
 from gguf_tools.tensors.sources import constant
 
 
-@dataclass(frozen=True, kw_only=True)
-class Example:
+class Example(Options):
     most_bytes: int | None = option(None, "A size.", parse=values.size)
 
 
@@ -36,7 +33,7 @@ def test_one_declaration_gives_the_keyword_and_the_flag():
     assert CliRunner().invoke(command, ["--most-bytes", "many"]).exit_code == 2
     with pytest.raises(Error, match="not a size"):
         parse_options(Example, {"most_bytes": "many"})
-    with pytest.raises(FrozenInstanceError):
+    with pytest.raises(AttributeError):
         parse_options(Example, {}).most_bytes = 1
 
 

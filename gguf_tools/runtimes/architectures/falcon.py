@@ -1,7 +1,5 @@
 """Falcon, for which llama-quantize has rules of its own."""
 
-from dataclasses import replace
-
 from ...container.types import Q4_K, Q5_K, Q6_K, Q8_0, GgmlType
 from ..architecture import Architecture
 from ..mixes import Mix, Place, Rule, always
@@ -26,8 +24,7 @@ _FFN_DOWN = {
 
 def _for_falcon(mix: Mix) -> Mix:
     attn_output = Q4_K if mix.name == "Q3_K_L" else None
-    return replace(
-        mix,
+    return mix._replace(
         ffn_down=_FFN_DOWN.get(mix.name, mix.ffn_down),
         attn_output=attn_output,
         attn_output_with_8_experts=attn_output,
