@@ -12,12 +12,14 @@ from gguf_tools.storage.documents import validated
 from .architectures import family_of, text_model
 from .checkpoint.folder import Folder
 from .checkpoint.inventory import read_tensors
+from .checkpoint.mlx import from_mlx
 from .checkpoint.opening import open_folder
 from .formats import detect_format
 from .lora.folder import AdapterFolder, is_adapter, with_base
 from .lora.merging import Adapter, Merging
 from .mapping.config import Config
 from .mapping.family import Family
+from .mapping.settings import check_settings
 from .mapping.weights import Weights
 from .options import MappingOptions, SourceOptions
 from .tokenizer import Tokenizer, read_tokenizer
@@ -45,10 +47,15 @@ class Checkpoint:
     @cached_property
     def weights(self) -> Weights:
         """The tensors, with any adapter merged in. Only headers are read. Raises `Error` for a missing or bad file."""
+        return self.open_weights()
+
+    def open_weights(self) -> Weights:
+        """Like `weights`, but anew, with none of them taken yet."""
         holder = self.adapter.folder.base if self.adapter else self.folder
         source_format = detect_format(holder, self.whole_config)
         named = self.whole_config.get("transformers_weights")
         tensors = read_tensors(holder, self.warnings, named if isinstance(named, str) else None)
+        tensors = from_mlx(tensors, self.family.model_type, self.warnings)
         if self.adapter:
             tensors = self.adapter.over(tensors, tied=self.config.tie_word_embeddings)
             source_format = Merging(source_format, self.adapter)
@@ -85,4 +92,5 @@ def load(source: PathLike, options: SourceOptions) -> Checkpoint:
             "The folder's own weights are converted, without its adapter. To merge it, pass it as --base too."
         )
     config = validated(family.config, text_config, "config.json")
+    warnings += check_settings(config, text_config)
     return Checkpoint(folder, whole_config, text_config, family, config, adapter, warnings)

@@ -15,6 +15,8 @@ from ..mapping.family import family
 class DeepSeekV2(DeepSeek):
     """The keys and defaults of transformers' `DeepseekV2Config`."""
 
+    assumed_values = {"scoring_func": "softmax"}
+
     vocab_size: Size = 102400
     intermediate_size: Size = 11008
     max_position_embeddings: Length = 2048

@@ -11,6 +11,8 @@ from ..mapping.family import family
 class Gemma3(Gemma):
     """The keys and defaults of transformers' `Gemma3TextConfig`."""
 
+    harmless_keys = ("attn_logit_softcapping",)  # transformers does not apply it
+
     vocab_size: Size = 262208
     max_position_embeddings: Length = 131072
     query_pre_attn_scalar: Positive = 256

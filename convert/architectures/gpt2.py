@@ -18,10 +18,13 @@ _USUAL_NAMES = {
     "activation_function": "hidden_act",
     "layer_norm_epsilon": "rms_norm_eps",
 }
+_FOR_CLASSIFYING = ("summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels")
 
 
 class Gpt2(Decoder):
     """The keys and defaults of transformers' `GPT2Config`, renamed to the usual ones."""
+
+    harmless_keys = (*_USUAL_NAMES, "n_inner", "n_ctx", "n_special", "reorder_and_upcast_attn", *_FOR_CLASSIFYING)
 
     vocab_size: Size = 50257
     hidden_size: Size = 768

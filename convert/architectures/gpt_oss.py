@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from gguf_tools.common.arrays import Indices
-from gguf_tools.tensors.operations import take
+from gguf_tools.tensors.operations import stack, take
 
 from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
 from ..mapping.blocks import attention, embeddings, experts, hyperparameters, norms
@@ -21,6 +21,8 @@ _ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 
 class GptOss(Decoder):
     """The keys and defaults of transformers' `GptOssConfig`."""
+
+    harmless_keys = ("experts_per_token", "initial_context_length")  # OpenAI's names for keys that it has too
 
     vocab_size: Size = 201088
     hidden_size: Size = 2880
@@ -61,6 +63,12 @@ def gpt_oss(model: Model, config: GptOss) -> None:
 
 
 def _add_experts(block: Scope, count: int, hidden: int, width: int) -> None:
+    if block.has("gate_proj.bias"):  # MLX has parted gate and up
+        for name, outputs, inputs in (("gate", width, hidden), ("up", width, hidden), ("down", hidden, width)):
+            weight = stack([block.read(f"{index}.{name}_proj.weight", outputs, inputs) for index in range(count)])
+            block.put(f"ffn_{name}_exps.weight", weight, Role.MATMUL)
+            block.put(f"ffn_{name}_exps.bias", block.read(f"{name}_proj.bias", count, outputs))
+        return
     gate_up = block.read("gate_up_proj", count, 2 * width, hidden, transposed=True)
     biases = block.read("gate_up_proj_bias", count, 2 * width)
     gate_rows, up_rows = _gate_and_up_rows(width)

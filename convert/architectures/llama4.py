@@ -14,6 +14,9 @@ from ..mapping.family import family
 class Llama4(Decoder):
     """The keys and defaults of transformers' `Llama4TextConfig`."""
 
+    harmless_keys = ("for_llm_compressor",)
+    assumed_values = {"nope_layer_interval": 4}
+
     vocab_size: Size = 202048
     hidden_size: Size = 5120
     intermediate_size: Size = 8192
@@ -28,6 +31,7 @@ class Llama4(Decoder):
     num_local_experts: Size = Field(16, validation_alias=EXPERT_COUNT)
     num_experts_per_tok: Size = 1
     interleave_moe_layer_step: Size = 1
+    moe_layers: list[int] | None = None
     use_qk_norm: Flag = True
     no_rope_layers: list[bool] | None = None
     no_rope_layer_interval: Size = 4
@@ -46,6 +50,9 @@ def llama4(model: Model, config: Llama4) -> None:
     add_rope(model, rope_of(config), config.head_size, RopeSupport.FREQ_FACTORS)
     experts.set_counts(model, count, config.num_experts_per_tok, width)
     step = config.interleave_moe_layer_step
+    at_each_step = list(range(step - 1, config.num_hidden_layers, step))
+    listed = [index for index in config.moe_layers or [] if index < config.num_hidden_layers]
+    model.require(config.moe_layers is None or listed == at_each_step, "moe_layers that are not evenly spaced")
     model.set({"feed_forward_length": config.intermediate_size_mlp, "interleave_moe_layer_step": step})
     embeddings.add_with_head_and_norm(model, config)
     for layer in model.layers(config.num_hidden_layers):
@@ -63,6 +70,7 @@ def llama4(model: Model, config: Llama4) -> None:
 
 def _require_fixed_attention(model: Model, config: Llama4) -> None:
     model.require(not config.attention_bias, "attention_bias")
+    model.require(config.is_causal is not False, "is_causal false")  # transformers keeps the chunked layers causal
     count = config.num_local_experts
     runtime_norms_qk = count != 128  # llama.cpp knows Maverick, which has no such norm, by its experts
     model.require(config.use_qk_norm == runtime_norms_qk, f"use_qk_norm {config.use_qk_norm} with {count} experts")

@@ -17,6 +17,17 @@ from ..mapping.family import family
 class MiniMaxM2(Decoder):
     """The keys and defaults of transformers' `MiniMaxM2Config`."""
 
+    harmless_keys = ("attn_type_list", "use_mtp", "mtp_transformer_layers", "mlp_intermediate_size", "shared_moe_mode")
+    assumed_values = {
+        "use_qk_norm": True,
+        "qk_norm_type": "per_layer",
+        "use_routing_bias": True,
+        "shared_intermediate_size": 0,
+        "layernorm_full_attention_beta": 1,
+        "layernorm_linear_attention_beta": 1,
+        "layernorm_mlp_beta": 1,
+    }
+
     vocab_size: Size = 200064
     hidden_size: Size = 3072
     intermediate_size: Size = 1536

@@ -1,6 +1,5 @@
 """Nemotron-H: each layer is one Mamba-2, attention, MLP or MoE block."""
 
-import math
 from typing import Any
 
 from gguf import ExpertGatingFuncType
@@ -26,10 +25,30 @@ _KINDS = {
     "moe": _MOE,
 }
 _MAX_INNER_SIZE = 1 << 22
+_NO_LIMIT = 1e30  # JSON has no infinity, so some tools write the largest float in its place
 
 
 class NemotronH(GroupedExperts):
     """The keys and defaults of transformers' `NemotronHConfig`."""
+
+    harmless_keys = (
+        "layers_block_type",
+        "chunk_size",
+        "expand",
+        "mamba_proj_bias",
+        "mamba_ssm_cache_dtype",
+        "moe_shared_expert_overlap",
+        "mtp_layers_block_type",
+        "mtp_hybrid_override_pattern",
+        "norm_eps",
+        "rescale_prenorm_residual",
+        "residual_in_fp32",
+        "time_step_floor",
+        "time_step_max",
+        "time_step_min",
+        "time_step_rank",
+        "use_mamba_kernels",
+    )
 
     vocab_size: Size = 131072
     intermediate_size: Size = 21504
@@ -80,7 +99,7 @@ class NemotronH(GroupedExperts):
 def nemotron_h(model: Model, config: NemotronH) -> None:
     """Map a Nemotron-H, dense or MoE, and any MTP layer."""
     pattern, hidden = config.hybrid_override_pattern, config.hidden_size
-    has_mtp = _MOE in pattern and model.root.has("mtp.")
+    has_mtp = _MOE in pattern and mtp.is_stored_apart(model)
     _set_keys(model, config, has_mtp)
     embeddings.add_with_head(model, config, "embed_tokens" if model.root.has("embed_tokens.") else "embeddings")
     model.root.norm("output_norm", "norm_f", hidden)
@@ -121,7 +140,7 @@ def _require_supported(model: Model, config: NemotronH) -> None:
     is_silu = config.mamba_hidden_act in hyperparameters.SILU
     model.require(is_silu and not config.use_bias, "use_bias or another mamba_hidden_act")
     low, high = config.time_step_limit
-    has_upper_limit = isinstance(high, int | float) and math.isfinite(high)
+    has_upper_limit = isinstance(high, int | float) and high < _NO_LIMIT
     model.require(low == 0 and not has_upper_limit, "a time_step_limit")
     has_even_groups = config.mamba_num_heads % config.n_groups == 0
     model.require(has_even_groups and config.inner_size <= _MAX_INNER_SIZE, "these Mamba heads")

@@ -11,6 +11,9 @@ from ..mapping.family import family
 class Phi3(Decoder):
     """The keys and defaults of transformers' `Phi3Config`."""
 
+    harmless_keys = ("full_attn_mod",)
+    assumed_values = {"interpolate_factor": 1, "lm_head_bias": False, "mlp_bias": False}
+
     vocab_size: Size = 32064
     hidden_size: Size = 3072
     intermediate_size: Size = 8192

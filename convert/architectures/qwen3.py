@@ -22,6 +22,8 @@ class Qwen3(Qwen2):
 class Qwen3Moe(QwenMoe):
     """The keys and defaults of transformers' `Qwen3MoeConfig`."""
 
+    assumed_values = {"qkv_bias": False, "use_qk_norm": True}
+
     intermediate_size: Size = 6144
     num_key_value_heads: Size | None = 4
     moe_intermediate_size: Size = 768

@@ -10,6 +10,7 @@ from gguf_tools.common.errors import Error, raise_all, some
 from gguf_tools.storage.documents import Document, validated
 
 from .folder import Folder
+from .names import mtp_names
 from .pickles import read_pickle
 from .raw import RawTensor
 from .safetensors import parse_safetensors, read_safetensors
@@ -20,6 +21,7 @@ _STANDARD_NAMES = ("model.safetensors", "pytorch_model.bin")
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})(?P<rest>\..+)")
 # What trainers, PEFT and file managers leave beside the weights.
 _NOT_WEIGHTS = re.compile(r"\.|~|adapter_|optimizer|scheduler|scaler|training_args|rng_state|trainer_|openvino_")
+_MTP_FILE = re.compile(r"(.*[-_.])?mtp([-_.].*)?\.safetensors", re.IGNORECASE)
 _UNFINISHED = re.compile(r".*\.(incomplete|part|partial|crdownload|download|aria2|tmp)")
 
 
@@ -65,7 +67,32 @@ def read_tensors(folder: Folder, warnings: list[str], named: str | None = None) 
     if not found and not problems:
         problems.append(f"{some(files.names)} in {folder.label} holds no tensors. Export the model again.")
     raise_all(folder.label, problems)
+    beside = [name for name in folder.names() if _is_mtp_file(name) and name not in files.names]
+    if beside and not mtp_names(found):
+        return [*found.values(), *_read_mtp_files(folder, beside, warnings)]
     return list(found.values())
+
+
+def _is_mtp_file(name: str) -> bool:
+    return bool(_MTP_FILE.fullmatch(name)) and not _NOT_WEIGHTS.match(name)
+
+
+def _read_mtp_files(folder: Folder, names: list[str], warnings: list[str]) -> list[RawTensor]:
+    """The MTP tensors of files that no index lists. The model runs without them, so a fault is only a warning."""
+    folder.prepare_weights(names)
+    try:
+        tensors = [tensor for name in names for tensor in read_weight_file(folder, name)]
+    except Error as error:
+        warnings.append(f"The MTP layers are left out: {error}")
+        return []
+    wanted = mtp_names([tensor.name for tensor in tensors])
+    tensors = [tensor for tensor in tensors if tensor.name in wanted]
+    if len(tensors) > len(wanted):
+        warnings.append(f"The MTP layers are left out, since {some(names)} hold the same ones. Keep only one.")
+        return []
+    if not tensors:
+        warnings.append(f"{some(names)} is left out: it has no tensor under the name of an MTP layer.")
+    return tensors
 
 
 def read_weight_file(folder: Folder, name: str) -> list[RawTensor]:
@@ -87,10 +114,12 @@ def _choose(folder: Folder, warnings: list[str], named: str | None) -> _WeightFi
     stale_index: str | None = None  # the first index that names no file that is there
     stale_names: list[str] = []
     for candidate in candidates:
+        index = f"{candidate}.index.json"
         if folder.has(candidate):
+            if folder.has(index) and (with_others := _indexed_with(folder, index, candidate)):
+                return with_others
             chosen = [candidate]
             break
-        index = f"{candidate}.index.json"
         if folder.has(index):
             indexed = _read_index(folder, index)
             if any(folder.has(name) for name in indexed.names):
@@ -116,6 +145,20 @@ def _read_index(folder: Folder, index: str) -> _WeightFiles:
     weight_map = validated(_Index, folder.json(index), index).weight_map
     names = sorted(_inside(name, index) for name in set(weight_map.values()))
     return _WeightFiles(names, weight_map)
+
+
+def _indexed_with(folder: Folder, index: str, single: str) -> _WeightFiles | None:
+    """The files of an index that lists the `single` file among others, as far as they are there.
+
+    Any other index beside a single file is left from an older export, and transformers does not read it either.
+    """
+    try:
+        indexed = _read_index(folder, index)
+    except Error:
+        return None
+    if single not in indexed.names:
+        return None
+    return _WeightFiles([name for name in indexed.names if folder.has(name)], indexed.weight_map)
 
 
 def _inside(name: str, where: str) -> str:
@@ -167,6 +210,7 @@ def _other_files(folder: Folder, *, has_index: bool) -> list[str]:
         preferred = [name for name in names if not name.startswith("consolidated")]
         if preferred or has_index:
             names = preferred
+        names = [name for name in names if not _is_mtp_file(name)] or names
         if len(names) > 1:
             raise _ambiguous(folder, names)
         if names:

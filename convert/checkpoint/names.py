@@ -1,6 +1,7 @@
 """One name for a tensor or a module, whatever wrapped the model when it was saved."""
 
 import re
+from collections.abc import Collection, Iterable
 
 from gguf_tools.common.errors import Error
 
@@ -18,6 +19,18 @@ def prefix_of(name: str) -> str:
     """The leading parts that `canonical` removes, such as `model.language_model.`."""
     match = _PREFIXES.match(_WRAPPERS.sub("", name))
     return match[0] if match else ""
+
+
+def mtp_prefixes(names: Iterable[str]) -> tuple[str, ...]:
+    """What begins the canonical names of MTP tensors: `mtp.`, or a layer that has an MTP input projection."""
+    matches = (re.match(r"(layers\.\d+\.)eh_proj\.", canonical(name)) for name in names if "eh_proj" in name)
+    return ("mtp.", *{match[1] for match in matches if match})
+
+
+def mtp_names(names: Collection[str]) -> set[str]:
+    """Those of the stored names that belong to MTP layers."""
+    prefixes = mtp_prefixes(names)
+    return {name for name in names if canonical(name).startswith(prefixes)}
 
 
 def spellings(name: str) -> list[str]:

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping
 from gguf_tools.common.errors import some
 from gguf_tools.container import types
 from gguf_tools.container.types import GgmlType
+from gguf_tools.container.values import Metadata
 from gguf_tools.planning.draft import Weight
 from gguf_tools.planning.plan import PlannedTensor, kept, planned
 from gguf_tools.planning.reasons import Action, Cause, Reason
-from gguf_tools.runtimes.architecture import Architecture
+from gguf_tools.runtimes.architectures import architecture_of
+from gguf_tools.runtimes.mtp import is_in_mtp_layer
 from gguf_tools.tensors.names import KV_SCALE_SUFFIXES, SCALE_SUFFIXES, scale_name
 from gguf_tools.tensors.sources import Source, constant
 
@@ -18,7 +20,7 @@ from ..options import PackedOptions
 
 
 def default_types(
-    architecture: Architecture, mapped: Mapping[str, Mapped], options: PackedOptions, warnings: list[str]
+    metadata: Metadata, mapped: Mapping[str, Mapped], options: PackedOptions, warnings: list[str]
 ) -> tuple[list[PlannedTensor], dict[str, Weight]]:
     """Every tensor in order, with the scales of packed weights added, and those that are weights by name."""
     half = _half_type(mapped)
@@ -31,9 +33,9 @@ def default_types(
                 reason = Reason(Cause.READ_AS_F32)
                 tensors.append(PlannedTensor(name, source, types.F32, Action.KEPT, reason, copied=False))
             continue
-        why_decoded = _why_decoded(name, source, architecture)
+        why_decoded = _why_decoded(name, source, metadata)
         tensor = _default(name, source, why_decoded, options, half)
-        scales = list(_scales(tensor))
+        scales = [] if is_in_mtp_layer(metadata, name) else list(_scales(tensor))
         tensors += [tensor, *scales]
         follows = options.requantize or not (tensor.type.is_quantized or _is_fp8_as_q8(source, options))
         weights[name] = Weight(source, tuple(scale.name for scale in scales), follows_type=follows, follows_mix=follows)
@@ -49,9 +51,11 @@ def _half_type(mapped: Mapping[str, Mapped]) -> GgmlType:
     return types.BF16 if stored[types.BF16] > stored[types.F16] else types.F16
 
 
-def _why_decoded(name: str, source: Source, architecture: Architecture) -> str | None:
+def _why_decoded(name: str, source: Source, metadata: Metadata) -> str | None:
     has_scale = source.packing is not None and source.packing.scale is not None
-    if has_scale and not architecture.applies_scale(name):
+    if has_scale and is_in_mtp_layer(metadata, name):
+        return str(Reason(Cause.MTP_SCALE))
+    if has_scale and not architecture_of(metadata).applies_scale(name):
         return "llama.cpp applies no scale to this tensor, so the scale is folded in"
     return source.why_decoded
 

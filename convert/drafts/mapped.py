@@ -1,5 +1,6 @@
 """The text model of a checkpoint under llama.cpp's names, before any type is chosen."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,11 @@ from gguf_tools.options import PathLike
 from gguf_tools.runtimes.architectures import architecture_named
 
 from ..checkpoint.folder import Folder
-from ..checkpoint.names import canonical
+from ..checkpoint.names import canonical, mtp_prefixes
 from ..loading import Checkpoint, load
 from ..mapping.blocks.pooling import add_pooling
 from ..mapping.builder import Mapped, Model
-from ..mapping.weights import Taken
+from ..mapping.weights import Taken, Weights
 from ..options import MappingOptions, SourceOptions
 from ..tokenizer import Tokenizer
 from .description import Override, describe, fit_name, general_keys, read_override
@@ -96,11 +97,24 @@ def open_model(source: PathLike, revision: str | None, base: PathLike | None, re
 def _with_weights(checkpoint: Checkpoint, problems: list[str]) -> Model:
     """Map every weight, and add to `problems` those that are missing, wrong or left over."""
     weights = checkpoint.weights
-    model = Model(checkpoint.folder, weights)
+    model, faults = _mapped(checkpoint, weights, skips_mtp=False)
+    if faults and any(weights.has(prefix) for prefix in mtp_prefixes(weights.tensors)):
+        # transformers never loads MTP layers, so tools that prune or quantize a model often leave them unfit for it.
+        cause = faults[0].partition(". ")[0].rstrip(".")
+        weights = checkpoint.open_weights()
+        model, faults = _mapped(checkpoint, weights, skips_mtp=True)
+        model.warnings.append(f"The MTP layers do not fit the model, so they are left out. {cause:.400}.")
+    problems += faults
+    checkpoint.warnings.extend(weights.format.warnings)
+    return model
+
+
+def _mapped(checkpoint: Checkpoint, weights: Weights, *, skips_mtp: bool) -> tuple[Model, list[str]]:
+    model = Model(checkpoint.folder, weights, skips_mtp=skips_mtp)
     checkpoint.family.build(model, checkpoint.config)
+    if skips_mtp:
+        weights.drop("|".join(map(re.escape, mtp_prefixes(weights.tensors))))
     if others := model.root.leave_out(_OTHER_MODALITIES):
         parts = some(dict.fromkeys(canonical(name).partition(".")[0] for name in others))
         checkpoint.warnings.append(f"Only the text model is converted: {len(others)} tensors are left out, of {parts}.")
-    problems += weights.all_problems()
-    checkpoint.warnings.extend(weights.format.warnings)
-    return model
+    return model, weights.all_problems()

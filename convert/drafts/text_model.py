@@ -9,7 +9,6 @@ from gguf_tools.planning.plan import (
     commonest_type,
     weight_only_tags,
 )
-from gguf_tools.runtimes.architectures import architecture_named
 from gguf_tools.runtimes.precision import write_tags
 
 from ..options import PackedOptions
@@ -20,7 +19,7 @@ from .mapped import MappedModel
 def text_draft(model: MappedModel, options: PackedOptions) -> Draft:
     """The file that the model becomes if no type is asked for: 16-bit floats, and packed weights as they are."""
     warnings, metadata = list(model.warnings), dict(model.metadata)
-    tensors, weights = default_types(architecture_named(model.architecture), model.tensors, options, warnings)
+    tensors, weights = default_types(metadata, model.tensors, options, warnings)
     quantized = commonest_type(tensor for tensor in tensors if tensor.type.is_quantized)
     kind = quantized or commonest_type(tensor for tensor in tensors if tensor.name in weights)
     if kind and kind.file_type is not None:

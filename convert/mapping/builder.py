@@ -114,8 +114,9 @@ class Model:
     downloaded, and it is all that `--vocab-only` needs.
     """
 
-    def __init__(self, folder: Folder, weights: Weights | None) -> None:
+    def __init__(self, folder: Folder, weights: Weights | None, *, skips_mtp: bool = False) -> None:
         self.folder, self.weights = folder, weights
+        self.skips_mtp = skips_mtp  # any MTP layers in the weights are not to be mapped
         self.architecture = ""
         self.keys: Metadata = {}
         self.tensors: dict[str, Mapped] = {}

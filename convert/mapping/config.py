@@ -1,6 +1,7 @@
 """The keys of config.json that most families share. Each family states its own defaults, which are transformers'."""
 
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
@@ -11,7 +12,16 @@ from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
 
 
 class Config(Document):
-    """What every family's config has."""
+    """What every family's config has.
+
+    A key of config.json that is no field, no alias of one and in neither list below gets a warning. A class adds to
+    the lists of its bases, and `settings.py` has those that hold for every family.
+    """
+
+    # Keys that leave the outputs as they are, or whose effect shows in the tensors' names and shapes.
+    harmless_keys: ClassVar[tuple[str, ...]] = ()
+    # Keys that the mapping does not read, with the one value that it is right for. Any other is refused.
+    assumed_values: ClassVar[Mapping[str, object]] = {}
 
     vocab_size: Size
     tie_word_embeddings: Flag = False
@@ -31,6 +41,7 @@ class Decoder(Config):
     hidden_act: str = "silu"
     attention_bias: Flag = False
     layer_types: list[str] | None = None
+    is_causal: bool | None = None
 
     rope_theta: Positive | None = 10000.0
     rope_scaling: dict[str, Any] | None = None

@@ -12,7 +12,7 @@ from .byte_fallback import read_byte_fallback
 from .byte_level import read_byte_level
 from .files import Pipeline, TokenizerFiles, TokenModel, flattened, read_files
 from .special import add_special_tokens
-from .templates import template_keys
+from .templates import all_templates, template_keys
 from .unigram import read_unigram
 from .vocabulary import Algorithm, Vocabulary
 from .wordpiece import read_wordpiece
@@ -49,6 +49,8 @@ def read_tokenizer(
     added = files.added_tokens()
     vocabulary.add(added)
     vocabulary.fit(rows, drop_extra_tokens, warnings)
+    templates = all_templates(files.folder, files.config).values()
+    vocabulary.hide_markers(lambda text: any(text in template for template in templates))
     add_special_tokens(vocabulary, files, config, warnings)
     end_strips = any(token.rstrip and token.content == "<|end|>" for token in added)
     strips_like_phi3 = end_strips and all(text in vocabulary.ids for text in _PHI3_TOKENS)

@@ -68,9 +68,11 @@ def add_special_tokens(
     stops = listed[Role.EOS]
     if Role.EOS in ids:
         stops = [ids[Role.EOS], *stops]
+    stop_texts = _ALWAYS_STOP | {texts[at] for at in stops}
+    vocabulary.hide_markers(stop_texts.__contains__)
 
     if files.has_pipeline_file and files.pipeline:  # transformers then ignores add_bos_token and add_eos_token
-        first, last = _wrapping_of_pipeline(files.pipeline)
+        first, last = _wrapping_of_pipeline(files.pipeline, texts, warnings)
     else:
         first, last = _wrapping_of_config(files.config, ids, vocabulary.wrapped_in)
     for role, key, at in ((Role.BOS, Keys.Tokenizer.ADD_BOS, first), (Role.EOS, Keys.Tokenizer.ADD_EOS, last)):
@@ -139,7 +141,9 @@ def _wrapping_of_config(
     return first, last
 
 
-def _wrapping_of_pipeline(pipeline: Pipeline) -> tuple[int | None, int | None]:
+def _wrapping_of_pipeline(
+    pipeline: Pipeline, texts: dict[int, str], warnings: list[str]
+) -> tuple[int | None, int | None]:
     """The tokens that the post-processor puts before and after every text."""
     before: list[int] = []
     after: list[int] = []
@@ -153,6 +157,14 @@ def _wrapping_of_pipeline(pipeline: Pipeline) -> tuple[int | None, int | None]:
                 side.extend(_template_ids(step, str(item["SpecialToken"].get("id"))))
             else:
                 side = after
+    if len(before) > 1 and not after and all(at in texts for at in before):
+        # GLM's [gMASK]<sop>. transformers adds nothing to a chat prompt either: the template holds these itself.
+        opening = "".join(texts[at] for at in before)
+        warnings.append(
+            f"The tokenizer puts {opening:.200} before each text, but llama.cpp adds at most one token, so it will add "
+            "none. Chat prompts are not affected. Begin any other prompt with these tokens yourself."
+        )
+        return None, None
     if len(before) > 1 or len(after) > 1:
         raise Error(
             f"The tokenizer puts the ids {before} before each text and {after} after it, but llama.cpp adds at most "

@@ -12,11 +12,17 @@ from ..checkpoint.folder import Folder
 from .files import TokenizerConfig
 
 
-def template_keys(folder: Folder, config: TokenizerConfig) -> Metadata:
-    """The GGUF keys for the templates in .jinja files, else in tokenizer_config.json, else in chat_template.json."""
+def all_templates(folder: Folder, config: TokenizerConfig) -> dict[str, str]:
+    """The templates by name, from .jinja files, else in tokenizer_config.json, else in chat_template.json."""
     templates = _from_files(folder) or _inline(config)
     if not templates and isinstance(legacy := folder.json("chat_template.json").get("chat_template"), str):
         templates = {"default": legacy}
+    return templates
+
+
+def template_keys(folder: Folder, config: TokenizerConfig) -> Metadata:
+    """The GGUF keys for the chat templates."""
+    templates = all_templates(folder, config)
     keys: Metadata = {}
     if "default" in templates:
         keys[Keys.Tokenizer.CHAT_TEMPLATE] = natural(templates.pop("default"))

@@ -12,7 +12,9 @@ from gguf_tools.container.values import Kind, Metadata, Value, array, natural
 
 from .files import AddedToken
 
-_LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>|<(start|end)_of_turn>")
+_LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>")
+# Markers of turns and of fill-in-the-middle, which some tokenizers forget to call special.
+_KNOWN_MARKER = re.compile(r"<[|｜](fim[_▁].*|repo_name|file_sep)[|｜]>|<(start|end)_of_turn>")
 # llama.cpp's chat parser must see Gemma 4's markers in the output, and control tokens are not printed.
 _SHOWN = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
 # Text-only Gemma 3 models are published with this token and no row for it.
@@ -76,15 +78,21 @@ class Vocabulary:
             texts[at] = token.content
             if token.content in _SHOWN:
                 self.types[at] = TokenType.USER_DEFINED
-            elif token.special or _LOOKS_SPECIAL.fullmatch(token.content):
+            elif token.special or _KNOWN_MARKER.fullmatch(token.content):
                 self.mark_special(token.content)
-            elif at in self.added or "▁" not in token.content:  # else merges reach it, and it must print as spaces
+            elif _LOOKS_SPECIAL.fullmatch(token.content) or at in self.added or "▁" not in token.content:
                 self.types.setdefault(at, TokenType.USER_DEFINED)
 
     def mark_special(self, text: str | None) -> None:
         """Make a token a control token, unless it is the unknown token or one that llama.cpp must print."""
         if text in self.ids and text not in _SHOWN and self.types.get(self.ids[text]) != TokenType.UNKNOWN:
             self.types[self.ids[text]] = TokenType.CONTROL
+
+    def hide_markers(self, is_marker: Callable[[str], bool]) -> None:
+        """Make control tokens of the added ones like <|user|> that `is_marker` picks. The others stay printed."""
+        for text, at in self.ids.items():
+            if self.types.get(at) == TokenType.USER_DEFINED and _LOOKS_SPECIAL.fullmatch(text) and is_marker(text):
+                self.mark_special(text)
 
     def fit(self, rows: int, drop_extra: bool, warnings: list[str]) -> None:
         """Leave out the added tokens past the embedding's `rows`, with a warning.

@@ -13,6 +13,7 @@ from ..container.header import alignment_of, padded
 from ..container.parts import GgufModel
 from ..container.values import Kind
 from ..runtimes.architectures import architecture_name, architecture_of, hyperparameter
+from ..runtimes.mtp import is_skipped_by_default
 from ..runtimes.precision import read_tags
 from ..tensors.from_gguf import sources_of
 from ..tensors.names import KV_SCALE_SUFFIXES, OUTPUT, SCALE_SUFFIXES, TOKEN_EMBEDDING, layer_of, without_layer
@@ -134,6 +135,8 @@ def _scales(model: GgufModel) -> Iterator[str]:
             yield f"{name} is an orphan: there is no {stem}.weight."
         elif count != math.prod(weight.shape[:-2]):
             yield f"{name} has {count} values for the {math.prod(weight.shape[:-2])} matrices of its weight."
+        elif is_skipped_by_default(model.metadata, name, model.tensors):
+            yield f"llama.cpp skips MTP layers by default, and then refuses {name}: it must be folded into the weight."
         elif architecture.mishandles_scale(weight.name) and _TOKENS in model.metadata:
             on = architecture_name(model.metadata)
             yield f"llama.cpp refuses or ignores {name} on {on}: it must be folded into the weight."

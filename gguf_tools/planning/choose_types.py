@@ -8,8 +8,10 @@ from ..common.errors import Error, raise_all
 from ..common.patterns import matching
 from ..container import types
 from ..container.types import GgmlType
-from ..options import TypeOptions
+from ..options import SelectionOptions, TypeOptions
 from ..options.values import Fallback, type_patterns, types_by_pattern
+from ..runtimes.architectures import architecture_of
+from ..runtimes.mtp import is_skipped_by_default
 from ..runtimes.targets import Target
 from ..storage.documents import read_text
 from ..storage.inputs import InputFile
@@ -53,7 +55,10 @@ def choose_types(
         requests = _target_requests(draft, target, options, has_importance) if target else {}
         is_mix = target is not None and target.mix is not None
         fallback = options.fallback or (Fallback.NEAREST if is_mix else Fallback.Q8_0)
-        choices.append(_granted(draft, requests | named, fallback, is_mix))
+        choice = _granted(draft, requests | named, fallback, is_mix)
+        if target or named:
+            choice |= _with_mtp_scales_folded(draft, choice)
+        choices.append(choice)
     return choices
 
 
@@ -68,7 +73,33 @@ def _target_requests(
         kinds = {name: target.type for name, weight in draft.weights.items() if weight.follows_type}
     reason = Reason(Cause.MIX if target.mix else Cause.PLAIN_TYPE, (target.name,))
     left = _HEADS if options.leave_output_tensor else ()
-    return {name: TypeRequest(kind, reason) for name, kind in kinds.items() if name not in left}
+    requests = {name: TypeRequest(kind, reason) for name, kind in kinds.items() if name not in left}
+    if kinds.get(TOKEN_EMBEDDING) == types.NVFP4 and _is_tied(draft) and not _includes_embedding(draft, options):
+        requests[TOKEN_EMBEDDING] = TypeRequest(types.Q8_0, Reason(Cause.TIED_HEAD))
+    return requests
+
+
+def _is_tied(draft: Draft) -> bool:
+    has_head = any(name in draft.defaults for name in _HEADS)
+    return not has_head and not architecture_of(draft.metadata).is_encoder
+
+
+def _includes_embedding(draft: Draft, options: TypeOptions) -> bool:
+    """Whether gguf-requant's `--include` names the embedding."""
+    patterns = options.include if isinstance(options, SelectionOptions) else ()
+    return any(TOKEN_EMBEDDING in matching("--include", pattern, draft.defaults) for pattern in patterns)
+
+
+def _with_mtp_scales_folded(draft: Draft, choice: Choice) -> Choice:
+    """New plans for the MTP weights that would be copied with their scales, which llama.cpp would not load."""
+    folded = {}
+    for name, weight in draft.weights.items():
+        has_scale = any(scale in draft.defaults for scale in weight.scales)
+        keeps_scale = has_scale and choice.get(name, draft.defaults[name]).copied
+        if keeps_scale and not weight.is_locked and is_skipped_by_default(draft.metadata, name, draft.defaults):
+            kind = types.Q8_0 if weight.source.row_length % types.Q8_0.block == 0 else types.F16
+            folded[name] = planned(name, weight.source, kind, Reason(Cause.MTP_SCALE), Action.FALLBACK)
+    return folded
 
 
 def _named_requests(draft: Draft, options: TypeOptions) -> dict[str, TypeRequest]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..container import types
 from ..runtimes.architectures import architecture_of, hyperparameter
+from ..runtimes.mtp import is_skipped_by_default
 from ..tensors.sources import Source, row_spans
 from ..workers.threads import Runner
 from .draft import Choice, Draft
@@ -52,7 +53,8 @@ def weights_to_scale(draft: Draft, choices: Sequence[Choice]) -> dict[str, Sourc
         return {}
     architecture = architecture_of(draft.metadata)
     fresh = [tensor for choice in choices for tensor in choice.values() if _is_new_nvfp4(tensor)]
-    return {tensor.name: tensor.source for tensor in fresh if architecture.applies_scale(tensor.name)}
+    loaded = [tensor for tensor in fresh if not is_skipped_by_default(draft.metadata, tensor.name, draft.defaults)]
+    return {tensor.name: tensor.source for tensor in loaded if architecture.applies_scale(tensor.name)}
 
 
 def _is_new_nvfp4(tensor: PlannedTensor) -> bool:

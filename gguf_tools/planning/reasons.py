@@ -29,6 +29,8 @@ class Cause(Enum):
     PLAIN_TYPE = "asked for {}"
     MIX = "the {} mix"
     OPTION = "{}"
+    TIED_HEAD = "it is the head too, and older builds of llama.cpp abort on a tied head of NVFP4"
+    MTP_SCALE = "llama.cpp refuses a scale in an MTP layer, so the scale is folded in"
     MISFIT = "{} blocks of {} do not divide rows of {}"
 
 

@@ -56,7 +56,9 @@ def add_kv_cache_scales(block: Scope) -> None:
     if weights is None:
         return
     for letter in "kv":
-        for name in (f"{letter}_proj.{letter}_scale", f"{letter}_scale", f"attn.{letter}_scale"):
+        # Old checkpoints have one `kv_scale` for both. The last name that is there wins.
+        shared = ("kv_scale", "attn.kv_scale")
+        for name in (*shared, f"{letter}_proj.{letter}_scale", f"{letter}_scale", f"attn.{letter}_scale"):
             stored = weights.tensors.get(block.origin + name)
             if stored is None:
                 continue
@@ -69,6 +71,8 @@ def add_kv_cache_scales(block: Scope) -> None:
 
 def set_sliding_window(model: Model, window: int, slides: list[bool]) -> None:
     """Write the window's size, and for each layer whether it uses the window."""
+    if any(slides):  # without causality, transformers' window reaches both ways, and llama.cpp's only limits the past
+        model.require(f"{model.architecture}.attention.causal" not in model.keys, "is_causal false with a window")
     model.set({"attention.sliding_window": window, "attention.sliding_window_pattern": slides})
 
 

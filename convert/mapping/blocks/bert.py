@@ -16,6 +16,15 @@ from . import attention, feed_forward, hyperparameters
 class Bert(Decoder):
     """The keys and defaults of transformers' `BertConfig`."""
 
+    harmless_keys = (
+        "directionality",
+        "pooler_fc_size",
+        "pooler_num_attention_heads",
+        "pooler_num_fc_layers",
+        "pooler_size_per_head",
+        "pooler_type",
+    )
+
     vocab_size: Size = 30522
     hidden_size: Size = 768
     intermediate_size: Size = 3072
@@ -37,6 +46,7 @@ def add_bert(model: Model, config: Bert, first_position: int) -> None:
     attention.require_full_heads(model, config)
     model.require(config.position_embedding_type in (None, "absolute"), "relative positions")
     model.require(not config.is_decoder and first_position < rows, "a decoder, or no positions")
+    model.require(not config.is_causal, "is_causal")
     model.set({"attention.causal": False, "context_length": rows - first_position})
     model.keys[Keys.Tokenizer.TOKEN_TYPE_COUNT] = natural(config.type_vocab_size)
 

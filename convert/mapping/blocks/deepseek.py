@@ -16,6 +16,9 @@ from .rope import rope_of
 class DeepSeek(LatentAttention, GroupedExperts):
     """The keys that V2 and V3 share."""
 
+    harmless_keys = ("qk_head_dim",)
+    assumed_values = {"mlp_bias": False}
+
     first_k_dense_replace: Count
     moe_layer_freq: Literal[1] = 1
     rope_interleave: Flag = True
@@ -24,6 +27,8 @@ class DeepSeek(LatentAttention, GroupedExperts):
 
 class DeepSeekV3(DeepSeek):
     """The keys and defaults of transformers' `DeepseekV3Config`."""
+
+    assumed_values = {"topk_method": "noaux_tc"}
 
     vocab_size: Size = 129280
     hidden_size: Size = 7168
@@ -47,8 +52,9 @@ def add_deepseek(model: Model, config: DeepSeek, gating: ExpertGatingFuncType) -
     hyperparameters.set_architecture(model, "deepseek2", config)
     model.require(not config.attention_bias and config.rope_interleave, "attention_bias, or no rope_interleave")
     model.require(config.n_shared_experts, "no shared expert")
-    if config.q_lora_rank:  # llama.cpp takes a model of these depths for a Lite, in which Q is one matrix
-        model.require(count not in (26, 27), f"a q_lora_rank in {count} layers, as no Lite has")
+    if config.q_lora_rank:  # llama.cpp takes a model of these sizes for a Lite, in which Q is one matrix
+        is_lite = count in (26, 27) or (count, config.vocab_size) == (48, 128256)
+        model.require(not is_lite, f"a q_lora_rank in {count} layers, as no Lite has")
     experts.set_grouped_routing(model, config, gating)
     latent_attention.set_rope(model, rope_of(config), config.qk_rope_head_dim)
     model.set({"leading_dense_block_count": config.first_k_dense_replace})

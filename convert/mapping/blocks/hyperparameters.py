@@ -32,3 +32,5 @@ def set_architecture(
             epsilon_key: config.rms_norm_eps,
         }
     )
+    if config.is_causal is False:
+        model.set({"attention.causal": False})

@@ -62,11 +62,22 @@ def add_projections(block: Scope, config: LatentAttention) -> None:
     block.linear("attn_kv_a_mqa", "kv_a_proj_with_mqa", latent + config.qk_rope_head_dim, hidden)
     block.norm("attn_kv_a_norm", "kv_a_layernorm", latent)
 
+    if block.has("embed_q."):  # MLX has split it just so
+        block.put("attn_k_b.weight", block.read("embed_q.weight", heads, latent, key_size), Role.MATMUL)
+        block.put("attn_v_b.weight", block.read("unembed_out.weight", heads, value_size, latent), Role.MATMUL)
+    else:
+        _split_kv_b(block, config)
+    block.linear("attn_output", "o_proj", hidden, heads * value_size)
+    # They are for a cache of keys, not of latents.
+    block.leave_out(r"([kv]_proj\.|kv_b_proj\.|attn\.)?(k|v|kv)_scale")
+
+
+def _split_kv_b(block: Scope, config: LatentAttention) -> None:
+    heads, latent = config.num_attention_heads, config.kv_lora_rank
+    key_size, value_size = config.qk_nope_head_dim, config.v_head_dim
     kv_b = block.read("kv_b_proj.weight", heads * (key_size + value_size), latent)
     by_head = reshape(kv_b, (heads, key_size + value_size, latent))
     keys = take(by_head, -2, np.arange(key_size))
     values = take(by_head, -2, key_size + np.arange(value_size))
     block.put("attn_k_b.weight", transpose(keys), Role.MATMUL)
     block.put("attn_v_b.weight", values, Role.MATMUL)
-    block.linear("attn_output", "o_proj", hidden, heads * value_size)
-    block.leave_out(r"([kv]_proj\.|kv_b_proj\.|attn\.)?[kv]_scale")  # they are for a cache of keys, not of latents

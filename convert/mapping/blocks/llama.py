@@ -12,6 +12,9 @@ from .rope import RopeSupport, add_rope, rope_of
 class Llama(Decoder):
     """The keys and defaults of transformers' `LlamaConfig`."""
 
+    harmless_keys = ("is_llama_config",)
+    assumed_values = {"rope_interleaved": False}
+
     vocab_size: Size = 32000
     intermediate_size: Size = 11008
     max_position_embeddings: Length = 2048

@@ -8,7 +8,7 @@ def set_layer_count(model: Model, layers: int, declared: int, found: int) -> Non
 
     Configs and weights often disagree, because most tools drop these layers and keep the key.
     """
-    if model.weights and declared != found:
+    if model.weights and declared != found and not model.skips_mtp:
         model.warnings.append(
             f"The config has {declared} MTP layers and the weights have {found}; {found} are written."
         )
@@ -25,11 +25,16 @@ def add_input_projection(
     layer.norm("nextn.hnorm", hidden_norm, hidden)
 
 
+def is_stored_apart(model: Model) -> bool:
+    """Whether there is an MTP layer to map under the name `mtp`."""
+    return model.root.has("mtp.") and not model.skips_mtp
+
+
 def layers_after(model: Model, count: int) -> list[Scope]:
     """The stored MTP layers that are numbered on from the model's own `count`."""
     found = []
     index = count
-    while model.root.has(f"layers.{index}.eh_proj."):
+    while model.root.has(f"layers.{index}.eh_proj.") and not model.skips_mtp:
         found.append(Scope(model, f"blk.{index}.", f"layers.{index}.", index))
         index += 1
     return found

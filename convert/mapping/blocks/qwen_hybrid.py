@@ -16,6 +16,9 @@ from .rope import RopeSupport
 class QwenHybrid(DeltaNet, Qwen2):
     """The keys that the hybrid Qwens share."""
 
+    harmless_keys = ("mamba_ssm_dtype", "mtp_use_dedicated_embeddings", "mlp_only_layers")
+    assumed_values = {"attn_output_gate": True, "output_gate_type": "swish"}
+
     # pydantic takes a default from the first base that has the key, so Qwen2's are stated again.
     vocab_size: Size = 151936
     intermediate_size: Size = 22016
@@ -51,7 +54,7 @@ def hybrid_layers(
     model.require(not config.attention_bias, "attention_bias")
     delta_net.require_supported_heads(model, config)
 
-    count, has_mtp = config.num_hidden_layers, model.root.has("mtp.")
+    count, has_mtp = config.num_hidden_layers, mtp.is_stored_apart(model)
     layers = list(model.layers(count))
     is_recurrent = config.layers_of("linear_attention", config.full_attention_interval)
     if has_mtp:

@@ -55,7 +55,7 @@ def rope_of(config: Decoder, *, sliding_theta: float | None = None) -> Rope:
         "partial_rotary_factor": config.partial_rotary_factor,
         "original_max_position_embeddings": config.max_position_embeddings,
     }
-    stated = _stated_parameters(config, is_sliding=bool(sliding_theta))
+    stated = stated_parameters(config, is_sliding=bool(sliding_theta))
     overrides = {"original_max_position_embeddings": config.original_max_position_embeddings}
     merged = _without_none(defaults) | _without_none(stated) | _without_none(overrides)
     rope = validated(Rope, merged, "config.json's RoPE settings")
@@ -71,18 +71,19 @@ def rope_of(config: Decoder, *, sliding_theta: float | None = None) -> Rope:
     return rope
 
 
-def _stated_parameters(config: Decoder, *, is_sliding: bool) -> dict[str, Any]:
-    """`rope_parameters` holds one set of settings, or one for each kind of layer. `rope_scaling` is its older name."""
+def stated_parameters(config: Decoder, *, is_sliding: bool = False) -> dict[str, Any]:
+    """What `rope_parameters` and the older `rope_scaling` say of one kind of layer.
+
+    As in transformers, `rope_scaling` replaces a single set of parameters. Where there is a set for each kind of
+    layer, it only updates that of the full layers.
+    """
     parameters = config.rope_parameters or {}
-    if is_sliding:
-        stated = parameters.get("sliding_attention")
-    elif config.rope_scaling:
-        stated = config.rope_scaling
-    elif "full_attention" in parameters or "sliding_attention" in parameters:
-        stated = parameters.get("full_attention")
-    else:
-        stated = parameters
-    return stated if isinstance(stated, dict) else {}
+    is_by_kind = "full_attention" in parameters or "sliding_attention" in parameters
+    if not is_by_kind:
+        return {} if is_sliding else config.rope_scaling or parameters
+    own = parameters.get("sliding_attention" if is_sliding else "full_attention")
+    stated = own if isinstance(own, dict) else {}
+    return stated if is_sliding else stated | (config.rope_scaling or {})
 
 
 def _without_none(settings: dict[str, Any]) -> dict[str, Any]:
