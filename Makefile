@@ -4,7 +4,7 @@ PEER := .cache/llama.cpp
 TOOLS := .cache/tools
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: demo quick test lint bench schemas
+.PHONY: demo quick test sweep mutations lint bench schemas
 
 demo: .venv/.product
 	$(BIN)/hf2gguf HuggingFaceTB/SmolLM2-135M-Instruct out/smol-bf16.gguf
@@ -15,6 +15,12 @@ quick: .venv/.quick
 
 test: .venv/.dev $(PEER) $(TOOLS)/bin/llama-imatrix
 	$(BIN)/pytest -n 2 $(ARGS)
+
+sweep: .venv/.dev $(PEER) $(TOOLS)/bin/llama-imatrix
+	$(BIN)/pytest -n 2 -m sweep $(ARGS)
+
+mutations: .venv/.dev
+	$(BIN)/pytest -n 2 -m '' tests/test_mutations.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -57,7 +57,8 @@ class FileVerdict(Record):
     file: str
     passed: bool
     problems: list[str]
-    suspects: list[str] = Field(description="On failure: the keys and tensors that differ most from the source.")
+    suspects: list[str] = Field(description="On failure: the first keys and tensors that differ from the source.")
+    accepted: list[str] = Field([], description="The differences from the source that --accept lets pass.")
     warnings: list[str]
     size_bytes: int
     divergence: Divergence | None = Field(None, description="Null for an encoder, or if the file did not run.")

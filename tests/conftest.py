@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from collections import Counter
 
 import hypothesis
 import pytest
@@ -21,6 +22,19 @@ def pytest_collection_finish():
         transformers.logging.disable_progress_bar()
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Add up what test_mutations.py counted."""
+    counts = Counter()
+    for report in [*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")]:
+        counts.update(dict(report.user_properties).get("mutants", {}))
+    if counts:
+        share = counts["caught"] / (counts["caught"] + counts["missed"])
+        terminalreporter.write_line(
+            f"Mutants: {counts['caught']} caught, {counts['missed']} missed ({share:.1%} caught); "
+            f"{counts['harmless']} more passed and change no logit. {counts['right']} right files passed."
+        )
 
 
 @pytest.fixture

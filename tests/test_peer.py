@@ -9,8 +9,12 @@ import gguf
 import pytest
 
 from gguf_tools import check
+from gguf_tools.container.parts import read_model
 from hf2gguf import convert
-from support import families, ggufs, tiny
+from hf2gguf.drafts.mapped import open_model
+from hf2gguf.verifying.reference import original_of
+from hf2gguf.verifying.structure import compare_structure
+from support import families, ggufs, judge, tiny
 from support.commands import PEER, ROOT
 
 # The peer takes a dense Nemotron-H that transformers saved for a MoE, and its file does not load.
@@ -72,3 +76,17 @@ def test_metadata_and_tensors_agree(folders, out):
         names += [tensor.name for tensor in tensors if tensor.note or tensor.relative_error > 1e-6]
         differences[name] = [each for each in names if not re.search(DELIBERATE.get(name, "^$"), each)]
     assert {name: names for name, names in differences.items() if names} == {}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_gguf_verify_passes_the_peers_file_if_and_only_if_it_is_right(name, folders):
+    """The peer ignores a few of the tiny models' unusual settings, and then llama.cpp's logits show it."""
+    folder, file = folders[name], folders[name] / "peer.gguf"
+    differences = compare_structure(read_model(file), original_of(open_model(folder, None, None)), 1).differences
+    faults = [difference.text for difference in differences if difference.is_fault]
+    try:
+        error = judge.distance(families.found(name, file), families.expected(name, folder))
+    except ValueError:  # the file does not load, which gguf-verify finds by running it
+        error = None
+    assert error is None or (error < 3e-3) == (not faults), faults
+    assert not [it.text for it in differences if "no such key" in it.text]

@@ -6,28 +6,20 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 from gguf_tools import requantize
 from gguf_tools.container.reader import read_gguf
-from gguf_tools.planning.plan import Plan, kept
+from gguf_tools.container.values import Kind, array, natural
 from gguf_tools.tensors.from_gguf import sources_of
-from gguf_tools.writing.write_plan import write_plans
 from hf2gguf import convert, verify
 from hf2gguf.verifying import templates
 from hf2gguf.verifying.runtime import RuntimeFailure, in_child
 from support import families, ggufs, tiny
 from support.commands import SMOL, run, run_json
+from support.mutants import Mutant
 
 QUICK = {"chunks": 1, "context": 128, "threads": 1}
-
-
-def without(source, target, *names):
-    file = read_gguf(source)
-    metadata = {key: value for key, value in file.header.metadata.items() if key not in names}
-    write_plans(
-        [{target: Plan(metadata, [kept(name, it) for name, it in sources_of(file).items() if name not in names])}]
-    )
-    return target
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma4_text moe", "deepseek_v3", "qwen3_next", "phi3", "smollm3", "bert"])
@@ -58,7 +50,7 @@ def test_faults_fail_and_are_named(tmp_path, monkeypatch):
         "llama.attention.layer_norm_rms_epsilon": 50.0,
     }
     files = {key: requantize(right, tmp_path / f"{key}.gguf", override_kv={key: it}).output for key, it in keys.items()}
-    files["rope_freqs.weight"] = without(right, tmp_path / "rope.gguf", "rope_freqs.weight")
+    files["rope_freqs.weight"] = ggufs.without(right, tmp_path / "rope.gguf", "rope_freqs.weight")
     with monkeypatch.context() as patch:
         patch.setattr("hf2gguf.mapping.blocks.attention.paired_order", lambda heads, size: np.arange(heads * size))
         files["attn_q.weight"] = convert(folder, tmp_path / "unpermuted.gguf", outtype="q4_0").output
@@ -66,7 +58,7 @@ def test_faults_fail_and_are_named(tmp_path, monkeypatch):
     assert good.passed
     for culprit, verdict in zip(files, bad, strict=True):
         assert not verdict.passed and culprit in " ".join(verdict.problems + verdict.suspects)
-    assert "SecurityError" in bad[2].problems[0] and "llama.cpp cannot run" in bad[3].problems[0]
+    assert "SecurityError" in bad[2].problems[0] and "llama.cpp cannot run" in bad[3].problems[-1]
     assert bad[-1].divergence.mean_kld > 2 * good.divergence.mean_kld
 
 
@@ -78,12 +70,12 @@ def test_the_default_limit_does_not_stretch_to_a_wrong_key(clean, tmp_path):
         override_kv={"llama.attention.layer_norm_rms_epsilon": 1.0},
     )
     (verdict,) = verify(clean, wrong, **QUICK).files
-    assert "over the limit" in verdict.problems[0] and "epsilon" in verdict.suspects[0]
+    assert "over the limit" in verdict.problems[-1] and "epsilon" in verdict.suspects[0]
 
 
 def test_dropped_yarn_and_a_gguf_source(tmp_path):
     convert(families.build("qwen3", tmp_path), right := tmp_path / "right.gguf")
-    wrong = without(right, tmp_path / "wrong.gguf", "qwen3.rope.scaling.type", "qwen3.rope.scaling.factor")
+    wrong = ggufs.without(right, tmp_path / "wrong.gguf", "qwen3.rope.scaling.type", "qwen3.rope.scaling.factor")
     shown = run("gguf-verify", right, wrong, right, "--chunks", 1, code=3).stdout
     assert (
         "rope.scaling.factor is missing" in shown
@@ -98,7 +90,65 @@ def test_one_scale_off_by_half(mixed, tmp_path):
     scale = ggufs.values(right, "blk.1.ffn_down.scale")
     (wrong := tmp_path / "wrong.gguf").write_bytes(right.read_bytes().replace(scale.tobytes(), (scale / 2).tobytes()))
     good, bad = verify(mixed, [right, wrong], **QUICK).files
-    assert good.passed and "blk.1.ffn_down.weight is not the source's: it holds 0.50" in bad.problems[0]
+    assert good.passed and "blk.1.ffn_down.weight is not the source's: it holds 0.5 times" in bad.problems[0]
+
+
+def test_a_deliberate_change_is_accepted_by_name(mixed, tmp_path):
+    changes = {"override_kv": {"llama.context_length": 9999}, "prec_a4": {"output": True}}
+    convert(mixed, changed := tmp_path / "changed.gguf", **changes)
+    (verdict,) = verify(mixed, changed, accept="llama.context_length", **QUICK).files
+    assert verdict.suspects == ["general.tensor_extra.prec_a4"] and "output.weight may use 4-bit" in verdict.problems[0]
+
+    flags = ["--accept", "*.context_length", "--accept", "output", "--accept", "typo", "--chunks", 1, "--context", 64]
+    (verdict,) = run_json("gguf-verify", mixed, changed, *flags, schema="verify")["files"]
+    assert verdict["passed"] and len(verdict["accepted"]) == 2 and "9999" in verdict["accepted"][0]
+    assert "--accept 'typo' matches nothing" in verdict["warnings"][-1]
+
+
+def test_a_file_may_lack_all_of_its_mtp_layers_or_cache_scales_but_not_some(tmp_path, out):
+    folder = families.build("qwen3_5_text", tmp_path)
+    convert(folder, trunk := tmp_path / "trunk.gguf")
+    families.add_mtp("qwen3_5_text", folder)
+    tiny.edit_tensors(folder, lambda it: it | {f"model.layers.1.self_attn.{x}_scale": torch.tensor(0.5) for x in "kv"})
+    convert(folder, out)
+    partial_files = [
+        ggufs.without(out, tmp_path / f"{name}.gguf", name) for name in ("blk.2.attn_q.weight", "blk.1.attn_k.k_scale")
+    ]
+    whole, lacking, *bad = verify(folder, [out, trunk, *partial_files], **QUICK).files
+    assert whole.passed and lacking.passed and len([it for it in lacking.warnings if "leaves out" in it]) == 2
+    assert [verdict.suspects for verdict in bad] == [["blk.2.attn_q.weight"], ["blk.1.attn_k.k_scale"]]
+
+
+def test_one_wrong_token_or_merge_is_caught(clean, clean_gguf, tmp_path):
+    file, keys = read_gguf(clean_gguf), ggufs.keys(clean_gguf)
+    tokens, merges = keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.merges"]
+    tokens[200], tokens[201] = tokens[201], tokens[200]  # two bytes that no test text holds
+    changes = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.merges": merges[:-1]}
+    files = [
+        Mutant(key, file.header.metadata | {key: array(Kind.STRING, items)}, sources_of(file)).write(tmp_path / key)
+        for key, items in changes.items()
+    ]
+    assert [verdict.suspects for verdict in verify(clean, files, **QUICK).files] == [[key] for key in changes]
+
+
+def test_the_same_model_in_other_keys_passes(tmp_path, out):
+    """llama.cpp's converter gives Devstral's YaRN as keys where we write a table, and calls a Mistral `mistral3`."""
+    ramp = {"beta_fast": 4.0, "beta_slow": 0.25}
+    folder = tiny.build(tmp_path / "model", "mistral", rope_parameters=families.YARN | ramp, sliding_window=None)
+    convert(folder, out)
+    file = read_gguf(out)
+    keys = {key.replace("llama.", "mistral3."): it for key, it in file.header.metadata.items() if "scaling" not in key}
+    keys["general.architecture"] = natural("mistral3")
+    tensors = {name: tensor for name, tensor in sources_of(file).items() if name != "rope_freqs.weight"}
+    files = []
+    for beta_fast in (4.0, 1.0):
+        yarn = {"type": "yarn", "factor": 8.0, "original_context_length": 32, "yarn_beta_slow": 0.25}
+        yarn = {
+            f"mistral3.rope.scaling.{key}": natural(it) for key, it in (yarn | {"yarn_beta_fast": beta_fast}).items()
+        }
+        files.append(Mutant("", keys | yarn, tensors).write(tmp_path / f"{beta_fast}.gguf"))
+    same, other = verify(folder, files, **QUICK).files
+    assert same.passed and same.divergence.mean_kld < 1e-3 and other.suspects == ["rope_freqs.weight"]
 
 
 def test_activations(tmp_path, out):

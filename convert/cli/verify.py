@@ -1,5 +1,6 @@
 """The gguf-verify command."""
 
+import shlex
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ from ..options import SampleOptions, SourceOptions
 if TYPE_CHECKING:
     from ..reports import ActivationStudy, FileVerdict
 
+_MOST_SHOWN = 20
+
 
 @click.command("gguf-verify", context_settings=SETTINGS, epilog=EXIT_CODES)
 @click.argument("source")
@@ -27,6 +30,12 @@ if TYPE_CHECKING:
     type=click.FloatRange(min=0),
     metavar="X",
     help="The limit on mean KL divergence. Default: from the file's types.",
+)
+@click.option(
+    "--accept",
+    multiple=True,
+    metavar="NAME",
+    help="Let a tensor or a key differ from the source, because it was changed on purpose. A glob; repeatable.",
 )
 @click.option("--plot", metavar="FILE.png", help="Draw size against divergence.")
 @click.option("--activations", is_flag=True, help="Rank the FP4 tensors by the harm of 4-bit activations; write tags.")
@@ -61,12 +70,20 @@ def _show(verdict: "FileVerdict", verbose: bool) -> None:
         say(f"  Top-1 agreement {found.top1_agreement:.1%}; perplexity ratio {found.perplexity_ratio:.4f}")
     if verdict.embedding_error is not None:
         say(f"  Relative error of the embeddings: {verdict.embedding_error:.3g}")
-    for problem in verdict.problems[:20]:
-        say(f"  problem: {problem}")
-    for suspect in verdict.suspects:
-        say(f"  likely cause: {suspect}")
+    _show_some("accepted", verdict.accepted, verbose)
+    _show_some("problem", verdict.problems, verbose)
+    if verdict.suspects:
+        say(f"  If a change was made on purpose, name it, as in --accept {shlex.quote(verdict.suspects[0])}")
     if verdict.activations:
         _show_activations(verdict.activations, verbose)
+
+
+def _show_some(label: str, texts: list[str], verbose: bool) -> None:
+    """The last one is always shown, because it says how the file ran."""
+    if len(texts) > _MOST_SHOWN and not verbose:
+        texts = [*texts[: _MOST_SHOWN - 2], f"{len(texts) - _MOST_SHOWN + 1} more, which --verbose lists", texts[-1]]
+    for text in texts:
+        say(f"  {label}: {text}")
 
 
 def _show_activations(study: "ActivationStudy", verbose: bool) -> None:

@@ -42,6 +42,13 @@ def tokenize(path: Path, texts: list[str]) -> Tokenized:
     return Tokenized([model.tokenize(text.encode(), add_bos=True, special=True) for text in texts], stops)
 
 
+def spell_vocabulary(path: Path, group: int) -> list[str]:
+    """Texts that hold every token of a file's vocabulary, `group` in each. Bytes that are no text are left out."""
+    model = _load(path, vocab_only=True)
+    pieces = [model.detokenize([token], special=True).decode(errors="ignore") for token in range(model.n_vocab())]
+    return [" ".join(pieces[start : start + group]) for start in range(0, len(pieces), group)]
+
+
 def record(run: Run, references: list[Path]) -> None:
     """Save each chunk's log-probabilities, or an encoder's states, as a .npy file."""
     for output, reference in zip(_outputs(run), references, strict=True):
@@ -64,7 +71,9 @@ def compare(run: Run, references: list[Path]) -> Floats:
 def _load(path: Path, **options: Any) -> Any:
     import llama_cpp
 
-    return llama_cpp.Llama(str(path), verbose=True, **options)  # its log names the cause of a failure
+    # By default the Python wrapper would override these with numbers of its own.
+    from_the_file: dict[str, Any] = {"yarn_attn_factor": -1.0, "yarn_beta_fast": -1.0, "yarn_beta_slow": -1.0}
+    return llama_cpp.Llama(str(path), verbose=True, **from_the_file, **options)  # its log names the cause of a failure
 
 
 def _outputs(run: Run) -> Iterator[Floats]:

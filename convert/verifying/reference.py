@@ -1,7 +1,7 @@
 """What the files are compared with. It is computed once, however many there are."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,16 +15,16 @@ from gguf_tools.container.values import Metadata
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.planning.plan import Plan
 from gguf_tools.runtimes.architectures import architecture_name
-from gguf_tools.tensors.sources import Source
 from gguf_tools.workers.threads import thread_count
 from gguf_tools.writing.write_plan import write_plans
 
 from ..chunks import read_chunks
 from ..drafts.mapped import MappedModel
 from . import llama
+from .contents import contents_of_file, contents_of_source
 from .measures import log_softmax
 from .runtime import RuntimeFailure, in_child
-from .structure import sources_with_scales
+from .structure import Original
 
 if TYPE_CHECKING:
     from ..calibrating.prepared import Prepared
@@ -47,8 +47,7 @@ class Sample:
 class Reference:
     """The source's keys, tensors and tokenizer, and what it gives on the text."""
 
-    metadata: Metadata  # as a right file would have it
-    tensors: Mapping[str, Source]
+    original: Original
     vocabulary_file: Path  # a GGUF file with that metadata
     encode: Callable[[str], list[int]] | None  # the source's own tokenizer; None if that is llama.cpp's
     stop_tokens: set[int]
@@ -60,12 +59,19 @@ class Reference:
     @property
     def is_encoder(self) -> bool:
         """Whether the model gives hidden states rather than next tokens."""
-        return _is_encoder(self.metadata)
+        return _is_encoder(self.original.metadata)
 
 
 def _is_encoder(metadata: Metadata) -> bool:
     causal = metadata.get(f"{architecture_name(metadata)}.attention.causal")
     return causal is not None and not causal.decode()
+
+
+def original_of(model: MappedModel) -> Original:
+    """What a right file of a checkpoint holds."""
+    tensors = contents_of_source({name: mapped.source for name, mapped in model.tensors.items()})
+    length = model.source.config.get("max_position_embeddings")
+    return Original(model.metadata, tensors, length if isinstance(length, int) else None)
 
 
 def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: Progress | None) -> Reference:
@@ -83,8 +89,7 @@ def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: 
     vocabulary_file = folder / "vocabulary.gguf"
     write_plans([{vocabulary_file: Plan(model.metadata, [])}])
     return Reference(
-        metadata=model.metadata,
-        tensors={name: mapped.source for name, mapped in model.tensors.items()},
+        original=original_of(model),
         vocabulary_file=vocabulary_file,
         encode=prepared.encode,
         stop_tokens=_stop_tokens(model),
@@ -122,8 +127,7 @@ def from_gguf(source: Path, sample: Sample, folder: Path) -> Reference:
     except RuntimeFailure as failure:
         raise Error(f"llama.cpp cannot run the source {source}: {failure}. Check it with gguf-check.") from failure
     return Reference(
-        metadata=model.metadata,
-        tensors=sources_with_scales(model),
+        original=Original(model.metadata, contents_of_file(model)),
         vocabulary_file=first_part,
         encode=None,
         stop_tokens=set(),

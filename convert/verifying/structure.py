@@ -1,153 +1,102 @@
-"""Compare a file's keys and a sample of each tensor with the source's.
+"""Compare every key and tensor of a file with what its source gives. Neither model is run.
 
-Short text hides some faults: one wrong scale in a deep model, or RoPE scaling that only long prompts use.
+No limit on the divergence can see a missing bias, one wrong scale in a deep model, or RoPE scaling that only long
+prompts use. Comparing the contents does.
 """
 
 import math
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from gguf_tools.codecs.coding import can_decode
-from gguf_tools.common.arrays import Floats
 from gguf_tools.container.parts import GgufModel
-from gguf_tools.container.types import GgmlType
 from gguf_tools.container.values import Metadata
-from gguf_tools.runtimes.architectures import architecture_name
-from gguf_tools.tensors.from_gguf import sources_of
+from gguf_tools.runtimes.architectures import architecture_of, hyperparameter
+from gguf_tools.runtimes.hyperparameters import effective_hyperparameters
+from gguf_tools.runtimes.precision import PREC_A4_KEY
+from gguf_tools.tensors.names import layer_of
 from gguf_tools.tensors.operations import take
-from gguf_tools.tensors.sources import Source
 
-_ROWS = 16
-_MOST_SUSPECTS = 5  # of tensors, and again of keys
-_ROPE_KEYS = ("rope.freq_base", "rope.scaling.type", "rope.scaling.factor")
+from ..mapping.blocks.attention import paired_order
+from . import yarn
+from .contents import Tensor, contents_of_file
+from .differences import Difference
+from .distances import Distance, distances, usual_error
+from .keys import architecture_difference, key_differences
+from .pairing import Pair, paired
+from .values import relative_error, value_differences
+
+
+@dataclass(frozen=True)
+class Original:
+    """What a right file holds."""
+
+    metadata: Metadata
+    tensors: Mapping[str, Tensor]
+    trained_length: int | None = None  # the context length in the source's config
 
 
 @dataclass(frozen=True)
 class Findings:
-    """`problems` fail a file. `suspects` only help to explain a failure, and come worst first."""
+    """The differences of a file from its source."""
 
-    problems: list[str]
-    suspects: list[str]
+    differences: list[Difference]
     squared_error: float  # relative, averaged over all weights, and no more than their types explain
 
 
-def sources_with_scales(model: GgufModel) -> dict[str, Source]:
-    """The tensors of a file that can be decoded. Global scales stay tensors of their own."""
-    return {name: source for name, source in sources_of(*model.parts).items() if can_decode(source.packing.type)}
+def compare_structure(model: GgufModel, original: Original, threads: int | None) -> Findings:
+    """Account for every hyperparameter and every tensor of a file, reading all the values of both sides."""
+    keys, tensors = effective_hyperparameters(model.metadata), contents_of_file(model)
+    if yarn.TABLE in original.tensors and yarn.TABLE not in tensors and (equivalent := yarn.as_table(keys)):
+        keys, tensors[yarn.TABLE] = equivalent
+    if foreign := architecture_difference(model.metadata, original.metadata):
+        differences = [foreign]
+    else:
+        wanted_keys = effective_hyperparameters(original.metadata)
+        differences = list(key_differences(model.metadata, keys, wanted_keys, original.trained_length))
+    pairs, unpaired = paired(tensors, original.tensors, original.metadata)
+    differences += unpaired
+    for name, pair in list(pairs.items()):
+        if not math.prod(pair.found.source.shape):
+            del pairs[name]
+        elif not all(side.type is None or can_decode(side.type) for side in (pair.found, pair.expected)):
+            differences += _undecodable_differences(name, pairs.pop(name))
+    measured = distances(pairs, threads)
+    if architecture_of(original.metadata).has_no_rope:
+        measured |= _in_llamas_order(pairs, measured, original.metadata, threads)
+
+    squared_error_sum, weights = 0.0, 0
+    for name, pair in pairs.items():
+        differences += value_differences(name, pair, measured[name], file_has_tags=PREC_A4_KEY in model.metadata)
+        count, kind = math.prod(pair.found.source.shape), pair.found.type
+        assert kind
+        squared_error_sum += min(usual_error(kind), relative_error(measured[name])) ** 2 * count
+        weights += count
+    return Findings(differences, squared_error_sum / max(weights, 1))
 
 
-def compare_structure(model: GgufModel, metadata: Metadata, tensors: Mapping[str, Source]) -> Findings:
-    """Compare a file with the `metadata` and `tensors` that its source gives. Neither model is run."""
-    architecture = architecture_name(metadata)
-    in_file = sources_with_scales(model)
-    problems = []
-    far_off: list[tuple[float, str]] = []
-    squared_error_sum, weight_count = 0.0, 0
-    for name, expected in tensors.items():
-        found = in_file.get(name)
-        if found is None:
-            if name.startswith("rope_f"):
-                problems.append(f"{name} is missing, so the RoPE scaling is dropped.")
-            continue
-        if not _is_comparable(name, expected, architecture):
-            continue
-        if (found.rows, found.row_length) != (expected.rows, expected.row_length):
-            problems.append(f"{name} has the shape {list(found.shape)}, where the source gives {list(expected.shape)}.")
-            continue
-
-        height = expected.matrix_rows
-        error, gain = _error_and_gain(_sample(name, in_file, height), _sample(name, tensors, height))
-        usual = _usual_error(model.tensors[name].type)
-        size = math.prod(found.shape)
-        squared_error_sum += min(error, usual) ** 2 * size
-        weight_count += size
-        # Both tests are negated so that NaN fails them.
-        if not abs(gain - 1) <= 0.05 + usual:
-            cause = "its rows may be in another order" if abs(gain) < 0.25 else "its scale may be wrong"
-            problems.append(f"{name} is not the source's: it holds {gain:.2f} times those values, so {cause}.")
-        if not error <= 3 * usual + 1e-3:
-            far_off.append((error, f"{name} (relative error {error:.2g})"))
-
-    keys = _differing_keys(model.metadata, metadata, f"{architecture}.")
-    problems += [f"{text}." for key, text in keys.items() if key.removeprefix(f"{architecture}.") in _ROPE_KEYS]
-    worst_tensors = [text for _, text in sorted(far_off, reverse=True)]
-    suspects = worst_tensors[:_MOST_SUSPECTS] + list(keys.values())[:_MOST_SUSPECTS]
-    return Findings(problems, suspects, squared_error_sum / max(weight_count, 1))
+def _undecodable_differences(name: str, pair: Pair) -> list[Difference]:
+    """A tensor of integers must hold the very same bytes."""
+    found, expected = pair.found.source, pair.expected.source
+    if pair.found.type == pair.expected.type:
+        if found.blocks(0, found.rows).tobytes() == expected.blocks(0, expected.rows).tobytes():
+            return []
+        return [Difference((name,), f"{name} is not the source's.")]
+    return [Difference((name,), f"{name} is {found.stored_as}, where the source has {expected.stored_as}.")]
 
 
-def _is_comparable(name: str, expected: Source, architecture: str | None) -> bool:
-    if name.endswith("scale"):  # it is compared as part of its weight
-        return False
-    if str(architecture).startswith("nemotron_h") and re.search(r"attn_[qk]\.", name):
-        return False  # with no RoPE, Q and K may share any order of rows
-    return math.prod(expected.shape) > 0
-
-
-def _usual_error(kind: GgmlType) -> float:
-    """The relative RMS error of rounding to a type: it halves with each bit. FP4 and FP8 spend theirs less well."""
-    bits = 8 * kind.size / kind.block
-    if kind.is_fp4:
-        return 0.13
-    if bits == 8:  # FP8; Q8_0 has 8.5
-        return 0.03
-    if bits >= 16:
-        return 0.002
-    return min(2.1 * 2.0**-bits, 0.6)
-
-
-def _sample(name: str, tensors: Mapping[str, Source], height: int) -> Floats:
-    """Some rows of each matrix, times its global scale, as [matrix, values]. Other shapes are read whole."""
-    source = tensors[name]
-    if len(source.shape) < 2 or source.matrix_rows != height:
-        return source.floats(0, source.rows).reshape(1, -1)
-    rows = np.sort(np.random.default_rng(0).choice(height, min(_ROWS, height), replace=False))
-    picked = take(source, -2, rows)
-    with np.errstate(all="ignore"):
-        values = picked.floats(0, picked.rows).reshape(picked.rows // len(rows), -1)
-        scale = tensors.get(name.removesuffix(".weight") + ".scale")
-        if scale and name.endswith(".weight") and math.prod(scale.shape) == len(values):
-            values *= scale.floats(0, scale.rows).reshape(-1, 1)
-    return values
-
-
-def _error_and_gain(found: Floats, expected: Floats) -> tuple[float, float]:
-    """The relative error, and the factor that best turns the expected into the found, in the matrix that is worst."""
-    actual = found.astype(np.float64).reshape(expected.shape)
-    wanted = expected.astype(np.float64)
-    squared_norms = (wanted**2).sum(1)
-    is_nonzero = squared_norms > 1e-10 * wanted.shape[1]
-    with np.errstate(all="ignore"):
-        gains = np.where(is_nonzero, (actual * wanted).sum(1) / squared_norms, 1)
-        error = math.sqrt(((actual - wanted) ** 2).sum() / max(squared_norms.sum(), 1e-30))
-    worst = np.argmax(abs(gains - 1))
-    return error, float(gains[worst])
-
-
-def _differing_keys(found: Metadata, expected: Metadata, prefix: str) -> dict[str, str]:
-    """A description of each difference in the architecture's keys and the pre-tokenizer, by key."""
-    texts = {}
-    for key in {**expected, **found}:
-        if not key.startswith(prefix) and key != "tokenizer.ggml.pre":
-            continue
-        actual = found[key].decode() if key in found else None
-        wanted = expected[key].decode() if key in expected else None
-        if not _means_the_same(key, actual, wanted):
-            shown = "missing" if actual is None else repr(actual)
-            texts[key] = f"{key} is {shown:.60}, where the source gives {wanted!r:.60}"
-    return texts
-
-
-def _means_the_same(key: str, actual: Any, wanted: Any) -> bool:
-    if actual == wanted:
-        return True
-    if isinstance(actual, float) and isinstance(wanted, float) and math.isclose(actual, wanted, rel_tol=1e-4):
-        return True
-    if key.endswith(("rope.scaling.type", "rope.scaling.factor")):
-        no_scaling = (None, "none", 1.0)
-        return actual in no_scaling and wanted in no_scaling
-    # Other converters write keys that we leave out. That matters only if they scale RoPE.
-    return wanted is None and "rope.scaling" not in key
+def _in_llamas_order(
+    pairs: Mapping[str, Pair], measured: Mapping[str, Distance], metadata: Metadata, threads: int | None
+) -> dict[str, Distance]:
+    """With no RoPE, the rows of Q and K may both be reordered as for a Llama. Gives the distances where they are."""
+    head_size, closer = hyperparameter(metadata, "attention.key_length"), {}
+    for layer in {layer_of(name) for name in pairs if name.endswith("attn_q.weight")}:
+        reordered = {}
+        for name in (f"blk.{layer}.attn_q.weight", f"blk.{layer}.attn_k.weight"):
+            if name in pairs and relative_error(measured[name]) > 1:
+                expected = pairs[name].expected
+                order = paired_order(expected.source.rows // head_size, head_size)
+                reordered[name] = Pair(pairs[name].found, replace(expected, source=take(expected.source, -2, order)))
+        if len(reordered) == 2:
+            closer |= distances(reordered, threads)
+    return closer

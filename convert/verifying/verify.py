@@ -19,21 +19,34 @@ from gguf_tools.common.extras import require_extra
 from gguf_tools.common.records import readable
 from gguf_tools.container.parts import GgufModel, read_model
 from gguf_tools.options import PathLike, Progress
+from gguf_tools.options.values import one_or_several
 from gguf_tools.storage.inputs import InputFile
 from gguf_tools.workers.threads import thread_count
 
 from ..drafts.mapped import open_model
 from ..reports import Divergence, FileVerdict, VerifyReport
 from . import llama
+from .differences import Difference, is_accepted
 from .limit import default_limit
 from .reference import Reference, Sample, from_checkpoint, from_gguf
 from .runtime import RuntimeFailure, in_child
 from .structure import compare_structure
-from .vocabulary import Expected, expected_of, vocabulary_problems
+from .vocabulary import Expected, expected_of, vocabulary_differences
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_CHUNKS = 8
+_MOST_SUSPECTS = 10
+
+
+@dataclass(frozen=True)
+class _Demands:
+    """The arguments of `verify` that apply to each file."""
+
+    max_kld: float | None
+    accept: tuple[str, ...]
+    activations: bool
+    threads: int | None
 
 
 def verify(
@@ -47,6 +60,7 @@ def verify(
     chunks: int | None = None,
     context: int | None = None,
     max_kld: float | None = None,
+    accept: str | Sequence[str] = (),
     activations: bool = False,
     plot: PathLike | None = None,
     device: str = "auto",
@@ -56,7 +70,8 @@ def verify(
     """Run GGUF files in llama.cpp, and compare each with its source: a checkpoint, or another GGUF file.
 
     The arguments are the options of `gguf-verify`. A bad file gives a report that has not `passed`; `Error` is raised
-    if the source cannot be run. `progress` is called with the source's layers done and their number.
+    if the source cannot be run. `accept` has globs for the tensors and keys that were changed on purpose.
+    `progress` is called with the source's layers done and their number.
     """
     started = time.perf_counter()
     if isinstance(files, str | os.PathLike):
@@ -65,13 +80,14 @@ def verify(
     if plot:
         _require_plottable(plot)
     sample = Sample(text, context, chunks or _DEFAULT_CHUNKS, device, threads)
+    demands = _Demands(max_kld, one_or_several(accept), activations, threads)
     with tempfile.TemporaryDirectory() as folder:
         if Path(source).is_file():
             reference = from_gguf(Path(source), sample, Path(folder))
         else:
             reference = from_checkpoint(open_model(source, revision, base, remote), sample, Path(folder), progress)
         expected = expected_of(reference)
-        verdicts = [_judge(path, reference, expected, max_kld, threads, activations) for path in paths]
+        verdicts = [_judge(path, reference, expected, demands) for path in paths]
     if plot:
         _plot(verdicts, Path(plot))
     return VerifyReport(
@@ -109,35 +125,38 @@ class _Outcome:
     embedding_error: float | None = None
 
 
-def _judge(
-    path: Path, reference: Reference, expected: Expected, max_kld: float | None, threads: int | None, activations: bool
-) -> FileVerdict:
+def _judge(path: Path, reference: Reference, expected: Expected, demands: _Demands) -> FileVerdict:
     """Apply every check to one file, from the cheapest to the dearest."""
     label = readable(str(path))
     logger.info("Checking %s, and comparing its keys and tensors with the source's", label)
-    checked = check(path, threads=threads)
-    problems = list(checked.problems)
+    checked = check(path, threads=demands.threads)
     if not checked.parts:  # not even the header could be read
-        return FileVerdict(file=label, passed=False, problems=problems, suspects=[], warnings=[], size_bytes=0)
+        return FileVerdict(file=label, passed=False, problems=checked.problems, suspects=[], warnings=[], size_bytes=0)
+
     model = read_model(path)
-    findings = compare_structure(model, reference.metadata, reference.tensors)
-    problems += findings.problems
+    findings = compare_structure(model, reference.original, demands.threads)
+    differences = list(findings.differences)
 
     logger.info("Running %s in llama.cpp", label)
-    run = llama.Run(model.paths[0], reference.chunks, reference.is_encoder, thread_count(threads))
+    run = llama.Run(model.paths[0], reference.chunks, reference.is_encoder, thread_count(demands.threads))
     try:
-        problems += vocabulary_problems(model.paths[0], model.metadata, expected)
+        differences += vocabulary_differences(model.paths[0], model.metadata, reference, expected)
         measures = in_child(partial(llama.compare, run, reference.outputs))
     except RuntimeFailure as failure:
         outcome = _Outcome(f"llama.cpp cannot run the file: {failure}.")
     else:
-        outcome = _judge_outputs(measures, model, reference, findings.squared_error, max_kld)
+        outcome = _judge_outputs(measures, model, reference, findings.squared_error, demands.max_kld)
+
+    accepted = [each for each in differences if is_accepted(each, demands.accept)]
+    others = [each for each in differences if not is_accepted(each, demands.accept)]
+    faults, remarks = [each for each in others if each.is_fault], [each for each in others if not each.is_fault]
+    problems = [*checked.problems, *expected.problems, *_texts(faults)]
     if outcome.problem:
         problems.append(outcome.problem)
 
-    warnings = list(expected.warnings)
+    warnings = [*expected.warnings, *_texts(remarks), *_unused(demands.accept, differences)]
     study = None
-    if activations:
+    if demands.activations:
         from .activations import study as study_activations  # it needs torch, and a GGUF source does not
 
         study = study_activations(model, reference)
@@ -147,13 +166,23 @@ def _judge(
         file=label,
         passed=not problems,
         problems=list(map(readable, problems)),
-        suspects=list(map(readable, findings.suspects)) if problems else [],
+        suspects=list(dict.fromkeys(readable(fault.names[0]) for fault in faults))[:_MOST_SUSPECTS],
+        accepted=_texts(accepted),
         warnings=warnings,
         size_bytes=checked.size_bytes,
         divergence=outcome.divergence,
         embedding_error=outcome.embedding_error,
         activations=study,
     )
+
+
+def _texts(differences: list[Difference]) -> list[str]:
+    return list(dict.fromkeys(readable(difference.text) for difference in differences))
+
+
+def _unused(patterns: Sequence[str], differences: list[Difference]) -> list[str]:
+    unused = [pattern for pattern in patterns if not any(is_accepted(each, [pattern]) for each in differences)]
+    return [f"--accept '{readable(pattern)}' matches nothing that differs from the source." for pattern in unused]
 
 
 def _judge_outputs(

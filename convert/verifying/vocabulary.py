@@ -1,17 +1,26 @@
 """Compare tokenization, stop tokens and the chat template."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+from gguf import Keys, TokenType
 
 from gguf_tools.common.errors import some
 from gguf_tools.container.values import Metadata
 
 from ..chunks import BUILT_IN_TEXT
 from . import llama, templates
+from .differences import Difference
 from .reference import Reference
 from .runtime import RuntimeFailure, in_child
 
+_KEYS = Keys.Tokenizer
+_TABLES = (_KEYS.LIST, _KEYS.MERGES, _KEYS.SCORES, _KEYS.TOKEN_TYPE)
+_SETTINGS = (_KEYS.PRE, _KEYS.ADD_BOS, _KEYS.ADD_EOS, _KEYS.BOS_ID, _KEYS.ADD_PREFIX, _KEYS.MODEL)
+_TOKENS_IN_A_TEXT = 8
 _AWKWARD = [
     "Hello world, it's 2024 and we'll count 10, 42, 128, 256, 1234567 or 3.14159!",
     "one  two   three\ttabs\t\tand trailing   ",
@@ -38,7 +47,6 @@ class Expected:
 
     tokens: dict[str, list[int]]
     stops: set[int]
-    template: str | None
     problems: list[str]
     warnings: list[str]
 
@@ -62,47 +70,89 @@ def expected_of(reference: Reference) -> Expected:
             warnings.append(note)
     if lost := reference.stop_tokens - fresh.stop_tokens:
         warnings.append(f"llama.cpp cannot stop at the source's tokens {_listed(lost)}.")
-    return Expected(agreed, fresh.stop_tokens, _template(reference.metadata), problems, warnings)
+    return Expected(agreed, fresh.stop_tokens, problems, warnings)
 
 
-def vocabulary_problems(path: Path, metadata: Metadata, expected: Expected) -> list[str]:
-    """How a file's tokens, stop tokens and chat template differ. Raises `RuntimeFailure` if it does not load."""
-    texts = list(expected.tokens)
-    found = in_child(partial(llama.tokenize, path, texts))
-    problems = list(expected.problems)
-    if wrong := [text for text, tokens in zip(texts, found.tokens, strict=True) if tokens != expected.tokens[text]]:
-        problems.append(
-            f"{len(wrong)} of {len(texts)} texts get other tokens than in the source, such as {wrong[0]!r:.80}. "
-            "Check tokenizer.ggml.pre and tokenizer.ggml.add_bos_token."
-        )
-    if lost := expected.stops - found.stop_tokens:
-        problems.append(f"Generation does not stop at {_listed(lost)}. Check tokenizer.ggml.eos_token_id.")
-    if problem := _template_problem(_template(metadata), expected.template):
-        problems.append(problem)
-    return problems
+def vocabulary_differences(
+    path: Path, metadata: Metadata, reference: Reference, expected: Expected
+) -> Iterator[Difference]:
+    """How a file's tokens, stop tokens and chat templates differ. Raises `RuntimeFailure` if it does not load."""
+    original = reference.original.metadata
+    changed = tuple(key for key in (*_SETTINGS, *_TABLES) if metadata.get(key) != original.get(key))
+    wanted = dict(expected.tokens)
+    if any(key in _TABLES for key in changed):
+        yield from _renamed_tokens(metadata, original)
+        wanted |= _whole_vocabulary(reference)
+    found = in_child(partial(llama.tokenize, path, list(wanted)))
+    if wrong := [text for text, tokens in zip(wanted, found.tokens, strict=True) if tokens != wanted[text]]:
+        names = changed or (Keys.General.NAME,)  # llama.cpp tokenizes a model named Phi-3 in its own way
+        share = f"{len(wrong)} of {len(wanted)} texts get other tokens than in the source"
+        yield Difference(names, f"{share}, such as {wrong[0]!r:.80}. Check {some(names)}.")
+    yield from _stop_differences(found.stop_tokens, expected.stops, original)
+    yield from _template_differences(metadata, original)
 
 
-def _template_problem(template: str | None, expected: str | None) -> str | None:
+def _value(metadata: Metadata, key: str) -> Any:
+    return metadata[key].decode() if key in metadata else None
+
+
+def _ordinary_tokens(metadata: Metadata) -> list[int]:
+    """Converters differ, to no effect, in how they spell the other kinds: padding, bytes and added tokens."""
+    kinds = _value(metadata, _KEYS.TOKEN_TYPE) or []
+    return [token for token, kind in enumerate(kinds) if kind == TokenType.NORMAL]
+
+
+def _renamed_tokens(metadata: Metadata, original: Metadata) -> Iterator[Difference]:
+    texts, wanted = _value(metadata, _KEYS.LIST), _value(original, _KEYS.LIST)
+    if not isinstance(texts, list) or not wanted:
+        return  # then llama.cpp does not load it
+    if renamed := [token for token in _ordinary_tokens(original) if texts[token : token + 1] != [wanted[token]]]:
+        yield Difference((_KEYS.LIST,), f"{_KEYS.LIST} has other texts than the source at {_listed(set(renamed))}.")
+
+
+def _whole_vocabulary(reference: Reference) -> dict[str, list[int]]:
+    """The tokens of texts that use every merge and score, where a fresh conversion and the source agree on them."""
+    texts = in_child(partial(llama.spell_vocabulary, reference.vocabulary_file, _TOKENS_IN_A_TEXT))
+    fresh = zip(texts, in_child(partial(llama.tokenize, reference.vocabulary_file, texts)).tokens, strict=True)
+    return {text: tokens for text, tokens in fresh if not reference.encode or reference.encode(text) == tokens}
+
+
+def _stop_differences(stops: set[int], wanted: set[int], original: Metadata) -> Iterator[Difference]:
+    names = (_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID)
+    if lost := wanted - stops:
+        yield Difference(names, f"Generation does not stop at {_listed(lost)}. Check {_KEYS.EOS_ID}.")
+    if early := (stops - wanted).intersection(_ordinary_tokens(original)):
+        yield Difference(names, f"Generation stops at the ordinary tokens {_listed(early)}. Check {some(names)}.")
+
+
+def _template_differences(metadata: Metadata, original: Metadata) -> Iterator[Difference]:
+    for key in original:
+        is_template = key == _KEYS.CHAT_TEMPLATE or key.startswith(f"{_KEYS.CHAT_TEMPLATE}.")
+        if is_template and metadata.get(key) != original[key]:
+            yield _template_difference(key, str(_value(metadata, key) or ""), str(_value(original, key)))
+    template = str(_value(metadata, _KEYS.CHAT_TEMPLATE))
+    for variable, key in (("bos_token", _KEYS.BOS_ID), ("eos_token", _KEYS.EOS_ID)):
+        token, wanted = _value(metadata, key), _value(original, key)
+        if variable in template and token != wanted:
+            yield Difference(
+                (key,), f"{key} is {token}, where the source gives {wanted}, and the chat template uses it."
+            )
+
+
+def _template_difference(key: str, template: str, expected: str) -> Difference:
     """Templates may differ in their text, as long as they give the same prompts."""
-    if expected is None or template == expected:
-        return None
     try:
-        prompts, expected_prompts = _prompts(template or ""), _prompts(expected)
+        prompts, expected_prompts = _prompts(template), _prompts(expected)
     except RuntimeFailure as failure:
-        return f"tokenizer.chat_template cannot be rendered: {failure}."
+        return Difference((key,), f"{key} cannot be rendered: {failure}.")
     for prompt, right in zip(prompts, expected_prompts, strict=True):
         if prompt != right:
-            return f"tokenizer.chat_template gives {prompt!r:.100}, where the source's gives {right!r:.100}."
-    return None
+            return Difference((key,), f"{key} gives {prompt!r:.100}, where the source's gives {right!r:.100}.")
+    return Difference((key,), f"{key} is not the source's, but gives its prompts for plain chats.", is_fault=False)
 
 
 def _prompts(template: str) -> list[str]:
     return in_child(partial(templates.render, template, _CONVERSATIONS), timeout=_TEMPLATE_SECONDS)
-
-
-def _template(metadata: Metadata) -> str | None:
-    stated = metadata.get("tokenizer.chat_template")
-    return None if stated is None else str(stated.decode())
 
 
 def _listed(tokens: set[int]) -> str:

@@ -1,8 +1,9 @@
 """What llama.cpp needs of a file of one architecture. The records are in `architectures/`."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 from ..tensors.names import OUTPUT, layer_of, without_layer
 from .mixes import Mix
@@ -18,6 +19,32 @@ _SCALES_LOADED = re.compile(
 _KEYS_OF_EVERY_MODEL = ("block_count", "context_length", "embedding_length")
 
 
+# By key, without the architecture's name in front.
+Hyperparameters: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class SlidingLayers:
+    """Which layers have a sliding window if the file does not list them: all but one of every `period`."""
+
+    period: int
+    full_layer_is_first: bool = False
+
+    def slides(self, layer: int, period: int) -> bool:
+        """Whether a layer slides, under a period that the file may give."""
+        full_layer = 0 if self.full_layer_is_first else period - 1
+        return period == 0 or layer % period != full_layer
+
+
+def one_epsilon(keys: Hyperparameters) -> None:
+    """For an architecture whose RMS norms take the other norms' epsilon, if the file gives them none."""
+    keys.setdefault("attention.layer_norm_rms_epsilon", keys.get("attention.layer_norm_epsilon"))
+
+
+def _as_they_are(_keys: Hyperparameters) -> None:
+    pass
+
+
 def _unchanged(mix: Mix) -> Mix:
     return mix
 
@@ -28,6 +55,12 @@ class Architecture:
 
     # Keys under the architecture's name that it does not load without, beyond those that every model needs.
     own_keys: tuple[str, ...] = ()
+    # Its own defaults for keys that a file may leave out. `hyperparameters.py` has those that all share.
+    key_defaults: Mapping[str, Any] = field(default_factory=dict)
+    sliding_layers: SlidingLayers | None = None
+    # Rewrites, in place, keys that mean the same as others do, or that it never uses.
+    adjust_keys: Callable[[Hyperparameters], None] = _as_they_are
+    extends: str | None = None  # the architecture that it computes the same as, if it is given only that one's keys
     # Whether its graph multiplies by the scales that the loader reads, as logits from NVFP4 weights have shown.
     applies_scales: bool = False
     # The exceptions, named without their layer: the scale is loaded, and then never used.

@@ -3,6 +3,7 @@
 from ..architecture import Architecture
 
 ARCHITECTURE = Architecture(
+    key_defaults={"expert_gating_func": 1, "rope.scaling.yarn_log_multiplier": 0.0},
     own_keys=(
         "attention.layer_norm_rms_epsilon",
         "attention.kv_lora_rank",

@@ -1,7 +1,11 @@
 """Gemma 2."""
 
-from ..architecture import Architecture
+from ..architecture import Architecture, SlidingLayers
 
 ARCHITECTURE = Architecture(
-    own_keys=("attention.layer_norm_rms_epsilon",), applies_scales=True, has_uniform_layers=True
+    sliding_layers=SlidingLayers(2),
+    key_defaults={"attention.sliding_window": 4096, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    own_keys=("attention.layer_norm_rms_epsilon",),
+    applies_scales=True,
+    has_uniform_layers=True,
 )

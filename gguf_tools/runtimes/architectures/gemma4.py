@@ -1,8 +1,10 @@
 """Gemma 4."""
 
-from ..architecture import Architecture
+from ..architecture import Architecture, SlidingLayers
 
 ARCHITECTURE = Architecture(
+    sliding_layers=SlidingLayers(6),
+    key_defaults={"final_logit_softcapping": 30.0, "rope.freq_base_swa": 10000.0},
     own_keys=(
         "attention.sliding_window_pattern",
         "attention.sliding_window",

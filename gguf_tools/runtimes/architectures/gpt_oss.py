@@ -1,8 +1,9 @@
 """gpt-oss."""
 
-from ..architecture import Architecture
+from ..architecture import Architecture, SlidingLayers
 
 ARCHITECTURE = Architecture(
+    sliding_layers=SlidingLayers(2),
     own_keys=("attention.layer_norm_rms_epsilon", "expert_feed_forward_length", "attention.sliding_window"),
     applies_scales=True,
 )

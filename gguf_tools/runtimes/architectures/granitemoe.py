@@ -2,4 +2,8 @@
 
 from ..architecture import Architecture
 
-ARCHITECTURE = Architecture(own_keys=("attention.layer_norm_rms_epsilon", "logit_scale"), applies_scales=True)
+ARCHITECTURE = Architecture(
+    key_defaults={"rope.scaling.finetuned": True},
+    own_keys=("attention.layer_norm_rms_epsilon", "logit_scale"),
+    applies_scales=True,
+)

@@ -1,8 +1,10 @@
 """Llama 4."""
 
-from ..architecture import Architecture
+from ..architecture import Architecture, SlidingLayers
 
 ARCHITECTURE = Architecture(
+    sliding_layers=SlidingLayers(4),
+    key_defaults={"attention.sliding_window": 8192},
     own_keys=("attention.layer_norm_rms_epsilon", "expert_feed_forward_length", "interleave_moe_layer_step"),
     applies_scales=True,
 )

@@ -1,6 +1,6 @@
 """Nemotron-H with experts."""
 
-from ..architecture import Architecture
+from ..architecture import Architecture, one_epsilon
 
 ARCHITECTURE = Architecture(
     own_keys=(
@@ -13,4 +13,6 @@ ARCHITECTURE = Architecture(
     ),
     applies_scales=True,
     has_no_rope=True,
+    adjust_keys=one_epsilon,
+    key_defaults={"expert_gating_func": 2},
 )

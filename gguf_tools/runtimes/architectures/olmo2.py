@@ -1,5 +1,7 @@
 """OLMo 2 and 3."""
 
-from ..architecture import Architecture
+from ..architecture import Architecture, SlidingLayers
 
-ARCHITECTURE = Architecture(own_keys=("attention.layer_norm_rms_epsilon",), applies_scales=True)
+ARCHITECTURE = Architecture(
+    sliding_layers=SlidingLayers(4), own_keys=("attention.layer_norm_rms_epsilon",), applies_scales=True
+)

@@ -3,6 +3,7 @@
 from ..architecture import Architecture
 
 ARCHITECTURE = Architecture(
+    key_defaults={"full_attention_interval": 4},
     own_keys=(
         "attention.layer_norm_rms_epsilon",
         "rope.dimension_sections",

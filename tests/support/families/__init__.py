@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import mkdtemp
 
+import pytest
 import torch
 import transformers
 
@@ -21,6 +22,12 @@ MODULES = {
 # A name's first word is the model type.
 ROWS = {name: row for module in MODULES.values() for name, row in module.ROWS.items()}
 FAMILIES = {name: row.settings for name, row in ROWS.items()}
+
+
+def sample(*names):
+    """Parameters for every family. `make test` runs those that are named here, and `make sweep` the others."""
+    assert ROWS.keys() >= set(names)
+    return [pytest.param(name, marks=() if name in names else pytest.mark.sweep) for name in ROWS]
 
 
 def is_encoder(name):
