@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 
 from gguf_tools import requantize
@@ -149,6 +150,19 @@ def test_the_same_model_in_other_keys_passes(tmp_path, out):
         files.append(Mutant("", keys | yarn, tensors).write(tmp_path / f"{beta_fast}.gguf"))
     same, other = verify(folder, files, **QUICK).files
     assert same.passed and same.divergence.mean_kld < 1e-3 and other.suspects == ["rope_freqs.weight"]
+
+
+def test_a_decoder_that_is_not_causal_and_a_tokenizer_that_opens_with_two_tokens(tmp_path, out):
+    folder = tiny.build(tmp_path / "model", "qwen2", is_causal=False)
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    opening = [(tokenizer.id_to_token(token), token) for token in (381, 382)]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single=[*(text for text, _ in opening), "$A"], special_tokens=opening
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    convert(folder, out)
+    (verdict,) = verify(folder, out, **QUICK).files
+    assert verdict.problems == [] and verdict.divergence.mean_kld < 1e-3
 
 
 def test_activations(tmp_path, out):

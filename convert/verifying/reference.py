@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from gguf import Keys
 
 from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import read_model
 from gguf_tools.container.values import Metadata
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.planning.plan import Plan
-from gguf_tools.runtimes.architectures import architecture_name
+from gguf_tools.runtimes.architecture import Architecture
+from gguf_tools.runtimes.architectures import architecture_of, hyperparameter
 from gguf_tools.workers.threads import thread_count
 from gguf_tools.writing.write_plan import write_plans
 
@@ -63,8 +65,17 @@ class Reference:
 
 
 def _is_encoder(metadata: Metadata) -> bool:
-    causal = metadata.get(f"{architecture_name(metadata)}.attention.causal")
-    return causal is not None and not causal.decode()
+    architecture = architecture_of(metadata)
+    if architecture == Architecture():  # we have no record of it
+        return hyperparameter(metadata, "attention.causal") is False
+    return architecture.is_encoder
+
+
+def _as_llama_cpp_opens_texts(encode: Callable[[str], list[int]], metadata: Metadata) -> Callable[[str], list[int]]:
+    """llama.cpp cannot put several tokens before each text, as GLM's tokenizer does. The chat template holds them."""
+    adds_any = any(metadata[key].decode() for key in (Keys.Tokenizer.ADD_BOS, Keys.Tokenizer.ADD_EOS))
+    opening = 0 if adds_any else len(encode(""))
+    return lambda text: encode(text)[opening:]
 
 
 def original_of(model: MappedModel) -> Original:
@@ -91,7 +102,7 @@ def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: 
     return Reference(
         original=original_of(model),
         vocabulary_file=vocabulary_file,
-        encode=prepared.encode,
+        encode=_as_llama_cpp_opens_texts(prepared.encode, model.metadata),
         stop_tokens=_stop_tokens(model),
         chunks=[batch[0].tolist() for batch in prepared.batches],
         outputs=outputs,
