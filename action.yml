@@ -20,7 +20,7 @@ runs:
   using: composite
   steps:
     - id: python
-      uses: actions/setup-python@v6
+      uses: actions/setup-python@v7
       with:
         python-version: "3.12"
         update-environment: false
@@ -30,12 +30,13 @@ runs:
         cd "$GITHUB_ACTION_PATH"
         echo "code=$(git hash-object pyproject.toml gguf_tools/codecs/*/*.py | git hash-object --stdin)" >> "$GITHUB_OUTPUT"
     - name: Cache the compiled kernels and llama.cpp
-      uses: actions/cache@v4
+      uses: actions/cache@v6
       with:
         path: ${{ runner.temp }}/hf2gguf-cache
         key: hf2gguf-${{ runner.os }}-${{ runner.arch }}-${{ inputs.verify }}-${{ steps.key.outputs.code }}
         restore-keys: hf2gguf-${{ runner.os }}-${{ runner.arch }}-${{ inputs.verify }}-
     - name: Install
+      id: install
       shell: bash
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
@@ -45,16 +46,19 @@ runs:
         CMAKE_ARGS: -DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF
       run: |
         "$PYTHON" -m venv "$RUNNER_TEMP/hf2gguf"
-        pip="$RUNNER_TEMP/hf2gguf/bin/pip"
+        scripts="$RUNNER_TEMP/hf2gguf/bin"
+        if [ ! -d "$scripts" ]; then scripts="$RUNNER_TEMP/hf2gguf/Scripts"; fi # on Windows
+        echo "scripts=$scripts" >> "$GITHUB_OUTPUT"
         if [ "$VERIFY" = true ]; then
-          "$pip" install --quiet torch --index-url https://download.pytorch.org/whl/cpu
-          "$pip" install --quiet "${GITHUB_ACTION_PATH}[verify]"
+          "$scripts/pip" install --quiet torch --index-url https://download.pytorch.org/whl/cpu
+          "$scripts/pip" install --quiet "${GITHUB_ACTION_PATH}[verify]"
         else
-          "$pip" install --quiet "$GITHUB_ACTION_PATH"
+          "$scripts/pip" install --quiet "$GITHUB_ACTION_PATH"
         fi
     - name: Publish
       shell: bash
       env:
+        SCRIPTS: ${{ steps.install.outputs.scripts }}
         HF_TOKEN: ${{ inputs.token }}
         RECIPE: ${{ inputs.recipe }}
         OUT: ${{ inputs.out }}
@@ -64,4 +68,4 @@ runs:
         flags=(--out "$OUT" --summary "$GITHUB_STEP_SUMMARY")
         if [ -z "$HF_TOKEN" ]; then flags+=(--no-upload); fi
         if [ "$REMOTE" = true ]; then flags+=(--remote); fi
-        "$RUNNER_TEMP/hf2gguf/bin/gguf-publish" "${flags[@]}" -- "$RECIPE"
+        "$SCRIPTS/gguf-publish" "${flags[@]}" -- "$RECIPE"
