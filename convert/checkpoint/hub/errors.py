@@ -40,7 +40,7 @@ def _explain(error: BaseException, repo: str, revision: str | None, subject: str
     if status == 429:
         return Unreachable(f"The Hub's rate limit stopped the download of {subject}. Wait, or {log_in}; {again}.")
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return Unreachable(f"{subject} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or give a folder.")
+        return Unreachable(f"Cannot download {subject}, since HF_HUB_OFFLINE is set. Unset it, or give a folder.")
     if isinstance(error, OSError) and error.filename:
         return Error(f"Cannot store {subject}: {error.strerror}. Check the cache's disk, or move it with HF_HOME.")
     if status:

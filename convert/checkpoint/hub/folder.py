@@ -3,26 +3,27 @@
 import contextlib
 import glob
 import logging
-import posixpath
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from gguf_tools.common.errors import Error, some
 from gguf_tools.storage.inputs import InputFile
 
-from ..folder import Folder, LocalFolder
+from ..folder import Folder
+from .cache import CommitFolder, open_cached
 from .errors import Unreachable, explained
 from .remote import RemoteFile
 from .retries import retried
+from .timeouts import time_limited
 
 logger = logging.getLogger(__name__)
 
 _PARALLEL_DOWNLOADS = 4
+_LOOKUP_SECONDS: float = 30  # shorter than other timeouts, since the cache may serve instead
 
 
 class _TerminalBar(tqdm):
@@ -32,27 +33,19 @@ class _TerminalBar(tqdm):
         super().__init__(*args, disable=disable, **kwargs)  # type: ignore[no-untyped-call]
 
 
-class HubFolder(Folder):
+class _HiddenBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+class HubFolder(CommitFolder):
     """One commit of a Hub model, whose files are downloaded into the Hub client's cache."""
-
-    def __init__(self, repo: str, commit: str, files: list[str]) -> None:
-        super().__init__(repo, repo)
-        self.commit: str = commit
-        self._files = set(files)
-
-    def names(self, subfolder: str = "") -> list[str]:
-        """The sorted names of the commit's files directly in `subfolder`."""
-        return sorted(name for name in self._files if posixpath.dirname(name) == subfolder)
-
-    def has(self, name: str) -> bool:
-        """Whether the commit has such a file."""
-        return name in self._files
 
     def fetch(self, names: list[str]) -> list[Path]:
         """The paths of the files in the cache, downloading those that are not there yet."""
         paths = []
         for name in names:
-            with explained(self.label, self.commit, name):
+            with explained(self.label, self.commit, name), time_limited():
                 paths.append(Path(hub.hf_hub_download(self.label, name, revision=self.commit)))
         return paths
 
@@ -60,16 +53,16 @@ class HubFolder(Folder):
         """Download these files and no others, several at a time. Raises `Error` if one fails."""
         # When interrupted, the client first finishes the files that it has begun. On a thread, it cannot delay Ctrl-C.
         background = ThreadPoolExecutor(max_workers=1)
-        download = background.submit(
-            hub.snapshot_download,
-            self.label,
-            revision=self.commit,
-            allow_patterns=[glob.escape(name) for name in names],
-            max_workers=_PARALLEL_DOWNLOADS,
-            tqdm_class=_TerminalBar,
-        )
-        background.shutdown(wait=False)
-        with explained(self.label, self.commit, some(names)):
+        with explained(self.label, self.commit, some(names)), time_limited():
+            download = background.submit(
+                hub.snapshot_download,
+                self.label,
+                revision=self.commit,
+                allow_patterns=[glob.escape(name) for name in names],
+                max_workers=_PARALLEL_DOWNLOADS,
+                tqdm_class=_TerminalBar,
+            )
+            background.shutdown(wait=False)
             download.result()
 
 
@@ -91,37 +84,44 @@ class _StreamedFolder(HubFolder):
 def open_hub(repo: str, revision: str | None, remote: bool) -> Folder:
     """Open a Hub model at the commit that `revision` names now. `remote` streams its weights.
 
-    If the Hub cannot be reached, this gives the cached copy. Raises `Error` if there is none, or if the Hub refuses.
+    If the Hub cannot be reached, this gives the cached copy, which refuses to do without a file that the commit has.
+    Raises `Error` if there is no such copy, or if the Hub refuses.
     """
+    folder = _open_commit(repo, revision, remote)
+    # A card that cannot be read is later passed over as damaged. One that cannot be had must not be, for its licence.
+    if folder.has("README.md"):
+        folder.fetch(["README.md"])
+    return folder
+
+
+def _open_commit(repo: str, revision: str | None, remote: bool) -> Folder:
     try:
         with explained(repo, revision):
-            info = retried(lambda: hub.model_info(repo, revision=revision, timeout=30), attempts=3)
-    except Unreachable:
-        cached = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
-        if not isinstance(cached, str):
-            raise
-        snapshot = Path(cached).parent
-        logger.info("The Hub cannot be reached; using the cached commit %s of %s", snapshot.name, repo)
-        return _CachedFolder(repo, snapshot)
+            info = retried(lambda: hub.model_info(repo, revision=revision, timeout=_LOOKUP_SECONDS), attempts=3)
+    except Unreachable as outage:
+        cached = open_cached(repo, revision, outage)
+        logger.info("The Hub cannot be reached; using the cached commit %s of %s", cached.commit, repo)
+        return cached
 
     commit = str(info.sha)
     logger.info("Pinned %s to commit %s", repo, commit)
-    _remember(repo, revision, commit)
     files = [sibling.rfilename for sibling in info.siblings or []]
+    _remember(repo, revision, commit, files)
     if remote:
         return _StreamedFolder(repo, commit, files)
     return HubFolder(repo, commit, files)
 
 
-def _remember(repo: str, revision: str | None, commit: str) -> None:
-    """Record which commit a branch names, as a download by that branch would, for a later run with no network."""
-    if revision != commit:
-        with contextlib.suppress(errors.HfHubHTTPError, errors.EntryNotFoundError, OSError):
-            hub.hf_hub_download(repo, "config.json", revision=revision)
+def _remember(repo: str, revision: str | None, commit: str, files: list[str]) -> None:
+    """Have the client record the commit's list of files, and the branch that names it, for a run with no network.
 
-
-class _CachedFolder(LocalFolder):
-    def __init__(self, repo: str, snapshot: Path) -> None:
-        super().__init__(snapshot)
-        self.commit = snapshot.name
-        self.label = f"{repo} (the cached copy, since the Hub cannot be reached)"
+    This run needs neither, so a failure does not stop it.
+    """
+    # The client stores the list only as part of a download, so we ask for a file that is read anyway.
+    configs = [name for name in ("config.json", "adapter_config.json") if name in files]
+    if not configs:
+        return
+    with contextlib.suppress(Error), explained(repo, revision), time_limited():
+        hub.resolve_revision(repo, revision=revision)
+    with contextlib.suppress(Error), explained(repo, revision), time_limited():
+        hub.snapshot_download(repo, revision=commit, allow_patterns=configs, tqdm_class=_HiddenBar)

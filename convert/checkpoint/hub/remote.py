@@ -19,6 +19,7 @@ from .retries import retried
 
 # Scales and norms are many and tiny, and mostly lie side by side, so small reads share pages.
 _PAGE = 1 << 16
+_TIMEOUT_SECONDS: float = 60
 _SLAB = 8 << 20  # the most that a strided read asks for at once
 
 
@@ -77,7 +78,9 @@ def _range(url: str, label: Path, offset: int, size: int) -> _Answer:
 
     def request() -> _Answer:
         # Streamed, so that a server which sends the whole file is left before it has.
-        with hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
+        with hub.get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+        ) as response:
             hf_raise_for_status(response)
             given = re.fullmatch(rf"bytes {offset}-\d+/(\d+)", response.headers.get("Content-Range", ""))
             if response.status_code != 206 or not given:

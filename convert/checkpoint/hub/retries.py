@@ -8,6 +8,8 @@ from typing import TypeVar
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
+from .timeouts import time_limited
+
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -18,10 +20,11 @@ _TEMPORARY_STATUSES = {408, 429, 500, 502, 503, 504}
 
 
 def retried(request: Callable[[], T], attempts: int = 6) -> T:
-    """Call `request` until it succeeds. Raises its error once another try cannot help, or none is left."""
+    """Call `request` with a timeout until it succeeds. Raises its error once no further try can help."""
     for attempt in range(1, attempts):
         try:
-            return request()
+            with time_limited():
+                return request()
         except Exception as error:
             cause = _temporary_cause(error)
             if cause is None:
@@ -32,7 +35,8 @@ def retried(request: Callable[[], T], attempts: int = 6) -> T:
             wait = min(wait, _LONGEST_WAIT)
             logger.info("Attempt %d of %d failed (%s); trying again in %g s", attempt, attempts, _summary(cause), wait)
             time.sleep(wait)
-    return request()
+    with time_limited():
+        return request()
 
 
 def _temporary_cause(error: BaseException | None) -> BaseException | None:
