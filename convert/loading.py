@@ -76,7 +76,7 @@ class Checkpoint:
 def load(source: PathLike, options: SourceOptions) -> Checkpoint:
     """Open a folder or a Hub id, and find its family. Raises `Error` if it is no model that we can convert."""
     given = open_folder(source, options.revision, remote=options.remote)
-    folder = with_base(given, options.base, remote=options.remote)
+    folder = with_base(given, options.base, commit=options.base_revision, remote=options.remote)
     if not folder.has("config.json"):
         raise Error(f"{folder.label} has no config.json. Give the folder that save_pretrained() wrote.")
     warnings: list[str] = []

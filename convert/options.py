@@ -16,6 +16,7 @@ class SourceOptions(Options):
     base: PathLike | None = option(
         None, "The model to merge a LoRA adapter into. Default: the one it names.", metavar="SOURCE"
     )
+    base_revision: str | None = option(None, None)  # the commit of a base on the Hub, which gguf-publish pins
     remote: bool = option(False, "Stream a Hub model's weights instead of downloading them.")
 
 

@@ -88,9 +88,15 @@ def map_model(checkpoint: Checkpoint, options: MappingOptions) -> MappedModel:
     return MappedModel(source, model.architecture, about, metadata, tensors, distinct_warnings)
 
 
-def open_model(source: PathLike, revision: str | None, base: PathLike | None, remote: bool = False) -> MappedModel:
+def open_model(
+    source: PathLike,
+    revision: str | None,
+    base: PathLike | None,
+    remote: bool = False,
+    base_revision: str | None = None,
+) -> MappedModel:
     """Load and map a model in order to run it, where tokens with no embedding do not matter."""
-    checkpoint = load(source, SourceOptions(revision=revision, base=base, remote=remote))
+    checkpoint = load(source, SourceOptions(revision=revision, base=base, base_revision=base_revision, remote=remote))
     return map_model(checkpoint, MappingOptions(drop_extra_tokens=True))
 
 

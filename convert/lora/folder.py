@@ -51,17 +51,20 @@ def is_adapter(folder: Folder) -> bool:
     return folder.has(CONFIG)
 
 
-def with_base(folder: Folder, base: str | os.PathLike[str] | None, *, remote: bool = False) -> Folder:
+def with_base(
+    folder: Folder, base: str | os.PathLike[str] | None, *, commit: str | None = None, remote: bool = False
+) -> Folder:
     """Lay an adapter over `base`, or else over the model that its config names. Any other folder is given back.
 
-    `remote` streams the base's weights. Raises `Error` if the base cannot be opened, or is given for no adapter.
+    `commit` pins a base on the Hub, whatever the config says, and `remote` streams its weights.
+    Raises `Error` if the base cannot be opened, or is given for no adapter.
     """
     if not is_adapter(folder):
         if base is not None:
             raise Error(f"--base is for a LoRA adapter, but {folder.label} has no {CONFIG}. Leave it out.")
         return folder
     if base is not None:
-        return AdapterFolder(folder, open_folder(base, remote=remote))
+        return AdapterFolder(folder, open_folder(base, commit, remote=remote))
     if any(map(_FULL_WEIGHTS.fullmatch, folder.names())):  # they may hold the adapter already
         return folder
     config = folder.json(CONFIG)
@@ -71,7 +74,7 @@ def with_base(folder: Folder, base: str | os.PathLike[str] | None, *, remote: bo
     if not isinstance(revision, str) or os.path.isdir(named):  # noqa: PTH112 - it never raises
         revision = None
     try:
-        found = open_folder(named, revision, remote=remote)
+        found = open_folder(named, commit or revision, remote=remote)
     except Error as error:
         raise Error(f"The adapter's base model cannot be opened; give it with --base. {error}") from error
     if type(found) is LocalFolder and not folder.is_local:

@@ -15,12 +15,12 @@ from ..lora.folder import AdapterFolder, with_base
 from .manifest import Origin, sha256_of
 from .recipe import RECIPE_OPTIONS, Entry
 
-HUB_FILE_LIMIT = 500 * 10**9
+DEFAULT_SPLIT_SIZE = 199 * 10**9  # the Hub recommends files of less than 200 GB
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """A recipe's entry with its source at one revision."""
+    """A recipe's entry with its source, and any base, at one revision."""
 
     name: str
     source: str  # as `convert` takes it
@@ -41,21 +41,29 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
 
     Raises `Error` if the source or a file that the entry names cannot be opened.
     """
+    options = {name: value for name, value in entry.conversion_options().items() if value}
+    file_keys = [declaration.name for declaration in RECIPE_OPTIONS if declaration.parse is input_file]
+    files = {key: home / options[key] for key in file_keys if key in options}
+    digests = {key: f"sha256:{sha256_of(path)}" for key, path in files.items()}  # before anything is downloaded
+
     source = _folder_or_id(entry.source, home)
     base = _folder_or_id(entry.base, home) if entry.base else None
     given = open_folder(source, entry.revision)
     folder = with_base(given, base)
-    options = {name: value for name, value in entry.conversion_options().items() if value}
-    file_keys = [declaration.name for declaration in RECIPE_OPTIONS if declaration.parse is input_file]
-    files = {key: home / options[key] for key in file_keys if key in options}
+    base_folder = folder.base if isinstance(folder, AdapterFolder) else None
     return Inputs(
         name=entry.name,
         source=source,
         origin=_origin(given),
-        base=_origin(folder.base) if isinstance(folder, AdapterFolder) else None,
-        reading={"revision": given.commit, "base": base, "remote": remote or entry.remote},
-        converting={"model_name": entry.name, "split_max_size": HUB_FILE_LIMIT} | options | files,
-        recorded=options | {key: f"sha256:{sha256_of(path)}" for key, path in files.items()},
+        base=_origin(base_folder) if base_folder else None,
+        reading={
+            "revision": given.commit,
+            "base": base,
+            "base_revision": base_folder.commit if base_folder else None,
+            "remote": remote or entry.remote,
+        },
+        converting={"model_name": entry.name, "split_max_size": DEFAULT_SPLIT_SIZE} | options | files,
+        recorded=options | digests,
     )
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field
 
@@ -39,6 +39,11 @@ class Build(Document):
         """The size of all its parts together."""
         return sum(file.size_bytes for file in self.files)
 
+    @property
+    def digest(self) -> str:
+        """What stands for its bytes, however they came to be built."""
+        return "+".join(file.sha256 for file in self.files)
+
 
 class Origin(Document):
     """A source model, pinned to one revision."""
@@ -65,12 +70,39 @@ class Manifest(Document):
         return self.model_dump_json(indent=2) + "\n"
 
 
+class WorkInProgress(Manifest):
+    """Like the manifest, but never uploaded: it also has the files that are not yet checked, or that failed."""
+
+    failures: dict[str, list[str]] = Field({}, description="What gguf-verify found, by the digest of the build.")
+
+    def all_failures(self) -> dict[str, list[str]]:
+        """With those that hf2gguf 0.1.0 recorded, which show only as a divergence with no pass."""
+        unexplained = {
+            build.digest: [f"Its KL divergence was {build.mean_kld:.3g}."]
+            for build in self.builds
+            if build.mean_kld is not None and "gguf-verify" not in build.checks
+        }
+        return unexplained | self.failures
+
+
+M = TypeVar("M", bound=Manifest)
+
+
 def read_manifest(path: Path, warnings: list[str]) -> Manifest | None:
     """An earlier manifest, or None if there is none to use.
 
     A damaged one costs only a rebuild, so it adds to `warnings`. One from a newer release raises `Error`, since we
     would undo what we do not understand.
     """
+    return _read(Manifest, path, warnings)
+
+
+def read_progress(path: Path, warnings: list[str]) -> WorkInProgress | None:
+    """What an unfinished run left, read as `read_manifest` does."""
+    return _read(WorkInProgress, path, warnings)
+
+
+def _read(kind: type[M], path: Path, warnings: list[str]) -> M | None:
     if not path.exists():
         return None
     try:
@@ -78,7 +110,7 @@ def read_manifest(path: Path, warnings: list[str]) -> Manifest | None:
         version = content.get("schema_version")
         is_newer = isinstance(version, int) and version > 1
         if not is_newer:
-            return validated(Manifest, content, NAME)
+            return validated(kind, content, NAME)
     except Error as error:
         warnings.append(f"An earlier manifest is passed over: {error}")
         return None

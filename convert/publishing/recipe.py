@@ -42,7 +42,7 @@ class Entry(_ConversionKeys):
     revision: str | None = None
     base: str | None = None
     repo: str | None = Field(None, pattern=f"^{_NAME}/{_NAME}$", description="Default: NAME-GGUF, of the token's user.")
-    private: bool = Field(False, description="Applies when the repository is created.")
+    private: bool = Field(False, description="Create the repository as private, and refuse a public one.")
     remote: bool = False
     max_kld: float | None = Field(None, ge=0, description="As in gguf-verify, which it makes a requirement.")
 

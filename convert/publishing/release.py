@@ -18,14 +18,13 @@ from ..conversion import convert
 from . import manifest
 from .card import model_card
 from .inputs import pin
-from .manifest import Build, File, Manifest, read_manifest, sha256_of
+from .manifest import Build, File, Manifest, WorkInProgress, read_manifest, read_progress, sha256_of
 from .recipe import Entry
 from .report import BuildReport, ModelReport, State
 from .repository import Repository
 
 logger = logging.getLogger(__name__)
 
-# Like the manifest, but it also lists files that are built and not yet checked, so that a rerun need not build them.
 _PROGRESS = ".built.json"
 _CARD = "README.md"
 _LICENSE_KEYS = {
@@ -60,8 +59,8 @@ def folder_of(entry: Entry, settings: Settings) -> Path:
 class Release:
     """One model of a recipe, on its way to the Hub.
 
-    Making one checks write access and pins the source, and raises `Error` if either fails. `builds`, `found` and
-    `problems` are keyed by the recipe's type names.
+    Making one checks write access and pins the source, and raises `Error` if either fails. It changes nothing.
+    `builds`, `found` and `problems` are keyed by the recipe's type names, and `failures` by the digest of a build.
     """
 
     def __init__(self, entry: Entry, settings: Settings) -> None:
@@ -72,20 +71,28 @@ class Release:
         self.can_verify = not lacking(*_VERIFY_NEEDS)
         if entry.max_kld is not None and not self.can_verify:
             raise Error("max_kld needs gguf-verify. Install the `verify` extra: pip install 'hf2gguf[verify]'.")
-        self.repository = Repository(entry, self.warnings, create=not settings.dry_run) if settings.upload else None
+        self.repository = Repository(entry, self.warnings) if settings.upload else None
         self.inputs = pin(entry, settings.home, remote=settings.remote)
         self.builds: dict[str, Build] = {}
         self.license: dict[str, str] = {}
         self.found: dict[str, State] = dict.fromkeys(entry.types, "missing")
         self.problems: dict[str, list[str]] = {kind: [] for kind in entry.types}
+        self.failures: dict[str, list[str]] = {}
 
     def run(self) -> ModelReport:
         """Build what is missing, check it, and publish if all passed. Raises `Error` if building or uploading fails."""
         self._take_stock()
-        if missing := [kind for kind in self.entry.types if kind not in self.builds]:
-            self._build(missing)
+        missing = [kind for kind in self.entry.types if kind not in self.builds]
+        if missing:
+            self._build(missing, dry_run=True)  # so that a mistake in the recipe leaves nothing behind
         commit = None
-        if not self.settings.dry_run:
+        if self.settings.dry_run:
+            self._recall_failures()
+        else:
+            if self.repository:
+                self.repository.create()  # before building, since only this proves that the token may
+            if missing:
+                self._build(missing, dry_run=False)
             self._check()
             if not any(self.problems.values()):
                 commit = self._publish()
@@ -103,8 +110,11 @@ class Release:
     def _take_stock(self) -> None:
         """Adopt each earlier build that is still current, and whose files are on the Hub or on disk."""
         on_hub = self.repository.manifest if self.repository else None
-        on_disk = [read_manifest(self.folder / name, self.warnings) for name in (_PROGRESS, manifest.NAME)]
-        for earlier in filter(None, [on_hub, *on_disk]):
+        progress = read_progress(self.folder / _PROGRESS, self.warnings)
+        on_disk = read_manifest(self.folder / manifest.NAME, self.warnings)
+        if progress:
+            self.failures = progress.all_failures()
+        for earlier in filter(None, [on_hub, progress, on_disk]):
             for build in earlier.builds:
                 is_wanted = self.found.get(build.type) == "missing"
                 if is_wanted and (state := self._state_of(build)) != "missing":
@@ -116,7 +126,8 @@ class Release:
     def _state_of(self, build: Build) -> State:
         if build.fingerprint != self.inputs.fingerprint(build.type):
             return "missing"
-        if self.repository and self.repository.holds(build) and self._meets_limit(build):
+        is_acceptable = self._meets_limit(build) and build.digest not in self.failures
+        if self.repository and self.repository.holds(build) and is_acceptable:
             return "published"
         if all(self._is_on_disk(file) for file in build.files):
             return "built"
@@ -132,9 +143,9 @@ class Release:
             return True
         return "gguf-verify" in build.checks and (build.mean_kld or 0) <= limit
 
-    def _build(self, kinds: list[str]) -> None:
-        """Convert to all these types from one read of the source."""
-        logger.info("%s: converting to %s", self.entry.name, ", ".join(kinds))
+    def _build(self, kinds: list[str], *, dry_run: bool) -> None:
+        """Convert to all these types from one read of the source. A dry run makes every check, and writes nothing."""
+        logger.info("%s: %s %s", self.entry.name, "planning" if dry_run else "converting to", ", ".join(kinds))
         settings = self.settings
         reports = convert(
             self.inputs.source,
@@ -145,23 +156,24 @@ class Release:
             scheduler=None if "calibrate" in self.inputs.converting else settings.scheduler,
             device=settings.device,
             threads=settings.threads,
-            dry_run=settings.dry_run,
+            dry_run=dry_run,
             progress=settings.progress,
             layer_progress=settings.layer_progress,
         )
-        self.builds |= {kind: self._build_of(kind, report) for kind, report in zip(kinds, reports, strict=True)}
-        self.warnings += [warning for report in reports for warning in report.warnings]
+        for kind, report in zip(kinds, reports, strict=True):
+            self.builds[kind] = self._build_of(kind, report, dry_run=dry_run)
+            self.warnings += report.warnings
         if len({build.label for build in self.builds.values()}) < len(self.builds):
             raise Error("auto gives the file name of another type in the recipe. Leave one of the two out.")
-        if not settings.dry_run:
+        if not dry_run:
             self.license = _license_of(Path(reports[0].output))
             for name in (manifest.NAME, _CARD):  # they describe files that are now replaced
                 (self.folder / name).unlink(missing_ok=True)
-            self._save(_PROGRESS)
+            self._save_progress()
 
-    def _build_of(self, kind: str, report: Report) -> Build:
+    def _build_of(self, kind: str, report: Report, *, dry_run: bool) -> Build:
         paths = list(map(Path, report.files))
-        if self.settings.dry_run:
+        if dry_run:
             files = [File(name=path.name, size_bytes=report.size_bytes // len(paths), sha256="") for path in paths]
         else:
             files = [File(name=path.name, size_bytes=path.stat().st_size, sha256=sha256_of(path)) for path in paths]
@@ -192,14 +204,26 @@ class Release:
             self._verify(due)
         elif due:
             self.warnings.append("The files were not run in llama.cpp. Install the `verify` extra for that.")
+        self._recall_failures()
         if local:
-            self._save(_PROGRESS)
+            self._save_progress()
+
+    def _recall_failures(self) -> None:
+        """Where gguf-verify cannot judge a file again, its last verdict stands."""
+        if self.can_verify:
+            return
+        for kind, build in self.builds.items():
+            if build.digest in self.failures:
+                self.problems[kind] += [
+                    "This same file failed gguf-verify in an earlier run. Install the `verify` extra to try it again.",
+                    *self.failures[build.digest],
+                ]
 
     def _needs_verifying(self, kind: str) -> bool:
         if self.problems[kind]:
             return False
         build = self.builds[kind]
-        return "gguf-verify" not in build.checks or not self._meets_limit(build)
+        return build.digest in self.failures or "gguf-verify" not in build.checks or not self._meets_limit(build)
 
     def _verify(self, paths: dict[str, Path]) -> None:
         from ..verifying.verify import verify  # it needs the `verify` extra
@@ -218,13 +242,17 @@ class Release:
             self.problems[kind] = verdict.problems
             build = self.builds[kind]
             build.checks = ["gguf-check", "gguf-verify"] if verdict.passed else ["gguf-check"]
+            if verdict.passed:
+                self.failures.pop(build.digest, None)
+            else:
+                self.failures[build.digest] = verdict.problems
             if verdict.divergence:
                 build.mean_kld = float(f"{verdict.divergence.mean_kld:.4g}")
                 build.top1_agreement = round(verdict.divergence.top1_agreement, 4)
             self.warnings += verdict.warnings
 
-    def _save(self, name: str) -> Manifest:
-        content = Manifest(
+    def _manifest(self) -> Manifest:
+        return Manifest(
             name=self.entry.name,
             source=self.inputs.origin,
             base=self.inputs.base,
@@ -233,15 +261,21 @@ class Release:
             license=self.license,
             builds=[self.builds[kind] for kind in self.entry.types],
         )
-        write_text(self.folder / name, content.text())
-        return content
+
+    def _save_progress(self) -> None:
+        progress = WorkInProgress(**dict(self._manifest()), failures=self.failures)
+        write_text(self.folder / _PROGRESS, progress.text())
 
     def _publish(self) -> str | None:
         """Write the manifest and the card, and upload. Gives the commit, or None if nothing was uploaded."""
-        content = self._save(manifest.NAME)
+        content = self._manifest()
+        write_text(self.folder / manifest.NAME, content.text())
         repo = self.repository.id if self.repository else self.entry.repo
         write_text(self.folder / _CARD, model_card(content, repo))
-        (self.folder / _PROGRESS).unlink(missing_ok=True)
+        if self.failures:  # of files that this release does not have, but a later recipe may ask for again
+            self._save_progress()
+        else:
+            (self.folder / _PROGRESS).unlink(missing_ok=True)
         if self.repository is None:
             return None
         return self.repository.release(content, self.folder, [self.folder / _CARD, self.folder / manifest.NAME])

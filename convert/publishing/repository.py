@@ -25,30 +25,58 @@ T = TypeVar("T")
 class Repository:
     """A model's repository: its `id`, its files, and the `manifest` of its last release.
 
-    Making one raises `Error` unless the token may write, so that shows before any work is done. Without `create`,
-    nothing on the Hub is changed.
+    Making one changes nothing on the Hub. It raises `Error` if the token is known not to write there, or if the recipe
+    asks for a private repository and this one is public.
     """
 
-    def __init__(self, entry: Entry, warnings: list[str], *, create: bool) -> None:
+    def __init__(self, entry: Entry, warnings: list[str]) -> None:
         self._api = hub.HfApi()
+        self._private = entry.private
+        self._warnings = warnings
         self.id = entry.repo or f"{entry.name}-GGUF"
         self.manifest: Manifest | None = None
         self._digests: dict[str, str | None] = {}  # by file name: the SHA-256 of an LFS file, else git's blob id
         if not hub.get_token():
             raise Error("Uploading needs a token with write access. Set HF_TOKEN, or pass --no-upload.")
         if not entry.repo:
-            self.id = f"{self._call(self._api.whoami)['name']}/{self.id}"
-        if create:
-            self._call(lambda: self._api.create_repo(self.id, private=entry.private, exist_ok=True))
-        elif not self._call(lambda: self._api.repo_exists(self.id)):
-            return
+            self.id = f"{self._writer()}/{self.id}"
+        self._exists = self._call(lambda: self._api.repo_exists(self.id))
+        if self._exists:
+            self._read()
+        elif entry.repo:
+            self._writer()  # with no repository to ask about, the token's role is all that can be checked
+
+    def create(self) -> None:
+        """Create the repository, unless it exists. Raises `Error` if the Hub refuses."""
+        if not self._exists:
+            self._call(lambda: self._api.create_repo(self.id, private=self._private, exist_ok=True))
+            self._exists = True
+            self._read()  # someone else may have created it meanwhile
+
+    def _writer(self) -> str:
+        """The name of the token's user. Raises `Error` if the token is unknown, or may only read."""
+        account = self._call(self._api.whoami)
+        token = account.get("auth", {}).get("accessToken", {})
+        if token.get("role") == "read":
+            raise self._refused("it may only read")
+        return str(account["name"])
+
+    def _read(self) -> None:
         self._call(lambda: self._api.auth_check(self.id, write=True))
         info = self._call(lambda: self._api.model_info(self.id, files_metadata=True))
+        self._check_privacy(info)
         for file in info.siblings or []:
             self._digests[file.rfilename] = file.lfs.sha256 if file.lfs else file.blob_id
         if manifest.NAME in self._digests:
             path = self._call(lambda: self._api.hf_hub_download(self.id, manifest.NAME, revision=info.sha))
-            self.manifest = read_manifest(Path(str(path)), warnings)
+            self.manifest = read_manifest(Path(str(path)), self._warnings)
+
+    def _check_privacy(self, info: hub.ModelInfo) -> None:
+        if self._private and not info.private:
+            raise Error(
+                f"{self.id} is public, but the recipe says private = true. "
+                "Make it private in its settings on the Hub, or name another repo."
+            )
 
     def holds(self, build: Build) -> bool:
         """Whether every file of this build is on the Hub, with the same content."""
@@ -58,7 +86,7 @@ class Repository:
         """Upload the GGUF files in `folder` and the `texts`, as far as they differ from the Hub's, in one commit.
 
         The commit also removes the files that only the last release had. Gives its id, or None if nothing differs.
-        Raises `Error` if the Hub refuses it.
+        Raises `Error` if the Hub refuses it, or if a repository that must be private no longer is.
         """
         files = [file for build in new.builds for file in build.files]
         added = [folder / file.name for file in files if self._digests.get(file.name) != file.sha256]
@@ -73,38 +101,41 @@ class Repository:
         logger.info("Uploading %d files to %s", len(added), self.id)
 
         def commit() -> str:
+            # Building and uploading can each take hours, in which the repository may have been made public.
+            self._check_privacy(self._api.model_info(self.id))
+            additions = [hub.CommitOperationAdd(path.name, path) for path in added]
+            self._api.preupload_lfs_files(self.id, additions)
+            info = self._api.model_info(self.id)
+            self._check_privacy(info)
             # A try that seemed to fail may have landed, and the Hub refuses to delete a file twice.
-            present = self._file_names() if removed else set()
-            operations: list[hub.CommitOperation] = [
-                *(hub.CommitOperationAdd(path.name, path) for path in added),
-                *(hub.CommitOperationDelete(name) for name in sorted(removed & present)),
-            ]
-            return str(self._api.create_commit(self.id, operations, commit_message=message).oid)
+            present = {file.rfilename for file in info.siblings or []}
+            deletions = [hub.CommitOperationDelete(name) for name in sorted(removed & present)]
+            return str(self._api.create_commit(self.id, [*additions, *deletions], commit_message=message).oid)
 
         return self._call(commit)
-
-    def _file_names(self) -> set[str]:
-        return {file.rfilename for file in self._api.model_info(self.id).siblings or []}
 
     def _call(self, request: Callable[[], T]) -> T:
         try:
             return retried(request)
+        except Error:
+            raise
         except Exception as error:
-            raise Error(self._explain(error)) from None  # a traceback of the cause could show a signed URL
+            raise self._explain(error) from None  # a traceback of the cause could show a signed URL
 
-    def _explain(self, error: BaseException) -> str:
+    def _refused(self, why: str) -> Error:
+        return Error(f"The Hub refuses the token for {self.id} ({why}). Set HF_TOKEN to one with write access.")
+
+    def _explain(self, error: BaseException) -> Error:
         if isinstance(error, RuntimeError) and error.__cause__:  # the client wraps the failure of an upload
             error = error.__cause__
         if isinstance(error, errors.HfHubHTTPError):
             status = error.response.status_code
             if status in (401, 403):
-                return (
-                    f"The Hub refuses the token for {self.id} (HTTP {status}). Set HF_TOKEN to one with write access."
-                )
+                return self._refused(f"HTTP {status}")
             cause = f"HTTP {status} {_without_secrets(str(error.server_message or ''))}"
         else:
             cause = _without_secrets(f"{type(error).__name__}: {error}")
-        return f"Cannot publish to {self.id}: {cause}. The files are kept, so a rerun only uploads."
+        return Error(f"Cannot publish to {self.id}: {cause}. The files are kept, so a rerun only uploads.")
 
 
 def _without_secrets(text: str) -> str:

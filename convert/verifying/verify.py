@@ -55,6 +55,7 @@ def verify(
     *,
     revision: str | None = None,
     base: PathLike | None = None,
+    base_revision: str | None = None,
     remote: bool = False,
     text: PathLike | None = None,
     chunks: int | None = None,
@@ -85,7 +86,8 @@ def verify(
         if Path(source).is_file():
             reference = from_gguf(Path(source), sample, Path(folder))
         else:
-            reference = from_checkpoint(open_model(source, revision, base, remote), sample, Path(folder), progress)
+            model = open_model(source, revision, base, remote, base_revision)
+            reference = from_checkpoint(model, sample, Path(folder), progress)
         expected = expected_of(reference)
         verdicts = [_judge(path, reference, expected, demands) for path in paths]
     if plot:

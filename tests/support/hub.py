@@ -33,6 +33,9 @@ class Hub(ThreadingHTTPServer):
         self.parts = {}
         self.ignores_ranges = False
         self.repos = {}
+        self.private = set()
+        self.earlier = {}  # the files of each commit that a client has seen
+        self.before = {}  # by pattern of a request: a function to call before it is answered
         self.requests = []
         self.faults = []
         self.stalled = threading.Event()
@@ -66,6 +69,9 @@ class Handler(BaseHTTPRequestHandler):
         request = f"{self.command} {unquote(urlsplit(self.path).path)}"
         self.server.requests.append(request)
         self.body = self.read_body()
+        for pattern, action in self.server.before.items():
+            if re.search(pattern, request):
+                action()
         fault = next((it for it in self.server.faults if it["times"] and re.search(it["request"], request)), None)
         self.drops = bool(fault) and fault["outcome"] == "drop"
         if fault:
@@ -126,7 +132,12 @@ class Handler(BaseHTTPRequestHandler):
         files = self.server.repos.get(repo)
         if files is None:
             return self.refuse(404, "RepoNotFound")
-        return files if revision in (None, "main", commit_of(files)) else self.refuse(404, "RevisionNotFound")
+        self.server.earlier[repo, commit_of(files)] = dict(files)
+        if revision in (None, "main"):
+            return files
+        if (repo, revision) not in self.server.earlier:
+            return self.refuse(404, "RevisionNotFound")
+        return self.server.earlier[repo, revision]
 
     def info(self, repo, revision):
         if (files := self.files(repo, revision)) is not None:
@@ -139,7 +150,9 @@ class Handler(BaseHTTPRequestHandler):
                 )
                 for name, data in files.items()
             ]
-            self.send({"id": repo, "sha": commit_of(files), "siblings": siblings})
+            self.send(
+                {"id": repo, "sha": commit_of(files), "private": repo in self.server.private, "siblings": siblings}
+            )
 
     def tree(self, repo, revision):
         if (files := self.files(repo, revision)) is not None:
@@ -151,7 +164,7 @@ class Handler(BaseHTTPRequestHandler):
         if (files := self.files(repo, revision)) is None:
             return None
         if name not in files:
-            return self.refuse(404, "EntryNotFound")
+            return self.refuse(404, "EntryNotFound", {"X-Repo-Commit": commit_of(files)})
         data = files[name]
         headers = {"X-Repo-Commit": commit_of(files), "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
@@ -165,14 +178,17 @@ class Handler(BaseHTTPRequestHandler):
         return token == TOKEN or self.refuse(403 if token == READ_TOKEN else 401)
 
     def whoami(self):
-        is_known = self.headers.get("Authorization", "").removeprefix("Bearer ") in (TOKEN, READ_TOKEN)
-        return self.send({"name": "user"}) if is_known else self.refuse(401)
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        role = {TOKEN: "write", READ_TOKEN: "read"}.get(token)
+        return self.send({"name": "user", "auth": {"accessToken": {"role": role}}}) if role else self.refuse(401)
 
     def create(self):
         if self.may_write():
             asked = json.loads(self.body)
             repo = f"{asked['organization']}/{asked['name']}"
             status = 409 if repo in self.server.repos else 200
+            if status == 200 and (asked.get("visibility") == "private" or asked.get("private")):
+                self.server.private.add(repo)
             self.server.repos.setdefault(repo, {})
             self.send({"url": f"{self.server.url}/{repo}"}, status)
 
