@@ -69,6 +69,9 @@ def _add_experts(block: Scope, count: int, hidden: int, width: int) -> None:
             block.put(f"ffn_{name}_exps.weight", weight, Role.MATMUL)
             block.put(f"ffn_{name}_exps.bias", block.read(f"{name}_proj.bias", count, outputs))
         return
+    if block.has("0."):
+        _add_linear_experts(block, count, hidden, width)
+        return
     gate_up = block.read("gate_up_proj", count, 2 * width, hidden, transposed=True)
     biases = block.read("gate_up_proj_bias", count, 2 * width)
     gate_rows, up_rows = _gate_and_up_rows(width)
@@ -77,6 +80,15 @@ def _add_experts(block: Scope, count: int, hidden: int, width: int) -> None:
         block.put(f"ffn_{name}_exps.bias", take(biases, -1, rows))
     block.put("ffn_down_exps.weight", block.read("down_proj", count, hidden, width, transposed=True), Role.MATMUL)
     block.put("ffn_down_exps.bias", block.read("down_proj_bias", count, hidden))
+
+
+def _add_linear_experts(block: Scope, count: int, hidden: int, width: int) -> None:
+    """llm-compressor stores three linear layers for each expert."""
+    for name, outputs, inputs in (("gate", width, hidden), ("up", width, hidden), ("down", hidden, width)):
+        weights = experts.read_stacked(block, count, f"{name}_proj", outputs, inputs)
+        biases = [block.read(f"{index}.{name}_proj.bias", outputs) for index in range(count)]
+        block.put(f"ffn_{name}_exps.weight", weights, Role.MATMUL)
+        block.put(f"ffn_{name}_exps.bias", stack(biases))
 
 
 def _gate_and_up_rows(width: int) -> tuple[Indices, Indices]:

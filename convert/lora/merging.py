@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any
 
 from gguf_tools.common.errors import Error, raise_all
@@ -17,6 +18,7 @@ from ..checkpoint.raw import FLOATS, RawTensor
 from ..formats.base import Format
 from ..formats.layouts.adjusted import plus_low_rank
 from ..formats.module import Module
+from .experts import Place, find_place, is_experts_factor, is_targeted, plus_update, read_updates
 from .folder import CONFIG, AdapterFolder
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -29,7 +31,6 @@ _NOT_MERGED = {
     "lora_bias": "a LoRA bias",
     "alora_invocation_tokens": "activated LoRA",
     "layer_replication": "replicated layers",
-    "target_parameters": "LoRA on bare parameters",
     "trainable_token_indices": "trainable tokens",
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
@@ -45,6 +46,8 @@ class _Settings(Document):
     rank_pattern: dict[str, Size] | None = None
     alpha_pattern: dict[str, float] | None = None
     ensure_weight_tying: bool = False
+    target_parameters: list[str] | None = None
+    peft_version: str | None = None
 
 
 class Adapter:
@@ -61,7 +64,9 @@ class Adapter:
             raise Error(f"{folder.adapter.label} has no tensors in {' or '.join(_FILES)}. Save the adapter again.")
         self.tensors: dict[str, RawTensor] = {}
         self._untrained: dict[str, RawTensor] = {}  # base weights that PEFT saves, as it does once they are resized
-        for tensor in tensors:
+        factors = [tensor for tensor in tensors if is_experts_factor(tensor)]
+        self.expert_updates = read_updates(factors, self.settings.target_parameters or [])
+        for tensor in filterfalse(is_experts_factor, tensors):
             plain = replace(tensor, name=_plain_name(tensor.name))
             if ".original_module." not in tensor.name:
                 self.tensors[canonical(plain.name)] = plain
@@ -83,6 +88,7 @@ class Adapter:
         `tied` says that the base's head is its embedding; it then gets its own tensor if the adapter parts the two.
         """
         original = {canonical(tensor.name): tensor for tensor in base}
+        self.tensors = _named_as_in(original, self.tensors)
         # A new weight displaces all that described the old one, such as its scales, but not the bias.
         replaced = tuple(name.removesuffix("weight") for name in self.tensors if name.endswith(".weight"))
         merged = {name: it for name, it in original.items() if name.endswith("bias") or not name.startswith(replaced)}
@@ -116,36 +122,83 @@ class Merging(Format):
         self.base = base
         self.adapter = adapter
         self.warnings = base.warnings
+        self._model_type = str(adapter.folder.json("config.json").get("model_type"))
+        self._merged_experts: dict[str, int] = {}  # by fused parameter, how many experts the base has
 
     def decode(self, module: Module) -> Source:
         """The base's weight, plus the adapter's low-rank update if it has one for this module."""
         is_replaced = f"{module.key}.weight" in self.adapter.tensors
         source = module.floats() if is_replaced else self.base.decode(module)
+        if place := find_place(module.key, self.adapter.expert_updates):
+            return self._with_experts_update(source, place)
         is_linear = module.has("lora_A.weight") or module.has("lora_B.weight")
         if not (is_linear or module.has("lora_embedding_A") or module.has("lora_embedding_B")):
             return source
         if len(module.shape) != 2:
             raise Error(f"{module.name}: LoRA is merged only into matrices. Merge it with PEFT's merge_and_unload().")
-        module, settings = module.as_linear(), self.adapter.settings
-        rank = int(_for_module(settings.rank_pattern, module, settings.r))
+        module = module.as_linear()
+        rank, strength = self._rank_and_strength(self._names_in_peft(module))
         if is_linear:
             up = module.part("lora_B.weight", FLOATS, (module.outputs, rank))
             down = module.part("lora_A.weight", FLOATS, (rank, module.inputs))
         else:
             up = module.part("lora_embedding_A", FLOATS, (rank, module.outputs)).transposed()
             down = module.part("lora_embedding_B", FLOATS, (module.inputs, rank)).transposed()
-        alpha = _for_module(settings.alpha_pattern, module, settings.lora_alpha)
-        strength = alpha / (math.sqrt(rank) if settings.use_rslora else rank)
         return plus_low_rank(source, up, down, strength, "a LoRA adapter is merged into it")
 
     def problems(self, modules: Collection[str]) -> list[str]:
-        """What is wrong with the base's quantization config."""
-        return self.base.problems(modules)
+        """What is wrong with the base's quantization config, and the updates of experts that the base lacks."""
+        problems = self.base.problems(modules)
+        for update in self.adapter.expert_updates.values():
+            rank, _ = self._rank_and_strength(spellings(update.name))
+            count = self._merged_experts.get(update.name, 0)
+            if update.a.shape[:1] != (count * rank,):
+                problems.append(
+                    f"The adapter's update of {update.name} is not one of rank {rank} for the base's {count} experts. "
+                    "Give the base that it was trained on with --base."
+                )
+        return problems
+
+    def _with_experts_update(self, source: Source, place: Place) -> Source:
+        name = place.update.name
+        count = source.matrices if place.expert is None else place.expert + 1
+        self._merged_experts[name] = max(count, self._merged_experts.get(name, 0))
+        rank, strength = self._rank_and_strength(spellings(name))
+        version = self.adapter.settings.peft_version
+        return plus_update(source, place, rank, strength, model_type=self._model_type, peft_version=version)
+
+    def _names_in_peft(self, module: Module) -> list[str]:
+        """What the adapter's patterns may call a module. A router is targeted as a parameter, with `.weight`."""
+        loaded = module.name.removesuffix(".layer")  # Granite's router
+        names = spellings(loaded) + spellings(loaded.replace(".block_sparse_moe.", ".mlp."))
+        as_parameter = [f"{name}.weight" for name in names]
+        targets = self.adapter.settings.target_parameters or []
+        return as_parameter if any(is_targeted(name, targets) for name in as_parameter) else names
+
+    def _rank_and_strength(self, names: list[str]) -> tuple[int, float]:
+        """The rank of the update for the weight with these names, and the factor that multiplies it."""
+        settings = self.adapter.settings
+        rank = int(_for_module(settings.rank_pattern, names, settings.r))
+        alpha = _for_module(settings.alpha_pattern, names, settings.lora_alpha)
+        return rank, alpha / (math.sqrt(rank) if settings.use_rslora else rank)
 
 
-def _for_module(patterns: dict[str, int] | dict[str, float] | None, module: Module, default: float) -> float:
-    """The value of the first pattern that matches the end of the module's name, as in PEFT."""
-    names = spellings(module.name)
+def _named_as_in(base: Collection[str], tensors: dict[str, RawTensor]) -> dict[str, RawTensor]:
+    """The adapter's tensors under the base's names, where transformers renames a module as it loads it."""
+    modules = {name.rpartition(".")[0] for name in base}
+    renamed = {}
+    for name, tensor in tensors.items():
+        module, separator, rest = name.partition(".lora_") if ".lora_" in name else name.rpartition(".")
+        published = module.replace(".mlp.", ".block_sparse_moe.")
+        candidates = (module, published, f"{published}.layer")  # the last is Granite's router
+        stored = next((candidate for candidate in candidates if candidate in modules), module)
+        key = stored + separator + rest
+        renamed[key] = tensor if key == name else replace(tensor, name=key)
+    return renamed
+
+
+def _for_module(patterns: dict[str, int] | dict[str, float] | None, names: list[str], default: float) -> float:
+    """The value of the first pattern that matches the end of one of a module's names, as in PEFT."""
     for pattern, value in (patterns or {}).items():
         suffix = expression(rf"(.*\.)?({pattern})$")
         if any(suffix.match(name) for name in names):

@@ -42,6 +42,7 @@ class Parameter:
     pieces: tuple[Source, ...]  # their rows, one after another, are the parameter's
     shape: tuple[int, ...]
     is_transposed: bool  # transformers holds its matrices with the inputs first
+    is_interleaved: bool = False  # each expert's gate and up take turns along the outputs, as in gpt-oss
 
     @property
     def size(self) -> int:
@@ -57,6 +58,8 @@ class Parameter:
                 rows = piece.floats(*span)
                 values[filled : filled + rows.size] = rows.reshape(-1)
                 filled += rows.size
+        if self.is_interleaved:
+            values = values.reshape(self.shape[0], 2, self.shape[-1] // 2, -1).swapaxes(1, 2).reshape(-1)
         if self.is_transposed:
             *experts, inputs, outputs = self.shape
             return torch.from_numpy(values.reshape(*experts, outputs, inputs)).mT.contiguous()
@@ -72,11 +75,17 @@ def find_parameter(name: str, shape: tuple[int, ...], taken: Mapping[str, Taken]
         if spelling in taken:
             return Parameter((taken[spelling].source,), shape, taken[spelling].is_transposed)
         experts, _, fused = spelling.rpartition(".")
-        for parts in _EXPERT_PARTS.get(fused, ()):
-            names = [f"{experts}.{index}.{part}.weight" for index in range(shape[0]) for part in parts]
+        is_bias = fused.endswith("_bias")
+        kind = "bias" if is_bias else "weight"
+        for parts in _EXPERT_PARTS.get(fused.removesuffix("_bias"), ()):
+            names = [f"{experts}.{index}.{part}.{kind}" for index in range(shape[0]) for part in parts]
             if all(each in taken for each in names):
-                pieces = tuple(taken[each].source for each in names)
-                return Parameter(pieces, shape, is_transposed=model_type == "llama4_text")
+                return Parameter(
+                    tuple(taken[each].source for each in names),
+                    shape,
+                    is_transposed=model_type in ("llama4_text", "gpt_oss") and not is_bias,
+                    is_interleaved=model_type == "gpt_oss" and len(parts) == 2,
+                )
     raise Error(f"transformers' model has {name}, which the checkpoint lacks. Try another version of transformers.")
 
 

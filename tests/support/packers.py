@@ -93,7 +93,8 @@ def gptq(weight):
     order = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(0))
     codes, scales, zeros, values = _asymmetric(weight[:, order])
     back = order.argsort()
-    parts = {"qweight": _int32(codes[:, back]).T, "qzeros": _int32((zeros.T - 1) % 16), "scales": scales.T}
+    # GPTQModel subtracts from the whole word.
+    parts = {"qweight": _int32(codes[:, back]).T, "qzeros": _int32(zeros.T) - 0x11111111, "scales": scales.T}
     return parts | {"g_idx": (back // 32).int()}, values[:, back]
 
 
@@ -189,3 +190,18 @@ def quantize(folder, packer, chosen=is_linear):
     tiny.edit_tensors(twin, lambda tensors: tensors | {name: it.float().contiguous() for name, it in decoded.items()})
     tiny.edit_json(folder / "config.json", quantization_config=packer.config)
     return twin
+
+
+def split_gpt_oss_experts(folder):
+    """Store three linear layers for each expert, as llm-compressor does."""
+
+    def split(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            experts, _, fused = name.rpartition(".")
+            kind = "bias" if fused.endswith("bias") else "weight"
+            for index, it in enumerate(tensors.pop(name)):
+                parts = {"down": it} if fused.startswith("down") else {"gate": it[..., ::2], "up": it[..., 1::2]}
+                for part, values in parts.items():
+                    tensors[f"{experts}.{index}.{part}_proj.{kind}"] = values.t().contiguous().clone()
+
+    tiny.edit_tensors(folder, split)

@@ -23,6 +23,17 @@ def plus_low_rank(source: Source, up: RawTensor, down: RawTensor, strength: floa
     return _PlusLowRank(source=source, up=up, down=down, strength=strength, **decoded(source, why))
 
 
+def low_rank_product(up: Floats, down: Floats) -> Floats:
+    """The matrix `up @ down`, computed on the calling thread."""
+    rows, length = len(up), down.shape[1]
+    # The kernel works on tiles of 4 rows by 16 columns.
+    up = np.ascontiguousarray(np.pad(up, ((0, -rows % 4), (0, 0))))
+    down = np.pad(down, ((0, 0), (0, -length % 16)))
+    panels = np.ascontiguousarray(down.reshape(len(down), -1, 16).swapaxes(0, 1))
+    product: Floats = kernels("rescale").product(up, panels)[:rows, :length]
+    return product
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _TimesColumns(Source):
     source: Source
@@ -44,11 +55,7 @@ class _PlusLowRank(Source):
 
     def floats(self, start: int, stop: int) -> Floats:
         """The source's rows, plus the same rows of the low-rank product."""
-        rows, length = stop - start, self.row_length
-        # The kernel works on tiles of 4 rows by 16 columns.
-        up = np.pad(self.up.float_rows(start, stop) * np.float32(self.strength), ((0, -rows % 4), (0, 0)))
-        down = np.pad(self.down.floats(), ((0, 0), (0, -length % 16)))
-        panels = np.ascontiguousarray(down.reshape(len(down), -1, 16).swapaxes(0, 1))
+        up = self.up.float_rows(start, stop) * np.float32(self.strength)
         values = self.source.floats(start, stop)
-        values += kernels("rescale").product(up, panels)[:rows, :length]
+        values += low_rank_product(up, self.down.floats())
         return values

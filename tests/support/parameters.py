@@ -1,0 +1,20 @@
+"""The weights that the layer runner sees."""
+
+import torch
+
+from hf2gguf.drafts.mapped import map_model
+from hf2gguf.loading import load
+from hf2gguf.options import MappingOptions, SourceOptions
+from hf2gguf.running.parameters import find_parameter
+
+
+def differing_parameters(folder, model):
+    """The parameters of transformers' `model` for which the runner reads other values from `folder`."""
+    checkpoint = load(folder, SourceOptions())
+    map_model(checkpoint, MappingOptions())
+    differing = []
+    for name, expected in model.state_dict().items():
+        found = find_parameter(name, tuple(expected.shape), checkpoint.weights.taken, model.config.model_type)
+        if not torch.allclose(found.read(), expected, atol=1e-5):
+            differing.append(name)
+    return differing
