@@ -1,12 +1,9 @@
 """Each sample is one layer as its producer wrote it, with every ninth row of the producer's own dequantization."""
 
-import json
-
 import gguf
 import numpy as np
 import pytest
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file
 
 from gguf_tools.container.types import BY_NAME
@@ -14,10 +11,8 @@ from hf2gguf import Error, convert
 from hf2gguf.formats.base import FORMATS, Format
 from hf2gguf.formats.gptq import Gptq
 from support import ggufs, judge, packers, tiny
-from support.commands import ROOT
+from support.samples import MODULE, NAME, SAMPLES, install, true_values
 
-SAMPLES = ROOT / "tests/data/samples"
-MODULE, NAME = "model.layers.0.self_attn.v_proj.", "blk.0.attn_v.weight"
 # The type that `auto` gives, and prec_a4.
 EXPECTED = {
     "autoround-4bit": ("Q4_0", None),
@@ -57,28 +52,6 @@ EXPECTED = {
     "modelopt-w8a16": ("Q8_0", None),
     "modelopt-w4a16-awq": ("Q4_0", None),
 }
-
-
-def install(folder, sample, change=lambda parts: None, **settings):
-    path = SAMPLES / f"{sample}.safetensors"
-    parts = load_file(path)
-    values = parts.pop("values").numpy()
-    change(parts)
-
-    def replace(tensors):
-        del tensors[MODULE + "weight"]
-        tensors |= {MODULE + part: tensor.contiguous() for part, tensor in parts.items()}
-
-    tiny.edit_tensors(folder, replace)
-    with safe_open(path, "pt") as file:
-        config = json.loads(file.metadata()["quantization_config"])
-    tiny.edit_json(folder / "config.json", quantization_config=config | settings)
-    return values
-
-
-def true_values(folder, out):
-    convert(folder, out, outtype="f32", requantize=True)
-    return ggufs.values(out, NAME)[::9]
 
 
 def test_every_sample_has_a_row():

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from gguf_tools.tensors.sources import Source
 
+from .keys import check_keys
 from .module import Module
 
 # By `quant_method`. A subclass of `Format` is entered when it is defined.
@@ -16,6 +17,7 @@ class Format:
 
     methods: ClassVar[tuple[str, ...]] = ()  # its values of `quant_method`
     side_files: ClassVar[tuple[str, ...]] = ()  # files that may hold its config, beside config.json
+    known_keys: ClassVar[frozenset[str]] = frozenset()  # those of its config that are read, or known to be harmless
 
     def __init_subclass__(cls) -> None:
         """Register the subclass under its own methods. Raises `ValueError` if another format has one of them."""
@@ -28,8 +30,11 @@ class Format:
         FORMATS.update(dict.fromkeys(methods, cls))
 
     def __init__(self, config: dict[str, Any], side_config: dict[str, Any]) -> None:
-        """Take config.json's `quantization_config` and the content of a side file; either may be empty."""
-        self.warnings: list[str] = []
+        """Take config.json's `quantization_config` and the content of a side file; either may be empty.
+
+        Raises `Error` if either has a setting that changes the computation in a way that no GGUF file can.
+        """
+        self.warnings = check_keys((config, side_config), self.known_keys | {"quant_method"})
 
     def decode(self, module: Module) -> Source:
         """The module's weight as a lazy source. Raises `Error` if its tensors contradict the config."""

@@ -13,6 +13,7 @@ from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.raw import FLOATS, NUMPY_TYPES, RawTensor
 from .base import Format
+from .keys import keys
 from .layouts.codes import SignedBytes
 from .layouts.grid import grid
 from .layouts.integers import integers
@@ -33,6 +34,11 @@ class BitsAndBytes(Format):
     """LLM.int8(), NF4 and FP4."""
 
     methods = ("bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit")
+    known_keys = keys(
+        """load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit bnb_4bit_compute_dtype bnb_4bit_quant_storage
+        bnb_4bit_quant_type bnb_4bit_use_double_quant llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight
+        llm_int8_skip_modules llm_int8_threshold"""
+    )
 
     def decode(self, module: Module) -> Source:
         """The module's weight, in whichever of the layouts its parts show."""

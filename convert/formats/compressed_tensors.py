@@ -13,6 +13,7 @@ from ..checkpoint.fields import Size
 from ..checkpoint.names import canonical, expression, spellings
 from ..checkpoint.raw import FLOATS, NUMPY_TYPES, RawTensor
 from .base import Format
+from .keys import CONFIG_GROUPS, keys
 from .layouts.codes import AcrossRows, AlongRows, Codes, SignedBytes, words_for
 from .layouts.fp8 import fp8
 from .layouts.grid import Grid, grid
@@ -72,6 +73,9 @@ class CompressedTensors(Format):
     """Integers, NVFP4, MXFP4 and FP8. Each config group gives one scheme to the modules that it targets."""
 
     methods = ("compressed-tensors", "compressed_tensors", "sparseml")
+    known_keys = CONFIG_GROUPS | keys(
+        "format ignore sparsity_config transform_config quantization_status global_compression_ratio version"
+    )
 
     def __init__(self, config: dict[str, Any], side_config: dict[str, Any]) -> None:
         super().__init__(config, side_config)
@@ -135,13 +139,13 @@ def _small_floats(module: Module, weights: _Numbers, activations: _Numbers | Non
     a4 = activations is not None and activations.num_bits == 4
     if weights.num_bits == 4 and weights.group_size == 16:
         scale = module.scale("weight_global_scale", inverse=True)
-        input_scale = module.optional_scale("input_global_scale", inverse=True)
+        input_scale = module.activation_scale("input_global_scale", inverse=True)
         return nvfp4(module, "weight_packed", scale, input_scale, a4=a4)
     if weights.num_bits == 4 and weights.group_size == 32:
         return mxfp4(module, "weight_packed", a4=a4)
     if weights.num_bits == 8:
         block = weights.block(module)
-        input_scale = None if block else module.optional_scale("input_scale")
+        input_scale = None if block else module.activation_scale("input_scale")
         return fp8(module, "weight_scale", block, input_scale)
     raise Error(
         f"{module.name}: {weights.num_bits}-bit {weights.type:.20} weights in groups of {weights.group_size} are "

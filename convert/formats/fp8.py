@@ -7,6 +7,7 @@ from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.fields import Size
 from .base import Format
+from .keys import CONFIG_GROUPS, keys
 from .layouts.fp8 import fp8
 from .module import Module
 
@@ -20,6 +21,13 @@ class Fp8(Format):
     """E4M3 weights, with a scale for each matrix, block or row."""
 
     methods = ("fp8", "fbgemm_fp8")
+    known_keys = (
+        keys("weight_block_size activation_scheme activation_scale_ub act_per_tensor weight_per_tensor fmt scale_fmt")
+        | keys("modules_to_not_convert modules_to_convert ignored_layers ignore dequantize kv_cache_scheme")
+        # ModelOpt adds these when it quantizes some layers further. A weight that is then not FP8 is refused.
+        | keys("producer quant_algo moe_quant_algo kv_cache_quant_algo quantized_layers group_size")
+        | CONFIG_GROUPS
+    )
 
     def __init__(self, config: dict[str, Any], side_config: dict[str, Any]) -> None:
         super().__init__(config, side_config)
@@ -33,5 +41,5 @@ class Fp8(Format):
         module.skip("input_scale", "activation_scale", "input_scale_ub")
         if self._settings.quant_method == "fbgemm_fp8":
             return fp8(module, part, (1, module.inputs))
-        input_scale = module.optional_scale("input_scale") or module.optional_scale("activation_scale")
+        input_scale = module.activation_scale("input_scale") or module.activation_scale("activation_scale")
         return fp8(module, part, self._settings.weight_block_size, input_scale)

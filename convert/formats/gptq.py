@@ -1,5 +1,6 @@
 """GPTQ, AWQ and auto-round, which all store `qweight`, `qzeros` and `scales`, inputs first."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -15,6 +16,7 @@ from gguf_tools.tensors.sources import Source
 from ..checkpoint.names import canonical, expression, lineage, spellings
 from ..checkpoint.raw import FLOATS
 from .base import Format
+from .keys import keys
 from .layouts.codes import AcrossRows, AlongRows, Codes, words_for
 from .layouts.grid import Grid
 from .layouts.integers import integers, uniform_zero
@@ -23,6 +25,27 @@ from .module import Module
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight neighbouring rows stands in their word
 _REGEX_CHARACTERS = frozenset("*+[(|$\\")
 _Group = Annotated[int, Field(ge=-1, le=MAX_DIMENSION)]  # -1 is one group for the whole row
+# GPTQModel subtracts one from all zero points of a word at once, so a zero point of 0 borrows from its neighbour.
+_ONE_IN_EACH_CODE = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
+# 3-bit codes straddle words. Before this release, GPTQModel subtracted these three words in turn from them.
+_FIXED_3_BITS = (6, 1, 0)
+_OLD_3_BIT_WORDS = (0x24924924, 0x92492492, 0x49249249)
+
+_READ = """bits w_bit group_size q_group_size sym desc_act static_groups data_type checkpoint_format format
+    is_marlin_format version packing_format backend meta"""
+# The stored tensors show these.
+_SHOWN_BY_TENSORS = """method zero_point pack_dtype lm_head modules_to_not_convert modules_in_block_to_quantize
+    block_name_to_quantize to_quant_block_names quant_block_list supported_types quant_lm_head"""
+# How the codes were chosen.
+_CALIBRATION = """damp_percent damp_auto_increment true_sequential act_group_aware mse dataset tokenizer batch_size
+    pad_token_id model_seqlen module_name_preceding_first_block cache_block_outputs model_name_or_path
+    model_file_base_name provider autoround_version amp iters lr minmax_lr nsamples n_samples seqlen scale_dtype seed
+    enable_quanted_input enable_minmax_tuning enable_norm_bias_tuning enable_alg_ext enable_torch_compile
+    gradient_accumulate_steps low_gpu_mem_usage low_cpu_mem_usage train_bs disable_opt_rtn
+    super_bits super_group_size"""
+# How the producer's own kernels run. They may round activations, which llama.cpp does in its own way.
+_KERNELS = """use_cuda_fp16 use_exllama disable_exllama exllama_config max_input_length do_fuse fuse_max_seq_len
+    modules_to_fuse act_bits act_group_size act_sym act_dynamic act_data_type"""
 
 
 class _Layout(StrEnum):
@@ -49,6 +72,7 @@ class _Settings(Document):
     is_marlin_format: bool = False
     version: str | None = None
     packing_format: Any = Field(None, validation_alias=AliasChoices("packing_format", "backend"))
+    meta: dict[str, Any] | None = None  # GPTQModel's; `quantizer` lists the tools and their versions
     dynamic: dict[str, _Override | bool] | None = None  # GPTQModel's: "+:" or "-:", then an expression
     extra_config: dict[str, _Override] | None = None  # auto-round's: a name or an expression
 
@@ -64,6 +88,11 @@ class Gptq(Format):
 
     methods = ("gptq", "awq", "auto-round", "auto_round", "intel/auto-round")
     side_files = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+    known_keys = (
+        keys(f"{_READ} {_SHOWN_BY_TENSORS} {_CALIBRATION} {_KERNELS}")
+        | keys(f"bits group_size sym desc_act pack_dtype {_CALIBRATION}", under="dynamic.*")
+        | keys(f"bits group_size sym data_type {_CALIBRATION} {_KERNELS}", under="extra_config.*")
+    )
 
     def __init__(self, config: dict[str, Any], side_config: dict[str, Any]) -> None:
         super().__init__(config, side_config)
@@ -84,6 +113,7 @@ class Gptq(Format):
         if not any(module.has(part) for part in ("qweight", "qzeros", "scales")):
             return module.floats()
         module = module.as_linear()
+        _skip_zero_bias(module)
         settings, override = self._settings, self._override(module)
         bits = override.bits or settings.bits
         group_size = override.group_size or settings.group_size
@@ -116,8 +146,14 @@ class Gptq(Format):
             words = module.part("qweight", "I32", (inputs, words_for(outputs, bits))).transposed()
             return AcrossRows(words, bits, _AWQ_PLACES), AcrossRows(zero_words, bits, _AWQ_PLACES)
         words = module.part("qweight", "I32", (words_for(inputs, bits), outputs)).transposed()
-        offset = 1 if self._layout is _Layout.GPTQ else 0
-        return AlongRows(words, bits, inputs), AcrossRows(zero_words, bits, offset=offset)
+        codes = AlongRows(words, bits, inputs)
+        if self._layout is _Layout.GPTQ_V2:
+            return codes, AcrossRows(zero_words, bits)
+        if bits in _ONE_IN_EACH_CODE:
+            return codes, AcrossRows(zero_words, bits, added_words=(_ONE_IN_EACH_CODE[bits],))
+        if bits == 3 and _is_by_old_gptqmodel(self._settings):
+            return codes, AcrossRows(zero_words, bits, added_words=_OLD_3_BIT_WORDS)
+        return codes, AcrossRows(zero_words, bits, offset=1)
 
     def _check_zero_points(self, module: Module, zeros: Codes, bits: int) -> None:
         """Symmetric zero points that are all off by one show that gptq and gptq_v2 were confused."""
@@ -139,6 +175,19 @@ class Gptq(Format):
             if any(entry.matches(name) for name in names):
                 return entry.override
         return _Override()
+
+
+def _skip_zero_bias(module: Module) -> None:
+    """AutoGPTQ saves a bias of zeros for a layer that has none. A family that has the bias still takes it."""
+    bias = module.tensors.get(f"{module.key}.bias")
+    if bias and bias.dtype in FLOATS and not bias.floats().any():
+        module.skip("bias")
+
+
+def _is_by_old_gptqmodel(settings: _Settings) -> bool:
+    tools = str((settings.meta or {}).get("quantizer"))
+    version = re.search(r"gptqmodel:(\d{1,9})\.(\d{1,9})\.(\d{1,9})", tools)
+    return version is not None and tuple(map(int, version.groups())) < _FIXED_3_BITS
 
 
 def _pattern_overrides(settings: _Settings) -> list[_PatternOverride]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
 from gguf_tools.tensors.sources import Source
 
@@ -26,6 +27,7 @@ class Module:
     is_parameter: bool  # not a layer but a bare parameter, such as fused experts, whose parts are `name_part`
     is_transposed: bool = False  # its matrices are stored with inputs first
     used: list[str] = field(default_factory=list)  # the keys of the parts that were read or skipped
+    notes: list[str] = field(default_factory=list)  # warnings, each of which goes on from the names that it is about
 
     @property
     def inputs(self) -> int:
@@ -44,6 +46,10 @@ class Module:
     def dtype(self, part: str) -> str | None:
         """The part's safetensors dtype; None if it is not stored."""
         return self.tensors[self._key_of(part)].dtype if self.has(part) else None
+
+    def stored_shape(self, part: str) -> tuple[int, ...]:
+        """The part's shape in the checkpoint; empty if it is not stored."""
+        return self.tensors[self._key_of(part)].shape if self.has(part) else ()
 
     def part(self, part: str, dtypes: str | tuple[str, ...], *shapes: tuple[int, ...]) -> RawTensor:
         """Give a part, and mark it as used.
@@ -72,6 +78,10 @@ class Module:
         """The module read with inputs last, for producers that replace a transposed layer with their own."""
         return replace(self, is_transposed=False)
 
+    def as_stored(self) -> "Module":
+        """A transposed module with its axes as they lie, for producers that quantize it without turning it."""
+        return replace(self, shape=swap_last_axes(self.shape), is_transposed=False)
+
     def skip(self, *parts: str) -> None:
         """Leave out parts that only the producer's own kernels use."""
         self.used += [self._key_of(part) for part in parts if self.has(part)]
@@ -88,25 +98,38 @@ class Module:
 
         `inverse` is for a producer that stores the reciprocal. Raises `Error` if it is missing or not finite.
         """
+        stored, values = self._per_matrix(part, inverse)
+        sound = np.isfinite(stored) & np.isfinite(values)
+        if not sound.all():
+            raise self.error(f"its {part} is {stored[~sound][0]}, which gives NaN or infinity")
+        return tuple(values.tolist())
+
+    def activation_scale(self, part: str, *, inverse: bool = False) -> tuple[float, ...] | None:
+        """Like `scale`, but None if the part is not stored, and 1 for a matrix that calibration never reached."""
+        if not self.has(part):
+            return None
+        _, values = self._per_matrix(part, inverse)
+        is_calibrated = np.isfinite(values) & (values > 0)
+        if not is_calibrated.all():
+            self.notes.append(
+                f"the {part} is zero, infinite or NaN, as when calibration never reaches an expert. "
+                "An activation scale of 1 is written instead; the weights are not affected."
+            )
+        return tuple(np.where(is_calibrated, values, 1).tolist())
+
+    def error(self, fault: str) -> Error:
+        """An error to raise, which names the module, the fault and the remedy."""
+        return Error(f"{self.name}: {fault}. Download or export the checkpoint again.")
+
+    def _per_matrix(self, part: str, inverse: bool) -> tuple[Floats, Floats]:
+        """One number for each matrix: as it is stored, and as a multiplier."""
         matrices = math.prod(self.shape[:-2])
         tensor = self.part(part, FLOATS)
         if tensor.count not in (1, matrices):
             raise self.error(f"its {part} is {tensor.description}, where one number for each matrix is needed")
         with np.errstate(all="ignore"):
             stored = np.broadcast_to(tensor.floats().reshape(-1), matrices)
-            values = np.float32(1) / stored if inverse else stored
-        sound = np.isfinite(stored) & np.isfinite(values)
-        if not sound.all():
-            raise self.error(f"its {part} is {stored[~sound][0]}, which gives NaN or infinity")
-        return tuple(values.tolist())
-
-    def optional_scale(self, part: str, *, inverse: bool = False) -> tuple[float, ...] | None:
-        """Like `scale`, but None if the part is not stored."""
-        return self.scale(part, inverse=inverse) if self.has(part) else None
-
-    def error(self, fault: str) -> Error:
-        """An error to raise, which names the module, the fault and the remedy."""
-        return Error(f"{self.name}: {fault}. Download or export the checkpoint again.")
+            return stored, np.float32(1) / stored if inverse else stored
 
     def _key_of(self, part: str) -> str:
         if not self.is_parameter:

@@ -3,6 +3,7 @@
 from gguf_tools.tensors.sources import Source
 
 from .base import Format
+from .keys import keys
 from .layouts.mxfp4 import mxfp4
 from .module import Module
 
@@ -11,6 +12,7 @@ class Mxfp4(Format):
     """Experts stored as `blocks` and `scales`."""
 
     methods = ("mxfp4",)
+    known_keys = keys("modules_to_not_convert dequantize")
 
     def decode(self, module: Module) -> Source:
         """The module's MXFP4 weight, or its floats if it is not packed."""

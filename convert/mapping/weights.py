@@ -57,6 +57,7 @@ class Weights:
         self._sorted = sorted(self.tensors)
         self._unused = set(self.tensors)
         self._missing: list[str] = []
+        self._noted: dict[str, list[str]] = {}  # the modules that each of the format's notes is about
         prefixes = Counter(prefix_of(tensor.name) for tensor in self.tensors.values())
         self._prefix = prefixes.most_common(1)[0][0] if prefixes else ""
 
@@ -87,6 +88,8 @@ class Weights:
             else:
                 self._unused.difference_update(module.used)
                 self.taken[name] = Taken(source, transposed)
+                for note in module.notes:
+                    self._noted.setdefault(note, []).append(module.name)
                 return source
         else:
             self._missing.append(prefix + name)
@@ -101,7 +104,11 @@ class Weights:
         return [self.tensors[name].name for name in dropped]
 
     def all_problems(self) -> list[str]:
-        """A message for all that was wrong, missing or left over. Call it once the family has taken its weights."""
+        """A message for all that was wrong, missing or left over. Call it once the family has taken its weights.
+
+        It also completes the format's warnings.
+        """
+        self.format.warnings += [f"{some(names)}: {note}" for note, names in self._noted.items()]
         modules = set(self.tensors)
         for parent in {name.rpartition(".")[0] for name in self.tensors}:
             modules.update(lineage(parent))

@@ -64,6 +64,7 @@ class AcrossRows:
     places: tuple[int, ...] = (0,)  # where each of so many neighbouring rows stands among them
     flip: int = 0  # the bits to invert: the top one makes a signed code unsigned
     offset: int = 0  # added to each code, wrapping around
+    added_words: tuple[int, ...] = ()  # added in turn to a column's whole words, so with a carry between codes
 
     def rows(self, start: int, stop: int) -> Bytes:
         """The rows, unpacked from the words that hold them."""
@@ -74,6 +75,9 @@ class AcrossRows:
         first = int(positions.min()) // width
         last = (int(positions.max()) + self.bits - 1) // width + 1
         words = self.words.rows(first, last).view(f"u{width // 8}")
+        if self.added_words:
+            added = np.array(self.added_words, words.dtype).take(np.arange(first, last), mode="wrap")
+            words = words + added[:, None]
         codes: Bytes = kernels("unpack").across_rows(words, positions - first * width, self.bits, self.flip)
         if self.offset:
             codes += self.offset

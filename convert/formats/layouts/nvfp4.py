@@ -16,19 +16,27 @@ _GROUP = 16
 
 
 def nvfp4(
-    module: Module, codes_part: str, scale: tuple[float, ...], input_scale: tuple[float, ...] | None, *, a4: bool
+    module: Module,
+    codes_part: str,
+    scale: tuple[float, ...],
+    input_scale: tuple[float, ...] | None,
+    *,
+    a4: bool,
+    group: int = _GROUP,
 ) -> Source:
     """A source of the module's NVFP4 parts, which stays packed if ggml's blocks divide its rows.
 
-    `scale` and `input_scale` hold one number for each matrix, and `a4` says whether activations may be 4-bit too.
+    `scale` and `input_scale` hold one number for each matrix, and `a4` says whether activations may be 4-bit too;
+    with no `input_scale` the weight was not calibrated for them, so they may not. `group` is the config's group size.
     Raises `Error` if the parts do not have the shapes that the config implies.
     """
     outer, inputs = module.shape[:-1], module.inputs
     codes = module.part(codes_part, "U8", (*outer, inputs // 2))
     scales = module.part("weight_scale", ("F8_E4M3", "U8"))
-    group = inputs // max(scales.shape[-1], 1) if scales.shape else 0
-    if not group or group % _GROUP or scales.shape != (*outer, inputs / group):
-        raise module.error(f"its weight_scale is {scales.description}, where NVFP4 needs {[*outer, inputs // _GROUP]}")
+    if group % _GROUP or inputs % group or scales.shape != (*outer, inputs // group):
+        needed = [*outer, inputs // group]
+        raise module.error(f"its weight_scale is {scales.description}, where NVFP4 in groups of {group} needs {needed}")
+    a4 = a4 and input_scale is not None
     fits = inputs % NVFP4.block == 0
     return _Nvfp4(
         origin=codes.name,
