@@ -76,7 +76,18 @@ def set_layers(folder, layers, default="MIXED_PRECISION"):
     tiny.edit_json(folder / "hf_quant_config.json", quantization={"quant_algo": default, "quantized_layers": entries})
 
 
+def calibrate_all(folder):
+    """Give each NVFP4 weight an input_scale, so that only the config can make it weight-only."""
+
+    def add(tensors):
+        for name in [name for name in tensors if name.endswith("weight_scale_2")]:
+            tensors.setdefault(name.replace("weight_scale_2", "input_scale"), torch.tensor(1.0))
+
+    tiny.edit_tensors(folder, add)
+
+
 def test_the_nearest_parent_decides(mixed, out):
+    calibrate_all(mixed)
     layers = {"model.language_model.layers.0.self_attn": "FP8", "model.layers.1.mlp": "w4a16_nvfp4"}
     set_layers(mixed, layers | {"model.layers.1.mlp.up_proj": "NVFP4"}, "NVFP4")
     convert(mixed, out)
@@ -85,6 +96,7 @@ def test_the_nearest_parent_decides(mixed, out):
 
 def test_one_weight_only_expert_bars_its_stack(tmp_path, out):
     folder = shutil.copytree(CHECKPOINTS / "modelopt-qwen3moe-mixed", tmp_path / "moe")
+    calibrate_all(folder)
     layers = {f"model.layers.{layer}.self_attn": "FP8" for layer in (0, 1)}
     set_layers(folder, layers | {"model.layers.0.mlp.experts.2.up_proj": "W4A16_NVFP4"}, "NVFP4")
     convert(folder, out)
