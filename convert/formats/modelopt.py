@@ -204,7 +204,7 @@ def _decoded(module: Module, algorithm: _Algorithm, scheme: _Scheme) -> Source:
     ModelOpt turns gpt-oss's and Llama 4's experts before it quantizes them only for NVFP4 and FP8 by channel. Its other
     formats have groups along the outputs, where no GGUF type has them.
     """
-    if module.is_transposed and len(module.shape) == 3:
+    if module.is_transposed and len(module.shape) == 3 and algorithm.decoder is not _fp8_rows:
         weight, scales = module.stored_shape("weight"), module.stored_shape("weight_scale")
         has_scales_for_each_input = len(scales) == 3 and scales[1] == module.inputs
         has_an_axis_for_blocks = len(weight) > 3 or len(scales) > 3
