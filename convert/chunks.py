@@ -19,6 +19,14 @@ _MOST_CHARACTERS_IN_A_TOKEN = 32  # on average; it only spares the tokenizer mos
 _FEWEST_TOKENS = 8
 
 
+def check_sample(text: PathLike | None, context: int | None, chunks: int | None) -> None:
+    """Raise `Error` if the text cannot be read or is empty, or if the sizes of its chunks make no sense."""
+    if (context or 2) < 2 or (chunks or 1) < 1:
+        raise Error("The context must be 2 or more, and the number of chunks 1 or more.")
+    if text and not read_text(InputFile.at(Path(text))).strip():
+        raise Error(f"{text} is empty. Give a longer text.")
+
+
 def read_chunks(
     file: PathLike | None,
     encode: Callable[[str], list[int]],
@@ -32,10 +40,8 @@ def read_chunks(
     dropped, unless the text fills no chunk at all. If the model's texts begin with BOS, so does each chunk.
     Raises `Error` if the text is too short to measure anything.
     """
-    length = context or CONTEXT
-    if length < 2 or (max_chunks or 1) < 1:
-        raise Error("The context must be 2 or more, and the number of chunks 1 or more.")
-    length = min(length, _context_length(metadata))
+    check_sample(None, context, max_chunks)
+    length = min(context or CONTEXT, _context_length(metadata))
 
     text = read_text(InputFile.at(Path(file or BUILT_IN_TEXT)))
     if max_chunks:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .common.errors import Error
-from .container.parts import whole_path
+from .container.parts import PART_NAME
 from .options import RunOptions, WorkerOptions
 from .planning.order import Order, PlannedModel
-from .storage.outputs import check_target
+from .storage.targets import check_space, check_target, check_writable, explained, is_among, real_path
 from .workers.cluster import on_cluster
 from .workers.threads import Runner, on_threads
 from .writing.report import Report, report_of
@@ -35,25 +35,62 @@ def produce(orders: Sequence[Order], inputs: Inputs, options: RunOptions) -> lis
     Raises `Error` if it cannot. No output is replaced until all are complete.
     """
     # First without reading a weight, so that a refusal does not wait for a pass over them.
-    models = [model for order in orders for model in order.plans()]
-    _check_paths(models, inputs.paths)
+    models = check_orders(orders, inputs.paths, options)
     if not options.dry_run:
         with _workers(options) as run:
             if any(order.needs_weights for order in orders):
                 log.info("Reading the weights for global scales or calibration")
                 models = [model for order in orders for model in order.plans(run)]
             log.info("Writing %s", ", ".join(str(next(iter(model.parts))) for model in models))
-            write_plans([model.parts for model in models], run, options.progress)
+            write_plans([model.parts for model in models], run, options.progress, _obsolete(models, inputs.paths))
     seconds = time.perf_counter() - inputs.started
     return [report_of(model, inputs.label, dry_run=options.dry_run, seconds=seconds) for model in models]
 
 
-def _check_paths(models: Sequence[PlannedModel], inputs: Sequence[Path]) -> None:
-    if len({whole_path(next(iter(model.parts))) for model in models}) < len(models):
+def check_orders(
+    orders: Sequence[Order], inputs: Sequence[Path], options: RunOptions, *, sizes_are_final: bool = True
+) -> list[PlannedModel]:
+    """Plan every output without reading a weight. Raises `Error` if one cannot be planned, or could not be written."""
+    models = [model for order in orders for model in order.plans()]
+    check_distinct([model.path for model in models])
+    sizes = {path: part.size for model in models for path, part in model.parts.items()}
+    check_distinct(list(sizes))
+    for path in sizes:
+        check_target(path, inputs)
+    if not options.dry_run:
+        for model in models:
+            check_writable(next(iter(model.parts)))
+        if sizes_are_final:
+            check_space(sizes)
+    return models
+
+
+def check_distinct(paths: Sequence[Path]) -> None:
+    """Raise `Error` if two outputs would be the same file."""
+    if len(set(map(real_path, paths))) < len(paths):
         raise Error("Several types would go to one file. Put {ftype} in the output's name, and name each type once.")
+
+
+def check_workers(options: WorkerOptions) -> None:
+    """Raise `Error` if the jobs would have nowhere to run."""
+    with _workers(options):
+        pass
+
+
+def _obsolete(models: Sequence[PlannedModel], inputs: Sequence[Path]) -> list[Path]:
+    """What earlier runs wrote under the same names, whole or split in another way. It is never an input."""
+    written = {real_path(path) for model in models for path in model.parts}
+    found = []
     for model in models:
-        for path in model.parts:
-            check_target(path, inputs)
+        stem = model.path.name.removesuffix(".gguf")
+        with explained(model.path):
+            for path in sorted(model.path.parent.glob("*")):
+                part = PART_NAME.fullmatch(path.name)
+                has_its_name = path.name == model.path.name or (part is not None and part[1] == stem)
+                if has_its_name and path.is_file() and real_path(path) not in written and not is_among(path, inputs):
+                    log.info("%s is left from an earlier output, and will be removed", path)
+                    found.append(path)
+    return found
 
 
 def _workers(options: WorkerOptions) -> AbstractContextManager[Runner]:

@@ -20,7 +20,7 @@ from .planning.plan import kept
 from .planning.reasons import Action, Cause, Reason
 from .runtimes.matmuls import profiles_for
 from .runtimes.targets import Target, target_named
-from .storage.outputs import fill_template, names_folder
+from .storage.targets import fill_folder, fill_template, names_folder
 from .tensors.from_gguf import scale_names, sources_of, with_scale
 from .tensors.names import is_embedding
 from .tensors.sources import Stored
@@ -69,7 +69,8 @@ def requantize(
         if output is not None and not names_folder(output):
             return fill_template(Path(output), label or "GGUF")
         name = f"{_TYPE_IN_NAME.sub('', stem)}-{label}.gguf" if targets else f"{stem}-edited.gguf"
-        return Path(output or path.parent) / name
+        folder = fill_folder(Path(output), label or "GGUF") if output else path.parent
+        return folder / name
 
     order = order_of(_draft_of(model, parsed), targets or [None], parsed, path_for)
     if targets or parsed.names_tensor_types:

@@ -53,19 +53,29 @@ def calibrated_order(
     with Scratch(path_for(None).parent) as scratch:
         calibrate = partial(with_feedback, prepared=prepared, scratch=scratch, progress=options.layer_progress)
         order = order_of(draft, targets, options, path_for, calibrate)
-        chosen = [tensor for choice in order.choices for tensor in choice.values()]
-        if not any(tensor.type.block > 1 and not tensor.copied for tensor in chosen):
-            raise Error(
-                "--calibrate has nothing to quantize. Give a quantized --outtype, and --requantize for packed weights."
-            )
+        require_work(order)
         yield order
+
+
+def require_work(order: Order) -> None:
+    """Raise `Error` if the order quantizes nothing, so that calibration could change nothing."""
+    chosen = [tensor for choice in order.choices for tensor in choice.values()]
+    if not any(tensor.type.block > 1 and not tensor.copied for tensor in chosen):
+        raise Error(
+            "--calibrate has nothing to quantize. Give a quantized --outtype, and --requantize for packed weights."
+        )
+
+
+def types_file_of(output: Path) -> Path:
+    """Where the types that a budget picked for `output` are written."""
+    return whole_path(output).with_suffix(".types.txt")
 
 
 def with_types_file(report: Report, order: Order) -> Report:
     """Write the types that a budget picked beside the output, for `--tensor-type-file`, and name it in the report."""
     if not order.options.tensor_types:
         return report
-    path = whole_path(Path(report.output)).with_suffix(".types.txt")
+    path = types_file_of(Path(report.output))
     lines = [f"{pattern}={kind.name.lower()}\n" for pattern, kind in order.options.tensor_types.items()]
     write_text(path, "".join(lines))
     return report.model_copy(update={"tensor_type_file": str(path)})

@@ -8,19 +8,22 @@ from pathlib import Path
 import numpy as np
 
 from gguf_tools.common.arrays import Floats
+from gguf_tools.container.types import F32
 from gguf_tools.container.values import Kind, Metadata, array, natural
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.planning.importance import COUNTS_SUFFIX, SUMS_SUFFIX
 from gguf_tools.planning.plan import Plan, kept
-from gguf_tools.storage.outputs import check_target
+from gguf_tools.storage.targets import check_space, check_target, check_writable
 from gguf_tools.tensors.sources import constant
+from gguf_tools.workers.threads import thread_count
 from gguf_tools.writing.write_plan import write_plans
 
+from ..checkpoint.members import model_files
 from ..drafts.mapped import open_model
 from ..reports import CalibrationReport
 from ..running.sites import Site
 from .moments import Squares
-from .prepared import Prepared, prepare
+from .prepared import Prepared, check_can_run, prepare
 
 logger = logging.getLogger(__name__)
 
@@ -46,13 +49,19 @@ def calibrate(
     the output cannot be written.
     """
     started = time.perf_counter()
+    check_target(Path(output), [Path(text)])
+    check_writable(Path(output))
+    thread_count(threads)
+    check_can_run(text, device, context, chunks)
     model = open_model(source, revision, base, remote)
-    check_target(Path(output), [*model.source.folder.opened, Path(text)])
+    check_target(Path(output), model_files(model.source.folder))
     prepared = prepare(model, text, device, context, chunks, threads)
+    sites = {name: site for name, site in prepared.sites.items() if process_output or name != "output.weight"}
+    floats = sum(site.source.matrices * (site.source.row_length + 1) for site in sites.values())
+    check_space({Path(output): F32.bytes_for(floats)})
     squares = Squares(prepared.runner.device.sum_dtype)
     prepared.runner.watch(prepared.batches, squares, progress=progress)
 
-    sites = {name: site for name, site in prepared.sites.items() if process_output or name != "output.weight"}
     tensors = []
     unrouted = {}
     for name, site in sites.items():

@@ -7,7 +7,7 @@ import torch
 from gguf_tools.options import PathLike
 from gguf_tools.workers.threads import thread_count
 
-from ..chunks import read_chunks
+from ..chunks import check_sample, read_chunks
 from ..drafts.mapped import MappedModel
 from ..running.devices import open_device
 from ..running.runner import LayerRunner
@@ -28,6 +28,12 @@ class Prepared:
     def tokens(self) -> int:
         """The number of tokens in all chunks."""
         return sum(batch.numel() for batch in self.batches)
+
+
+def check_can_run(text: PathLike | None, device: str, context: int | None, chunks: int | None) -> None:
+    """Raise `Error` for all that `prepare` would refuse whatever the model is. Call it before any download."""
+    check_sample(text, context, chunks)
+    open_device(device)
 
 
 def prepare(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gguf_tools.common.errors import Error
+from gguf_tools.common.system_errors import cause_and_remedy
 from gguf_tools.storage.documents import read_object
 from gguf_tools.storage.inputs import InputFile
 
@@ -66,7 +67,7 @@ class LocalFolder(Folder):
         try:
             entries = list(directory.iterdir()) if directory.is_dir() else []
         except OSError as error:
-            raise Error(f"Cannot list {self.path}: {error.strerror}. Check its permissions.") from error
+            raise Error(f"Cannot list {self.path}: {cause_and_remedy(error)}") from error
         return sorted(entry.relative_to(self.path).as_posix() for entry in entries if not entry.is_dir())
 
     def has(self, name: str) -> bool:

@@ -27,7 +27,8 @@ def _print_models(context: click.Context, _parameter: click.Parameter, wanted: b
 @click.option(
     "--outtype",
     metavar="TYPE[,TYPE...]",
-    default="auto",
+    default=["auto"],
+    multiple=True,
     callback=parsed_by(lambda given: type_list(given, also=("auto",))),
     help="A plain type or a mix, for the weights stored as floats, the embedding too. auto keeps 16 bits.",
 )

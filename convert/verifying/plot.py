@@ -1,11 +1,12 @@
 """Draw size against divergence."""
 
+import io
 from collections.abc import Mapping
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from gguf_tools.common.errors import Error
+from gguf_tools.storage.outputs import write_bytes
 
 
 def draw(points: Mapping[str, tuple[int, float, float]], path: Path) -> None:
@@ -21,8 +22,6 @@ def draw(points: Mapping[str, tuple[int, float, float]], path: Path) -> None:
         place = size / 1e6, max(mean, 1e-9)
         axes.errorbar(*place, yerr=error, fmt="o", capsize=3)
         axes.annotate(label, place, xytext=(6, 4), textcoords="offset points", fontsize=8, parse_math=False)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path)
-    except (OSError, ValueError) as error:
-        raise Error(f"Cannot write the plot {path}: {error}. Name a .png, .svg or .pdf file.") from error
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix.removeprefix(".").lower())
+    write_bytes(path, picture.getvalue())

@@ -24,10 +24,12 @@ from gguf_tools.storage.inputs import InputFile
 from gguf_tools.workers.threads import thread_count
 
 from ..drafts.mapped import open_model
+from ..options import SourceOptions
 from ..reports import Divergence, FileVerdict, VerifyReport
 from . import llama
 from .differences import Difference, is_accepted
 from .limit import default_limit
+from .preflight import check_request
 from .reference import Reference, Sample, from_checkpoint, from_gguf
 from .runtime import RuntimeFailure, in_child
 from .structure import compare_structure
@@ -82,6 +84,7 @@ def verify(
         _require_plottable(plot)
     sample = Sample(text, context, chunks or _DEFAULT_CHUNKS, device, threads)
     demands = _Demands(max_kld, one_or_several(accept), activations, threads)
+    check_request(source, SourceOptions(revision=revision, base=base, remote=remote), paths, sample, plot, activations)
     with tempfile.TemporaryDirectory() as folder:
         if Path(source).is_file():
             reference = from_gguf(Path(source), sample, Path(folder))

@@ -7,6 +7,7 @@ from typing import get_args
 from ..common.errors import Error
 from ..common.records import readable
 from ..container.parts import read_model
+from ..runtimes.jinja import template_faults
 from ..runtimes.requirements import requirements
 from ..storage.inputs import InputFile
 from .contents import activations, role_sizes, text_at, tokenizer_summary
@@ -39,7 +40,7 @@ def check(
         model = read_model(path)
     except Error as error:
         return CheckReport(file=label, passed=False, problems=[readable(str(error))], gpu=gpu, mmq_prec=setting)
-    problems = header_faults(model) + key_faults(model)
+    problems = header_faults(model) + key_faults(model) + template_faults(model.metadata)
     if data:
         problems += value_faults(model, threads)
     roles = role_sizes(model)

@@ -1,6 +1,6 @@
 """Make the flags of a command from the declarations of its options."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -33,9 +33,9 @@ def parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Par
     return callback
 
 
-def type_list(given: str, also: tuple[str, ...] = ()) -> list[str]:
-    """Split names of types at their commas. Raises `Error` for one that is neither a type nor in `also`."""
-    names = [name.strip() for name in given.split(",")]
+def type_list(given: Sequence[str], also: tuple[str, ...] = ()) -> list[str]:
+    """The types of a repeated flag, split at commas. Raises `Error` for one that is neither a type nor in `also`."""
+    names = [name.strip() for value in given for name in value.split(",")]
     return [name if name.lower() in also else target_named(name).name for name in names]
 
 

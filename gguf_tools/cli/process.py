@@ -11,18 +11,22 @@ from types import FrameType
 import click
 
 from ..common.errors import Error
-from .terminal import say
+from ..common.system_errors import cause_and_remedy
+from .terminal import open_closed_streams, say
 
 FAILED = 1
 CHECK_FAILED = 3
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 class _Terminated(KeyboardInterrupt):
-    pass
+    """Its argument is the number of the signal."""
 
 
-def _terminate(_number: int, _frame: FrameType | None) -> None:
-    raise _Terminated
+def _terminate(number: int, _frame: FrameType | None) -> None:
+    for each in _STOP_SIGNALS:  # a closing terminal sends two, and the second must not cut the cleanup short
+        signal.signal(each, signal.SIG_IGN)
+    raise _Terminated(number)
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -38,24 +42,30 @@ def exit_on_failure(verbose: bool) -> Iterator[None]:
     """Show the log while the block runs. A failure or a signal ends the process with one line, not a traceback."""
     from .log import log, show_log  # only now, since `--help` needs no logging
 
+    open_closed_streams()
     show_log(verbose)
     gc.set_threshold(100_000)  # imports and vocabularies make many objects, and no garbage
-    previous = signal.signal(signal.SIGTERM, _terminate)
+    # A signal that is ignored, as under nohup, stays so.
+    heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, _terminate) for number in heeded}
     try:
         yield
     except KeyboardInterrupt as stop:
         say("Interrupted. No file was left half written.", stderr=True)
         # At once: a normal exit would wait for threads that are compiling, flushing or downloading.
-        os._exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
+        os._exit(128 + (stop.args[0] if isinstance(stop, _Terminated) else signal.SIGINT))
     except (BrokenPipeError, click.UsageError):
         raise  # click reports wrong usage, and ends quietly when a reader such as `head` has left
     except Exception as error:
         log.info("It failed here:", exc_info=True)
         if isinstance(error, Error):
             log.error("%s", error)
+        elif isinstance(error, OSError) and error.errno:
+            log.error("%s%s", f"{error.filename}: " if error.filename else "", cause_and_remedy(error))
         else:
             log.error("unexpected %r. Please report it, with the output of --verbose.", error)
         sys.exit(FAILED)
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
         gc.freeze()  # or Python would spend a fifth of a second on numba's objects as it exits

@@ -45,7 +45,7 @@ def _showing(verb: str, amount: Callable[[float], str]) -> Iterator[Progress]:
         transient=True,
     )
 
-    def update(done: int, total: int) -> None:
+    def draw(done: int, total: int) -> None:
         if not bar.task_ids:  # only while there is work, because downloads and other stages draw their own bars
             bar.add_task("", total=total)
             bar.start()
@@ -54,11 +54,16 @@ def _showing(verb: str, amount: Callable[[float], str]) -> Iterator[Progress]:
             bar.stop()
             bar.remove_task(bar.task_ids[0])
 
+    def update(done: int, total: int) -> None:
+        with contextlib.suppress(OSError):  # the terminal has gone, and the work goes on
+            draw(done, total)
+
     try:
         yield update
     finally:
         if bar.task_ids:
-            bar.stop()
+            with contextlib.suppress(OSError):
+                bar.stop()
 
 
 class _Lines:

@@ -13,7 +13,9 @@ from .progress import showing_progress
 @click.command("gguf-requant", context_settings=SETTINGS, epilog=f"{TYPES_HELP}\n\n{EXIT_CODES}")
 @click.argument("source", metavar="IN.gguf")
 @click.argument("output", metavar="[OUT.gguf]", required=False)
-@click.option("--type", metavar="TYPE[,TYPE...]", callback=parsed_by(type_list), help="A plain type or a mix.")
+@click.option(
+    "--type", metavar="TYPE[,TYPE...]", multiple=True, callback=parsed_by(type_list), help="A plain type or a mix."
+)
 @click.option("--allow-requantize", is_flag=True, expose_value=False, help="The default; llama-quantize needs it.")
 @flags_of(RequantOptions)
 @reporting_flags

@@ -95,7 +95,7 @@ class KeyOptions(Options):
         metavar="KEY=TYPE:VALUE",
         multiple=True,
         from_text=values.key_overrides,
-        parse=values.frozen,
+        parse=values.key_values,
     )
     prec_a4: Mapping[str, bool] = option(
         {},
@@ -104,7 +104,7 @@ class KeyOptions(Options):
         metavar="PATTERN=true|false",
         multiple=True,
         from_text=values.precision_patterns,
-        parse=values.frozen,
+        parse=values.tag_patterns,
     )
 
 
@@ -122,6 +122,11 @@ class SplitOptions(Options):
         None, "Split by tensor count.", metavar="N", type=click.IntRange(min=0), parse=values.count_limit
     )
     no_tensor_first_split: bool = option(False, "Put only the metadata in the first part.")
+
+    @property
+    def splits(self) -> bool:
+        """Whether any option asks for parts."""
+        return bool(self.split_max_size or self.split_max_tensors or self.no_tensor_first_split)
 
 
 class PlanOptions(SplitOptions, KeyOptions, TypeOptions):
@@ -184,11 +189,15 @@ class RequantOptions(RunOptions, PlanOptions, SelectionOptions):
     @property
     def asks_for_a_change(self) -> bool:
         """Whether there is work to do even with no type for the whole file."""
-        splits = self.split_max_size or self.split_max_tensors or self.no_tensor_first_split
-        return bool(self.names_tensor_types or self.override_kv or self.prec_a4 or splits)
+        return bool(self.names_tensor_types or self.override_kv or self.prec_a4 or self.splits)
 
 
 def files_named(options: Options) -> list[Path]:
     """The input files that the options name, which no output may replace."""
     names = [each.name for each in declarations(type(options)) if each.parse is values.input_file]
-    return [path for name in names if (path := getattr(options, name))]
+    files = [path for name in names if (path := getattr(options, name))]
+    if isinstance(options, KeyOptions) and isinstance(options.prec_a4, values.TagPatterns):
+        files += options.prec_a4.files
+    if isinstance(options, SelectionOptions):
+        files += map(Path, options.profiles)
+    return files

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import TypeAlias, TypeVar
 from ..codecs import encodable_type
 from ..common.errors import Error
 from ..common.sizes import byte_count
+from ..common.system_errors import cause_and_remedy
 from ..container.types import GgmlType
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -73,6 +75,18 @@ def frozen(given: Mapping[str, Item]) -> Mapping[str, Item]:
     return MappingProxyType(dict(given))
 
 
+def key_values(given: Mapping[str, object]) -> Mapping[str, KeyValue]:
+    """A frozen copy of `override_kv`. Raises `Error` for a value that is not one number, bool or string."""
+    if not isinstance(given, Mapping):
+        raise Error(f"override_kv is a {type(given).__name__}. Give a dict from each key to its value.")
+    checked = {}
+    for key, value in given.items():
+        if not isinstance(value, KeyValue) or type(value) not in (bool, int, float, str):
+            raise Error(f"override_kv gives {key} a {type(value).__name__}. Give one int, float, bool or str.")
+        checked[key] = value
+    return frozen(checked)
+
+
 def types_by_pattern(given: Mapping[str, str]) -> Mapping[str, GgmlType]:
     """Look up the type of each pattern."""
     return frozen({pattern: encodable_type(name) for pattern, name in given.items()})
@@ -113,11 +127,27 @@ def key_overrides(entries: Iterable[str]) -> dict[str, KeyValue]:
     return overrides
 
 
-def precision_patterns(arguments: Iterable[str]) -> dict[str, bool]:
+class TagPatterns(UserDict[str, bool]):
+    """The patterns of `--prec-a4`, with the files that some were read from, which no output may replace."""
+
+    files: tuple[Path, ...] = ()
+
+
+def tag_patterns(given: Mapping[str, bool]) -> Mapping[str, bool]:
+    """A copy that remembers its files, if it has any."""
+    return given.copy() if isinstance(given, TagPatterns) else frozen(given)
+
+
+def precision_patterns(arguments: Iterable[str]) -> TagPatterns:
     """From PATTERN=true or PATTERN=false, and from @FILE with more of those."""
-    tags: dict[str, bool] = {}
+    tags = TagPatterns()
     for argument in arguments:
-        for entry in _entries_in(Path(argument[1:])) if argument.startswith("@") else [argument]:
+        entries = [argument]
+        if argument.startswith("@"):
+            file = Path(argument[1:])
+            entries = _entries_in(file)
+            tags.files += (file,)
+        for entry in entries:
             pattern, _, value = entry.rpartition("=")
             if not pattern or value.lower() not in ("true", "false"):
                 raise Error(f"{entry!r} is not PATTERN=true or PATTERN=false.")
@@ -129,5 +159,7 @@ def precision_patterns(arguments: Iterable[str]) -> dict[str, bool]:
 def _entries_in(path: Path) -> list[str]:
     try:
         return path.read_text(encoding="utf-8-sig").split()
-    except (OSError, ValueError) as error:
-        raise Error(f"Cannot read {path}: {error}") from error
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {cause_and_remedy(error)}") from error
+    except ValueError as error:
+        raise Error(f"Cannot read {path}: it is not UTF-8 text. Save it as UTF-8.") from error

@@ -7,6 +7,7 @@ import numpy as np
 from ..common.errors import some
 from ..container.values import Kind, Metadata, scalar
 from ..options import KeyOptions
+from ..runtimes.jinja import template_faults
 from ..runtimes.precision import overridden, read_tags, write_tags
 from ..runtimes.targets import Target
 from ..tensors.names import scale_name
@@ -30,7 +31,13 @@ _INTEGER_KINDS = (Kind.UINT32, Kind.INT32, Kind.UINT64, Kind.INT64)
 
 
 def build_plan(
-    draft: Draft, target: Target | None, choice: Choice, importance_keys: Metadata, options: KeyOptions
+    draft: Draft,
+    target: Target | None,
+    choice: Choice,
+    importance_keys: Metadata,
+    options: KeyOptions,
+    *,
+    is_calibrated: bool = False,
 ) -> Plan:
     """The plan of one output before it is split. `importance_keys` are written if a tensor uses the matrix.
 
@@ -47,7 +54,7 @@ def build_plan(
     if any(tensor.importance for tensor in encoded):
         metadata |= importance_keys
     override_keys(metadata, options.override_kv)
-    warnings = draft.warnings + _warnings(target, encoded)
+    warnings = draft.warnings + _warnings(target, encoded, is_calibrated) + template_faults(metadata)
     if file_type.warning:
         warnings.append(file_type.warning)
     return Plan(metadata, tensors, file_type.name, warnings, draft.version, file_type.is_mix)
@@ -94,7 +101,7 @@ def _correct_keys(metadata: Metadata, file_type: int | None, encoded: list[Plann
         del metadata[key]
 
 
-def _warnings(target: Target | None, encoded: list[PlannedTensor]) -> list[str]:
+def _warnings(target: Target | None, encoded: list[PlannedTensor], is_calibrated: bool) -> list[str]:
     warnings = []
     twice = [tensor for tensor in encoded if tensor.source.is_quantized and tensor.type.is_quantized]
     if twice:
@@ -103,7 +110,7 @@ def _warnings(target: Target | None, encoded: list[PlannedTensor]) -> list[str]:
             f"Requantizing {len(twice)} tensors that are already quantized ({some(formats)}), so the errors "
             "add up. Start from 16-bit weights if you have them."
         )
-    has_importance = any(tensor.importance for tensor in encoded)
+    has_importance = is_calibrated or any(tensor.importance for tensor in encoded)
     if target and target.mix and target.mix.needs_importance and not has_importance:
         warnings.append(f"{target.name} does much harm without --imatrix; llama-quantize refuses to write it so.")
     return warnings

@@ -106,7 +106,7 @@ def _named_requests(draft: Draft, options: TypeOptions) -> dict[str, TypeRequest
     """The types that options give to particular tensors."""
     patterns = dict(options.tensor_types)
     if options.tensor_type_file:
-        for pattern, kind in _read_patterns(options.tensor_type_file).items():
+        for pattern, kind in read_patterns(options.tensor_type_file).items():
             patterns.setdefault(pattern, kind)
     requests: dict[str, TypeRequest] = {}
     for pattern, kind in patterns.items():
@@ -129,7 +129,8 @@ def _requests_for(names: Sequence[str], draft: Draft, kind: GgmlType | None, fla
     return dict.fromkeys(present, TypeRequest(kind, Reason(Cause.OPTION, (flag,))))
 
 
-def _read_patterns(path: Path) -> Mapping[str, GgmlType]:
+def read_patterns(path: Path) -> Mapping[str, GgmlType]:
+    """The entries of a `--tensor-type-file`. Raises `Error` if it cannot be read, or one is malformed."""
     entries = []
     for line in read_text(InputFile.at(path)).splitlines():
         without_comment = line.partition("#")[0]

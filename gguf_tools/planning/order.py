@@ -24,6 +24,7 @@ class PlannedModel:
 
     plan: Plan
     parts: dict[Path, Plan]
+    path: Path  # as it was asked for; the parts of a split model are named after it
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,9 @@ class Order:
             keys: KeyOptions = self.options
             if any_has_fp4 and not self._has_fp4(choice):  # the tags are meant for the other files
                 keys = keys.replace(prec_a4={})
-            plan = build_plan(self.draft, target, choice, importance_keys, keys)
+            plan = build_plan(self.draft, target, choice, importance_keys, keys, is_calibrated=bool(self.calibrate))
             path = self.path_for(target.name if target else plan.file_type)
-            models.append(PlannedModel(plan, split_plan(plan, path, self.options, self.draft.part_of)))
+            models.append(PlannedModel(plan, split_plan(plan, path, self.options, self.draft.part_of), path))
         return models
 
     def _has_fp4(self, choice: Choice) -> bool:

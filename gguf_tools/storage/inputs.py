@@ -13,6 +13,7 @@ import numpy as np
 
 from ..common.arrays import Bytes
 from ..common.errors import Error
+from ..common.system_errors import cause_and_remedy
 
 # Reading through a gap of this size costs about as much as one more system call.
 _GAP_WORTH_A_CALL = 16 << 10
@@ -56,7 +57,7 @@ class InputFile:
             with path.open("rb") as file:
                 start = file.read(64)
         except OSError as error:
-            raise Error(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+            raise Error(f"Cannot read {path}: {cause_and_remedy(error)}") from error
         if start.startswith(b"version https://git-lfs"):
             raise Error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
         return cls(path, status.st_size, status.st_mtime_ns)
@@ -93,7 +94,7 @@ class InputFile:
                 yield file
                 status = os.fstat(file.fileno())
         except OSError as error:
-            raise Error(f"Cannot read {self.path}: {error.strerror}. Check the file, then run again.") from error
+            raise Error(f"Cannot read {self.path}: {cause_and_remedy(error)}") from error
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
             raise self._changed()
 

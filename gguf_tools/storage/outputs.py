@@ -1,89 +1,92 @@
 """Write a file so that the target is only ever replaced by a complete one."""
 
 import contextlib
-import logging
 import os
-import secrets
-import shutil
 import sys
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from io import BufferedWriter, FileIO
 from pathlib import Path
 
-from ..common.errors import Error
-
-_log = logging.getLogger(__name__)
+from .renaming import replace_all
+from .targets import check_space, explained, real_path
+from .temporaries import create_locked, follower_of, remove_abandoned
 
 _FLUSH_EVERY = 32 << 20
 _MAX_UNFLUSHED = 256 << 20
 _MAGIC_BYTES = 4
-
-
-def fill_template(output: Path, type_name: str) -> Path:
-    """Put the file's type in its name, with the placeholders that llama.cpp's converter takes."""
-    name = output.name
-    for field in ("{ftype}", "{outtype}", "{}"):
-        name = name.replace(field, type_name.lower()).replace(field.upper(), type_name.upper())
-    return output.parent / name
-
-
-def names_folder(output: str | os.PathLike[str]) -> bool:
-    """Whether `output` is a folder, or ends with a slash as one would."""
-    return os.fspath(output).endswith(("/", os.sep)) or os.path.isdir(output)  # noqa: PTH112 - it never raises
-
-
-def check_target(target: Path, inputs: Iterable[Path]) -> None:
-    """Refuse a target that it would do harm to replace."""
-    with _explained(target):
-        if not target.exists():
-            return
-        if not target.is_file():
-            raise Error(f"The output {target} is not a regular file. Name a file to write.")
-        if any(path.exists() and target.samefile(path) for path in inputs):
-            raise Error(f"The output {target} is also an input. Choose another output name.")
+_OPEN_PARTS_OF_A_MODEL = 2
 
 
 def write_text(target: Path, text: str) -> None:
     """Write a small UTF-8 file, replacing the target only once it is complete. Raises Error if that fails."""
-    with _explained(target):
+    write_bytes(target, text.encode(errors="backslashreplace"))
+
+
+def write_bytes(target: Path, data: bytes) -> None:
+    """Write a small file, replacing the target only once it is complete. Raises Error if that fails."""
+    with explained(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(target)
-        temporary, file = _create_locked(target)
+        remove_abandoned([target])
+        temporary, file = create_locked(target)
         try:
             with BufferedWriter(file) as stream:
-                stream.write(text.encode(errors="backslashreplace"))
+                stream.write(data)
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
 
 
-class _Flusher:
-    """Flushes behind the writes, so that the disk works while the cores do."""
+class _Handles:
+    """Keeps few files open, and flushes behind the writes, so that the disk works while the cores do."""
 
-    def __init__(self) -> None:
-        self.pool = ThreadPoolExecutor(1)
-        self._running: Future[None] | None = None
-        self._files: set[FileIO] = set()
-        self._bytes = 0
+    def __init__(self, most_open: int) -> None:
+        self._most_open = most_open
+        self._open: dict[Path, FileIO] = {}
+        self._pool = ThreadPoolExecutor(1)
+        self._flushing: Future[None] | None = None
+        self._unflushed: set[FileIO] = set()
+        self._unflushed_bytes = 0
+
+    def opened(self, path: Path) -> FileIO:
+        """A handle to write `path` with, which is valid until the next call."""
+        if path not in self._open:
+            if len(self._open) >= self._most_open:
+                self.flush()  # a failed write may be reported only to the handle that made it
+                self.close_files()
+            self._open[path] = FileIO(path, "r+b")
+        return self._open[path]
 
     def wrote(self, file: FileIO, size: int) -> None:
         """Count a write, and start a flush if enough is waiting."""
-        self._files.add(file)
-        self._bytes += size
-        is_idle = not self._running or self._running.done()
-        if self._bytes >= (_FLUSH_EVERY if is_idle else _MAX_UNFLUSHED):
-            self.start()
+        self._unflushed.add(file)
+        self._unflushed_bytes += size
+        is_idle = not self._flushing or self._flushing.done()
+        if self._unflushed_bytes >= (_FLUSH_EVERY if is_idle else _MAX_UNFLUSHED):
+            self._start_flush()
 
-    def start(self) -> Future[None]:
-        """Wait for the running flush, then start one for all that was written since."""
-        if self._running:
-            self._running.result()  # the system reports a failed write only once
-        self._running = self.pool.submit(_flush, self._files)
-        self._files, self._bytes = set(), 0
-        return self._running
+    def flush(self) -> None:
+        """Wait until all that was written is on disk."""
+        self._start_flush().result()
+
+    def close_files(self) -> None:
+        """Close every handle. A later write opens its file again."""
+        while self._open:
+            _, file = self._open.popitem()
+            file.close()
+
+    def close(self) -> None:
+        """Let go of everything, without waiting for the disk."""
+        self._pool.shutdown(wait=False)
+        self.close_files()
+
+    def _start_flush(self) -> Future[None]:
+        if self._flushing:
+            self._flushing.result()  # the system reports a failed write only once
+        self._flushing = self._pool.submit(_flush, self._unflushed)
+        self._unflushed, self._unflushed_bytes = set(), 0
+        return self._flushing
 
 
 def _flush(files: Iterable[FileIO]) -> None:
@@ -97,17 +100,17 @@ class Output:
 
     final: Path
     temporary: Path
-    file: FileIO
-    flusher: _Flusher
+    handles: _Handles
     magic: bytes = b""  # the start of the header, held back until the rest is on disk
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         """Write all of `data` at `offset`. Only one thread may write."""
+        file = self.handles.opened(self.temporary)
         rest = memoryview(data)
-        self.file.seek(offset)
+        file.seek(offset)
         while rest:
-            rest = rest[self.file.write(rest) :]
-        self.flusher.wrote(self.file, len(data))
+            rest = rest[file.write(rest) :]
+        self.handles.wrote(file, len(data))
 
     def write_header(self, header: bytes) -> None:
         """Write the start of the file. Its magic number comes last of all, so what a killed run leaves never loads."""
@@ -116,125 +119,47 @@ class Output:
 
 
 @contextlib.contextmanager
-def atomic_outputs(models: Sequence[Mapping[Path, int]]) -> Iterator[dict[Path, Output]]:
+def atomic_outputs(models: Sequence[Mapping[Path, int]], obsolete: Sequence[Path] = ()) -> Iterator[dict[Path, Output]]:
     """Open an Output for each path, and rename them all into place if the block ends with no exception.
 
-    `models` gives, for each model, the size of each of its parts. No target is touched until all files are complete.
-    Raises Error if the disk is too small or a write fails.
+    `models` gives, for each model, the size of each of its parts. No target is touched until all files are complete,
+    and only then are the `obsolete` files removed. Raises Error if the disk is too small or a write fails.
     """
     sizes = {path: size for parts in models for path, size in parts.items()}
-    first = next(iter(sizes))
-    flusher = _Flusher()
-    with _explained(first), contextlib.ExitStack() as cleanup:
-        cleanup.callback(flusher.pool.shutdown, wait=False)
-        finals = {path: Path(os.path.realpath(path)) for path in sizes}
-        for final in finals.values():
-            final.parent.mkdir(parents=True, exist_ok=True)
-            _remove_abandoned(final)
-        _require_space(first, finals[first].parent, sum(sizes.values()))
+    check_space(sizes)
+    with explained(next(iter(sizes))), contextlib.ExitStack() as cleanup:
+        locks = cleanup.enter_context(contextlib.ExitStack())
+        temporaries: dict[Path, Path] = {}
+        cleanup.callback(_remove, temporaries.values(), locks)
+        handles = cleanup.enter_context(contextlib.closing(_Handles(_OPEN_PARTS_OF_A_MODEL * len(models))))
         outputs = {}
-        for path, final in finals.items():
-            temporary, file = _create_locked(final)
-            cleanup.callback(temporary.unlink, missing_ok=True)
-            cleanup.enter_context(file).truncate(sizes[path])
-            outputs[path] = Output(final, temporary, file, flusher)
+        for parts in models:
+            leaders: dict[Path, Path] = {}  # by folder, since links may scatter the parts
+            for number, (path, size) in enumerate(parts.items()):
+                final = real_path(path)
+                if final.parent in leaders:
+                    temporaries[final] = follower_of(leaders[final.parent], number)
+                    temporaries[final].touch(exist_ok=False)
+                else:
+                    final.parent.mkdir(parents=True, exist_ok=True)
+                    temporaries[final], lock = create_locked(final)
+                    locks.enter_context(lock)
+                    leaders[final.parent] = temporaries[final]
+                os.truncate(temporaries[final], size)
+                outputs[path] = Output(final, temporaries[final], handles)
         yield outputs
-        flusher.start().result()
+        handles.flush()
         for output in outputs.values():
             output.write_at(0, output.magic)
-        flusher.start().result()
-        for parts in models:
-            _publish([outputs[path] for path in parts])
+        handles.flush()
+        handles.close_files()
+        if sys.platform == "win32":  # Windows cannot rename an open file; elsewhere the locks must outlast this
+            locks.close()
+        replace_all(temporaries, obsolete)
 
 
-def _require_space(target: Path, folder: Path, needed: int) -> None:
-    free = shutil.disk_usage(folder).free
-    if free < needed:
-        raise Error(
-            f"Too little disk space for {target}: it needs {needed} bytes, and {free} are free. "
-            "Free some space, or write to another disk."
-        )
-
-
-def _publish(parts: list[Output]) -> None:
-    """A split model loads only with its first part, so the old one goes first and the new one comes last."""
-    with _held(parts[0].final.parent):
-        for output in parts:
-            with contextlib.suppress(OSError):
-                shutil.copymode(output.final, output.temporary)
-            if sys.platform == "win32":  # Windows cannot rename an open file; elsewhere the lock must outlast this
-                output.file.close()
-        if len(parts) > 1:
-            parts[0].final.unlink(missing_ok=True)
-        for output in reversed(parts):
-            output.temporary.replace(output.final)
-
-
-@contextlib.contextmanager
-def _explained(target: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Error(
-            f"Cannot write {target}: {error.strerror or error}. Check the folder's free space and permissions; "
-            "any earlier file of that name is intact."
-        ) from error
-
-
-def _prefix(final: Path) -> str:
-    """A digest stands for the name, which may be too long to extend."""
-    return f".gguf-{zlib.crc32(os.fsencode(final.name)):08x}-"
-
-
-def _create_locked(final: Path) -> tuple[Path, FileIO]:
-    while True:
-        path = final.parent / f"{_prefix(final)}{secrets.token_hex(6)}.partial"
-        file = FileIO(path, "xb")
-        try:
-            _lock(file)
-        except BlockingIOError:  # another run took it for abandoned before we had the lock
-            file.close()
-            continue
-        except OSError:  # this file system has no locks
-            pass
-        if path.exists():
-            return path, file
-        file.close()
-
-
-def _remove_abandoned(final: Path) -> None:
-    """Delete what killed runs left. A running one holds a lock, or on Windows a handle that forbids deletion."""
-    for path in final.parent.glob(f"{_prefix(final)}*.partial"):
-        with contextlib.suppress(OSError):
-            if sys.platform == "win32":
-                path.unlink()
-            else:
-                with FileIO(path, "r+b") as file:
-                    _lock(file)
-                    path.unlink()
-            _log.info("Removed %s, which an interrupted run left behind", path)
-
-
-def _lock(file: FileIO) -> None:
-    if sys.platform != "win32":
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-@contextlib.contextmanager
-def _held(folder: Path) -> Iterator[None]:
-    """Keep other runs from renaming meanwhile, then make the renames durable; where the system allows either."""
-    with contextlib.ExitStack() as stack:
-        descriptor = None
-        if sys.platform != "win32":
-            import fcntl
-
-            with contextlib.suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-        if descriptor is not None:
-            with contextlib.suppress(OSError):
-                os.fsync(descriptor)
+def _remove(temporaries: Iterable[Path], locks: contextlib.ExitStack) -> None:
+    locks.close()  # Windows cannot delete an open file
+    for path in temporaries:
+        with contextlib.suppress(OSError):  # it must not hide the failure that is being reported
+            path.unlink()

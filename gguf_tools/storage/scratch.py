@@ -1,5 +1,6 @@
 """Keep intermediate results on disk."""
 
+import contextlib
 import tempfile
 import threading
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 from ..common.arrays import Bytes
 from ..common.errors import Error
+from ..common.system_errors import cause_and_remedy
 
 
 class Scratch:
@@ -29,7 +31,8 @@ class Scratch:
 
     def __exit__(self, *_: object) -> None:
         if self._file:
-            self._file.close()
+            with contextlib.suppress(OSError):  # it would try a failed write again
+                self._file.close()
 
     def append(self, data: Bytes) -> None:
         """Add bytes at the offset `size`. Raises Error if they cannot be written."""
@@ -39,11 +42,14 @@ class Scratch:
             self.size += self._file.write(data.tobytes())
             self._file.flush()
         except OSError as error:
-            raise Error(f"Cannot write in {self._folder}: {error.strerror}. Check its free space.") from error
+            raise Error(f"Cannot write in {self._folder}: {cause_and_remedy(error)}") from error
 
     def read(self, offset: int, size: int) -> Bytes:
         """`size` bytes from `offset` on, in a read-only array. Several threads may read at once."""
         assert self._file
         with self._lock:
-            self._file.seek(offset)
-            return np.frombuffer(self._file.read(size), np.uint8)
+            try:
+                self._file.seek(offset)
+                return np.frombuffer(self._file.read(size), np.uint8)
+            except OSError as error:
+                raise Error(f"Cannot read a scratch file in {self._folder}: {cause_and_remedy(error)}") from error

@@ -1,6 +1,7 @@
 """A job makes the bytes of a few rows of one source, in every form that any output wants."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,20 @@ class Job:
     forms: tuple[PlannedTensor, ...]
     start: int
     stop: int
+    # The importance of the columns, by the tensor's name, in a job that was sent to another machine.
+    carried_sums: dict[str, Floats] = field(default_factory=dict, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled job carries its row of the importance matrix, so that a worker needs no path to that file."""
+        sums = {tensor.name: row for tensor in self.forms if (row := self._sums(tensor)) is not None}
+        forms = tuple(replace(tensor, importance=None) for tensor in self.forms)
+        return Job, (forms, self.start, self.stop, sums)
+
+    def _sums(self, tensor: PlannedTensor) -> Floats | None:
+        if tensor.importance:
+            matrix = self.start // tensor.source.matrix_rows
+            return np.asarray(tensor.importance.floats(matrix, matrix + 1)[0])
+        return self.carried_sums.get(tensor.name) if tensor.type.is_quantized else None
 
     @property
     def result_bytes(self) -> int:
@@ -52,9 +67,8 @@ class Job:
 
     def _encode(self, tensor: PlannedTensor, values: Floats) -> Bytes:
         matrix = self.start // tensor.source.matrix_rows
-        weights = None
-        if tensor.importance:
-            weights = column_weights(tensor.importance.floats(matrix, matrix + 1)[0])
+        sums = self._sums(tensor)
+        weights = None if sums is None else column_weights(sums)
         if tensor.divisors:
             values = values / np.float32(tensor.divisors[matrix])
         return encode_rows(tensor, values, weights)

@@ -15,17 +15,21 @@ from .jobs import Job, jobs_of
 
 
 def write_plans(
-    models: Sequence[Mapping[Path, Plan]], run: Runner | None = None, progress: Progress | None = None
+    models: Sequence[Mapping[Path, Plan]],
+    run: Runner | None = None,
+    progress: Progress | None = None,
+    obsolete: Sequence[Path] = (),
 ) -> None:
     """Write models, each given as its parts in order. A form that several files share is encoded once.
 
     Raises `Error` if a source cannot be read or a file cannot be written. No target is touched until all are complete.
+    The `obsolete` files go when the new ones come.
     """
     plans = {path: plan for parts in models for path, plan in parts.items()}
     total = sum(plan.size for plan in plans.values())
     done = total - sum(tensor.size for plan in plans.values() for tensor in plan.tensors)  # headers and padding
     sizes = [{path: plan.size for path, plan in parts.items()} for parts in models]
-    with atomic_outputs(sizes) as outputs:
+    with atomic_outputs(sizes, obsolete) as outputs:
         places: dict[PlannedTensor, list[tuple[Output, int]]] = defaultdict(list)
         for path, plan in plans.items():
             outputs[path].write_header(plan.encoded_header)

@@ -1,11 +1,14 @@
 """Compile functions with numba, with the settings that every kernel shares."""
 
+import contextlib
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+
+from .cache import KernelCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,10 +28,10 @@ def kernel(function: F) -> F:
     """Compile on first call and keep the result on disk. There are no bounds checks: callers validate sizes."""
     # numba's cache watches only the kernel's own file, so the name carries the state of the helpers too.
     function.__qualname__ += f"_{_DIGEST}"
-    try:
-        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:  # neither the install folder nor the user's cache folder is writable
-        return cast(F, numba.njit(**_OPTIONS)(function))
+    compiled = numba.njit(**_OPTIONS)(function)
+    with contextlib.suppress(RuntimeError, OSError):  # neither the install folder nor the user's cache is writable
+        compiled._cache = KernelCache(function)
+    return cast(F, compiled)
 
 
 def helper(function: F) -> F:

@@ -1,0 +1,31 @@
+"""Which files on disk belong to a model, so that no output replaces one."""
+
+import contextlib
+from pathlib import Path
+
+from gguf_tools.container.header import MAGIC
+
+from .folder import Folder
+
+_CONFIGS = ("config.json", "adapter_config.json")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".npz")
+_OTHER_SUFFIXES = (".json", ".model", ".tiktoken", ".txt", ".jinja", ".md", ".py", ".yaml", ".yml")
+_OUR_SUFFIXES = (".types.txt", ".prec-a4.txt")
+
+
+def model_files(folder: Folder) -> list[Path]:
+    """The files that were opened, and the model's others, whether or not this run needs them.
+
+    They are looked for beside each config that was read, which covers an adapter's base and the Hub's cache too.
+    """
+    files = list(folder.opened)
+    for home in {path.parent for path in folder.opened if path.name in _CONFIGS}:
+        files += filter(_belongs_to_a_model, [*home.glob("*"), *home.glob("*/*")])
+    return files
+
+
+def _belongs_to_a_model(path: Path) -> bool:
+    if path.suffix == ".bin":  # people name GGUF files so too
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            return file.read(len(MAGIC)) != MAGIC
+    return path.name.endswith(_WEIGHT_SUFFIXES + _OTHER_SUFFIXES) and not path.name.endswith(_OUR_SUFFIXES)

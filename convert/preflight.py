@@ -1,0 +1,111 @@
+"""Refuse a conversion that is bound to fail, before anything is downloaded or any layer is run."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gguf_tools.options import PathLike, files_named
+from gguf_tools.pipeline import check_distinct, check_orders, check_workers
+from gguf_tools.planning.choose_types import read_patterns
+from gguf_tools.planning.importance import read_importance
+from gguf_tools.planning.order import order_of
+from gguf_tools.runtimes.targets import Target
+from gguf_tools.storage.targets import (
+    check_space,
+    check_target,
+    check_writable,
+    existing_folder,
+    fill_folder,
+    fill_template,
+    names_folder,
+)
+
+from .drafts.description import read_override
+from .drafts.listing import NamedDraft
+from .loading import Checkpoint
+from .options import ConvertOptions
+
+_INDEX = "model.safetensors.index.json"
+_USUAL_UNSHARDED_BYTES = 2 << 30
+
+
+def check_request(output: PathLike | None, targets: Sequence[Target | None], options: ConvertOptions) -> None:
+    """Raise `Error` for all that is wrong whatever the model is: a path, a file, the device or the cluster."""
+    paths = [_provisional_path(output, target.name if target else "auto") for target in targets]
+    check_distinct(paths)
+    if output is not None:  # otherwise the source decides the folder
+        for path in paths:
+            if not names_folder(output) and not options.splits:
+                check_target(path, files_named(options))
+            if not options.dry_run:
+                check_writable(path)
+    if options.imatrix:
+        read_importance(options.imatrix)
+    if options.tensor_type_file:
+        read_patterns(options.tensor_type_file)
+    if options.metadata:
+        read_override(options.metadata)
+    if options.runs_the_model:
+        from .calibrating.prepared import check_can_run  # it says so if torch is missing
+
+        check_can_run(options.calibrate, options.device, options.context, options.chunks)
+    if not options.dry_run:
+        check_workers(options)
+
+
+def _provisional_path(output: PathLike | None, type_name: str) -> Path:
+    """The path of an output; in a folder, a stand-in for the name that the model will give it."""
+    if output is None or names_folder(output):
+        return fill_folder(Path(output or ""), type_name) / f"{type_name}.gguf"
+    return fill_template(Path(output), type_name)
+
+
+def is_worth_a_rehearsal(checkpoint: Checkpoint, output: PathLike | None, files: int, options: ConvertOptions) -> bool:
+    """Whether weights are about to be downloaded for a plan that may yet be refused.
+
+    A rehearsal costs a few requests for each shard, so a plain conversion onto a roomy disk goes without.
+    Raises `Error` if the default folder cannot be written.
+    """
+    if checkpoint.folder.is_local or options.vocab_only:
+        return False
+    path = _provisional_path(output, "auto")
+    if output is None and not checkpoint.given_folder.is_local and not options.dry_run:
+        check_writable(path)
+    if options.remote:
+        return False
+    names_tensors = options.names_tensor_types or options.prec_a4 or options.imatrix or options.fallback
+    if names_tensors or options.override_kv or options.runs_the_model:
+        return True
+    about = checkpoint.folder.json(_INDEX).get("metadata")
+    stated = about.get("total_size") if isinstance(about, dict) else None
+    source_bytes = stated if isinstance(stated, int) else _USUAL_UNSHARDED_BYTES
+    return shutil.disk_usage(existing_folder(path)).free < 2 * source_bytes * files  # F32 doubles 16-bit weights
+
+
+def check_plans(
+    drafts: Sequence[tuple[NamedDraft, Callable[[str | None], Path]]],
+    targets: Sequence[Target | None],
+    inputs: Sequence[Path],
+    options: ConvertOptions,
+) -> None:
+    """Raise `Error` for all that the plans show with no weight read. Each draft comes with the namer of its files."""
+    unchanged = list if options.calibrate else None  # it stands for calibration, which changes the types of a mix
+    orders = [order_of(named.draft, targets, options, path_for, unchanged) for named, path_for in drafts]
+    models = check_orders(orders, inputs, options, sizes_are_final=not options.has_budget)
+    if options.has_budget:
+        check_types_file(models[0].path, inputs)
+        weights = sum(tensor.weights for tensor in models[0].plan.tensors)
+        budget = options.target_size or int((options.target_bpw or 0) * weights / 8)
+        if not options.dry_run:
+            check_space({models[0].path: min(budget, models[0].plan.size)})
+    elif options.calibrate:
+        from .calibrating.conversion import require_work
+
+        require_work(orders[0])
+
+
+def check_types_file(output: Path, inputs: Sequence[Path]) -> None:
+    """Raise `Error` if the list of the types that a budget picks for `output` would replace an input."""
+    from .calibrating.conversion import types_file_of
+
+    check_target(types_file_of(output), inputs)

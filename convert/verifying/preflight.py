@@ -1,0 +1,54 @@
+"""Refuse a verification that is bound to fail or to do harm, before anything is downloaded or run."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from gguf_tools.common.errors import Error
+from gguf_tools.container.parts import read_model, whole_path
+from gguf_tools.options import PathLike
+from gguf_tools.storage.targets import check_target, check_writable
+from gguf_tools.workers.threads import thread_count
+
+from ..checkpoint.members import model_files
+from ..chunks import check_sample
+from ..loading import load
+from ..options import SourceOptions
+from .reference import Sample
+
+
+def check_request(
+    source: PathLike,
+    opening: SourceOptions,
+    files: Sequence[Path],
+    sample: Sample,
+    plot: PathLike | None,
+    activations: bool,
+) -> None:
+    """Raise `Error` for a bad text or device, or a plot or tags file that cannot be written or is an input."""
+    thread_count(sample.threads)
+    check_sample(sample.text, sample.context, sample.chunks)
+    is_checkpoint = not Path(source).is_file()
+    if is_checkpoint:
+        from ..running.devices import open_device  # it says so if torch is missing
+
+        open_device(sample.device)
+
+    outputs = [Path(plot)] if plot else []
+    if activations:
+        outputs += [whole_path(file).with_suffix(".prec-a4.txt") for file in files]
+    if not outputs:
+        return
+    for output in outputs:
+        check_writable(output)
+    inputs = [Path(sample.text)] if sample.text else []
+    inputs += model_files(load(source, opening).folder) if is_checkpoint else _with_other_parts(Path(source))
+    inputs += [part for file in files for part in _with_other_parts(file)]
+    for output in outputs:
+        check_target(output, inputs)
+
+
+def _with_other_parts(file: Path) -> list[Path]:
+    with contextlib.suppress(Error):  # a damaged file is reported in its turn
+        return read_model(file).paths
+    return [file]

@@ -1,0 +1,107 @@
+"""Name the files that are to be written, and check beforehand that they can be."""
+
+import contextlib
+import os
+import shutil
+import stat
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from ..common.errors import Error
+from ..common.system_errors import cause_and_remedy
+from .temporaries import remove_abandoned
+
+
+def fill_template(output: Path, type_name: str) -> Path:
+    """Put the file's type in its path, with the placeholders that llama.cpp's converter takes."""
+    filled = fill_folder(output, type_name)
+    return filled.parent / filled.name.replace("{}", type_name.lower())
+
+
+def fill_folder(folder: Path, type_name: str) -> Path:
+    """Like `fill_template`, but a bare `{}` is left alone, since a folder may well have that in its name."""
+    text = str(folder)
+    for field in ("{ftype}", "{outtype}"):
+        text = text.replace(field, type_name.lower()).replace(field.upper(), type_name.upper())
+    return Path(text)
+
+
+def names_folder(output: str | os.PathLike[str]) -> bool:
+    """Whether `output` is a folder, or ends with a slash as one would."""
+    return os.fspath(output).endswith(("/", os.sep)) or os.path.isdir(output)  # noqa: PTH112 - it never raises
+
+
+def real_path(path: Path) -> Path:
+    """Where a write to `path` lands, with every link followed."""
+    return Path(os.path.realpath(path))
+
+
+def existing_folder(target: Path) -> Path:
+    """The closest folder above `target` that exists."""
+    return next(folder for folder in real_path(target).parents if os.path.isdir(folder))  # noqa: PTH112
+
+
+@contextlib.contextmanager
+def explained(target: Path) -> Iterator[None]:
+    """Raise an OSError of the block as an `Error` about writing `target`."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(
+            f"Cannot write {target}: {cause_and_remedy(error)} Any earlier file of that name is intact."
+        ) from error
+
+
+def is_among(path: Path, files: Iterable[Path]) -> bool:
+    """Whether `path` is one of `files`, under any name or link."""
+    for file in files:
+        with contextlib.suppress(OSError):
+            if path.samefile(file):
+                return True
+    return False
+
+
+def check_target(target: Path, inputs: Iterable[Path]) -> None:
+    """Raise `Error` for a target that is no valid path, or that it would do harm to replace."""
+    final = real_path(target)
+    with explained(target):
+        try:
+            # Some links, such as /dev/stdout, lead to no path.
+            status = (target if os.path.lexists(target) else final).stat()
+        except FileNotFoundError:
+            return
+    if not stat.S_ISREG(status.st_mode):
+        raise Error(f"The output {target} is not a regular file. Name a file to write.")
+    if is_among(final, inputs):
+        raise Error(f"The output {target} is also an input. Choose another output name.")
+
+
+def check_writable(target: Path) -> None:
+    """Raise `Error` unless `target` and the folders above it could be made. It leaves nothing on disk."""
+    with explained(target):
+        folder = existing_folder(target)
+        new_names = real_path(target).relative_to(folder).parts
+        for path in (real_path(target), *(folder / name for name in new_names)):
+            with contextlib.suppress(FileNotFoundError):
+                path.lstat()  # it fails otherwise for a name that is too long, or a file in place of a folder
+        tempfile.TemporaryFile(dir=folder).close()
+
+
+def check_space(sizes: Mapping[Path, int]) -> None:
+    """Raise `Error` unless each disk has room for its files, once what killed runs left there is removed."""
+    by_disk: dict[int, list[Path]] = defaultdict(list)
+    for target in sizes:
+        with explained(target):
+            by_disk[existing_folder(target).stat().st_dev].append(target)
+    remove_abandoned(map(real_path, sizes))
+    for targets in by_disk.values():
+        needed = sum(sizes[target] for target in targets)
+        with explained(targets[0]):
+            free = shutil.disk_usage(existing_folder(targets[0])).free
+        if free < needed:
+            raise Error(
+                f"Too little disk space for {targets[0]}: it needs {needed} bytes, and {free} are free. "
+                "Free some space, or write to another disk."
+            )
