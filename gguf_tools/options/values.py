@@ -75,16 +75,16 @@ def frozen(given: Mapping[str, Item]) -> Mapping[str, Item]:
     return MappingProxyType(dict(given))
 
 
-def key_values(given: Mapping[str, object]) -> Mapping[str, KeyValue]:
+def key_values(given: Mapping[str, KeyValue]) -> Mapping[str, KeyValue]:
     """A frozen copy of `override_kv`. Raises `Error` for a value that is not one number, bool or string."""
-    if not isinstance(given, Mapping):
-        raise Error(f"override_kv is a {type(given).__name__}. Give a dict from each key to its value.")
-    checked = {}
-    for key, value in given.items():
-        if not isinstance(value, KeyValue) or type(value) not in (bool, int, float, str):
+    try:
+        overrides = dict(given)
+    except (TypeError, ValueError):
+        raise Error(f"override_kv is a {type(given).__name__}. Give a dict from each key to its value.") from None
+    for key, value in overrides.items():
+        if type(value) not in (bool, int, float, str):
             raise Error(f"override_kv gives {key} a {type(value).__name__}. Give one int, float, bool or str.")
-        checked[key] = value
-    return frozen(checked)
+    return frozen(overrides)
 
 
 def types_by_pattern(given: Mapping[str, str]) -> Mapping[str, GgmlType]:

@@ -119,6 +119,8 @@ class _Parser:
 
     def _take(self, *texts: str) -> bool:
         """Pass over these tokens if they come next, in this order."""
+        if self._tokens[self._index].text != texts[0]:
+            return False
         coming = self._tokens[self._index : self._index + len(texts)]
         found = tuple(token.text for token in coming) == texts
         if found:

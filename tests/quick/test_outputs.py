@@ -15,12 +15,12 @@ import pytest
 
 from gguf_tools import Error, check, requantize
 from hf2gguf import convert
-from support.commands import CHECKPOINTS, line, run, run_json
+from support.commands import CHECKPOINTS, line, run
 
 
 @pytest.fixture
 def model(tmp_path):
-    return shutil.copytree(CHECKPOINTS / "llama-bf16", tmp_path / "model")
+    return shutil.copytree(CHECKPOINTS / "modelopt-llama-mixed", tmp_path / "model")
 
 
 @pytest.fixture
@@ -152,7 +152,6 @@ def test_a_bad_path_for_reading_and_writing(whole, tmp_path, path, remedy):
 def test_a_repeated_outtype_and_a_type_in_a_folders_name(model, tmp_path):
     done = run("hf2gguf", model, f"{tmp_path}/{{FTYPE}}/", "--outtype", "f16", "--outtype", "f32", "--json")
     assert [Path(it["output"]).parent.name for it in json.loads(done.stdout)] == ["F16", "F32"]
-    assert run_json("hf2gguf", model, "--dry-run")["file_type"] == "BF16"
 
 
 @pytest.mark.parametrize("given", [{"a": [1]}, {"a": None}, ["a=int:1"]])

@@ -55,7 +55,7 @@ def test_absurd_templates_are_problems():
 
 @pytest.mark.parametrize("key", ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"])
 def test_a_bad_template_gets_a_warning_and_fails_the_check(key, out):
-    report = convert(CHECKPOINTS / "llama-bf16", out, override_kv={key: "a\n{{ b }"})
+    report = convert(CHECKPOINTS / "modelopt-llama-mixed", out, override_kv={key: "a\n{{ b }"})
     (problem,) = check(out, data=False).problems
     assert f"{key}: " in problem and "line 2" in problem and problem in report.warnings
     assert check(requantize(out, override_kv={key: "{{ b }}"}).output).passed
