@@ -186,3 +186,11 @@ def test_the_workflow_passes_actionlint(tmp_path):
     (tmp_path / ".github/workflows").mkdir(parents=True)
     shutil.copy(ROOT / "action.yml", tmp_path)
     assert tool("actionlint", shutil.copy(ROOT / "examples/publish.yml", tmp_path / ".github/workflows")) == ""
+
+
+@pytest.mark.parametrize("name", ["recipe.toml", "tiny/config.json"])
+def test_the_summary_is_never_added_to_an_input(folder, tmp_path, name):
+    recipe = recipe_with(tmp_path, {"source": "tiny"})
+    before = (tmp_path / name).read_bytes()
+    assert "also an input" in run("gguf-publish", recipe, "--no-upload", "--summary", tmp_path / name, code=1).stderr
+    assert (tmp_path / name).read_bytes() == before

@@ -10,7 +10,7 @@ from ..mapping.family import family
 class Gemma2(Gemma):
     """The keys and defaults of transformers' `Gemma2Config`."""
 
-    harmless_keys = ("sliding_window_size",)
+    harmless_keys = {"sliding_window_size"}
 
     vocab_size: Size = 256000
     max_position_embeddings: Length = 8192

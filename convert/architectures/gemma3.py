@@ -11,7 +11,7 @@ from ..mapping.family import family
 class Gemma3(Gemma):
     """The keys and defaults of transformers' `Gemma3TextConfig`."""
 
-    harmless_keys = ("attn_logit_softcapping",)  # transformers does not apply it
+    harmless_keys = {"attn_logit_softcapping"}  # transformers does not apply it
 
     vocab_size: Size = 262208
     max_position_embeddings: Length = 131072

@@ -28,7 +28,7 @@ class _Heads(Document):
 class Gemma4(Gemma):
     """The keys and defaults of transformers' `Gemma4TextConfig`."""
 
-    harmless_keys = ("vocab_size_per_layer_input",)
+    harmless_keys = {"vocab_size_per_layer_input"}
 
     vocab_size: Size = 262144
     num_hidden_layers: Layers = 30

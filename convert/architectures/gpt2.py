@@ -24,7 +24,7 @@ _FOR_CLASSIFYING = ("summary_type", "summary_use_proj", "summary_activation", "s
 class Gpt2(Decoder):
     """The keys and defaults of transformers' `GPT2Config`, renamed to the usual ones."""
 
-    harmless_keys = (*_USUAL_NAMES, "n_inner", "n_ctx", "n_special", "reorder_and_upcast_attn", *_FOR_CLASSIFYING)
+    harmless_keys = {*_USUAL_NAMES, "n_inner", "n_ctx", "n_special", "reorder_and_upcast_attn", *_FOR_CLASSIFYING}
 
     vocab_size: Size = 50257
     hidden_size: Size = 768

@@ -22,7 +22,7 @@ _ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 class GptOss(Decoder):
     """The keys and defaults of transformers' `GptOssConfig`."""
 
-    harmless_keys = ("experts_per_token", "initial_context_length")  # OpenAI's names for keys that it has too
+    harmless_keys = {"experts_per_token", "initial_context_length"}  # OpenAI's names for keys that it has too
 
     vocab_size: Size = 201088
     hidden_size: Size = 2880

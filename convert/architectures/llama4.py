@@ -14,7 +14,7 @@ from ..mapping.family import family
 class Llama4(Decoder):
     """The keys and defaults of transformers' `Llama4TextConfig`."""
 
-    harmless_keys = ("for_llm_compressor",)
+    harmless_keys = {"for_llm_compressor"}
     assumed_values = {"nope_layer_interval": 4}
 
     vocab_size: Size = 202048

@@ -17,7 +17,7 @@ from ..mapping.family import family
 class MiniMaxM2(Decoder):
     """The keys and defaults of transformers' `MiniMaxM2Config`."""
 
-    harmless_keys = ("attn_type_list", "use_mtp", "mtp_transformer_layers", "mlp_intermediate_size", "shared_moe_mode")
+    harmless_keys = {"attn_type_list", "use_mtp", "mtp_transformer_layers", "mlp_intermediate_size", "shared_moe_mode"}
     assumed_values = {
         "use_qk_norm": True,
         "qk_norm_type": "per_layer",

@@ -31,7 +31,7 @@ _NO_LIMIT = 1e30  # JSON has no infinity, so some tools write the largest float 
 class NemotronH(GroupedExperts):
     """The keys and defaults of transformers' `NemotronHConfig`."""
 
-    harmless_keys = (
+    harmless_keys = {
         "layers_block_type",
         "chunk_size",
         "expand",
@@ -48,7 +48,7 @@ class NemotronH(GroupedExperts):
         "time_step_min",
         "time_step_rank",
         "use_mamba_kernels",
-    )
+    }
 
     vocab_size: Size = 131072
     intermediate_size: Size = 21504

@@ -11,7 +11,7 @@ from ..mapping.family import family
 class Phi3(Decoder):
     """The keys and defaults of transformers' `Phi3Config`."""
 
-    harmless_keys = ("full_attn_mod",)
+    harmless_keys = {"full_attn_mod"}
     assumed_values = {"interpolate_factor": 1, "lm_head_bias": False, "mlp_bias": False}
 
     vocab_size: Size = 32064

@@ -11,7 +11,7 @@ from ..mapping.family import family
 class SmolLm3(Llama):
     """The keys and defaults of transformers' `SmolLM3Config`."""
 
-    harmless_keys = ("max_window_layers",)
+    harmless_keys = {"max_window_layers"}
 
     vocab_size: Size = 128256
     hidden_size: Size = 2048

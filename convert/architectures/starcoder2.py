@@ -13,12 +13,12 @@ from ..mapping.family import family
 class StarCoder2(Decoder):
     """The keys and defaults of transformers' `Starcoder2Config`."""
 
-    harmless_keys = (
+    harmless_keys = {
         "activation_function",
         "layer_norm_epsilon",
         "attention_softmax_in_fp32",
         "scale_attention_softmax_in_fp32",
-    )
+    }
     assumed_values = {"mlp_type": "default", "norm_type": "layer_norm", "scale_attn_weights": True}
 
     vocab_size: Size = 49152

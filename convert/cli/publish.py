@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
@@ -10,6 +11,7 @@ from gguf_tools.cli.options import EXIT_CODES, SETTINGS, flags_of, reporting_fla
 from gguf_tools.cli.process import CHECK_FAILED, FAILED, exit_on_failure, warn
 from gguf_tools.cli.progress import showing_layers, showing_progress
 from gguf_tools.cli.terminal import say, show_json, show_table
+from gguf_tools.common.errors import Error
 from gguf_tools.common.sizes import size_text
 from gguf_tools.options import WorkerOptions
 
@@ -39,8 +41,11 @@ _HEADINGS = ("file", "size", "KL divergence", "state")
 def main(summary: TextIO | None, as_json: bool, verbose: bool, **options: Any) -> None:
     """Build, check and upload the models of a recipe. A rerun does only what is missing or stale."""
     with exit_on_failure(verbose):
+        from ..publishing.inputs import is_input_of
         from ..publishing.publish import publish
 
+        if summary and is_input_of(Path(options["recipe"]), Path(summary.name)):
+            raise Error(f"The summary {summary.name} is also an input. Choose another name.")
         show = partial(_show, dry_run=options["dry_run"], as_json=as_json)
         with showing_progress() as progress, showing_layers() as layers:
             report = publish(**options, progress=progress, layer_progress=layers, on_model=show)

@@ -43,7 +43,7 @@ CONFIG_GROUPS = (
 
 def check_keys(configs: Collection[Mapping[str, Any]], known: frozenset[str]) -> list[str]:
     """Give a warning if keys outside `known` are set. Raises `Error` for one that changes the computation."""
-    unknown = {}
+    unknown: dict[str, Any] = {}
     for config in configs:
         unknown.update(_unknown(config, known, ""))
     for path, value in list(unknown.items()):

@@ -1,6 +1,5 @@
 """The keys of config.json that most families share. Each family states its own defaults, which are transformers'."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
@@ -19,9 +18,9 @@ class Config(Document):
     """
 
     # Keys that leave the outputs as they are, or whose effect shows in the tensors' names and shapes.
-    harmless_keys: ClassVar[tuple[str, ...]] = ()
+    harmless_keys: ClassVar[set[str]] = set()
     # Keys that the mapping does not read, with the one value that it is right for. Any other is refused.
-    assumed_values: ClassVar[Mapping[str, object]] = {}
+    assumed_values: ClassVar[dict[str, object]] = {}
 
     vocab_size: Size
     tie_word_embeddings: Flag = False

@@ -10,10 +10,11 @@ from gguf_tools.common.version import build
 from gguf_tools.options.values import input_file
 
 from ..checkpoint.folder import Folder, LocalFolder
+from ..checkpoint.members import model_files
 from ..checkpoint.opening import open_folder
 from ..lora.folder import AdapterFolder, with_base
 from .manifest import Origin, sha256_of
-from .recipe import RECIPE_OPTIONS, Entry
+from .recipe import RECIPE_OPTIONS, Entry, read_recipe
 
 DEFAULT_SPLIT_SIZE = 199 * 10**9  # the Hub recommends files of less than 200 GB
 
@@ -86,3 +87,16 @@ def _files_that_count(folder: LocalFolder) -> list[str]:
         if path.name.endswith(("_Pooling", "_chat_templates")):  # no other subfolder is ever read
             names += folder.names(path.name)
     return sorted(name for name in names if not name.startswith(".") and not name.endswith((".gguf", ".toml")))
+
+
+def is_input_of(recipe: Path, path: Path) -> bool:
+    """Whether a file is the recipe, one that it names, or one that belongs to a model in a folder that it names."""
+    inputs = [recipe]
+    for entry in read_recipe(recipe).model:
+        options = entry.conversion_options()
+        file_keys = [each.name for each in RECIPE_OPTIONS if each.parse is input_file and options.get(each.name)]
+        inputs += [recipe.parent / options[key] for key in file_keys]
+        for name in (entry.source, entry.base):
+            if name and (recipe.parent / name).is_dir():
+                inputs += model_files(LocalFolder(recipe.parent / name))
+    return path.exists() and any(each.exists() and path.samefile(each) for each in inputs)

@@ -75,7 +75,7 @@ def _optional_parts(expected: Mapping[str, Tensor], metadata: Metadata) -> Itera
 
 def _apart(tensors: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors, with those cut up that the other side holds in parts."""
-    result = {}
+    result: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         result |= _parts_of(name, tensor, other) or {name: tensor}
     return result

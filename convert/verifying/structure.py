@@ -89,7 +89,8 @@ def _in_llamas_order(
     pairs: Mapping[str, Pair], measured: Mapping[str, Distance], metadata: Metadata, threads: int | None
 ) -> dict[str, Distance]:
     """With no RoPE, the rows of Q and K may both be reordered as for a Llama. Gives the distances where they are."""
-    head_size, closer = hyperparameter(metadata, "attention.key_length"), {}
+    head_size = hyperparameter(metadata, "attention.key_length")
+    closer: dict[str, Distance] = {}
     for layer in {layer_of(name) for name in pairs if name.endswith("attn_q.weight")}:
         reordered = {}
         for name in (f"blk.{layer}.attn_q.weight", f"blk.{layer}.attn_k.weight"):

@@ -84,7 +84,8 @@ def verify(
         _require_plottable(plot)
     sample = Sample(text, context, chunks or _DEFAULT_CHUNKS, device, threads)
     demands = _Demands(max_kld, one_or_several(accept), activations, threads)
-    check_request(source, SourceOptions(revision=revision, base=base, remote=remote), paths, sample, plot, activations)
+    opening = SourceOptions(revision=revision, base=base, base_revision=base_revision, remote=remote)
+    check_request(source, opening, paths, sample, plot, activations)
     with tempfile.TemporaryDirectory() as folder:
         if Path(source).is_file():
             reference = from_gguf(Path(source), sample, Path(folder))

@@ -53,6 +53,7 @@ def test_a_recipe_with_every_key_replaces_the_released_manifests_files(hub, tmp_
     listed = [file["name"] for build in released["builds"] for file in build["files"]]
     hub.repos["team/tiny"] = dict.fromkeys([*listed, "Unlisted.gguf"], b"earlier")
     hub.repos["team/tiny"]["manifest.json"] = (RELEASE / "manifest.json").read_bytes()
+    hub.private.add("team/tiny")
 
     # Under another name, so that the earlier files are removed only if the manifest's list of them is read.
     recipe = shutil.copytree(RELEASE, tmp_path / "release") / "recipe.toml"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from huggingface_hub import errors
 
 from gguf_tools.common.errors import Error
+from gguf_tools.common.system_errors import cause_and_remedy
 
 
 class Unreachable(Error):
@@ -42,7 +43,7 @@ def _explain(error: BaseException, repo: str, revision: str | None, subject: str
     if isinstance(error, errors.OfflineModeIsEnabled):
         return Unreachable(f"Cannot download {subject}, since HF_HUB_OFFLINE is set. Unset it, or give a folder.")
     if isinstance(error, OSError) and error.filename:
-        return Error(f"Cannot store {subject}: {error.strerror}. Check the cache's disk, or move it with HF_HOME.")
+        return Error(f"Cannot store {subject}: {cause_and_remedy(error)} HF_HOME moves the cache.")
     if status:
         cause = f"HTTP {status}"
     else:

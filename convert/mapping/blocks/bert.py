@@ -16,14 +16,14 @@ from . import attention, feed_forward, hyperparameters
 class Bert(Decoder):
     """The keys and defaults of transformers' `BertConfig`."""
 
-    harmless_keys = (
+    harmless_keys = {
         "directionality",
         "pooler_fc_size",
         "pooler_num_attention_heads",
         "pooler_num_fc_layers",
         "pooler_size_per_head",
         "pooler_type",
-    )
+    }
 
     vocab_size: Size = 30522
     hidden_size: Size = 768

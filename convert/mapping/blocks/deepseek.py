@@ -16,7 +16,7 @@ from .rope import rope_of
 class DeepSeek(LatentAttention, GroupedExperts):
     """The keys that V2 and V3 share."""
 
-    harmless_keys = ("qk_head_dim",)
+    harmless_keys = {"qk_head_dim"}
     assumed_values = {"mlp_bias": False}
 
     first_k_dense_replace: Count

@@ -15,7 +15,7 @@ from .rope import RopeSupport, add_rope, rope_of
 class Qwen2(Decoder):
     """The keys and defaults of transformers' `Qwen2Config`."""
 
-    harmless_keys = ("use_mrope",)
+    harmless_keys = {"use_mrope"}
 
     vocab_size: Size = 151936
     intermediate_size: Size = 22016

@@ -16,7 +16,7 @@ from .rope import RopeSupport
 class QwenHybrid(DeltaNet, Qwen2):
     """The keys that the hybrid Qwens share."""
 
-    harmless_keys = ("mamba_ssm_dtype", "mtp_use_dedicated_embeddings", "mlp_only_layers")
+    harmless_keys = {"mamba_ssm_dtype", "mtp_use_dedicated_embeddings", "mlp_only_layers"}
     assumed_values = {"attn_output_gate": True, "output_gate_type": "swish"}
 
     # pydantic takes a default from the first base that has the key, so Qwen2's are stated again.
