@@ -9,7 +9,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.options import PathLike
 from gguf_tools.storage.documents import validated
 
-from .architectures import family_of, text_model
+from .architectures import family_of
 from .checkpoint.folder import Folder
 from .checkpoint.inventory import read_tensors
 from .checkpoint.mlx import from_mlx
@@ -20,6 +20,7 @@ from .lora.merging import Adapter, Merging
 from .mapping.config import Config
 from .mapping.family import Family
 from .mapping.settings import check_settings
+from .mapping.text_config import text_model
 from .mapping.weights import Weights
 from .options import MappingOptions, SourceOptions
 from .tokenizer import Tokenizer, read_tokenizer

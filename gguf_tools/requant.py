@@ -18,11 +18,12 @@ from .planning.draft import Draft, Weight
 from .planning.order import Order, order_of
 from .planning.plan import kept
 from .planning.reasons import Action, Cause, Reason
+from .runtimes.architectures import architecture_of
 from .runtimes.matmuls import profiles_for
 from .runtimes.targets import Target, target_named
 from .storage.targets import fill_folder, fill_template, names_folder
 from .tensors.from_gguf import scale_names, sources_of, with_scale
-from .tensors.names import is_embedding
+from .tensors.names import is_embedding, without_layer
 from .tensors.sources import Stored
 from .writing.report import Report
 
@@ -84,6 +85,9 @@ def _draft_of(model: GgufModel, options: SelectionOptions) -> Draft:
     sources = sources_of(*model.parts)
     profiles = profiles_for(model.metadata, options.profiles)
     included = _matching_any("--include", options.include, model)
+    if not options.profiles:
+        own_matmuls = architecture_of(model.metadata).own_matmuls
+        included |= {name for name in sources if without_layer(name) in own_matmuls}
     excluded = _matching_any("--keep", options.keep, model)
     tensors, weights = [], {}
     for name, source in sources.items():

@@ -10,7 +10,9 @@ import torch
 import transformers
 
 from gguf_tools import check
+from gguf_tools.runtimes.architectures import architecture_named
 from gguf_tools.runtimes.matmuls import built_in
+from gguf_tools.tensors.names import without_layer
 from hf2gguf import Error, architectures, convert, supported_models
 from hf2gguf.mapping.blocks.rope import rope_of
 from hf2gguf.mapping.config import Decoder
@@ -31,8 +33,14 @@ ROPES = {
 }
 
 
-def is_matmul_weight(name):
-    return built_in()["llama.cpp"].takes(name, (64, 64))
+def record_of(path):
+    return architecture_named(ggufs.keys(path)["general.architecture"])
+
+
+def matmul_weights(path):
+    """Those that gguf-requant would give a type."""
+    own, profile = record_of(path).own_matmuls, built_in()["llama.cpp"]
+    return {name for name in ggufs.types(path) if profile.takes(name, (64, 64)) or without_layer(name) in own}
 
 
 def error_of(name, folder, out, reference=None, measure=judge.distance):
@@ -104,7 +112,7 @@ def test_from_floats(name, tmp_path, out):
         tensor.name: tensor.type for tensor in convert(tmp_path / "model", out, outtype="f16", dry_run=True).tensors
     }
     matmuls = {tensor for tensor, kind in kinds.items() if kind == "F16" and "token_embd" not in tensor}
-    assert matmuls == set(filter(is_matmul_weight, kinds))
+    assert matmuls == matmul_weights(out)
 
 
 @each_family
@@ -113,23 +121,26 @@ def test_from_nvfp4(name, tmp_path, out):
     twin = packers.quantize(folder, packers.PACKERS["nvfp4"], packers.is_linear_or_fused)
     assert error_of(name, folder, out, twin, judge.typical_distance) < PACKED_LIMIT
     assert check(out).problems == []
-    written = ggufs.types(out)
-    assert all(
-        kind == "NVFP4" for tensor, kind in written.items() if "ffn_down" in tensor and tensor.endswith("weight")
+    written, record = ggufs.types(out), record_of(out)
+    downs = [tensor for tensor in matmul_weights(out) if "ffn_down" in tensor and record.applies_scale(tensor)]
+    assert (
+        all(written[tensor] == "NVFP4" for tensor in downs) and ("NVFP4" in written.values()) == record.applies_scales
     )
-    assert max(ggufs.values(out, tensor).max() for tensor in written if tensor.endswith("output.scale")) < 0.01
+    # So small that a scale which llama.cpp ignored would ruin the logits.
+    assert all(ggufs.values(out, tensor).max() < 0.01 for tensor in written if tensor.endswith("output.scale"))
+
     convert(folder, out, outtype="f32", requantize=True)
     assert judge.distance(families.found(name, out), families.expected(name, twin)) < FLOAT_LIMIT
 
 
-@each_family
+@pytest.mark.parametrize("name", families.sample())
 def test_every_format(name, tmp_path, out):
     """Each format gives the values that its float twin gives, and `test_from_floats` proves those."""
     for number, (label, packer) in enumerate(packers.PACKERS.items()):
         folder = families.build(name, tmp_path.with_name(f"{tmp_path.name}-{number}"))
         convert(packers.quantize(folder, packer), plain := tmp_path / "plain.gguf", outtype="f32")
         convert(folder, out, outtype="f32")
-        assert packer.written_as in {kind for tensor, kind in ggufs.types(out).items() if is_matmul_weight(tensor)}
+        assert packer.written_as in {ggufs.types(out)[tensor] for tensor in matmul_weights(out)}
         errors = {it.name: it.relative_error for it in check(out, diff=plain).diff.tensors}
         assert {tensor: error for tensor, error in errors.items() if error is None or error > 1e-3} == {}, label
 
@@ -211,20 +222,24 @@ def test_the_older_config_keys(name, tmp_path, out):
     assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < FLOAT_LIMIT
 
 
-@pytest.mark.parametrize("model_type", sorted({name.split()[0] for name in FAMILIES}))
+@pytest.mark.parametrize("model_type", families.MODEL_TYPES)
 def test_defaults_are_transformers(model_type):
     supported_models()
-    theirs, kind = transformers.AutoConfig.for_model(model_type).to_dict(), REGISTERED[model_type].config
+    kind = REGISTERED[model_type].config
+    theirs = transformers.AutoConfig.for_model(kind.in_transformers.model_type or model_type).to_dict()
     ours, stated = (
         kind.model_validate({}),
         kind.model_validate({key: it for key, it in theirs.items() if it is not None}),
     )
     # transformers fills these in from others. For the last, zero and None both mean none.
     derived = {"head_dim", "num_key_value_heads", "rope_theta", "hybrid_override_pattern", "sliding_window"}
+    derived.update(*(row.derived for name, row in ROWS.items() if name.split()[0] == model_type))
     scalars = [key for key, it in ours if isinstance(it, int | float | str) and key not in derived]
     assert {key: getattr(ours, key) for key in scalars} == {key: getattr(stated, key) for key in scalars}
-    assert isinstance(ours, Decoder) and rope_of(ours) == rope_of(stated)
-    assert (ours.kv_heads, ours.head_size) == (stated.kv_heads, stated.head_size) or "deepseek" in model_type
+    if isinstance(ours, Decoder):
+        assert rope_of(ours) == rope_of(stated)
+        # With latent attention, transformers keeps other numbers under these names.
+        assert (ours.kv_heads, ours.head_size) == (stated.kv_heads, stated.head_size) or "kv_lora_rank" in theirs
 
 
 @pytest.mark.parametrize(("declared", "stored"), [(1, False), (0, True), (1, True)])

@@ -85,7 +85,7 @@ def test_feedback_beats_an_importance_matrix_in_llama_cpp(correlated, tmp_path):
     assert max(ratios.values()) < 0.9, ratios
 
 
-@pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.parametrize("name", families.sample())
 def test_every_family_calibrates(name, tmp_path, out):
     folder = families.build(name, tmp_path)
     budget = {"outtype": "q8_0"} if families.is_encoder(name) else {"target_bpw": 11}

@@ -58,7 +58,7 @@ def test_each_tensor_gets_llama_quantizes_type(model, weighted, tmp_path):
     assert_same_types(skeleton(tmp_path / "in.gguf", *MODELS[model]), tmp_path, recipes, weighted)
 
 
-@pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.parametrize("name", families.sample(among=families.ALL_ROWS))
 def test_every_family_gets_them_too(name, tmp_path):
     convert(families.build(name, tmp_path), source := tmp_path / "in.gguf")
     assert_same_types(source, tmp_path, ["q4_k_m"], weighted=False)

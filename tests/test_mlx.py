@@ -8,13 +8,31 @@ import torch
 from hf2gguf import Error, convert
 from hf2gguf.chunks import BUILT_IN_TEXT
 from support import families, judge, tiny
-from support.families import ROWS
 
 NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 NEMOTRON_NAMES = {"up_proj": "fc1", "down_proj": "fc2"}
 NORMS = (".input_layernorm.weight", ".post_attention_layernorm.weight", "model.norm.weight")
 NORMS += (".q_norm.weight", ".k_norm.weight")
-CHANGED = ("moe", "mixtral", "deepseek", "minimax", "llama4", "gpt", "nemotron", "qwen3_next", "qwen3_5")
+CHANGED = [
+    "mixtral",
+    "granitemoe",
+    "granitemoeshared",
+    "qwen2_moe",
+    "qwen3_moe",
+    "qwen3_next",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+    "nemotron_h",
+    "nemotron_h moe",
+    "gemma4_text moe",
+    "gpt2",
+    "glm4_moe",
+    "gpt_oss",
+    "minimax_m2",
+    "llama4_text",
+    "deepseek_v2",
+    "deepseek_v3",
+]
 
 
 def fused_experts(name, key, tensor):
@@ -51,7 +69,7 @@ def as_mlx_saves(name, tensors):
     return {key: tensor.contiguous().clone() for key, tensor in saved.items()}
 
 
-@pytest.mark.parametrize("name", [name for name in ROWS if any(word in name for word in CHANGED)])
+@pytest.mark.parametrize("name", CHANGED)
 def test_the_logits_are_the_originals(name, tmp_path, out):
     folder = families.build(name, tmp_path)
     expected = tiny.logits(folder)

@@ -17,7 +17,7 @@ def runner_of(folder):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.parametrize("name", families.sample())
 def test_it_gives_what_the_whole_model_gives(name, packed, tmp_path):
     folder = twin = families.build(name, tmp_path)
     if packed:

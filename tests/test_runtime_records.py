@@ -9,7 +9,7 @@ from hf2gguf import convert
 from support import families, ggufs, judge, packers, tiny
 
 
-@pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.parametrize("name", families.sample(among=families.ALL_ROWS))
 def test_llama_cpp_needs_each_required_key(name, tmp_path, out):
     architecture = convert(families.build(name, tmp_path), out).architecture
     record = architecture_named(architecture)

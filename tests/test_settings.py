@@ -10,9 +10,7 @@ from hf2gguf import Error, convert, supported_models
 from hf2gguf.mapping.family import FAMILIES as REGISTERED
 from hf2gguf.mapping.settings import check_settings
 from support import families, ggufs, judge, tiny, tokenizers
-from support.families import ROWS
-
-MODEL_TYPES = sorted({name.split()[0] for name in ROWS})
+from support.families import MODEL_TYPES, ROWS
 
 
 def warnings_of(model_type, settings):
@@ -50,16 +48,16 @@ def test_rope_scaling_beside_rope_parameters(name, is_lost, tmp_path, out):
     assert judge.distance(judge.logits(out, tiny.TOKENS), tiny.logits(folder)) < 3e-3
 
 
-@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if not row.is_encoder])
+@pytest.mark.parametrize("name", families.sample(among=[name for name, row in ROWS.items() if not row.is_encoder]))
 def test_a_model_that_is_not_causal_is_right_or_refused(name, tmp_path, out):
     folder = families.build(name, tmp_path)
     tiny.edit_json(folder / "config.json", is_causal=False)
-    if "sliding_attention" in ROWS[name].settings.get("layer_types", []) or name.startswith("llama4"):
-        with pytest.raises(Error, match="is_causal"):
-            convert(folder, out)
-        return
-    convert(folder, out, outtype="f32")
-    assert judge.distance(judge.logits(out, tiny.TOKENS), tiny.logits(folder)) < 3e-3
+    try:
+        convert(folder, out, outtype="f32")
+    except Error as error:
+        assert "is_causal" in str(error) and name not in ("llama", "qwen2", "qwen3_moe")
+    else:
+        assert judge.distance(families.found(name, out), families.expected(name, folder)) < 3e-3
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,6 @@ from gguf_tools.storage.documents import Document, validated
 
 from ..mapping.family import FAMILIES, FAMILIES_BY_CLASS, Family
 
-_OUTER_KEYS_THAT_WIN = ("architectures", "eos_token_id", "tie_word_embeddings")
-_OUTER_KEYS_THAT_FILL_IN = ("bos_token_id", "pad_token_id", "tie_word_embeddings")
-
 
 class _Identity(Document):
     architectures: list[str] | None = None
@@ -27,16 +24,6 @@ def supported_models() -> list[str]:
     """The model classes that can be converted, as `architectures` in config.json names them."""
     _import_all()
     return sorted(name for family in FAMILIES.values() for name in family.classes)
-
-
-def text_model(config: dict[str, Any]) -> dict[str, Any]:
-    """The config of a multimodal checkpoint's text model, with what only the outer one says."""
-    inner = config.get("text_config")
-    if not isinstance(inner, dict):
-        return config
-    overrides = {key: config[key] for key in _OUTER_KEYS_THAT_WIN if config.get(key)}
-    fallbacks = {key: config[key] for key in _OUTER_KEYS_THAT_FILL_IN if key in config}
-    return fallbacks | inner | overrides
 
 
 def family_of(config: dict[str, Any], warnings: list[str]) -> Family:

@@ -19,7 +19,6 @@ from gguf_tools.tensors.operations import take
 from gguf_tools.tensors.sources import Source
 
 from ..mapping.builder import Mapped, Role
-from ..running.runner import HEAD
 from ..running.sites import Site, sites_of
 from .prepared import Prepared
 from .sensitivity import Sensitivity
@@ -65,7 +64,7 @@ def options_for(
         kinds = _candidates(source, feedback=feedback, is_measured=bool(site or lookup))
         matmul = site
         if site is None and name == "token_embd.weight" and "output.weight" not in tensors:
-            matmul = Site(HEAD, source, slice(None))  # the embedding is also the head
+            matmul = Site(prepared.runner.head_name, source, slice(None))  # the embedding is also the head
 
         divergences = np.zeros(len(kinds))
         for expert, rows in enumerate(_sampled_rows(source)):

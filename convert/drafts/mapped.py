@@ -17,6 +17,7 @@ from ..checkpoint.names import canonical, mtp_prefixes
 from ..loading import Checkpoint, load
 from ..mapping.blocks.pooling import add_pooling
 from ..mapping.builder import Mapped, Model
+from ..mapping.in_transformers import InTransformers
 from ..mapping.weights import Taken, Weights
 from ..options import MappingOptions, SourceOptions
 from ..tokenizer import Tokenizer
@@ -34,6 +35,7 @@ class SourceModel:
     config: dict[str, Any]
     taken: Mapping[str, Taken]
     is_encoder: bool
+    in_transformers: InTransformers
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ def map_model(checkpoint: Checkpoint, options: MappingOptions) -> MappedModel:
         checkpoint.text_config,
         model.weights.taken if model.weights else {},
         architecture_named(model.architecture).is_encoder,
+        checkpoint.config.in_transformers,
     )
     distinct_warnings = list(dict.fromkeys(warnings + model.warnings))
     return MappedModel(source, model.architecture, about, metadata, tensors, distinct_warnings)
@@ -120,7 +123,8 @@ def _mapped(checkpoint: Checkpoint, weights: Weights, *, skips_mtp: bool) -> tup
     checkpoint.family.build(model, checkpoint.config)
     if skips_mtp:
         weights.drop("|".join(map(re.escape, mtp_prefixes(weights.tensors))))
-    if others := model.root.leave_out(_OTHER_MODALITIES):
+    other_parts = "|".join(filter(None, (_OTHER_MODALITIES, checkpoint.config.other_parts)))
+    if others := model.root.leave_out(other_parts):
         parts = some(dict.fromkeys(canonical(name).partition(".")[0] for name in others))
         checkpoint.warnings.append(f"Only the text model is converted: {len(others)} tensors are left out, of {parts}.")
     return model, weights.all_problems()

@@ -8,6 +8,7 @@ from gguf_tools.common.limits import MAX_DIMENSION
 from gguf_tools.storage.documents import Document
 
 from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
+from .in_transformers import InTransformers
 
 
 class Config(Document):
@@ -21,6 +22,9 @@ class Config(Document):
     harmless_keys: ClassVar[set[str]] = set()
     # Keys that the mapping does not read, with the one value that it is right for. Any other is refused.
     assumed_values: ClassVar[dict[str, object]] = {}
+    # A regular expression for the first names of tensors that are no part of the text model, beyond the usual towers.
+    other_parts: ClassVar[str | None] = None
+    in_transformers: ClassVar[InTransformers] = InTransformers()
 
     vocab_size: Size
     tie_word_embeddings: Flag = False

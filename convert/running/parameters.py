@@ -3,7 +3,7 @@
 This does not go through our architectures' mapping, so that it can judge it.
 """
 
-from collections.abc import Mapping
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from gguf_tools.container import types
 from gguf_tools.tensors.sources import Source, row_spans
 
 from ..checkpoint.names import canonical
-from ..mapping.weights import Taken
+from ..drafts.mapped import SourceModel
 
 # transformers' name for a part, and the one that published checkpoints have.
 _RENAMES = (
@@ -32,7 +32,7 @@ _EXPERT_PARTS = {
     "down_proj": (("down_proj",), ("w2",)),
     "up_proj": (("up_proj",),),
 }
-_TIED = ("lm_head.weight", "embed_tokens.weight", "wte.weight", "embeddings.weight")
+_TIED = ("lm_head.weight", "embed_tokens.weight", "wte.weight", "embeddings.weight", "word_embeddings.weight")
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,19 @@ class Parameter:
         return torch.from_numpy(values.reshape(self.shape))
 
 
-def find_parameter(name: str, shape: tuple[int, ...], taken: Mapping[str, Taken], model_type: str) -> Parameter:
-    """The weights, among those `taken` from the checkpoint, for transformers' parameter of this name and shape.
+def find_parameter(name: str, shape: tuple[int, ...], source: SourceModel) -> Parameter:
+    """The weights, among those taken from the checkpoint, for transformers' parameter of this name and shape.
 
     Raises `Error` if there are none.
     """
-    for spelling in _spellings(canonical(name)):
+    taken, model_type, hints = source.taken, source.model_type, source.in_transformers
+    for spelling in _spellings(canonical(name), hints.renames):
         if spelling in taken:
             return Parameter((taken[spelling].source,), shape, taken[spelling].is_transposed)
+        for ending, endings in hints.joined.items():
+            names = [spelling.removesuffix(ending) + each for each in endings]
+            if spelling.endswith(ending) and all(each in taken for each in names):
+                return Parameter(tuple(taken[each].source for each in names), shape, is_transposed=False)
         experts, _, fused = spelling.rpartition(".")
         is_bias = fused.endswith("_bias")
         kind = "bias" if is_bias else "weight"
@@ -89,10 +94,12 @@ def find_parameter(name: str, shape: tuple[int, ...], taken: Mapping[str, Taken]
     raise Error(f"transformers' model has {name}, which the checkpoint lacks. Try another version of transformers.")
 
 
-def _spellings(name: str) -> list[str]:
+def _spellings(name: str, renames: tuple[tuple[str, str], ...]) -> list[str]:
     """The names that a checkpoint may have for a parameter, the likeliest first."""
     spellings = [name]
-    if name in _TIED:
+    for pattern, published in renames:
+        spellings += [re.sub(pattern, published, spelling) for spelling in spellings if re.search(pattern, spelling)]
+    if any(spelling in _TIED for spelling in spellings):
         spellings += _TIED
     for current, published in _RENAMES:
         spellings += [spelling.replace(current, published) for spelling in spellings if current in spelling]

@@ -30,8 +30,6 @@ from .watching import Watcher, Watching
 
 logger = logging.getLogger(__name__)
 
-HEAD = "lm_head.weight"
-
 
 class _HeadReached(Exception):
     """Ends a forward pass whose logits nobody wants."""
@@ -48,9 +46,10 @@ class LayerRunner:
         self.is_encoder = source.is_encoder
         self.model = empty_model(source)
         shapes = {name: tuple(tensor.shape) for name, tensor in self.model.state_dict().items()}
-        self.parameters = {
-            name: find_parameter(name, shape, source.taken, source.model_type) for name, shape in shapes.items()
-        }
+        self.parameters = {name: find_parameter(name, shape, source) for name, shape in shapes.items()}
+        self._head_module = None if self.is_encoder else self.model.get_output_embeddings()
+        heads = (name for name, module in self.model.named_modules() if module is self._head_module)
+        self.head_name = f"{next(heads, 'lm_head')}.weight"
         lists = ((name, module) for name, module in self.model.named_modules() if isinstance(module, nn.ModuleList))
         self._prefix, self.layers = next(lists)  # the outermost list is that of the layers
         self._watching = Watching()
@@ -170,7 +169,7 @@ class LayerRunner:
 
     def _intercept_modules(self) -> None:
         """Route the layers, the embeddings and the head through us. The little that is left stays loaded."""
-        streamed = {HEAD}
+        streamed = {self.head_name}
         for index, layer in enumerate(self.layers):
             layer.forward = partial(self._run_layer, index, layer.forward)
         for name, module in self.model.named_modules():
@@ -178,8 +177,10 @@ class LayerRunner:
                 streamed.add(f"{name}.weight")
                 _replace(module, "weight", torch.empty(0, device=self.device.place))  # a model may ask where it is
                 module.forward = partial(self._embed, f"{name}.weight", module, module.forward)  # type: ignore[method-assign]
-        if not self.is_encoder:
-            self.model.lm_head.forward = self._head
+        if self._head_module is not None:
+            self._head_module.forward = self._head
+            # A model may ask for its dtype.
+            _replace(self._head_module, "weight", torch.empty(0, device=self.device.place))
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.device.place))
@@ -237,16 +238,18 @@ class LayerRunner:
 
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
         """The head can be larger than several layers, so it is read a piece at a time."""
-        source = self.parameters[HEAD].pieces[0]
+        source = self.parameters[self.head_name].pieces[0]
         watcher = self._watching.watcher
         if watcher:
-            hidden = watcher.before(HEAD, 0, hidden)
+            hidden = watcher.before(self.head_name, 0, hidden)
         if not self._wants_logits:
             raise _HeadReached
         multiply = partial(checkpoint, _times_rows, use_reentrant=False) if hidden.requires_grad else _times_rows
         logits = torch.cat([multiply(hidden, source, *span) for span in row_spans(source, types.F32)], dim=-1)
+        if self._head_module is not None and self._head_module.bias is not None:
+            logits = logits + self._head_module.bias
         if watcher:
-            watcher.after(HEAD, 0, logits)
+            watcher.after(self.head_name, 0, logits)
         return logits
 
 

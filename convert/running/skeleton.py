@@ -1,6 +1,7 @@
 """transformers' model for a checkpoint, with no weights in it."""
 
 import json
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,10 +12,24 @@ from gguf_tools.common.errors import Error
 
 from ..drafts.mapped import SourceModel
 
-_SAME_LAYERS = {"kimi_k2": "deepseek_v3"}
 _NOT_SETTINGS = ("model_type", "quantization_config", "compression_config", "auto_map", "dtype", "torch_dtype")
 # Only the eager code has every feature, such as soft caps, and shows each expert's matmul.
 _OPTIONS = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+
+
+class _WithHead(nn.Module):
+    """The text model of a multimodal one, without its towers."""
+
+    def __init__(self, stack: Any) -> None:
+        super().__init__()
+        self.model = stack
+        self.lm_head = nn.Linear(stack.config.hidden_size, stack.config.vocab_size, bias=False)
+
+    def get_output_embeddings(self) -> nn.Linear:
+        return self.lm_head
+
+    def forward(self, **inputs: Any) -> SimpleNamespace:
+        return SimpleNamespace(logits=self.lm_head(self.model(**inputs).last_hidden_state))
 
 
 def empty_model(source: SourceModel) -> Any:
@@ -22,10 +37,18 @@ def empty_model(source: SourceModel) -> Any:
 
     Parameters take no memory, while buffers such as RoPE's frequencies are computed as usual.
     """
+    if not source.in_transformers.exists:
+        raise Error(
+            f"transformers has no {source.model_type} model, and a checkpoint's own code is never run. Convert it "
+            "first; then gguf-verify takes that GGUF file as the source, and llama-imatrix makes a matrix of it."
+        )
     auto: Any = transformers.AutoModel if source.is_encoder else transformers.AutoModelForCausalLM
     options = _OPTIONS | ({"add_pooling_layer": False} if source.is_encoder else {})
     with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
         try:
+            if source.in_transformers.stack_class:
+                stack = getattr(transformers, source.in_transformers.stack_class)
+                return _WithHead(stack._from_config(_config_of(source), **options)).eval()
             return auto.from_config(_config_of(source), **options).eval()
         except Exception as error:
             cause = " ".join(str(error).split()).rstrip(".")[:300] or repr(error)
@@ -36,8 +59,8 @@ def empty_model(source: SourceModel) -> Any:
 def _config_of(source: SourceModel) -> Any:
     given = {key: value for key, value in source.config.items() if key not in _NOT_SETTINGS and not key.startswith("_")}
     settings = json.loads(json.dumps(given), object_hook=_restore_float)
-    model_type = _SAME_LAYERS.get(source.model_type, source.model_type)
-    return transformers.AutoConfig.for_model(model_type, **settings)
+    model_type = source.in_transformers.model_type or source.model_type
+    return transformers.AutoConfig.for_model(model_type, **source.in_transformers.adapt_config(settings))
 
 
 def _restore_float(value: dict[str, Any]) -> Any:

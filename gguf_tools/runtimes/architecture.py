@@ -65,6 +65,10 @@ class Architecture:
     applies_scales: bool = False
     # The exceptions, named without their layer: the scale is loaded, and then never used.
     ignores_scales_of: tuple[str, ...] = ()
+    # Weights whose scale it loads by code of its own, and applies.
+    also_scales: tuple[str, ...] = ()
+    # Its matmul weights that `profiles/llama.cpp.json` does not list, named without their layer.
+    own_matmuls: tuple[str, ...] = ()
     # Whether the oldest build that we test applies the scales too.
     old_builds_apply_scales: bool = False
     has_uniform_layers: bool = False  # every layer holds the same weights
@@ -88,4 +92,4 @@ class Architecture:
         """Whether llama.cpp is known to refuse or to ignore a `.scale` beside this weight."""
         name = without_layer(weight)
         is_loaded = weight == OUTPUT or (layer_of(weight) is not None and _SCALES_LOADED.fullmatch(name))
-        return not is_loaded or name in self.ignores_scales_of
+        return not (is_loaded or name in self.also_scales) or name in self.ignores_scales_of

@@ -1,4 +1,4 @@
-"""Run llama.cpp's own converter on many folders in one process. Usage: peer.py LLAMA_CPP FOLDER..."""
+"""Run llama.cpp's own converter on each folder that standard input names. Usage: peer.py LLAMA_CPP"""
 
 import logging
 import runpy
@@ -6,7 +6,8 @@ import sys
 import traceback
 
 if __name__ == "__main__":
-    root, *folders = sys.argv[1:]
+    root, answers = sys.argv[1], sys.stdout
+    sys.stdout = sys.stderr
     sys.path[:1] = [root, f"{root}/gguf-py"]
     logging.disable(logging.WARNING)
     import transformers
@@ -22,9 +23,12 @@ if __name__ == "__main__":
         prepare(self, vocab_only)
 
     base.TextModel.prepare_metadata = with_our_tokenizer
-    for folder in folders:
+    for folder in map(str.strip, sys.stdin):
         sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", f"{folder}/peer.gguf"]
         try:
             runpy.run_path(f"{root}/convert_hf_to_gguf.py", run_name="__main__")
-        except Exception as error:
-            traceback.print_exception(error, limit=-2)
+        except (Exception, SystemExit) as error:
+            traceback.print_exception(error, limit=-3)
+            print("failed", file=answers, flush=True)
+        else:
+            print("converted", file=answers, flush=True)

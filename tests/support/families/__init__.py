@@ -20,25 +20,35 @@ MODULES = {
     if not module.name.startswith("_")
 }
 # A name's first word is the model type.
-ROWS = {name: row for module in MODULES.values() for name, row in module.ROWS.items()}
+ALL_ROWS = {name: row for module in MODULES.values() for name, row in module.ROWS.items()}
+ROWS = {name: row for name, row in ALL_ROWS.items() if row.in_transformers}
 FAMILIES = {name: row.settings for name, row in ROWS.items()}
+# Those whose rows are saved as transformers' own text config is, so that the two can be compared.
+MODEL_TYPES = sorted({name.split()[0] for name in ROWS} & set(transformers.CONFIG_MAPPING))
 
 
-def sample(*names):
-    """Parameters for every family. `make test` runs those that are named here, and `make sweep` the others."""
-    assert ROWS.keys() >= set(names)
-    return [pytest.param(name, marks=() if name in names else pytest.mark.sweep) for name in ROWS]
+# Between them these use most of the shared blocks.
+_USUAL = ("llama", "qwen3_moe", "qwen3_5_text", "gemma4_text moe", "deepseek_v3", "gpt_oss", "nemotron_h moe", "bert")
+
+
+def sample(*names, among=ROWS):
+    """Parameters for every family. `make test` runs those named here, or the usual few; `make sweep` the others."""
+    assert ALL_ROWS.keys() >= set(names or _USUAL)
+    return [pytest.param(name, marks=() if name in (names or _USUAL) else pytest.mark.sweep) for name in among]
 
 
 def is_encoder(name):
     """Whether the family gives states, not logits."""
-    return ROWS[name].is_encoder
+    return ALL_ROWS[name].is_encoder
 
 
 @cache
 def _built(name, root):
     folder = Path(mkdtemp(dir=root)) / "model"
-    settings = dict(FAMILIES[name])
+    row, settings = ALL_ROWS[name], dict(ALL_ROWS[name].settings)
+    if row.build:
+        row.build(folder, settings)
+        return folder
     if is_encoder(name):
         settings |= {"auto": transformers.AutoModel, "num_key_value_heads": None}
     return tiny.build(folder, name.split()[0], **settings)
@@ -51,6 +61,8 @@ def build(name, tmp_path):
 
 def expected(name, folder):
     """What transformers computes: logits, or an encoder's last states."""
+    if ROWS[name].expected:
+        return ROWS[name].expected(folder)
     if not is_encoder(name):
         return tiny.logits(folder)
     model = transformers.AutoModel.from_pretrained(folder, use_kernels=False)
@@ -60,6 +72,8 @@ def expected(name, folder):
 
 def found(name, path):
     """What llama.cpp computes from a GGUF file, to compare with `expected`."""
+    if ALL_ROWS[name].found:
+        return ALL_ROWS[name].found(path)
     return judge.states(path, tiny.TOKENS) if is_encoder(name) else judge.logits(path, tiny.TOKENS)
 
 

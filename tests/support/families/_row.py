@@ -1,5 +1,6 @@
 """What a family states for the tests."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -21,6 +22,20 @@ class Row:
     settings: dict
     is_encoder: bool = False
     mtp: Mtp | None = None
+    # For a model that `tiny.build` cannot make: `build(folder, settings)` saves it, with a tokenizer.
+    build: Callable | None = None
+    # For a model that AutoModelForCausalLM does not load: `expected(folder)` gives transformers' output for the tokens.
+    expected: Callable | None = None
+    # For a model that llama.cpp does not run as a plain decoder or encoder: `found(path)` gives its output.
+    found: Callable | None = None
+    # False if transformers lacks the model. It then needs `build`, and is proved against the peer's file alone.
+    in_transformers: bool = True
+    # A regular expression for the keys and tensors in which our file differs from the peer's on purpose.
+    peer_differs: str = "^$"
+    # Why there is no file of the peer's to compare with, if there is none.
+    peer_fails: str | None = None
+    # Fields of our config class that transformers fills in from others, so that their defaults cannot be compared.
+    derived: tuple = ()
     # Names within hf2gguf, each with a stand-in that leaves an operation out: the comparison must then fail.
     # A stand-in with a parameter `real` is given what it replaces.
     left_out: dict = field(default_factory=dict)

@@ -4,6 +4,7 @@ from ._settings import GEMMA
 ROWS = {
     "gemma2": Row(
         GEMMA | {"query_pre_attn_scalar": 24, "attn_logit_softcapping": 3.0},
+        peer_differs=r"attn_q\.",
         left_out={"mapping.blocks.gemma.apply": unchanged},
     ),
 }

@@ -4,6 +4,7 @@ from ._settings import GEMMA4
 ROWS = {
     "gemma4_text": Row(
         GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+        peer_differs="head_count_kv",
         left_out={"architectures.gemma4._NEVER_TURNS": 1},
     ),
     "gemma4_text moe": Row(
@@ -17,6 +18,7 @@ ROWS = {
             "num_global_key_value_heads": 1,
             "hidden_size_per_layer_input": 0,
         },
+        peer_differs="feed_forward_length",
         left_out={"architectures.gemma4._add_expert_gains": unchanged},
         old_keys=(["per_layer_config"], {"global_head_dim": 128, "num_global_key_value_heads": 1}),
     ),

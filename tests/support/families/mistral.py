@@ -2,5 +2,7 @@ from ._row import Row
 from ._settings import LINEAR
 
 ROWS = {
-    "mistral": Row({"tie_word_embeddings": True, "rope_parameters": LINEAR, "sliding_window": 64}),
+    "mistral": Row(
+        {"tie_word_embeddings": True, "rope_parameters": LINEAR, "sliding_window": 64}, peer_differs="context_length"
+    ),
 }

@@ -7,5 +7,5 @@ ROWS = {
         left_out={"mapping.blocks.rope._add_yarn": unchanged},
         refused=[{"rope_parameters": LLAMA3}],
     ),
-    "qwen2_moe": Row(QWEN_MOE | SHARED | {"tie_word_embeddings": True}),
+    "qwen2_moe": Row(QWEN_MOE | SHARED | {"tie_word_embeddings": True}, peer_differs=r"^output\."),
 }

@@ -6,6 +6,7 @@ from ._settings import DELTA, MROPE, QWEN_MOE, QWEN_MTP, SHARED
 ROWS = {
     "qwen3_5_text": Row(
         DELTA | {"rope_parameters": MROPE},
+        peer_differs="attn_(qkv|gate)|ssm_(alpha|beta)",
         mtp=QWEN_MTP,
         left_out={"mapping.blocks.delta_net._tiled_head_order": lambda config: np.arange(4)},
     ),
@@ -19,6 +20,7 @@ ROWS = {
             "linear_key_head_dim": 32,
             "linear_value_head_dim": 32,
         },
+        peer_differs="attn_(qkv|gate)|ssm_(alpha|beta)",
         mtp=QWEN_MTP,
     ),
 }

@@ -4,6 +4,7 @@ from ._settings import YARN
 ROWS = {
     "smollm3": Row(
         {"num_hidden_layers": 4, "tie_word_embeddings": True, "rope_parameters": YARN},
+        peer_differs="rope_pattern",
         refused=[{"no_rope_layers": [1, 0, 1, 1]}],
     ),
 }

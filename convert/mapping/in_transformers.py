@@ -1,0 +1,25 @@
+"""How a family's checkpoint becomes transformers' model, for the layer runner. Nothing here imports transformers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def _unchanged(settings: dict[str, Any]) -> dict[str, Any]:
+    return settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class InTransformers:
+    """Where transformers' model departs from the usual. Names are canonical: see `checkpoint.names`."""
+
+    exists: bool = True  # if not, only the checkpoint's own code runs the model, and we never run that
+    model_type: str | None = None  # if it is not the family's
+    # The class of the layer stack, for a text model that has no class with a head. A plain head is put on it.
+    stack_class: str | None = None
+    # From the text model's part of config.json to the settings of transformers' config.
+    adapt_config: Callable[[dict[str, Any]], dict[str, Any]] = _unchanged
+    # A regular expression for part of a parameter's name, and what the checkpoint may have in its place.
+    renames: tuple[tuple[str, str], ...] = ()
+    # The end of a parameter's name, and the ends of the stored weights whose rows, one after another, make it up.
+    joined: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
