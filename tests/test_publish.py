@@ -192,5 +192,6 @@ def test_the_workflow_passes_actionlint(tmp_path):
 def test_the_summary_is_never_added_to_an_input(folder, tmp_path, name):
     recipe = recipe_with(tmp_path, {"source": "tiny"})
     before = (tmp_path / name).read_bytes()
-    assert "also an input" in run("gguf-publish", recipe, "--no-upload", "--summary", tmp_path / name, code=1).stderr
+    flags = ["--no-upload", "--out", tmp_path / "dist", "--summary", tmp_path / name]
+    assert "also an input" in run("gguf-publish", recipe, *flags, code=1).stderr
     assert (tmp_path / name).read_bytes() == before

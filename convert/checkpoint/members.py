@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gguf_tools.container.header import MAGIC
 
-from .folder import Folder
+from .folder import Folder, LocalFolder
 
 _CONFIGS = ("config.json", "adapter_config.json")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".npz")
@@ -19,7 +19,10 @@ def model_files(folder: Folder) -> list[Path]:
     They are looked for beside each config that was read, which covers an adapter's base and the Hub's cache too.
     """
     files = list(folder.opened)
-    for home in {path.parent for path in folder.opened if path.name in _CONFIGS}:
+    homes = {path.parent for path in folder.opened if path.name in _CONFIGS}
+    if isinstance(folder, LocalFolder):
+        homes.add(folder.path)
+    for home in homes:
         files += filter(_belongs_to_a_model, [*home.glob("*"), *home.glob("*/*")])
     return files
 

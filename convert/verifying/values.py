@@ -95,8 +95,9 @@ def _quantized_fault(pair: Pair, distance: Distance) -> str | None:
         scatter = np.sqrt(np.maximum(distance.squared_error / distance.squared_size - (gain - 1) ** 2, 0))
     # Values that already lie on a grid scatter less than others, and are shifted just as much.
     scatter = np.maximum(scatter, 0.7 * usual_error(kind))
-    # A least-squares fit shrinks the values by the square of its error, and clipping does so by a little more.
-    is_off_scale = (np.abs(gain - 1) > 0.005 + 0.1 * scatter + 2 * scatter**2) & (size > 4 * finest)
+    # Clipping shifts the gain by a share of the error, and a least-squares fit shrinks it by the error's square.
+    shift = 0.005 + 0.25 * scatter
+    is_off_scale = ((gain > 1 + shift) | (gain < 1 - shift - 2 * scatter**2)) & (size > 4 * finest)
     if is_off_scale.any() or not (error <= most_error).all():
         return f"it is further off than {kind.name} explains, {_likely_cause(distance)}"
     if distance.foreign_rows:

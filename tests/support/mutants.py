@@ -40,7 +40,8 @@ def _holding(source, blocks):
 
 
 def _scaled(source):
-    return _holding(source, encode(source.packing.type, source.floats(0, source.rows) * np.float32(GAIN)))
+    gain = 1 / GAIN if source.packing.type.is_fp4 else GAIN  # NVFP4's blocks may already hold its largest values
+    return _holding(source, encode(source.packing.type, source.floats(0, source.rows) * np.float32(gain)))
 
 
 def _with_two_swapped(source):
