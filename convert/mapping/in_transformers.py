@@ -9,6 +9,14 @@ def _unchanged(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def _as_they_are(logits: Any, _config: Any) -> Any:
+    return logits
+
+
+def _none(_config: Any) -> Mapping[str, Any]:
+    return {}
+
+
 @dataclass(frozen=True, kw_only=True)
 class InTransformers:
     """Where transformers' model departs from the usual. Names are canonical: see `checkpoint.names`."""
@@ -17,9 +25,16 @@ class InTransformers:
     model_type: str | None = None  # if it is not the family's
     # The class of the layer stack, for a text model that has no class with a head. A plain head is put on it.
     stack_class: str | None = None
+    # With a `stack_class`: its modules that text never passes, and what the class around it would do. The functions
+    # take transformers' config. One gives arrays for the stack's `forward`, and the other changes the head's output.
+    unused_modules: tuple[str, ...] = ()
+    stack_inputs: Callable[[Any], Mapping[str, Any]] = _none
+    finish_logits: Callable[[Any, Any], Any] = _as_they_are
     # From the text model's part of config.json to the settings of transformers' config.
     adapt_config: Callable[[dict[str, Any]], dict[str, Any]] = _unchanged
     # A regular expression for part of a parameter's name, and what the checkpoint may have in its place.
     renames: tuple[tuple[str, str], ...] = ()
     # The end of a parameter's name, and the ends of the stored weights whose rows, one after another, make it up.
     joined: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Whether it holds a weight with its outputs first even where the checkpoint has the inputs first.
+    transposes_on_load: bool = False

@@ -74,7 +74,8 @@ def find_parameter(name: str, shape: tuple[int, ...], source: SourceModel) -> Pa
     taken, model_type, hints = source.taken, source.model_type, source.in_transformers
     for spelling in _spellings(canonical(name), hints.renames):
         if spelling in taken:
-            return Parameter((taken[spelling].source,), shape, taken[spelling].is_transposed)
+            is_transposed = taken[spelling].is_transposed and not hints.transposes_on_load
+            return Parameter((taken[spelling].source,), shape, is_transposed)
         for ending, endings in hints.joined.items():
             names = [spelling.removesuffix(ending) + each for each in endings]
             if spelling.endswith(ending) and all(each in taken for each in names):

@@ -1,6 +1,7 @@
 """transformers' model for a checkpoint, with no weights in it."""
 
 import json
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import nn
 from gguf_tools.common.errors import Error
 
 from ..drafts.mapped import SourceModel
+from ..mapping.in_transformers import InTransformers
 
 _NOT_SETTINGS = ("model_type", "quantization_config", "compression_config", "auto_map", "dtype", "torch_dtype")
 # Only the eager code has every feature, such as soft caps, and shows each expert's matmul.
@@ -20,8 +22,11 @@ _OPTIONS = {"attn_implementation": "eager", "experts_implementation": "eager", "
 class _WithHead(nn.Module):
     """The text model of a multimodal one, without its towers."""
 
-    def __init__(self, stack: Any) -> None:
+    def __init__(self, stack: Any, hints: InTransformers) -> None:
         super().__init__()
+        for name in hints.unused_modules:
+            delattr(stack, name)
+        self.hints = hints
         self.model = stack
         self.lm_head = nn.Linear(stack.config.hidden_size, stack.config.vocab_size, bias=False)
 
@@ -29,7 +34,10 @@ class _WithHead(nn.Module):
         return self.lm_head
 
     def forward(self, **inputs: Any) -> SimpleNamespace:
-        return SimpleNamespace(logits=self.lm_head(self.model(**inputs).last_hidden_state))
+        for name, values in self.hints.stack_inputs(self.model.config).items():
+            inputs[name] = torch.from_numpy(values).to(inputs["input_ids"].device)
+        logits = self.lm_head(self.model(**inputs).last_hidden_state)
+        return SimpleNamespace(logits=self.hints.finish_logits(logits, self.model.config))
 
 
 def empty_model(source: SourceModel) -> Any:
@@ -47,8 +55,8 @@ def empty_model(source: SourceModel) -> Any:
     with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
         try:
             if source.in_transformers.stack_class:
-                stack = getattr(transformers, source.in_transformers.stack_class)
-                return _WithHead(stack._from_config(_config_of(source), **options)).eval()
+                stack = attrgetter(source.in_transformers.stack_class)(transformers)
+                return _WithHead(stack._from_config(_config_of(source), **options), source.in_transformers).eval()
             return auto.from_config(_config_of(source), **options).eval()
         except Exception as error:
             cause = " ".join(str(error).split()).rstrip(".")[:300] or repr(error)
