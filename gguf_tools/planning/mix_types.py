@@ -50,6 +50,8 @@ def mix_types(
         if name == OUTPUT or (name in EMBEDDINGS and OUTPUT not in shapes):
             is_misfit = shapes[name][-1] % mix.base.block != 0
             kind = Q8_0 if is_misfit or mix.base == Q8_0 else mix.output
+        elif name.endswith(mix.in_q8_0):
+            kind = Q8_0
         elif name in values:
             kind = _for_values(mix, model, place(values[name], len(values)))
         elif name in downs:
