@@ -13,6 +13,7 @@ from ..mapping.blocks.experts import EXPERT_COUNT, GroupedExperts
 from ..mapping.blocks.state_space import read_convolution, read_decay
 from ..mapping.builder import Model, Role, Scope
 from ..mapping.family import family
+from ..mapping.in_transformers import InTransformers
 
 # The letters of `hybrid_override_pattern`, and the names that newer configs have for them.
 _MAMBA, _ATTENTION, _MLP, _MOE = "M", "*", "-", "E"
@@ -26,6 +27,12 @@ _KINDS = {
 }
 _MAX_INNER_SIZE = 1 << 22
 _NO_LIMIT = 1e30  # JSON has no infinity, so some tools write the largest float in its place
+_NEMO_NAMES = (
+    (r"^embeddings\.", "embed_tokens."),
+    (r"^norm_f\.", "norm."),
+    (r"\.experts\.up_proj$", ".experts.gate_and_up_projs"),
+    (r"\.experts\.down_proj$", ".experts.down_projs"),
+)
 
 
 class NemotronH(GroupedExperts):
@@ -49,6 +56,7 @@ class NemotronH(GroupedExperts):
         "time_step_rank",
         "use_mamba_kernels",
     }
+    in_transformers = InTransformers(renames=_NEMO_NAMES, transposes_on_load=True)
 
     vocab_size: Size = 131072
     intermediate_size: Size = 21504
@@ -102,7 +110,7 @@ def nemotron_h(model: Model, config: NemotronH) -> None:
     has_mtp = _MOE in pattern and mtp.is_stored_apart(model)
     _set_keys(model, config, has_mtp)
     embeddings.add_with_head(model, config, "embed_tokens" if model.root.has("embed_tokens.") else "embeddings")
-    model.root.norm("output_norm", "norm_f", hidden)
+    model.root.norm("output_norm", "norm" if model.root.has("norm.") else "norm_f", hidden)
     for layer in model.layers(len(pattern)):
         layer.norm("attn_norm", "norm", hidden)
         mixer, kind = layer.at("mixer"), pattern[layer.index]
@@ -199,8 +207,13 @@ def _add_experts(mixer: Scope, config: NemotronH) -> None:
         mixer.linear("ffn_latent_down", "fc1_latent_proj", latent, hidden)
         mixer.linear("ffn_latent_up", "fc2_latent_proj", hidden, latent)
     expert_input = latent or hidden
-    up = experts.read_stacked(mixer.at("experts"), count, "up_proj", width, expert_input)
-    down = experts.read_stacked(mixer.at("experts"), count, "down_proj", expert_input, width)
+    routed = mixer.at("experts")
+    if routed.has("gate_and_up_projs"):  # NeMo's layout, in which Nemotron Transcribe is published
+        up = routed.read("gate_and_up_projs", count, width, expert_input, transposed=True)
+        down = routed.read("down_projs", count, expert_input, width, transposed=True)
+    else:
+        up = experts.read_stacked(routed, count, "up_proj", width, expert_input)
+        down = experts.read_stacked(routed, count, "down_proj", expert_input, width)
     mixer.put("ffn_up_exps.weight", up, Role.MATMUL)
     mixer.put("ffn_down_exps.weight", down, Role.MATMUL)
     shared = config.moe_shared_expert_intermediate_size
