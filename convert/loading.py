@@ -20,7 +20,7 @@ from .lora.merging import Adapter, Merging
 from .mapping.config import Config
 from .mapping.family import Family
 from .mapping.settings import check_settings
-from .mapping.text_config import text_model
+from .mapping.text_config import text_family, text_model
 from .mapping.weights import Weights
 from .options import MappingOptions, SourceOptions
 from .tokenizer import Tokenizer, read_tokenizer
@@ -83,7 +83,7 @@ def load(source: PathLike, options: SourceOptions) -> Checkpoint:
     warnings: list[str] = []
     whole_config = folder.json("config.json")
     text_config = text_model(whole_config)
-    family = family_of(text_config, warnings)
+    family = text_family(whole_config, family_of, warnings)
     log.info("%s is a %s model", folder.label, family.model_type)
     adapter = Adapter(folder) if isinstance(folder, AdapterFolder) else None
     if adapter and adapter.embedding_rows:

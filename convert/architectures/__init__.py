@@ -13,6 +13,7 @@ from gguf_tools.common.errors import Error, nearest
 from gguf_tools.storage.documents import Document, validated
 
 from ..mapping.family import FAMILIES, FAMILIES_BY_CLASS, Family
+from ..mapping.wrappers import WRAPPERS
 
 
 class _Identity(Document):
@@ -23,7 +24,7 @@ class _Identity(Document):
 def supported_models() -> list[str]:
     """The model classes that can be converted, as `architectures` in config.json names them."""
     _import_all()
-    return sorted(name for family in FAMILIES.values() for name in family.classes)
+    return sorted({name for family in FAMILIES.values() for name in family.classes} | set(WRAPPERS))
 
 
 def family_of(config: dict[str, Any], warnings: list[str]) -> Family:

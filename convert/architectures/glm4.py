@@ -1,15 +1,17 @@
-"""GLM-4, dense and MoE (GLM-4.5 and later)."""
+"""GLM-4, dense and MoE (GLM-4.5 and later), alone and inside GLM-4V."""
 
 from gguf import ExpertGatingFuncType
 from pydantic import Field
 
 from ..checkpoint.fields import Count, Flag, Layers, Length, Positive, Size
-from ..mapping.blocks import attention, embeddings, experts, feed_forward, hyperparameters, mtp, norms
+from ..mapping.blocks import attention, embeddings, experts, hyperparameters, mrope, mtp, norms
 from ..mapping.blocks.experts import EXPERT_COUNT, GroupedExperts
+from ..mapping.blocks.glm_dense import MROPE_SECTIONS, add_dense_glm
 from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
 from ..mapping.builder import Model, Role
 from ..mapping.config import Decoder
 from ..mapping.family import family
+from ..mapping.in_transformers import InTransformers
 
 
 class Glm4(Decoder):
@@ -44,18 +46,38 @@ class Glm4Moe(GroupedExperts):
     num_nextn_predict_layers: Count = 1
 
 
+class Glm4v(Glm4):
+    """The keys and defaults of transformers' `Glm4vTextConfig`."""
+
+    in_transformers = InTransformers(stack_class="Glm4vTextModel")
+
+    head_dim: Size | None = None
+    max_position_embeddings: Length = 32768
+    rms_norm_eps: Positive = 1e-5
+    partial_rotary_factor: Positive | None = None
+
+
+class Glm4vMoe(Glm4Moe):
+    """The keys and defaults of transformers' `Glm4vMoeTextConfig`."""
+
+    in_transformers = InTransformers(stack_class="Glm4vMoeTextModel")
+
+    vocab_size: Size = 151424
+    max_position_embeddings: Length = 65536
+    attention_bias: Flag = True
+    num_nextn_predict_layers: Count = 0
+
+
 @family(Glm4, "glm4", "Glm4ForCausalLM")
 def glm4(model: Model, config: Glm4) -> None:
-    """Map a dense GLM-4, which has a norm before and after each block."""
-    hyperparameters.set_architecture(model, "glm4", config)
-    add_rope(model, rope_of(config), config.head_size, RopeSupport.PARTIAL)
-    embeddings.add_with_head_and_norm(model, config)
-    for layer in model.layers(config.num_hidden_layers):
-        norms.add_pre_norms(layer, config.hidden_size)
-        layer.norm("post_attention_norm", "post_self_attn_layernorm", config.hidden_size)
-        layer.norm("post_ffw_norm", "post_mlp_layernorm", config.hidden_size)
-        attention.add_projections(layer, config, bias=config.attention_bias)
-        feed_forward.add_fused(layer.at("mlp"), config.hidden_size, config.intermediate_size)
+    """Map a dense GLM-4."""
+    add_dense_glm(model, config, bias=config.attention_bias)
+
+
+@family(Glm4v, "glm4v_text", "Glm4vForConditionalGeneration")
+def glm4v(model: Model, config: Glm4v) -> None:
+    """Map a dense GLM-4 with M-RoPE."""
+    add_dense_glm(model, config, bias=True, has_mrope=True)
 
 
 @family(Glm4Moe, "glm4_moe", "Glm4MoeForCausalLM")
@@ -82,3 +104,10 @@ def glm4_moe(model: Model, config: Glm4Moe) -> None:
             layer.linear("nextn.embed_tokens", "embed_tokens", config.vocab_size, hidden, role=Role.EMBEDDING)
         if layer.has("shared_head.head."):
             layer.linear("nextn.shared_head_head", "shared_head.head", config.vocab_size, hidden)
+
+
+@family(Glm4vMoe, "glm4v_moe_text", "Glm4vMoeForConditionalGeneration")
+def glm4v_moe(model: Model, config: Glm4vMoe) -> None:
+    """Map a GLM with experts and M-RoPE."""
+    glm4_moe(model, config)
+    mrope.set_sections(model, config, MROPE_SECTIONS)

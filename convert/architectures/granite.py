@@ -17,6 +17,9 @@ class Granite(Llama):
     residual_multiplier: Positive = 1.0
     attention_multiplier: Positive = 1.0
     logits_scaling: Positive = 1.0
+    # Granite Vision adds image features before some layers. The map pairs a layer of its tower with one of these.
+    deepstack_layer_map: list[tuple[int, int]] | None = None
+    spatial_target_layers: list[int] | None = None
 
 
 class GraniteMoe(Granite):
@@ -32,6 +35,7 @@ def granite(model: Model, config: Granite) -> None:
     """Map a dense Granite."""
     add_dense_llama(model, "granite", config)
     _set_multipliers(model, config)
+    _set_deepstack_mapping(model, config)
 
 
 @family(GraniteMoe, "granitemoe", "GraniteMoeForCausalLM")
@@ -62,6 +66,22 @@ def _set_multipliers(model: Model, config: Granite) -> None:
             "logit_scale": config.logits_scaling,
         }
     )
+
+
+def _set_deepstack_mapping(model: Model, config: Granite) -> None:
+    """For each layer, the projector whose features are added before it. The first projector gives the embeddings."""
+    count = config.num_hidden_layers
+    targets = [layer for _, layer in sorted(config.deepstack_layer_map or [])] + (config.spatial_target_layers or [])
+    if not targets:
+        return
+    projectors = {layer % count: index for index, layer in enumerate(targets) if index > 0 and -count <= layer < count}
+    if len(projectors) < len(targets) - 1:
+        model.warnings.append(
+            f"Image features go to the layers {targets!s:.200}, which are not distinct layers of the model. The file "
+            "is right for text, and takes no images."
+        )
+        return
+    model.set({"deepstack_mapping": [projectors.get(layer, -1) for layer in range(count)]})
 
 
 def _add_fused(block: Scope, stacked: tuple[int, ...], hidden: int, width: int, suffix: str) -> None:

@@ -1,13 +1,14 @@
-"""Qwen2 and Qwen2.5, dense and MoE."""
+"""Qwen2 and Qwen2.5, dense and MoE, alone and inside the VL and Omni models."""
 
 from pydantic import Field
 
-from ..checkpoint.fields import Flag, Size
-from ..mapping.blocks import attention, feed_forward, norms
+from ..checkpoint.fields import Count, Flag, Layers, Positive, Size
+from ..mapping.blocks import attention, feed_forward, mrope, norms
 from ..mapping.blocks.experts import EXPERT_COUNT
 from ..mapping.blocks.qwen import Qwen2, QwenMoe, add_qwen_experts, begin_qwen, set_qwen_experts
 from ..mapping.builder import Model
 from ..mapping.family import family
+from ..mapping.in_transformers import InTransformers
 
 
 class Qwen2Moe(QwenMoe):
@@ -23,15 +24,59 @@ class Qwen2Moe(QwenMoe):
     qkv_bias: Flag = True
 
 
+class Qwen2VL(Qwen2):
+    """The keys and defaults of transformers' `Qwen2VLTextConfig`."""
+
+    in_transformers = InTransformers(stack_class="Qwen2VLTextModel")
+
+    vocab_size: Size = 152064
+    hidden_size: Size = 8192
+    intermediate_size: Size = 29568
+    num_hidden_layers: Layers = 80
+    num_attention_heads: Size = 64
+    num_key_value_heads: Size | None = 8
+    rms_norm_eps: Positive = 1e-5
+    rope_theta: Positive | None = 1e6
+    max_window_layers: Count = 80
+
+
+class Qwen25VL(Qwen2VL):
+    """The keys and defaults of transformers' `Qwen2_5_VLTextConfig`."""
+
+    in_transformers = InTransformers(stack_class="Qwen2_5_VLTextModel")
+
+
+class Qwen25Omni(Qwen2):
+    """The keys and defaults of transformers' `Qwen2_5OmniTextConfig`."""
+
+    in_transformers = InTransformers(stack_class="Qwen2_5OmniThinkerTextModel")
+
+    vocab_size: Size = 152064
+    hidden_size: Size = 3584
+    intermediate_size: Size = 18944
+    num_hidden_layers: Layers = 28
+    num_attention_heads: Size = 28
+    num_key_value_heads: Size | None = 4
+    rope_theta: Positive | None = 1e6
+
+
 @family(Qwen2, "qwen2", "Qwen2ForCausalLM")
 def qwen2(model: Model, config: Qwen2) -> None:
     """Map a dense Qwen2, which has biases on Q, K and V."""
-    begin_qwen(model, "qwen2", config)
-    attention.require_full_heads(model, config)
-    for layer in model.layers(config.num_hidden_layers):
-        norms.add_pre_norms(layer, config.hidden_size)
-        attention.add_projections(layer, config, bias=True)
-        feed_forward.add_gated(layer.at("mlp"), config.hidden_size, config.intermediate_size)
+    _add_dense(model, "qwen2", config)
+
+
+@family(Qwen2VL, "qwen2_vl_text", "Qwen2VLForConditionalGeneration")
+@family(Qwen25VL, "qwen2_5_vl_text", "Qwen2_5_VLForConditionalGeneration")
+@family(Qwen25Omni, "qwen2_5_omni_text", "Qwen2_5OmniForConditionalGeneration")
+def qwen2_vl(model: Model, config: Qwen2) -> None:
+    """Map a dense Qwen2 with M-RoPE."""
+    _add_dense(model, "qwen2vl", config)
+    mrope.set_sections(model, config, [16, 24, 24])
+    model.warnings.append(
+        f"llama.cpp's qwen2vl architecture does not read rms_norm_eps, and uses 0 for {config.rms_norm_eps}, so its "
+        "logits differ slightly from the model's. Any converter's file has this limit."
+    )
 
 
 @family(Qwen2Moe, "qwen2_moe", "Qwen2MoeForCausalLM")
@@ -44,3 +89,12 @@ def qwen2_moe(model: Model, config: Qwen2Moe) -> None:
         norms.add_pre_norms(layer, config.hidden_size)
         attention.add_projections(layer, config, bias=config.qkv_bias)
         add_qwen_experts(layer.at("mlp"), config)
+
+
+def _add_dense(model: Model, architecture: str, config: Qwen2) -> None:
+    begin_qwen(model, architecture, config)
+    attention.require_full_heads(model, config)
+    for layer in model.layers(config.num_hidden_layers):
+        norms.add_pre_norms(layer, config.hidden_size)
+        attention.add_projections(layer, config, bias=True)
+        feed_forward.add_gated(layer.at("mlp"), config.hidden_size, config.intermediate_size)

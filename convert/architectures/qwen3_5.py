@@ -1,15 +1,19 @@
 """Qwen3.5, dense and MoE. Its delta nets have separate input projections."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from ..checkpoint.fields import Layers, Size
-from ..mapping.blocks import delta_net, feed_forward
+from ..mapping.blocks import delta_net, feed_forward, mrope
 from ..mapping.blocks.experts import EXPERT_COUNT
 from ..mapping.blocks.qwen import add_qwen_experts, set_qwen_experts
 from ..mapping.blocks.qwen_hybrid import Qwen3Next, QwenHybrid, hybrid_layers
-from ..mapping.blocks.rope import rope_of
 from ..mapping.builder import Model
 from ..mapping.family import family
+
+# Which of an image's positions goes to which section. No config has it: it comes with the wrapper, MiniCPM-V 4.7.
+_SectionOrder = Literal["zyxt"]
 
 
 class Qwen35(QwenHybrid):
@@ -18,6 +22,7 @@ class Qwen35(QwenHybrid):
     vocab_size: Size = 248320
     intermediate_size: Size = 12288
     num_key_value_heads: Size | None = 4
+    mrope_section_order: _SectionOrder | None = None
 
 
 class Qwen35Moe(Qwen3Next):
@@ -27,6 +32,7 @@ class Qwen35Moe(Qwen3Next):
     num_hidden_layers: Layers = 40
     num_experts: Size = Field(256, validation_alias=EXPERT_COUNT)
     num_experts_per_tok: Size = 8
+    mrope_section_order: _SectionOrder | None = None
 
 
 @family(Qwen35, "qwen3_5_text", "Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
@@ -46,7 +52,6 @@ def qwen35_moe(model: Model, config: Qwen35Moe) -> None:
     _set_mrope_sections(model, config)
 
 
-def _set_mrope_sections(model: Model, config: QwenHybrid) -> None:
-    sections = rope_of(config).mrope_section or [11, 11, 10]
-    padding = [0] * (4 - len(sections))  # llama.cpp takes exactly four
-    model.set({"rope.dimension_sections": sections + padding})
+def _set_mrope_sections(model: Model, config: Qwen35 | Qwen35Moe) -> None:
+    mrope.set_interleaved_sections(model, config, [11, 11, 10])
+    model.set({"rope.section_order": config.mrope_section_order})

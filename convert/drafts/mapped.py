@@ -18,6 +18,7 @@ from ..loading import Checkpoint, load
 from ..mapping.blocks.pooling import add_pooling
 from ..mapping.builder import Mapped, Model
 from ..mapping.in_transformers import InTransformers
+from ..mapping.text_config import towers_of
 from ..mapping.weights import Taken, Weights
 from ..options import MappingOptions, SourceOptions
 from ..tokenizer import Tokenizer
@@ -123,7 +124,8 @@ def _mapped(checkpoint: Checkpoint, weights: Weights, *, skips_mtp: bool) -> tup
     checkpoint.family.build(model, checkpoint.config)
     if skips_mtp:
         weights.drop("|".join(map(re.escape, mtp_prefixes(weights.tensors))))
-    other_parts = "|".join(filter(None, (_OTHER_MODALITIES, checkpoint.config.other_parts)))
+    patterns = (_OTHER_MODALITIES, towers_of(checkpoint.whole_config), checkpoint.config.other_parts)
+    other_parts = "|".join(filter(None, patterns))
     if others := model.root.leave_out(other_parts):
         parts = some(dict.fromkeys(canonical(name).partition(".")[0] for name in others))
         checkpoint.warnings.append(f"Only the text model is converted: {len(others)} tensors are left out, of {parts}.")

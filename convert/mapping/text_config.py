@@ -1,16 +1,117 @@
-"""Find the text model's settings in the config of a multimodal checkpoint."""
+"""Find the text model in the config of a multimodal checkpoint: its settings, its family, and the towers around it."""
 
+import re
+from collections.abc import Callable
 from typing import Any
+
+from gguf_tools.common.errors import Error
+
+from .family import Family
+from .wrappers import CHANGE_THE_TEXT_MODEL, TEXT_TYPES, WRAPPERS, Wrapper
 
 _OUTER_KEYS_THAT_WIN = ("architectures", "eos_token_id", "tie_word_embeddings")
 _OUTER_KEYS_THAT_FILL_IN = ("bos_token_id", "pad_token_id", "tie_word_embeddings")
+_OTHER_NAMES_OF_TEXT_CONFIG = ("llm_config", "lm_config", "language_config")
+_TOWERS = r"\w*(vision|visual|image|video|audio|projector|connector|aligner|merger|resampler)\w*"
+# A class such as ...ForSequenceClassification does something else with its text model than predict tokens.
+_OTHER_TASK = re.compile(r"For(?!ConditionalGeneration|CausalLM)[A-Z]")
 
 
 def text_model(config: dict[str, Any]) -> dict[str, Any]:
     """The config of a multimodal checkpoint's text model, with what only the outer one says."""
-    inner = config.get("text_config")
-    if not isinstance(inner, dict):
+    outer = _without_talker(config)
+    inner, wrapper = _text_part(outer), WRAPPERS.get(_class_of(config))
+    if inner is None and wrapper is None:
         return config
-    overrides = {key: config[key] for key in _OUTER_KEYS_THAT_WIN if config.get(key)}
-    fallbacks = {key: config[key] for key in _OUTER_KEYS_THAT_FILL_IN if key in config}
-    return fallbacks | inner | overrides
+    text = dict(config)
+    if inner is not None:
+        overrides = {key: outer[key] for key in _OUTER_KEYS_THAT_WIN if outer.get(key)}
+        fallbacks = {key: outer[key] for key in _OUTER_KEYS_THAT_FILL_IN if key in outer}
+        text = fallbacks | inner | overrides
+    if wrapper:
+        text = _as_wrapped(text, outer, wrapper)
+    if renamed := TEXT_TYPES.get(str(text.get("model_type"))):
+        text["model_type"] = renamed
+    for key in ("rope_scaling", "rope_parameters"):
+        if isinstance(text.get(key), dict) and "mrope_section" in text[key]:
+            text[key] = _current_mrope(text[key])
+    return text
+
+
+def text_family(
+    config: dict[str, Any], family_of: Callable[[dict[str, Any], list[str]], Family], warnings: list[str]
+) -> Family:
+    """The family of a checkpoint's text model. Raises `Error` if there is none.
+
+    `family_of` finds the family of a plain model. In a wrapper the text model's own type decides, with a warning if
+    nothing is known of the wrapper.
+    """
+    name, text = _class_of(config), text_model(config)
+    by_type = {"model_type": text.get("model_type")}
+    if name in WRAPPERS:
+        return family_of(by_type, [])
+    if change := CHANGE_THE_TEXT_MODEL.get(name):
+        raise Error(f"The architecture {name} is not supported: it {change}, which llama.cpp cannot do.")
+    try:
+        return family_of(text, warnings)
+    except Error as unknown_class:
+        inner = _text_part(_without_talker(config))
+        if inner is None or _OTHER_TASK.search(name):
+            raise
+        try:
+            family = family_of(by_type if inner.get("model_type") else inner, [])
+        except Error:
+            raise unknown_class from None
+    warnings.append(
+        f"The class {name:.200} is not known, so the {family.model_type} model inside it is converted by itself. "
+        "If the class changes how text is computed, the file will compute something else."
+    )
+    return family
+
+
+def towers_of(config: dict[str, Any]) -> str | None:
+    """A regular expression for how the canonical names of a wrapper's towers begin; None for a plain text model."""
+    wrapper = WRAPPERS.get(_class_of(config))
+    if wrapper is None and _text_part(_without_talker(config)) is None:
+        return None
+    names = f"{_TOWERS}|{wrapper.towers}" if wrapper and wrapper.towers else _TOWERS
+    return rf"({names})(\.|$)"
+
+
+def _class_of(config: dict[str, Any]) -> str:
+    classes = config.get("architectures")
+    if not isinstance(classes, list) or not classes:
+        return ""
+    return str(classes[0]).removeprefix("FSDP")
+
+
+def _without_talker(config: dict[str, Any]) -> dict[str, Any]:
+    """Qwen's speaking models nest twice: the thinker is the wrapper that holds the text model."""
+    thinker = config.get("thinker_config")
+    if not isinstance(thinker, dict):
+        return config
+    return config | {key: value for key, value in thinker.items() if value is not None and key != "architectures"}
+
+
+def _text_part(config: dict[str, Any]) -> dict[str, Any] | None:
+    keys = ["text_config"]
+    if "num_hidden_layers" not in config:  # or else the config describes the text model itself
+        keys += _OTHER_NAMES_OF_TEXT_CONFIG
+    return next((config[key] for key in keys if isinstance(config.get(key), dict)), None)
+
+
+def _as_wrapped(text: dict[str, Any], outer: dict[str, Any], wrapper: Wrapper) -> dict[str, Any]:
+    defaults = {"model_type": wrapper.text_type, **wrapper.defaults}
+    if text.get("rope_parameters"):  # they hold the theta, and a second one would be taken for a conflict
+        defaults.pop("rope_theta", None)
+    own = {key: value for key, value in text.items() if key not in wrapper.tower_keys}
+    return defaults | own | {key: outer[key] for key in wrapper.outer_keys if outer.get(key) is not None}
+
+
+def _current_mrope(rope: dict[str, Any]) -> dict[str, Any]:
+    """Older configs have M-RoPE as a type of scaling, and say twice whether its sections are interleaved."""
+    current = {key: value for key, value in rope.items() if key != "interleaved"}
+    for key in ("type", "rope_type"):
+        if current.get(key) == "mrope":
+            current[key] = "default"
+    return current

@@ -1,5 +1,8 @@
+from .. import wrapped
 from ._row import Row, unchanged
 from ._settings import LLAMA3, QWEN_MOE, SHARED, YARN
+
+SECTIONS = {"rope_parameters": {"rope_theta": 1000.0, "mrope_section": [4, 6, 6]}}
 
 ROWS = {
     "qwen2": Row(
@@ -8,4 +11,7 @@ ROWS = {
         refused=[{"rope_parameters": LLAMA3}],
     ),
     "qwen2_moe": Row(QWEN_MOE | SHARED | {"tie_word_embeddings": True}, peer_differs=r"^output\."),
+    "qwen2_vl_text": Row(SECTIONS, **wrapped.row("qwen2_vl")),
+    "qwen2_5_vl_text": Row(SECTIONS | {"tie_word_embeddings": True}, **wrapped.row("qwen2_5_vl")),
+    "qwen2_5_omni_text": Row(SECTIONS, **wrapped.row("qwen2_5_omni"), derived=("tie_word_embeddings",)),
 }

@@ -1,0 +1,10 @@
+"""Muse Glimmer."""
+
+from ..architecture import Architecture, SlidingLayers
+
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_rms_epsilon", "attention.sliding_window", "logit_scale"),
+    sliding_layers=SlidingLayers(4),
+    applies_scales=True,
+    has_uniform_layers=True,
+)

@@ -1,0 +1,10 @@
+"""Qwen3-VL."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_rms_epsilon", "rope.dimension_sections"),
+    key_defaults={"n_deepstack_layers": 0},
+    applies_scales=True,
+    has_uniform_layers=True,
+)

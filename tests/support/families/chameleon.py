@@ -1,0 +1,38 @@
+from functools import partial
+
+import transformers
+
+from .. import judge, tiny, wrapped
+from ._row import Row
+
+IMAGE_TOKENIZER = {
+    "embed_dim": 8,
+    "num_embeddings": 8,
+    "latent_channels": 8,
+    "base_channels": 32,
+    "channel_multiplier": [1],
+}
+
+
+def build(folder, settings):
+    tiny.build(folder, "chameleon", auto=transformers.AutoModelForImageTextToText, **settings)
+
+
+def unmasked_logits(path):
+    """llama.cpp masks the image tokens in the first row of a batch. A repeated token gives that row again."""
+    logits = judge.logits(path, tiny.TOKENS)
+    logits[0] = judge.logits(path, [tiny.TOKENS[0]] * 2)[1]
+    return logits
+
+
+SETTINGS = {"vocab_size": 8224, "vq_config": IMAGE_TOKENIZER, "vocabulary_map": {"<image>": 8200}}
+_row = partial(Row, build=build, expected=wrapped.logits, found=unmasked_logits)
+
+ROWS = {
+    "chameleon": _row(
+        SETTINGS | {"num_key_value_heads": 4},
+        peer_differs="attn_[qk]_norm",
+        refused=[{"swin_norm": True}, {"vocab_size": 8000}],
+    ),
+    "chameleon grouped": _row(SETTINGS, peer_fails="it takes the size of K's heads from their number"),
+}

@@ -1,0 +1,12 @@
+from .. import wrapped
+from ._row import Row
+
+ROWS = {
+    "glm_ocr_text": Row(
+        {
+            "head_dim": 64,
+            "rope_parameters": {"rope_theta": 1000.0, "partial_rotary_factor": 1.0, "mrope_section": [8, 12, 12]},
+        },
+        **wrapped.row("glm_ocr"),
+    )
+}
