@@ -1,0 +1,91 @@
+"""Ling 2.0 and Ring 2.0. Their configs give the first generation's model type, so the class decides."""
+
+from typing import Literal
+
+from gguf import ExpertGatingFuncType
+from pydantic import Field
+
+from ..checkpoint.fields import Count, Flag, Length, Positive, Size
+from ..mapping.blocks import attention, embeddings, experts, feed_forward, hyperparameters, mtp, norms
+from ..mapping.blocks.experts import GroupedExperts
+from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
+from ..mapping.builder import Model, Scope
+from ..mapping.family import family
+from ..mapping.in_transformers import InTransformers
+
+
+class BailingMoeV2(GroupedExperts):
+    """The keys of the published configs."""
+
+    harmless_keys = {"router_dtype", "max_window_layers", "mtp_loss_scaling_factor"}
+    assumed_values = {
+        "use_bias": False,
+        "use_qkv_bias": False,
+        "use_qk_norm": True,
+        "use_rmsnorm": True,
+        "norm_head": False,
+        "norm_softmax": False,
+        "using_split_qkv_in_self_attention": False,
+    }
+    in_transformers = InTransformers(exists=False)
+
+    max_position_embeddings: Length = 32768
+    rope_theta: Positive | None = 600000.0
+    partial_rotary_factor: Positive | None = 0.5
+    rotary_dim: Size | None = None
+    first_k_dense_replace: Count
+    n_shared_experts: Count | None = Field(1, validation_alias="num_shared_experts")
+    moe_shared_expert_intermediate_size: Size | None = None
+    moe_router_enable_expert_bias: Flag = True
+    score_function: Literal["sigmoid"] = "sigmoid"
+
+    @property
+    def shared_width(self) -> int:
+        """The width of one shared expert."""
+        return self.moe_shared_expert_intermediate_size or self.moe_intermediate_size
+
+
+@family(BailingMoeV2, "bailing_moe_v2", "BailingMoeV2ForCausalLM")
+def bailing_moe_v2(model: Model, config: BailingMoeV2) -> None:
+    """Map a Ling 2.0, without its MTP layers."""
+    hidden, rope = config.hidden_size, rope_of(config)
+    hyperparameters.set_architecture(model, "bailingmoe2", config)
+    attention.require_full_heads(model, config)
+    model.require(config.n_shared_experts, "no shared expert")
+    model.require(not config.attention_bias, "attention_bias")
+    rotated = rope.dimensions(config.head_size)
+    model.require(config.rotary_dim in (None, rotated), "a rotary_dim that partial_rotary_factor contradicts")
+    add_rope(model, rope, config.head_size, RopeSupport.PARTIAL)
+    experts.set_grouped_routing(model, config, ExpertGatingFuncType.SIGMOID)
+    model.set(
+        {
+            "leading_dense_block_count": config.first_k_dense_replace,
+            "expert_shared_feed_forward_length": config.shared_width,
+        }
+    )
+    embeddings.add_with_head(model, config, "word_embeddings", can_tie=False)
+    model.root.norm("output_norm", "norm", hidden)
+    for layer in model.layers(config.num_hidden_layers):
+        norms.add_pre_norms(layer, hidden)
+        block = layer.at("attention")
+        block.linear("attn_qkv", "query_key_value", config.q_size + 2 * config.kv_size, hidden)
+        block.norm("attn_q_norm", "query_layernorm", config.head_size)
+        block.norm("attn_k_norm", "key_layernorm", config.head_size)
+        block.linear("attn_output", "dense", hidden, config.q_size)
+        if layer.index < config.first_k_dense_replace:
+            feed_forward.add_gated(layer.at("mlp"), hidden, config.intermediate_size)
+        else:
+            _add_experts(layer.at("mlp"), config)
+    for layer in mtp.layers_after(model, config.num_hidden_layers):
+        layer.leave_out(".*")
+        model.warnings.append("The MTP layers are left out, since llama.cpp does not run them for this family.")
+
+
+def _add_experts(block: Scope, config: BailingMoeV2) -> None:
+    count, hidden = config.n_routed_experts, config.hidden_size
+    experts.add_router(block, count, hidden)
+    if config.moe_router_enable_expert_bias:
+        block.put("exp_probs_b.bias", block.read("gate.expert_bias", count))
+    experts.add_routed(block, count, hidden, config.moe_intermediate_size)
+    width = config.shared_width * (config.n_shared_experts or 0)
+    feed_forward.add_gated(block.at("shared_experts"), hidden, width, suffix="_shexp")
