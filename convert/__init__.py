@@ -1,4 +1,7 @@
-"""Convert Hugging Face checkpoints to GGUF. The names in `__all__` are the public API; every module is private."""
+"""Convert Hugging Face checkpoints to GGUF.
+
+The names in `__all__` are the public API, here and in `hf2gguf.plugin`. Every other module is private.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -9,20 +9,24 @@ from gguf_tools.common.errors import Error
 from gguf_tools.options import PathLike
 from gguf_tools.storage.documents import validated
 
-from .architectures import family_of
+from .architectures import UnknownArchitecture, family_named, family_of
 from .checkpoint.folder import Folder
 from .checkpoint.inventory import read_tensors
+from .checkpoint.mistral import PARAMS, config_from_params, read_consolidated
 from .checkpoint.mlx import from_mlx
 from .checkpoint.opening import open_folder
 from .formats import detect_format
+from .formats.base import Format
 from .lora.folder import AdapterFolder, is_adapter, with_base
 from .lora.merging import Adapter, Merging
 from .mapping.config import Config
 from .mapping.family import Family
+from .mapping.mistral_weights import MistralWeights
 from .mapping.settings import check_settings
 from .mapping.text_config import text_family, text_model
 from .mapping.weights import Weights
 from .options import MappingOptions, SourceOptions
+from .suggestion import suggestion
 from .tokenizer import Tokenizer, read_tokenizer
 
 log = logging.getLogger(__name__)
@@ -39,6 +43,8 @@ class Checkpoint:
     config: Config  # `text_config` as the family reads it
     adapter: Adapter | None
     warnings: list[str]  # it grows as more is read
+    is_mistral_format: bool = False  # the configs above were then made from params.json
+    stated_type: str | None = None  # the config's own model type, if --architecture overrules it
 
     @property
     def given_folder(self) -> Folder:
@@ -54,6 +60,8 @@ class Checkpoint:
         """Like `weights`, but anew, with none of them taken yet."""
         holder = self.adapter.folder.base if self.adapter else self.folder
         source_format = detect_format(holder, self.whole_config)
+        if self.is_mistral_format:
+            return self._consolidated_weights(source_format)
         named = self.whole_config.get("transformers_weights")
         tensors = read_tensors(holder, self.warnings, named if isinstance(named, str) else None)
         tensors = from_mlx(tensors, self.family.model_type, self.warnings)
@@ -61,6 +69,12 @@ class Checkpoint:
             tensors = self.adapter.over(tensors, tied=self.config.tie_word_embeddings)
             source_format = Merging(source_format, self.adapter)
         return Weights(self.folder.label, tensors, source_format)
+
+    def _consolidated_weights(self, source_format: Format) -> Weights:
+        tensors = read_consolidated(self.folder, self.warnings)
+        if "kv_lora_rank" in self.text_config:  # transformers keeps latent attention in Mistral's order
+            return Weights(self.folder.label, tensors, source_format)
+        return MistralWeights(self.folder.label, tensors, source_format, self.text_config["head_dim"])
 
     def tokenizer(self, options: MappingOptions) -> Tokenizer:
         """The tokenizer as llama.cpp's keys. Raises `Error` if llama.cpp has none like it."""
@@ -71,6 +85,8 @@ class Checkpoint:
             self.warnings,
             pre_tokenizer=options.pre_tokenizer,
             drop_extra_tokens=options.drop_extra_tokens,
+            mistral_format=self.is_mistral_format,
+            mistral_template=not options.disable_mistral_community_chat_template,
         )
 
 
@@ -78,12 +94,11 @@ def load(source: PathLike, options: SourceOptions) -> Checkpoint:
     """Open a folder or a Hub id, and find its family. Raises `Error` if it is no model that we can convert."""
     given = open_folder(source, options.revision, remote=options.remote)
     folder = with_base(given, options.base, commit=options.base_revision, remote=options.remote)
-    if not folder.has("config.json"):
-        raise Error(f"{folder.label} has no config.json. Give the folder that save_pretrained() wrote.")
     warnings: list[str] = []
-    whole_config = folder.json("config.json")
+    is_mistral_format = options.mistral_format or (folder.has(PARAMS) and not folder.has("config.json"))
+    whole_config = _read_config(folder, is_mistral_format, warnings)
     text_config = text_model(whole_config)
-    family = text_family(whole_config, family_of, warnings)
+    family = _choose_family(folder, whole_config, options.architecture, warnings)
     log.info("%s is a %s model", folder.label, family.model_type)
     adapter = Adapter(folder) if isinstance(folder, AdapterFolder) else None
     if adapter and adapter.embedding_rows:
@@ -94,4 +109,33 @@ def load(source: PathLike, options: SourceOptions) -> Checkpoint:
         )
     config = validated(family.config, text_config, "config.json")
     warnings += check_settings(config, text_config)
-    return Checkpoint(folder, whole_config, text_config, family, config, adapter, warnings)
+    stated_type = str(text_config.get("model_type")) if options.architecture else None
+    return Checkpoint(
+        folder, whole_config, text_config, family, config, adapter, warnings, is_mistral_format, stated_type
+    )
+
+
+def _read_config(folder: Folder, is_mistral_format: bool, warnings: list[str]) -> dict[str, Any]:
+    if is_mistral_format:
+        if isinstance(folder, AdapterFolder):
+            raise Error("An adapter is not merged into Mistral's own format. Give a --base that has a config.json.")
+        return config_from_params(folder, warnings)
+    if not folder.has("config.json"):
+        raise Error(f"{folder.label} has no config.json. Give the folder that save_pretrained() wrote.")
+    return folder.json("config.json")
+
+
+def _choose_family(folder: Folder, config: dict[str, Any], architecture: str | None, warnings: list[str]) -> Family:
+    if architecture:
+        family = family_named(architecture)
+        warnings.append(
+            f"The model is treated as {family.model_type}, as --architecture says. Its tensors must fit, but its own "
+            f"code may compute something else: check the file with gguf-verify --architecture {family.model_type}."
+        )
+        return family
+    try:
+        return text_family(config, family_of, warnings)
+    except UnknownArchitecture as unknown:
+        holder = folder.base if isinstance(folder, AdapterFolder) else folder
+        advice = [suggestion(holder, text_model(config)), "--print-supported-models lists the classes that convert."]
+        raise Error(" ".join([str(unknown), *advice, *warnings])) from None

@@ -18,6 +18,12 @@ class SourceOptions(Options):
     )
     base_revision: str | None = option(None, None)  # the commit of a base on the Hub, which gguf-publish pins
     remote: bool = option(False, "Stream a Hub model's weights instead of downloading them.")
+    architecture: str | None = option(
+        None, "Treat the model as this family: a class or a model type.", metavar="NAME", recipe_type=str | None
+    )
+    mistral_format: bool = option(
+        False, "Read Mistral's own files, such as params.json, even if there is a config.json.", recipe_type=bool
+    )
 
 
 class MappingOptions(Options):
@@ -30,6 +36,9 @@ class MappingOptions(Options):
     vocab_only: bool = option(False, "Write the tokenizer and the metadata, and no tensors.")
     pre_tokenizer: str | None = option(None, "Name llama.cpp's pre-tokenizer, if it is not recognised.", metavar="NAME")
     drop_extra_tokens: bool = option(False, "Leave out added tokens that have no embedding row.")
+    disable_mistral_community_chat_template: bool = option(
+        False, "Write no chat template for a Mistral tokenizer that comes without one."
+    )
 
 
 class PackedOptions(Options):

@@ -77,16 +77,16 @@ def test_converting_a_llama_imports_no_other_family(tmp_path, out):
 
 
 @pytest.mark.parametrize(
-    ("config", "model_type"),
+    ("config", "model_type", "imported"),
     [
-        ({"architectures": ["Qwen3ForCausalLM"]}, "qwen3"),
-        ({"architectures": ["FSDPQwen3ForCausalLM"], "model_type": "llama_of_our_own"}, "qwen3"),
-        ({"architectures": ["DeepseekV3ForCausalLM"], "model_type": "kimi_k2"}, "kimi_k2"),
+        ({"architectures": ["Qwen3ForCausalLM"]}, "qwen3", {"qwen3"}),
+        ({"architectures": ["FSDPQwen3ForCausalLM"], "model_type": "llama_of_our_own"}, "qwen3", {"llama", "qwen3"}),
+        ({"architectures": ["DeepseekV3ForCausalLM"], "model_type": "kimi_k2"}, "kimi_k2", {"kimi_k2", "deepseek_v3"}),
     ],
 )
-def test_a_class_is_found_outside_the_file_of_its_model_type(config, model_type):
+def test_a_class_is_found_outside_the_file_of_its_model_type(config, model_type, imported):
     code = f"from hf2gguf.architectures import family_of; assert family_of({config}, []).model_type == {model_type!r}"
-    assert families_imported_by(code) == set(families.MODULES)
+    assert families_imported_by(code) == imported
 
 
 @pytest.mark.parametrize(

@@ -246,7 +246,7 @@ REFUSED = {
     f"{UP} .* holds NaN or infinity": [poisoned(float("nan"))],
     "model.norm.weight .* holds NaN or infinity": [poisoned(float("inf"), "model.norm.weight")],
     "<new>.*--drop-extra-tokens": [added("<new>", 384)],
-    "LlamaForCasualLM is not supported; the nearest is LlamaForCausalLM": [config(architectures=["LlamaForCasualLM"])],
+    "LlamaForCasualLM is not supported. .* of LlamaForCausalLM": [config(architectures=["LlamaForCasualLM"])],
     "'yarm' is not supported; the nearest is 'yarn'": [config(rope_parameters={"rope_type": "yarm"})],
     "'gptx' is not supported; the nearest is 'gptq'": [config(quantization_config={"quant_method": "gptx"})],
     "The nearest is 'llama-bpe'.*--pre-tokenizer": [

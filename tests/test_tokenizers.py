@@ -9,11 +9,11 @@ import transformers
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from hf2gguf import Error, convert
+from hf2gguf import Error
 from hf2gguf.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from support import ggufs, judge, tiny, tokenizers
 from support.commands import PEER, downloaded
-from support.tokenizers import AWKWARD, WITHOUT_CASE_OR_MARKS, WITHOUT_HANGUL
+from support.tokenizers import AWKWARD, WITHOUT_CASE_OR_MARKS, WITHOUT_HANGUL, vocabulary_file
 
 PATTERNS = {pre_tokenizer.name: pre_tokenizer.patterns for pre_tokenizer in PRE_TOKENIZERS}
 BYTE_LEVEL = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -25,27 +25,6 @@ FALCON = pre_tokenizers.Sequence(
     ]
 )
 CASED = "\\s?[A-Za-z\u00b5À-ÖØ-öø-ƺ\U0001e900-\U0001e943]+"  # the two ends of DeepSeek V2's list
-
-
-def vocabulary_file(folder, rows=1000, **options):
-    tiny.edit_json(folder / "config.json", architectures=["LlamaForCausalLM"], vocab_size=rows)
-    convert(folder, folder / "vocab.gguf", vocab_only=True, **options)
-    return folder / "vocab.gguf"
-
-
-@pytest.mark.parametrize(
-    "pre_tokenizer",
-    [it for it in PRE_TOKENIZERS if it.name not in ("falcon", "deepseek-llm", "deepseek-coder")],
-    ids=lambda it: it.name,
-)
-def test_each_pre_tokenizer_cuts_as_the_tokenizers_library_does(pre_tokenizer, tmp_path):
-    steps = {"gpt-2": BYTE_LEVEL, "smollm": DIGITS}.get(pre_tokenizer.name) or tokenizers.split(*pre_tokenizer.patterns)
-    tokenizer = tokenizers.byte_level(steps, size=900, ignore_merges=pre_tokenizer.ignore_merges)
-    tokenizer.save_pretrained(tmp_path)
-    path = vocabulary_file(tmp_path)
-    assert ggufs.keys(path)["tokenizer.ggml.pre"] == pre_tokenizer.name
-    texts = WITHOUT_CASE_OR_MARKS if pre_tokenizer.name == "kimi-k2" else AWKWARD
-    assert judge.tokenize(path, texts) == tokenizer(texts).input_ids
 
 
 def test_an_unknown_pre_tokenizer_can_be_named(tmp_path):

@@ -1,12 +1,17 @@
 """One file for each family of models, imported when a config asks for it.
 
 A file registers its model types with `@family`. Its name must begin each of them, with `_` for `-`, since that is how
-it is found. No family imports another: what they share is in `mapping.blocks`.
+it is found. Its classes are found by their names, so each must stand whole and in quotes.
+
+No family imports another: what they share is in `mapping.blocks`.
+
+Another package adds families through an entry point, which is looked for only when a config is not one of ours.
 """
 
 import importlib
 import pkgutil
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from gguf_tools.common.errors import Error, nearest
@@ -14,6 +19,12 @@ from gguf_tools.storage.documents import Document, validated
 
 from ..mapping.family import FAMILIES, FAMILIES_BY_CLASS, Family
 from ..mapping.wrappers import WRAPPERS
+
+_ENTRY_POINTS = "hf2gguf.families"
+
+
+class UnknownArchitecture(Error):
+    """The config names a class or a model type that no family has."""
 
 
 class _Identity(Document):
@@ -23,28 +34,50 @@ class _Identity(Document):
 
 def supported_models() -> list[str]:
     """The model classes that can be converted, as `architectures` in config.json names them."""
+    return sorted({name for family in all_families() for name in family.classes} | set(WRAPPERS))
+
+
+def all_families() -> list[Family]:
+    """Every family, those of other packages too."""
     _import_all()
-    return sorted({name for family in FAMILIES.values() for name in family.classes} | set(WRAPPERS))
+    _load_plugins()
+    return list(FAMILIES.values())
+
+
+def family_named(name: str) -> Family:
+    """The family of a model type or a class, whatever its case, `_` and `-`. Raises `Error` if there is none."""
+    if found := _family_of_type(name):
+        return found
+    by_name = {each: family for family in all_families() for each in (family.model_type, *family.classes)}
+    for known, family in by_name.items():
+        if _loosely(known) == _loosely(name):
+            return family
+    refusal = (
+        f"--architecture {name:.200} is no supported class or model type; the nearest is {nearest(name, by_name)}."
+    )
+    raise Error(" ".join([refusal, "See the classes with --print-supported-models.", *_load_plugins()]))
 
 
 def family_of(config: dict[str, Any], warnings: list[str]) -> Family:
-    """The family that converts a text model's config. Raises `Error` if there is none.
+    """The family that converts a text model's config. Raises `UnknownArchitecture` if there is none.
 
     The class, if the config names one, must be known. The model type then decides, as it does in transformers, and the
     class decides only if the type is unknown.
     """
     identity = validated(_Identity, config, "config.json")
+    if not _is_ours(identity):
+        warnings += _load_plugins()
     by_type = _family_of_type(identity.model_type or "")
     if identity.architectures:
         name = identity.architectures[0]
         by_class = _family_of_class(name)
         if not by_class:
-            raise _unsupported(name, supported_models())
+            raise _unsupported(name)
         return by_type or by_class
     if not identity.model_type:
         raise Error("config.json has neither architectures nor model_type. Use the one that transformers saved.")
     if not by_type:
-        raise _unsupported(identity.model_type, list(FAMILIES))
+        raise _unsupported(identity.model_type)
     warnings.append(f"config.json names no architectures, so its model_type is taken: {by_type.classes[0]}.")
     return by_type
 
@@ -56,18 +89,22 @@ def module_of(model_type: str) -> str | None:
     return max(candidates, key=len, default=None)
 
 
+def _is_ours(identity: _Identity) -> bool:
+    if not _family_of_type(identity.model_type or ""):
+        return False
+    return not identity.architectures or _family_of_class(identity.architectures[0]) is not None
+
+
 def _family_of_type(model_type: str) -> Family | None:
     if module := module_of(model_type):
         _import(module)
-    if model_type not in FAMILIES:
-        _import_all()
     return FAMILIES.get(model_type)
 
 
 def _family_of_class(name: str) -> Family | None:
     key = name.lower().removeprefix("fsdp")  # FSDP2 renames the class that it wraps
     if key not in FAMILIES_BY_CLASS:
-        _import_all()
+        _import_those_that_name(key)
     return FAMILIES_BY_CLASS.get(key)
 
 
@@ -80,13 +117,37 @@ def _import(module: str) -> None:
     importlib.import_module(f"{__name__}.{module}")
 
 
+def _import_those_that_name(class_name: str) -> None:
+    """A class may be in another file than its model type. Searching the files is far quicker than importing them."""
+    for path in Path(__file__).parent.glob("[!_]*.py"):
+        if f'"{class_name}"' in path.read_text(encoding="utf-8").lower():
+            _import(path.stem)
+
+
 def _import_all() -> None:
     for module in _modules():
         _import(module)
 
 
-def _unsupported(name: str, known: list[str]) -> Error:
-    return Error(
-        f"The architecture {name[:200]} is not supported; the nearest is {nearest(name, known)}. "
-        "See them all with --print-supported-models."
-    )
+@cache
+def _load_plugins() -> tuple[str, ...]:
+    """Import other packages' families, and give a sentence for each package that fails. It must not stop the rest."""
+    from importlib.metadata import entry_points  # it is slow to import, and a known model does not need it
+
+    failures = []
+    for entry in entry_points(group=_ENTRY_POINTS):
+        _import_all()  # ours come first, so that a name that is taken fails the plugin
+        try:
+            entry.load()
+        except Exception as error:
+            cause = str(error).rstrip(".")
+            failures.append(f"The plugin {entry.value} failed to load: {cause:.300}. Upgrade or uninstall it.")
+    return tuple(failures)
+
+
+def _loosely(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
+
+
+def _unsupported(name: str) -> UnknownArchitecture:
+    return UnknownArchitecture(f"The architecture {name[:200]} is not supported.")

@@ -36,6 +36,8 @@ def calibrate(
     revision: str | None = None,
     base: PathLike | None = None,
     remote: bool = False,
+    architecture: str | None = None,
+    mistral_format: bool = False,
     chunks: int | None = None,
     context: int | None = None,
     process_output: bool = False,
@@ -53,7 +55,7 @@ def calibrate(
     check_writable(Path(output))
     thread_count(threads)
     check_can_run(text, device, context, chunks)
-    model = open_model(source, revision, base, remote)
+    model = open_model(source, revision, base, remote, architecture=architecture, mistral_format=mistral_format)
     check_target(Path(output), model_files(model.source.folder))
     prepared = prepare(model, text, device, context, chunks, threads)
     sites = {name: site for name, site in prepared.sites.items() if process_output or name != "output.weight"}

@@ -7,7 +7,7 @@ from gguf_tools.container.header import MAGIC
 
 from .folder import Folder, LocalFolder
 
-_CONFIGS = ("config.json", "adapter_config.json")
+_CONFIGS = ("config.json", "adapter_config.json", "params.json")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".npz")
 _OTHER_SUFFIXES = (".json", ".model", ".tiktoken", ".txt", ".jinja", ".md", ".py", ".yaml", ".yml")
 _OUR_SUFFIXES = (".types.txt", ".prec-a4.txt")

@@ -37,6 +37,7 @@ class SourceModel:
     taken: Mapping[str, Taken]
     is_encoder: bool
     in_transformers: InTransformers
+    stated_type: str | None = None  # the config's own model type, if --architecture overrules it
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ def map_model(checkpoint: Checkpoint, options: MappingOptions) -> MappedModel:
         model.weights.taken if model.weights else {},
         architecture_named(model.architecture).is_encoder,
         checkpoint.config.in_transformers,
+        stated_type=checkpoint.stated_type,
     )
     distinct_warnings = list(dict.fromkeys(warnings + model.warnings))
     return MappedModel(source, model.architecture, about, metadata, tensors, distinct_warnings)
@@ -98,9 +100,13 @@ def open_model(
     base: PathLike | None,
     remote: bool = False,
     base_revision: str | None = None,
+    *,
+    architecture: str | None = None,
+    mistral_format: bool = False,
 ) -> MappedModel:
     """Load and map a model in order to run it, where tokens with no embedding do not matter."""
-    checkpoint = load(source, SourceOptions(revision=revision, base=base, base_revision=base_revision, remote=remote))
+    opening = SourceOptions(revision=revision, base=base, base_revision=base_revision, remote=remote)
+    checkpoint = load(source, opening.replace(architecture=architecture, mistral_format=mistral_format))
     return map_model(checkpoint, MappingOptions(drop_extra_tokens=True))
 
 

@@ -52,6 +52,9 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
     given = open_folder(source, entry.revision)
     folder = with_base(given, base)
     base_folder = folder.base if isinstance(folder, AdapterFolder) else None
+    # gguf-verify must open the source as the conversion does.
+    opening = {key: options[key] for key in ("architecture", "mistral_format") if key in options}
+    others = {key: value for key, value in options.items() if key not in opening}
     return Inputs(
         name=entry.name,
         source=source,
@@ -62,8 +65,9 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
             "base": base,
             "base_revision": base_folder.commit if base_folder else None,
             "remote": remote or entry.remote,
+            **opening,
         },
-        converting={"model_name": entry.name, "split_max_size": DEFAULT_SPLIT_SIZE} | options | files,
+        converting={"model_name": entry.name, "split_max_size": DEFAULT_SPLIT_SIZE} | others | files,
         recorded=options | digests,
     )
 

@@ -67,6 +67,8 @@ def empty_model(source: SourceModel) -> Any:
 def _config_of(source: SourceModel) -> Any:
     given = {key: value for key, value in source.config.items() if key not in _NOT_SETTINGS and not key.startswith("_")}
     settings = json.loads(json.dumps(given), object_hook=_restore_float)
+    if source.stated_type in transformers.CONFIG_MAPPING:  # only its own model shows whether --architecture is right
+        return transformers.AutoConfig.for_model(source.stated_type, **settings)
     model_type = source.in_transformers.model_type or source.model_type
     return transformers.AutoConfig.for_model(model_type, **source.in_transformers.adapt_config(settings))
 

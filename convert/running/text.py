@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import sentencepiece
 import tokenizers
 import transformers
 from gguf import TokenType
 
 from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Metadata
-from gguf_tools.storage.documents import read_text
+from gguf_tools.storage.documents import read_bytes, read_text
 
 from ..checkpoint.folder import Folder
-from ..tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from ..tokenizer import mistral, tekken_file
+from ..tokenizer.pre_tokenizers import pre_tokenizer_named
 from ..tokenizer.sentencepiece_file import NAMES as SENTENCEPIECE_FILES
 from ..tokenizer.tiktoken_file import NAMES as TIKTOKEN_FILES
 
@@ -27,6 +29,8 @@ def source_tokenizer(folder: Folder, metadata: Metadata) -> Encode:
         fast.no_padding()
     elif any(map(folder.has, TIKTOKEN_FILES)):
         fast = _rebuilt_from_metadata(metadata)
+    elif name := _mistrals_file(folder):
+        return _mistrals_tokenizer(folder, name, metadata)
     else:
         vocabulary_file = next(filter(folder.has, (*SENTENCEPIECE_FILES, "vocab.json", "vocab.txt")))
         home = folder.file(vocabulary_file).path.parent
@@ -35,17 +39,34 @@ def source_tokenizer(folder: Folder, metadata: Metadata) -> Encode:
     return lambda text: list(fast.encode(text).ids)
 
 
+def _mistrals_file(folder: Folder) -> str | None:
+    """The tokenizer's file, if transformers cannot open it: by its name, or for want of a config."""
+    if not folder.has("tokenizer.model"):
+        return mistral.tokenizer_file(folder)
+    return None if folder.has("config.json") else "tokenizer.model"
+
+
+def _mistrals_tokenizer(folder: Folder, name: str, metadata: Metadata) -> Encode:
+    bos = metadata["tokenizer.ggml.bos_token_id"].decode()
+    if name == tekken_file.NAME:
+        rebuilt = _rebuilt_from_metadata(metadata)
+        return lambda text: [bos, *rebuilt.encode(text).ids]
+    processor = sentencepiece.SentencePieceProcessor(model_proto=read_bytes(folder.file(name)))
+    return lambda text: [bos, *processor.encode(text)]
+
+
 def _rebuilt_from_metadata(metadata: Metadata) -> Any:
     """A tiktoken model's own tokenizer is code in its folder, so an equal one is built from the GGUF keys."""
     tokens, kinds, merges, pre = (
         metadata[f"tokenizer.ggml.{key}"].decode() for key in ("tokens", "token_type", "merges", "pre")
     )
-    patterns = next((known.patterns for known in PRE_TOKENIZERS if known.name == pre), None)
-    if patterns is None:
+    known = pre_tokenizer_named(pre)
+    if known is None:
         raise Error(f"Only llama.cpp has the pre-tokenizer '{pre}'. Add a tokenizer.json to the model.")
     ids = {text: token_id for token_id, text in enumerate(tokens)}
-    fast = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [tuple(merge.split(" ")) for merge in merges]))
-    steps = [tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
+    pairs = [tuple(merge.split(" ")) for merge in merges]
+    fast = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs, ignore_merges=known.ignore_merges))
+    steps = [tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in known.patterns]
     byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     fast.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([*steps, byte_level])
     fast.add_special_tokens([text for text, kind in zip(tokens, kinds, strict=True) if kind == TokenType.CONTROL])

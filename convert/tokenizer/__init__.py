@@ -3,18 +3,21 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gguf import Keys
+
 from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Metadata
 
 from ..checkpoint.folder import Folder
-from . import sentencepiece_file, tiktoken_file
+from . import mistral, sentencepiece_file, tiktoken_file
 from .byte_fallback import read_byte_fallback
 from .byte_level import read_byte_level
 from .files import Pipeline, TokenizerFiles, TokenModel, flattened, read_files
+from .recognition import check_name
 from .special import add_special_tokens
 from .templates import all_templates, template_keys
 from .unigram import read_unigram
-from .vocabulary import Algorithm, Vocabulary
+from .vocabulary import Vocabulary
 from .wordpiece import read_wordpiece
 
 _PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
@@ -36,22 +39,36 @@ def read_tokenizer(
     *,
     pre_tokenizer: str | None,
     drop_extra_tokens: bool,
+    mistral_format: bool = False,
+    mistral_template: bool = True,
 ) -> Tokenizer:
     """Read a folder's tokenizer, for an embedding of `rows` rows. `config` is config.json, which may name token ids.
 
     `pre_tokenizer` names llama.cpp's pre-tokenizer instead of recognising it, and `drop_extra_tokens` allows added
-    tokens with no row to be left out. Raises `Error` if the files are damaged, or llama.cpp has no such tokenizer.
+    tokens with no row to be left out. `mistral_format` prefers Mistral's files to transformers', and
+    `mistral_template` gives such a tokenizer our chat template if the folder has none.
+
+    Raises `Error` if the files are damaged, or llama.cpp has no such tokenizer.
     """
-    files = read_files(folder)
-    vocabulary = _vocabulary(files, pre_tokenizer)
-    if pre_tokenizer and vocabulary.algorithm is not Algorithm.BYTE_LEVEL_BPE:
-        raise Error("--pre-tokenizer is for byte-level BPE, and this tokenizer is not. Leave it out.")
+    mistrals_file = None
+    if mistral_format:
+        mistrals_file = mistral.tokenizer_file(folder) or next(filter(folder.has, sentencepiece_file.NAMES), None)
+    files = read_files(folder, only_templates=bool(mistrals_file))
+    vocabulary = (
+        mistral.read(files, mistrals_file, pre_tokenizer) if mistrals_file else _vocabulary(files, pre_tokenizer)
+    )
+    if pre_tokenizer:
+        if vocabulary.keys.get(Keys.Tokenizer.PRE) != pre_tokenizer:
+            raise Error("--pre-tokenizer is for byte-level BPE, and this tokenizer is not. Leave it out.")
+        check_name(pre_tokenizer, warnings)
     added = files.added_tokens()
     vocabulary.add(added)
     vocabulary.fit(rows, drop_extra_tokens, warnings)
     templates = all_templates(files.folder, files.config).values()
     vocabulary.hide_markers(lambda text: any(text in template for template in templates))
     add_special_tokens(vocabulary, files, config, warnings)
+    if vocabulary.mistral_version and mistral_template and not templates:
+        mistral.add_chat_template(vocabulary, warnings)
     end_strips = any(token.rstrip and token.content == "<|end|>" for token in added)
     strips_like_phi3 = end_strips and all(text in vocabulary.ids for text in _PHI3_TOKENS)
     try:
@@ -67,6 +84,8 @@ def _vocabulary(files: TokenizerFiles, pre_tokenizer: str | None) -> Vocabulary:
         return sentencepiece_file.read(files, name)
     if name := next(filter(files.folder.has, tiktoken_file.NAMES), None):
         return tiktoken_file.read(files, name, pre_tokenizer)
+    if name := mistral.tokenizer_file(files.folder):
+        return mistral.read(files, name, pre_tokenizer)
     raise Error(
         f"{files.folder.label} has no tokenizer.json or tokenizer.model. Copy its base model's tokenizer files there."
     )

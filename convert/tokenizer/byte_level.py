@@ -6,7 +6,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Kind, array
 
 from .files import Pipeline, flattened, token_ids
-from .pre_tokenizers import recognise_pre_tokenizer
+from .recognition import recognise_pre_tokenizer
 from .vocabulary import Algorithm, Vocabulary
 
 
@@ -19,12 +19,12 @@ def read_byte_level(pipeline: Pipeline, pre_tokenizer: str | None) -> Vocabulary
     ids = token_ids(model.vocab, "tokenizer.json's vocabulary")
     normalizers = [step.type for step in flattened(pipeline.normalizer)]
     if pre_tokenizer is None:
+        pre_tokenizer = recognise_pre_tokenizer(steps, model.ignore_merges).name
         if set(normalizers) - {"NFC"}:  # llama.cpp skips NFC, which nearly all text already is in
             raise Error(
                 f"The tokenizer's normalizer ({', '.join(normalizers)[:200]}) is one that llama.cpp lacks for BPE. "
-                "To go without it, name llama.cpp's pre-tokenizer with --pre-tokenizer NAME."
+                f"To go without it, pass --pre-tokenizer {pre_tokenizer}."
             )
-        pre_tokenizer = recognise_pre_tokenizer(steps, model.ignore_merges).name
     return byte_level_vocabulary(ids, merge_lines(model.merges, ids), pre_tokenizer)
 
 

@@ -59,6 +59,7 @@ class Step(Document):
     use_regex: bool = True
     content: str | None = None
     prepend_scheme: str | None = None
+    split: bool | None = None
     precompiled_charsmap: str | None = None
     lowercase: bool = True
     strip_accents: bool | None = None
@@ -167,12 +168,17 @@ class TokenizerFiles:
         return list(tokens.values())
 
 
-def read_files(folder: Folder) -> TokenizerFiles:
-    """Read a folder's tokenizer settings and its pipeline, if it has one. Raises `Error` if a file is damaged."""
+def read_files(folder: Folder, *, only_templates: bool = False) -> TokenizerFiles:
+    """Read a folder's tokenizer settings and its pipeline, if it has one. Raises `Error` if a file is damaged.
+
+    `only_templates` passes over all else that transformers' files say.
+    """
     settings, named = folder.json("tokenizer_config.json"), folder.json("special_tokens_map.json")
     # transformers lets the older file win, unless the newer one lists the added tokens.
     merged = named | settings if "added_tokens_decoder" in settings else settings | named
     config = validated(TokenizerConfig, merged, "tokenizer_config.json")
+    if only_templates:
+        return TokenizerFiles(folder, TokenizerConfig(chat_template=config.chat_template), None, False)
     if folder.has("tokenizer.json"):
         pipeline = validated(Pipeline, folder.json("tokenizer.json"), "tokenizer.json")
         return TokenizerFiles(folder, config, pipeline, has_pipeline_file=True)

@@ -30,11 +30,15 @@ def read(files: TokenizerFiles, name: str, pre_tokenizer: str | None) -> Vocabul
     try:
         for line in lines:
             encoded, rank = line.split()
-            token = base64.b64decode(encoded, validate=True)
-            ranks[token.decode("latin-1").translate(_SPELLING)] = int(rank)
+            ranks[base64.b64decode(encoded, validate=True)] = int(rank)
     except ValueError as error:
         raise Error(f"{name} is damaged: a line is not a base64 token and its rank. Download it again.") from error
-    ids = token_ids(ranks, name)
+    return ranked_vocabulary(ranks, name, pre_tokenizer)
+
+
+def ranked_vocabulary(ranks: dict[bytes, int], name: str, pre_tokenizer: str) -> Vocabulary:
+    """The vocabulary whose ids are tiktoken's ranks. Raises `Error`, about the file `name`, if they are unsound."""
+    ids = token_ids({token.decode("latin-1").translate(_SPELLING): at for token, at in ranks.items()}, name)
     if not ids or max(map(len, ids)) > _LONGEST_TOKEN:
         raise Error(f"{name} is empty, or has a token over the limit of {_LONGEST_TOKEN} bytes. Download it again.")
     # tiktoken joins the pair whose result has the lowest rank, however that result is cut in two.

@@ -60,6 +60,7 @@ class Vocabulary:
     wrapped_in: tuple[Role, ...] = ()
     spell: Callable[[str, TokenType], str] | None = None  # from the tokenizer's text of a token to llama.cpp's
     added: set[int] = field(default_factory=set)  # the ids that only added tokens have
+    mistral_version: str | None = None  # of a file that mistral-common reads, which implies a chat template
 
     def add(self, tokens: list[AddedToken]) -> None:
         """Enter the added tokens, and give each its type. Raises `Error` if two tokens share an id."""

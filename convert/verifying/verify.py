@@ -59,6 +59,8 @@ def verify(
     base: PathLike | None = None,
     base_revision: str | None = None,
     remote: bool = False,
+    architecture: str | None = None,
+    mistral_format: bool = False,
     text: PathLike | None = None,
     chunks: int | None = None,
     context: int | None = None,
@@ -85,12 +87,15 @@ def verify(
     sample = Sample(text, context, chunks or _DEFAULT_CHUNKS, device, threads)
     demands = _Demands(max_kld, one_or_several(accept), activations, threads)
     opening = SourceOptions(revision=revision, base=base, base_revision=base_revision, remote=remote)
+    opening = opening.replace(architecture=architecture, mistral_format=mistral_format)
     check_request(source, opening, paths, sample, plot, activations)
     with tempfile.TemporaryDirectory() as folder:
         if Path(source).is_file():
             reference = from_gguf(Path(source), sample, Path(folder))
         else:
-            model = open_model(source, revision, base, remote, base_revision)
+            model = open_model(
+                source, revision, base, remote, base_revision, architecture=architecture, mistral_format=mistral_format
+            )
             reference = from_checkpoint(model, sample, Path(folder), progress)
         expected = expected_of(reference)
         verdicts = [_judge(path, reference, expected, demands) for path in paths]

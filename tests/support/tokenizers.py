@@ -1,9 +1,12 @@
 """Small tokenizers, trained by the `tokenizers` library."""
 
+import json
 import random
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
+
+from hf2gguf import convert
 
 LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -38,13 +41,13 @@ def split(*patterns):
     return pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
-def byte_level(pre_tokenizer=None, *, size=381, ignore_merges=True, normalizer=None):
+def byte_level(pre_tokenizer=None, *, size=381, ignore_merges=True, normalizer=None, texts=()):
     """Merges are learned across word boundaries, so that a wrong pre-tokenizer gives other tokens."""
     tokenizer = Tokenizer(models.BPE(ignore_merges=ignore_merges))
     tokenizer.pre_tokenizer = split()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False, max_token_length=7)
-    tokenizer.train_from_iterator(corpus(), trainer)
+    tokenizer.train_from_iterator([*corpus(), *texts], trainer)
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer or split(LLAMA3), decoders.ByteLevel()
     if normalizer:
         tokenizer.normalizer = normalizer
@@ -54,3 +57,14 @@ def byte_level(pre_tokenizer=None, *, size=381, ignore_merges=True, normalizer=N
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<|begin|>", eos_token="<|stop|>", chat_template=TEMPLATE
     )
+
+
+def warnings_of(folder, rows=1000, **options):
+    """Convert the tokenizer files in `folder` to its vocab.gguf, as those of a Llama."""
+    (folder / "config.json").write_text(json.dumps({"architectures": ["LlamaForCausalLM"], "vocab_size": rows}))
+    return convert(folder, folder / "vocab.gguf", vocab_only=True, **options).warnings
+
+
+def vocabulary_file(folder, rows=1000, **options):
+    warnings_of(folder, rows, **options)
+    return folder / "vocab.gguf"

@@ -118,7 +118,7 @@ def _remember(repo: str, revision: str | None, commit: str, files: list[str]) ->
     This run needs neither, so a failure does not stop it.
     """
     # The client stores the list only as part of a download, so we ask for a file that is read anyway.
-    configs: list[str] = [name for name in ("config.json", "adapter_config.json") if name in files]
+    configs: list[str] = [name for name in ("config.json", "adapter_config.json", "params.json") if name in files]
     if not configs:
         return
     with contextlib.suppress(Error), explained(repo, revision), time_limited():

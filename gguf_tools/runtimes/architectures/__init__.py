@@ -5,10 +5,12 @@ import pkgutil
 from functools import cache
 from typing import Any
 
+from ...common.errors import Error
 from ...container.values import Metadata
 from ..architecture import Architecture
 
 NAME_KEY = "general.architecture"
+_ENTRY_POINTS = "gguf_tools.architectures"
 
 
 @cache
@@ -17,12 +19,27 @@ def _recorded() -> frozenset[str]:
 
 
 def architecture_named(name: str | None) -> Architecture:
-    """The record of that name, or one with the safe defaults if there is none."""
+    """The record of that name: ours, or else another package's, or else one with the safe defaults."""
     module = (name or "").replace("-", "_")
     if module not in _recorded():
-        return Architecture()
+        return _from_another_package(name) if name else Architecture()
     record: Architecture = importlib.import_module(f"{__name__}.{module}").ARCHITECTURE
     return record
+
+
+@cache
+def _from_another_package(name: str) -> Architecture:
+    from importlib.metadata import entry_points  # it is slow to import, and our own records do not need it
+
+    for entry in entry_points(group=_ENTRY_POINTS, name=name):
+        try:
+            record = entry.load()
+        except Exception as error:
+            raise Error(f"The plugin {entry.value} failed to load: {error!r:.300}. Upgrade or uninstall it.") from error
+        if not isinstance(record, Architecture):
+            raise Error(f"The plugin {entry.value} is not an Architecture. Upgrade or uninstall it.")
+        return record
+    return Architecture()
 
 
 def architecture_name(metadata: Metadata) -> str | None:

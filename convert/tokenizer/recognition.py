@@ -1,0 +1,75 @@
+"""Find the pre-tokenizer built into llama.cpp that splits text as a tokenizer's own does."""
+
+import re
+
+from gguf_tools.common.errors import Error, nearest
+
+from .files import Step
+from .pre_tokenizers import CASED_LETTERS, CONTRACTIONS, GPT2, PRE_TOKENIZERS, PreTokenizer, runtime_names
+
+# Parts of a regular expression, each with the spelling that it is compared in.
+_SAME_MEANING = {
+    "\r": r"\r",
+    "\n": r"\n",
+    "\t": r"\t",
+    r"\p{N}{1}": r"\p{N}",
+    "'(?i:[sdmt]|ll|ve|re)": CONTRACTIONS,
+    "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": CONTRACTIONS,
+}
+_ESCAPED_CHARACTER = re.compile(r"\\u([0-9A-Fa-f]{4})")
+
+
+def recognise_pre_tokenizer(steps: list[Step], ignore_merges: bool) -> PreTokenizer:
+    """The pre-tokenizer with the same patterns as the steps. Raises `Error`, naming the nearest, if there is none.
+
+    Of two with the same patterns, the one that agrees on `ignore_merges` is chosen.
+    """
+    patterns = [_respelled(pattern) for step in steps for pattern in _patterns(step)]
+    matches = [known for known in PRE_TOKENIZERS if list(map(_respelled, known.patterns)) == patterns]
+    for match in matches:
+        if match.ignore_merges == ignore_merges:
+            return match
+    if matches:
+        return matches[0]
+    described = {" then ".join(known.patterns): known.name for known in reversed(PRE_TOKENIZERS)}
+    structure = " then ".join(patterns) or "no splitting"
+    raise Error(
+        f"The pre-tokenizer is not one that llama.cpp is known to have: {structure[:600]}. The nearest is "
+        f"'{described[nearest(structure, described)]}'. If another splits alike, pass --pre-tokenizer NAME."
+    )
+
+
+def check_name(name: str, warnings: list[str]) -> None:
+    """Warn of a name that llama.cpp lacks. It is not refused, since a later build may have it."""
+    if name not in runtime_names():
+        warnings.append(
+            f"llama.cpp is not known to have a pre-tokenizer '{name:.80}' for byte-level BPE, and does not load a "
+            f"file that names one it lacks. The nearest name is '{nearest(name, runtime_names())}'."
+        )
+
+
+def _respelled(pattern: str) -> str:
+    pattern = _ESCAPED_CHARACTER.sub(lambda match: chr(int(match[1], 16)), pattern)
+    for spelling, usual in _SAME_MEANING.items():
+        pattern = pattern.replace(spelling, usual)
+    return pattern
+
+
+def _patterns(step: Step) -> list[str]:
+    """What a step cuts out of the text, as regular expressions; anything else as a description."""
+    if step.type == "ByteLevel":
+        patterns = ["(a space in front)"] if step.add_prefix_space else []
+        if step.use_regex:
+            patterns.append(GPT2)
+        return patterns
+    if step.type == "Digits":
+        return [r"\p{N}" if step.individual_digits else r"\p{N}+"]
+    if step.type == "Split" and "Regex" in step.pattern:
+        pattern = step.pattern["Regex"]
+        if pattern.startswith("\\s?[A-Za-z\u00b5À-ÖØ-öø-ƺ") and pattern.endswith("\U0001e900-\U0001e943]+"):
+            pattern = CASED_LETTERS
+        # Keeping only the matches is the same as isolating them, for a pattern that matches every character.
+        if step.behavior == "Isolated" or (step.behavior == "Removed" and step.invert and pattern.endswith(r"|\s+")):
+            return [pattern]
+    details = [detail for detail in (*step.pattern.values(), step.behavior) if detail]
+    return [f"{step.type}({', '.join(details)})"]
