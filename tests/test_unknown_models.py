@@ -9,6 +9,8 @@ import torch
 
 from hf2gguf import Error, convert, verify
 from hf2gguf.architectures import all_families
+from hf2gguf.publishing.inputs import pin
+from hf2gguf.publishing.recipe import read_recipe
 from support import families, ggufs, judge, packers, tiny
 from support.commands import ROOT, run
 
@@ -118,3 +120,11 @@ def test_each_class_is_named_in_its_own_file():
     for family in all_families():
         source = inspect.getsource(inspect.getmodule(family.build))
         assert [name for name in family.classes if f'"{name}"' not in source] == []
+
+
+def test_a_recipe_names_the_family_for_the_conversion_and_its_verification(folder, tmp_path):
+    recipe = disguised(folder).parent / "recipe.toml"
+    recipe.write_text('[[model]]\nsource = "tiny"\nname = "Acme"\ntypes = ["f16"]\narchitecture = "llama"\n')
+    inputs = pin(read_recipe(recipe).model[0], recipe.parent, remote=False)
+    assert inputs.reading["architecture"] == inputs.recorded["architecture"] == "llama"
+    assert convert(inputs.source, tmp_path / "out.gguf", **inputs.reading, **inputs.converting).architecture == "llama"
