@@ -129,6 +129,29 @@ def stack(parts: Sequence[Source]) -> Source:
     )
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Concatenated(_Stacked):
+    def _spans(self, start: int, stop: int) -> list[tuple[Source, int, int]]:
+        spans = []
+        top = 0
+        for part in self.parts:
+            first, last = max(start - top, 0), min(stop - top, part.rows)
+            if first < last:
+                spans.append((part, first, last))
+            top += part.rows
+        return spans
+
+
+def concatenate(parts: Sequence[Source]) -> Source:
+    """One matrix of the rows of several. The result stays packed if all have one type and the same scales."""
+    first = parts[0]
+    shape = (sum(part.rows for part in parts), first.row_length)
+    if all(part.packing == first.packing for part in parts):
+        return _Concatenated(parts=tuple(parts), **_like(first, shape=shape))
+    quantized = next((part for part in parts if part.is_quantized), first)
+    return _Concatenated(parts=tuple(parts), **decoded(quantized, "its parts differ in format or scale", shape=shape))
+
+
 def _stacked_packing(packings: list[Packing]) -> Packing:
     """A matrix with no scale gets 1. Input scales cannot be made up, so they are kept only if every part has one."""
     scales: list[float] = []
@@ -202,6 +225,20 @@ class _Applied(Source):
 def apply(source: Source, function: Callable[[Floats], Floats]) -> Source:
     """Map each value. Jobs are pickled, so `function` cannot be a lambda."""
     return _Applied(source=source, function=function, **decoded(source, "its values are changed"))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Combined(Source):
+    sources: tuple[Source, ...]
+    function: Callable[..., Floats]
+
+    def floats(self, start: int, stop: int) -> Floats:
+        return self.function(*(source.floats(start, stop) for source in self.sources))
+
+
+def combine(function: Callable[..., Floats], *sources: Source) -> Source:
+    """Map the values that sources of one shape have at each place to one. `function` cannot be a lambda."""
+    return _Combined(sources=sources, function=function, **decoded(sources[0], "its values are changed"))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
