@@ -34,7 +34,11 @@ class InTransformers:
     adapt_config: Callable[[dict[str, Any]], dict[str, Any]] = _unchanged
     # A regular expression for part of a parameter's name, and what the checkpoint may have in its place.
     renames: tuple[tuple[str, str], ...] = ()
+    # The last names of buffers that are in the model's state, and that it computes from its config.
+    computed: tuple[str, ...] = ()
     # The end of a parameter's name, and the ends of the stored weights whose rows, one after another, make it up.
     joined: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # Whether it holds a weight with its outputs first even where the checkpoint has the inputs first.
     transposes_on_load: bool = False
+    # Likewise for stacks of experts, whose rows follow one another within each expert.
+    joined_by_expert: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

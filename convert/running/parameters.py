@@ -43,6 +43,7 @@ class Parameter:
     shape: tuple[int, ...]
     is_transposed: bool  # transformers holds its matrices with the inputs first
     is_interleaved: bool = False  # each expert's gate and up take turns along the outputs, as in gpt-oss
+    is_by_expert: bool = False  # each piece is a stack of all experts, and they are joined within each expert
 
     @property
     def size(self) -> int:
@@ -58,6 +59,8 @@ class Parameter:
                 rows = piece.floats(*span)
                 values[filled : filled + rows.size] = rows.reshape(-1)
                 filled += rows.size
+        if self.is_by_expert:
+            values = values.reshape(len(self.pieces), self.shape[0], -1).swapaxes(0, 1).reshape(-1)
         if self.is_interleaved:
             values = values.reshape(self.shape[0], 2, self.shape[-1] // 2, -1).swapaxes(1, 2).reshape(-1)
         if self.is_transposed:
@@ -80,6 +83,11 @@ def find_parameter(name: str, shape: tuple[int, ...], source: SourceModel) -> Pa
             names = [spelling.removesuffix(ending) + each for each in endings]
             if spelling.endswith(ending) and all(each in taken for each in names):
                 return Parameter(tuple(taken[each].source for each in names), shape, is_transposed=False)
+        for ending, endings in hints.joined_by_expert.items():
+            names = [spelling.removesuffix(ending) + each for each in endings]
+            if spelling.endswith(ending) and all(each in taken for each in names):
+                stacks = tuple(taken[each].source for each in names)
+                return Parameter(stacks, shape, is_transposed=False, is_by_expert=True)
         experts, _, fused = spelling.rpartition(".")
         is_bias = fused.endswith("_bias")
         kind = "bias" if is_bias else "weight"

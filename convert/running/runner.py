@@ -46,6 +46,7 @@ class LayerRunner:
         self.is_encoder = source.is_encoder
         self.model = empty_model(source)
         shapes = {name: tuple(tensor.shape) for name, tensor in self.model.state_dict().items()}
+        shapes = {name: shape for name, shape in shapes.items() if not name.endswith(source.in_transformers.computed)}
         self.parameters = {name: find_parameter(name, shape, source) for name, shape in shapes.items()}
         self._head_module = None if self.is_encoder else self.model.get_output_embeddings()
         heads = (name for name, module in self.model.named_modules() if module is self._head_module)
