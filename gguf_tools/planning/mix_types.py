@@ -34,6 +34,7 @@ def mix_types(
     model = _model_of(metadata, mix)
     mix = architecture_of(metadata).adjust_mix(mix)
     names = sorted((name for name in shapes if name != _NEVER_QUANTIZED), key=_in_layer_order)
+    names = [name for name in names if not name.endswith(mix.never_quantized)]
     if pure or not mix.base.is_quantized:
         return dict.fromkeys(names, mix.base)
     if mix.is_for_experts:

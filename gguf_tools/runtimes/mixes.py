@@ -67,6 +67,7 @@ class Mix(NamedTuple):
     attn_output_with_8_experts: GgmlType | None = None
     output: GgmlType = Q6_K
     in_q8_0: tuple[str, ...] = ()  # the ends of the names of small weights that always get Q8_0
+    never_quantized: tuple[str, ...] = ()  # likewise for those that stay as they are
     is_for_experts: bool = False  # only routed experts get `base`, and all else gets Q8_0
     needs_importance: bool = False
 
