@@ -31,6 +31,7 @@ class Run:
     chunks: list[list[int]]
     is_encoder: bool
     threads: int
+    flash_attention: bool = False
 
 
 def tokenize(path: Path, texts: list[str]) -> Tokenized:
@@ -86,7 +87,7 @@ def _outputs(run: Run) -> Iterator[Floats]:
         mode = {"embedding": True, "pooling_type": llama_cpp.LLAMA_POOLING_TYPE_NONE}
     else:
         mode = {"logits_all": True, "type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
-    model = _load(run.path, **sizes, **threads, **mode)
+    model = _load(run.path, flash_attn=run.flash_attention, **sizes, **threads, **mode)
     for chunk in run.chunks:
         model.reset()
         if run.is_encoder:

@@ -133,7 +133,8 @@ def from_gguf(source: Path, sample: Sample, folder: Path) -> Reference:
     try:
         chunks = read_chunks(sample.text, encode, model.metadata, sample.context, sample.chunks)
         outputs = [folder / f"{index}.npy" for index in range(len(chunks))]
-        run = llama.Run(first_part, chunks, _is_encoder(model.metadata), thread_count(sample.threads))
+        flash_attention = architecture_of(model.metadata).needs_flash_attention
+        run = llama.Run(first_part, chunks, _is_encoder(model.metadata), thread_count(sample.threads), flash_attention)
         in_child(partial(llama.record, run, outputs))
     except RuntimeFailure as failure:
         raise Error(f"llama.cpp cannot run the source {source}: {failure}. Check it with gguf-check.") from failure

@@ -20,6 +20,7 @@ from gguf_tools.common.records import readable
 from gguf_tools.container.parts import GgufModel, read_model
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.options.values import one_or_several
+from gguf_tools.runtimes.architectures import architecture_of
 from gguf_tools.storage.inputs import InputFile
 from gguf_tools.workers.threads import thread_count
 
@@ -149,7 +150,8 @@ def _judge(path: Path, reference: Reference, expected: Expected, demands: _Deman
     differences = list(findings.differences)
 
     logger.info("Running %s in llama.cpp", label)
-    run = llama.Run(model.paths[0], reference.chunks, reference.is_encoder, thread_count(demands.threads))
+    threads, flash_attention = thread_count(demands.threads), architecture_of(model.metadata).needs_flash_attention
+    run = llama.Run(model.paths[0], reference.chunks, reference.is_encoder, threads, flash_attention)
     try:
         differences += vocabulary_differences(model.paths[0], model.metadata, reference, expected)
         measures = in_child(partial(llama.compare, run, reference.outputs))

@@ -74,6 +74,7 @@ class Architecture:
     has_uniform_layers: bool = False  # every layer holds the same weights
     may_have_empty_layers: bool = False
     has_no_rope: bool = False  # so the rows of Q and K may share any order
+    needs_flash_attention: bool = False  # without it, its sparse attention sees every token
     is_encoder: bool = False  # it gives embeddings, not logits
     # llama-quantize gives V more bits in what it takes for a 70B model, and goes by the depth.
     layers_of_70b: int | None = None

@@ -42,8 +42,8 @@ def _load(path, **options):
 
 
 @_in_child
-def logits(path, tokens, context=256):
-    model = _load(path, n_ctx=context, logits_all=True)
+def logits(path, tokens, context=256, **options):
+    model = _load(path, n_ctx=context, logits_all=True, **options)
     model.eval([int(token) for token in tokens])
     return np.array(model.scores[: len(tokens)])
 
