@@ -246,7 +246,7 @@ def test_defaults_are_transformers(model_type):
 @pytest.mark.parametrize("name", [name for name, row in ROWS.items() if row.mtp])
 def test_mtp_layers_follow_the_weights(name, declared, stored, tmp_path, out):
     folder = families.build(name, tmp_path)
-    expected = tiny.logits(folder)
+    expected = families.expected(name, folder)
     tiny.edit_json(folder / "config.json", num_nextn_predict_layers=declared, mtp_num_hidden_layers=declared)
     if stored:
         families.add_mtp(name, folder)

@@ -50,6 +50,11 @@ class Scope:
         """Whether any stored tensor's name goes on with `prefix`."""
         return self.model.weights is not None and self.model.weights.has(self.origin + prefix)
 
+    def stored_shape(self, name: str) -> tuple[int, ...]:
+        """A tensor's shape in the checkpoint, for one that the config does not imply. It is empty if there is none."""
+        stored = self.model.weights.tensors.get(self.origin + name) if self.model.weights else None
+        return stored.shape if stored else ()
+
     def read(self, name: str, *shape: int, transposed: bool = False) -> Source:
         """Take a weight from the checkpoint. One that is missing or has another shape is reported later, with the rest.
 

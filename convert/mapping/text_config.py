@@ -13,6 +13,8 @@ _OUTER_KEYS_THAT_WIN = ("architectures", "eos_token_id", "tie_word_embeddings")
 _OUTER_KEYS_THAT_FILL_IN = ("bos_token_id", "pad_token_id", "tie_word_embeddings")
 _OTHER_NAMES_OF_TEXT_CONFIG = ("llm_config", "lm_config", "language_config")
 _TOWERS = r"\w*(vision|visual|image|video|audio|projector|connector|aligner|merger|resampler)\w*"
+# The text configs of these classes state the type of an older family, which they are not.
+_TEXT_TYPE_OF_CLASS = {"KimiK3ForConditionalGeneration": "kimi_k3", "KimiK31ForConditionalGeneration": "kimi_k31"}
 # A class such as ...ForSequenceClassification does something else with its text model than predict tokens.
 _OTHER_TASK = re.compile(r"For(?!ConditionalGeneration|CausalLM)[A-Z]")
 
@@ -30,7 +32,7 @@ def text_model(config: dict[str, Any]) -> dict[str, Any]:
         text = fallbacks | inner | overrides
     if wrapper:
         text = _as_wrapped(text, outer, wrapper)
-    if renamed := TEXT_TYPES.get(str(text.get("model_type"))):
+    if renamed := _TEXT_TYPE_OF_CLASS.get(_class_of(config)) or TEXT_TYPES.get(str(text.get("model_type"))):
         text["model_type"] = renamed
     for key in ("rope_scaling", "rope_parameters"):
         if isinstance(text.get(key), dict) and "mrope_section" in text[key]:

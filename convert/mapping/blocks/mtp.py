@@ -38,3 +38,11 @@ def layers_after(model: Model, count: int) -> list[Scope]:
         found.append(Scope(model, f"blk.{index}.", f"layers.{index}.", index))
         index += 1
     return found
+
+
+def leave_out(model: Model, pattern: str, declared: int) -> None:
+    """Drop the MTP layers, whose names begin with a match of `pattern`. Warn if any are stored or `declared`."""
+    if model.root.leave_out(pattern):
+        model.warnings.append("The MTP layers are left out, so the file cannot draft tokens for itself.")
+    else:
+        set_layer_count(model, 0, declared, found=0)

@@ -68,7 +68,7 @@ def hybrid_layers(
         if is_recurrent[layer.index]:
             add_delta_net(layer.at("linear_attn"), config)
         else:
-            _add_gated_attention(layer, config)
+            add_gated_attention(layer, config)
         yield layer
 
 
@@ -81,7 +81,8 @@ def _add_mtp_input(model: Model, config: QwenHybrid) -> Scope:
     return head.at("layers.0")
 
 
-def _add_gated_attention(layer: Scope, config: QwenHybrid) -> None:
+def add_gated_attention(layer: Scope, config: QwenHybrid) -> None:
+    """Map a layer's full attention, whose Q projection also gives a gate for the output."""
     block, hidden = layer.at("self_attn"), config.hidden_size
     block.linear("attn_q", "q_proj", 2 * config.q_size, hidden)  # Q and the output's gate
     block.linear("attn_k", "k_proj", config.kv_size, hidden)

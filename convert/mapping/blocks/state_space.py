@@ -14,9 +14,9 @@ def read_convolution(block: Scope, channels: int, kernel: int) -> Source:
     return reshape(block.read("conv1d.weight", channels, 1, kernel), (channels, kernel))
 
 
-def read_decay(block: Scope, heads: int) -> Source:
+def read_decay(block: Scope, *shape: int) -> Source:
     """Each head's decay rate A, which the checkpoint stores as the logarithm of -A."""
-    return apply(block.read("A_log", heads), _negative_exp)
+    return apply(block.read("A_log", *shape), _negative_exp)
 
 
 def _negative_exp(values: Floats) -> Floats:
