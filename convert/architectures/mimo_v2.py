@@ -1,0 +1,160 @@
+"""MiMo-V2-Flash."""
+
+from typing import Annotated, Any
+
+from gguf import ExpertGatingFuncType
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from ..checkpoint.fields import Count, Layers, Length, Positive, Size
+from ..mapping.blocks import attention, embeddings, experts, feed_forward, hyperparameters, layer_lists, mtp, norms
+from ..mapping.blocks.experts import EXPERT_COUNT, GroupedExperts
+from ..mapping.blocks.layer_lists import MlpKinds
+from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
+from ..mapping.builder import Model, Scope
+from ..mapping.family import family
+from ..mapping.in_transformers import InTransformers
+
+_SIGMOID = ExpertGatingFuncType.SIGMOID
+
+
+def _with_transformers_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers passes over most of the release's keys, since its defaults say the same. Another model's may not."""
+    config = MiMoV2.model_validate(settings)
+    ropes = {
+        "full_attention": rope_of(config),
+        "sliding_attention": rope_of(config, sliding_theta=config.swa_rope_theta),
+    }
+    plain = {"rope_type", "rope_theta", "partial_rotary_factor"}
+    return settings | {
+        "layer_types": ["sliding_attention" if slides else "full_attention" for slides in config.slides],
+        "mlp_layer_types": ["sparse" if is_sparse else "dense" for is_sparse in config.is_sparse],
+        "rope_parameters": {kind: rope.model_dump(include=plain) for kind, rope in ropes.items()},
+        "rms_norm_eps": config.rms_norm_eps,
+    }
+
+
+class MiMoV2(GroupedExperts):
+    """The keys and defaults of transformers' `MiMoV2FlashConfig`, and the release's own."""
+
+    # Their effect shows in the tensors, or they repeat the window.
+    harmless_keys = {"swa_num_attention_heads", "swa_head_dim", "swa_v_head_dim", "attention_chunk_size"}
+    assumed_values = {
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "add_swa_attention_sink_bias": True,
+        "add_full_attention_sink_bias": False,
+    }
+    in_transformers = InTransformers(
+        adapt_config=_with_transformers_keys, renames=((r"\.sinks$", ".attention_sink_bias"),)
+    )
+
+    vocab_size: Size = 152576
+    intermediate_size: Size = 16384
+    num_hidden_layers: Layers = 48
+    num_attention_heads: Size = 64
+    num_key_value_heads: Size | None = 4
+    swa_num_key_value_heads: Size | None = None
+    head_dim: Size | None = 192
+    v_head_dim: Size = 128
+    attention_value_scale: Positive | None = 0.707
+    max_position_embeddings: Length = 131072
+    rms_norm_eps: Positive = Field(1e-5, validation_alias=AliasChoices("layernorm_epsilon", "rms_norm_eps"))
+    rope_theta: Positive | None = 5e6
+    swa_rope_theta: Positive = 10000.0
+    partial_rotary_factor: Positive | None = 0.334
+    sliding_window: Length = 129
+    sliding_window_size: Size | None = None  # without the token itself
+    hybrid_layer_pattern: list[int] | None = None
+    n_routed_experts: Size = Field(256, validation_alias=EXPERT_COUNT)
+    n_shared_experts: Count | None = None
+    moe_intermediate_size: Size = 2048
+    routed_scaling_factor: Annotated[Positive, BeforeValidator(lambda value: 1.0 if value is None else value)] = 1.0
+    mlp_layer_types: MlpKinds | None = None
+    moe_layer_freq: list[int] | None = None
+    num_nextn_predict_layers: Count | None = None
+
+    @property
+    def slides(self) -> list[bool]:
+        """For each layer, whether it has a sliding window."""
+        if self.layer_types is not None:
+            return [kind == "sliding_attention" for kind in self.layer_types]
+        if self.hybrid_layer_pattern is not None:
+            return list(map(bool, layer_lists.for_each_layer(self, "hybrid_layer_pattern", self.hybrid_layer_pattern)))
+        return [index > 0 and (index + 1) % 6 != 0 for index in range(self.num_hidden_layers)]
+
+    @property
+    def is_sparse(self) -> list[bool]:
+        """For each layer, whether it has experts."""
+        return layer_lists.sparse_layers(self, self.mlp_layer_types, self.moe_layer_freq, leading_dense=1)
+
+
+@family(MiMoV2, "mimo_v2_flash", "MiMoV2FlashForCausalLM")
+def mimo_v2(model: Model, config: MiMoV2) -> None:
+    """Map a MiMo-V2, whose sliding layers have attention sinks and more key-value heads than the full ones."""
+    count, hidden = config.num_hidden_layers, config.hidden_size
+    hyperparameters.set_architecture(model, "mimo2", config)
+    model.require(not config.attention_bias and not config.n_shared_experts, "attention_bias, or a shared expert")
+    model.require(config.norm_topk_prob and config.routed_scaling_factor == 1, "expert weights that do not sum to one")
+    experts.set_grouped_routing(model, config, _SIGMOID)
+    _add_ropes(model, config)
+
+    mtp_layers = _mtp_layers(model, count)
+    declared = config.num_nextn_predict_layers  # the release does not state it
+    mtp.set_layer_count(model, count, len(mtp_layers) if declared is None else declared, len(mtp_layers))
+    slides = config.slides + [True] * len(mtp_layers)
+    window = config.sliding_window_size + 1 if config.sliding_window_size else config.sliding_window
+    attention.set_sliding_window(model, window, slides)
+    sliding_kv_heads = config.swa_num_key_value_heads or 2 * config.kv_heads
+    model.require(config.num_attention_heads % sliding_kv_heads == 0, "key-value heads with uneven shares")
+    kv_heads = [sliding_kv_heads if sliding else config.kv_heads for sliding in slides]
+    model.set(
+        {
+            "attention.head_count_kv": kv_heads,
+            "attention.value_length": config.v_head_dim,
+            "attention.value_scale": config.attention_value_scale,
+        }
+    )
+
+    embeddings.add_with_head_and_norm(model, config, can_tie=False)
+    is_sparse = config.is_sparse
+    for layer in model.layers(count):
+        norms.add_pre_norms(layer, hidden)
+        _add_attention(layer.at("self_attn"), config, kv_heads[layer.index], has_sinks=slides[layer.index])
+        if is_sparse[layer.index]:
+            experts.add_dense_or_grouped(layer, config, dense_layers=0, gating=_SIGMOID)
+        else:
+            feed_forward.add_gated(layer.at("mlp"), hidden, config.intermediate_size)
+    for layer in mtp_layers:
+        mtp.add_input_projection(layer, hidden)
+        layer.norm("attn_norm", "input_layernorm", hidden)
+        layer.norm("ffn_norm", "pre_mlp_layernorm", hidden)
+        layer.norm("layer_output_norm", "final_layernorm", hidden)
+        _add_attention(layer.at("self_attn"), config, sliding_kv_heads, has_sinks=True)
+        feed_forward.add_gated(layer.at("mlp"), hidden, config.intermediate_size)
+
+
+def _add_ropes(model: Model, config: MiMoV2) -> None:
+    full, sliding = rope_of(config), rope_of(config, sliding_theta=config.swa_rope_theta)
+    model.require(full.rope_type == sliding.rope_type == "default", "RoPE scaling")
+    model.require(full.partial_rotary_factor == sliding.partial_rotary_factor, "two partial_rotary_factors")
+    add_rope(model, full, config.head_size, RopeSupport.PARTIAL)
+    model.set({"rope.freq_base_swa": sliding.rope_theta})
+
+
+def _mtp_layers(model: Model, count: int) -> list[Scope]:
+    found: list[Scope] = []
+    while model.root.has(f"mtp.layers.{len(found)}.") and not model.skips_mtp:
+        index = count + len(found)
+        found.append(Scope(model, f"blk.{index}.", f"mtp.layers.{len(found)}.", index))
+    return found
+
+
+def _add_attention(block: Scope, config: MiMoV2, kv_heads: int, *, has_sinks: bool) -> None:
+    hidden, heads = config.hidden_size, config.num_attention_heads
+    block.linear("attn_q", "q_proj", config.q_size, hidden)
+    block.linear("attn_k", "k_proj", kv_heads * config.head_size, hidden)
+    block.linear("attn_v", "v_proj", kv_heads * config.v_head_dim, hidden)
+    block.linear("attn_output", "o_proj", hidden, heads * config.v_head_dim)
+    attention.add_kv_cache_scales(block)
+    if has_sinks:
+        block.put("attn_sinks.weight", block.read("sinks" if block.has("sinks") else "attention_sink_bias", heads))

@@ -1,0 +1,53 @@
+"""GLM5-Next."""
+
+from ..architecture import Architecture, Hyperparameters
+from ..mixes import Mix
+
+_GATES = ("ssm_f_a.weight", "ssm_f_b.weight", "ssm_g_a.weight", "ssm_g_b.weight")
+
+
+def _adjust_mix(mix: Mix) -> Mix:
+    return mix._replace(
+        in_q8_0=("attn_q_a.weight", "attn_q_b.weight", "nextn.eh_proj.weight"),
+        never_quantized=(*_GATES, "ssm_beta.weight", "attn_kv_a_mqa.weight", "attn_k_b.weight", "attn_v_b.weight"),
+    )
+
+
+def _adjust_keys(keys: Hyperparameters) -> None:
+    for unread in ("rope.freq_base", "attention.value_length"):
+        keys.pop(unread, None)
+
+
+ARCHITECTURE = Architecture(
+    own_keys=(
+        "attention.layer_norm_rms_epsilon",
+        "attention.key_length_mla",
+        "attention.value_length_mla",
+        "attention.kv_lora_rank",
+        "ssm.conv_kernel",
+        "kda.head_dim",
+        "expert_feed_forward_length",
+        "expert_shared_count",
+        "attention.q_lora_rank",
+        "attention.indexer.head_count",
+        "attention.indexer.key_length",
+        "attention.indexer.top_k",
+        "attention.indexer.kpool",
+        "hyper_connection.count",
+        "hyper_connection.sinkhorn_iterations",
+        "hyper_connection.epsilon",
+    ),
+    applies_scales=True,
+    key_defaults={"expert_gating_func": 2, "attention.indexer.types": True},
+    ignores_scales_of=(
+        "attn_q.weight",
+        "attn_k.weight",
+        "attn_v.weight",
+        "attn_output.weight",
+        "ssm_beta.weight",
+        "output.weight",
+    ),
+    own_matmuls=_GATES,
+    adjust_mix=_adjust_mix,
+    adjust_keys=_adjust_keys,
+)

@@ -1,0 +1,50 @@
+"""Kimi K3."""
+
+from ..architecture import Architecture, Hyperparameters
+
+
+def _adjust_keys(keys: Hyperparameters) -> None:
+    for unread in ("rope.freq_base", "attention.value_length"):
+        keys.pop(unread, None)
+
+
+ARCHITECTURE = Architecture(
+    own_keys=(
+        "attention.layer_norm_rms_epsilon",
+        "attention.key_length_mla",
+        "attention.value_length_mla",
+        "attention.kv_lora_rank",
+        "ssm.conv_kernel",
+        "kda.head_dim",
+        "expert_feed_forward_length",
+        "expert_shared_count",
+        "expert_gating_func",
+        "attn_res.block_size",
+        "activation.situ_beta",
+        "activation.situ_linear_beta",
+    ),
+    applies_scales=True,
+    ignores_scales_of=(
+        "attn_q.weight",
+        "attn_k.weight",
+        "attn_v.weight",
+        "attn_gate.weight",
+        "attn_output.weight",
+        "ssm_beta.weight",
+        "ffn_gate.weight",
+        "ffn_up.weight",
+        "ffn_down.weight",
+        "ffn_gate_shexp.weight",
+        "ffn_up_shexp.weight",
+        "ffn_down_shexp.weight",
+        "output.weight",
+    ),
+    own_matmuls=(
+        "ssm_f_a.weight",
+        "ssm_f_b.weight",
+        "ssm_g.weight",
+        "ffn_routed_down.weight",
+        "ffn_routed_up.weight",
+    ),
+    adjust_keys=_adjust_keys,
+)

@@ -1,0 +1,21 @@
+"""Step 3.5 and 3.7."""
+
+from ..architecture import Architecture, Hyperparameters
+
+
+def _adjust_keys(keys: Hyperparameters) -> None:
+    for unread in ("leading_dense_block_count", "moe_every_n_layers"):
+        keys.pop(unread, None)
+
+
+ARCHITECTURE = Architecture(
+    own_keys=(
+        "attention.layer_norm_rms_epsilon",
+        "expert_feed_forward_length",
+        "attention.sliding_window",
+        "attention.sliding_window_pattern",
+    ),
+    applies_scales=True,
+    key_defaults={"expert_gating_func": 2, "swiglu_clamp_exp": 0.0, "swiglu_clamp_shexp": 0.0},
+    adjust_keys=_adjust_keys,
+)

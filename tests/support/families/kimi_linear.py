@@ -1,0 +1,15 @@
+from . import _kimi
+from ._row import Row
+from ._settings import GROUPED, LATENT
+
+ROWS = {
+    "kimi_linear": Row(
+        LATENT
+        | {key: value for key, value in GROUPED.items() if key != "n_routed_experts"}
+        | {"num_experts": 8, "linear_head_dim": 64, "linear_num_heads": 4}
+        | {"layer_types": ["linear_attention", "full_attention"]},
+        peer_fails="it needs the release's keys",
+        refused=[{"q_lora_rank": 64}, {"linear_num_heads": 8}, {"moe_renormalize": False}],
+    ),
+    "kimi_linear published": Row(_kimi.SETTINGS, build=_kimi.build, peer_differs=r"attention\.value_length$"),
+}
