@@ -1,4 +1,4 @@
-"""MiMo-V2-Flash."""
+"""MiMo-V2-Flash, and the text model of MiMo-V2.5."""
 
 from typing import Annotated, Any
 
@@ -9,6 +9,7 @@ from ..checkpoint.fields import Count, Layers, Length, Positive, Size
 from ..mapping.blocks import attention, embeddings, experts, feed_forward, hyperparameters, layer_lists, mtp, norms
 from ..mapping.blocks.experts import EXPERT_COUNT, GroupedExperts
 from ..mapping.blocks.layer_lists import MlpKinds
+from ..mapping.blocks.ranked_qkv import add_ranked_qkv
 from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
 from ..mapping.builder import Model, Scope
 from ..mapping.family import family
@@ -44,6 +45,7 @@ class MiMoV2(GroupedExperts):
         "add_swa_attention_sink_bias": True,
         "add_full_attention_sink_bias": False,
     }
+    other_parts = r"(audio_encoder|speech_embeddings)\."
     in_transformers = InTransformers(
         adapt_config=_with_transformers_keys, renames=((r"\.sinks$", ".attention_sink_bias"),)
     )
@@ -88,7 +90,7 @@ class MiMoV2(GroupedExperts):
         return layer_lists.sparse_layers(self, self.mlp_layer_types, self.moe_layer_freq, leading_dense=1)
 
 
-@family(MiMoV2, "mimo_v2_flash", "MiMoV2FlashForCausalLM")
+@family(MiMoV2, "mimo_v2_flash", "MiMoV2FlashForCausalLM", "MiMoV2ForCausalLM")
 def mimo_v2(model: Model, config: MiMoV2) -> None:
     """Map a MiMo-V2, whose sliding layers have attention sinks and more key-value heads than the full ones."""
     count, hidden = config.num_hidden_layers, config.hidden_size
@@ -151,9 +153,12 @@ def _mtp_layers(model: Model, count: int) -> list[Scope]:
 
 def _add_attention(block: Scope, config: MiMoV2, kv_heads: int, *, has_sinks: bool) -> None:
     hidden, heads = config.hidden_size, config.num_attention_heads
-    block.linear("attn_q", "q_proj", config.q_size, hidden)
-    block.linear("attn_k", "k_proj", kv_heads * config.head_size, hidden)
-    block.linear("attn_v", "v_proj", kv_heads * config.v_head_dim, hidden)
+    sizes = (config.q_size, kv_heads * config.head_size, kv_heads * config.v_head_dim)
+    if block.has("qkv_proj."):  # V2.5 has a rank for each key-value head of a full layer
+        add_ranked_qkv(block, sizes, hidden, ranks=config.kv_heads)
+    else:
+        for letter, size in zip("qkv", sizes, strict=True):
+            block.linear(f"attn_{letter}", f"{letter}_proj", size, hidden)
     block.linear("attn_output", "o_proj", hidden, heads * config.v_head_dim)
     attention.add_kv_cache_scales(block)
     if has_sinks:

@@ -13,7 +13,17 @@ from numpy.testing import assert_array_equal
 
 from gguf_tools.container.types import F32, Q4_0, Q8_0
 from gguf_tools.storage.inputs import InMemory
-from gguf_tools.tensors.operations import apply, rescale, reshape, rows_from, stack, take, transpose
+from gguf_tools.tensors.operations import (
+    apply,
+    combine,
+    concatenate,
+    rescale,
+    reshape,
+    rows_from,
+    stack,
+    take,
+    transpose,
+)
 from gguf_tools.tensors.sources import Packing, Stored
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
@@ -232,3 +242,20 @@ def test_rows_from_gives_up_where_rows_are_lost():
     stranger, _ = stored((4, 32))
     for lost in (transpose(source), reshape(source, (8, 16)), stranger):
         assert rows_from(lost, {source}) == (None, None)
+
+
+@pytest.mark.parametrize(("kind", "scale", "is_packed"), [(Q8_0, 2.0, True), (Q8_0, 3.0, False), (Q4_0, 2.0, False)])
+def test_concatenate(kind, scale, is_packed):
+    first, first_values = stored((3, 32), scale=(2.0,))
+    second, second_values = stored((5, 32), kind, seed=1, scale=(scale,))
+    joined, expected = concatenate([first, second]), np.concatenate([first_values, second_values])
+    assert joined.shape == (8, 32) and joined.is_quantized and (joined.packing is not None) == is_packed
+    for start in range(8):
+        for stop in range(start + 1, 9):
+            assert_array_equal(joined.floats(start, stop), expected[start:stop])
+
+
+def test_combine():
+    (first, first_values), (second, second_values) = stored((3, 32)), stored((3, 32), seed=1)
+    product = pickle.loads(pickle.dumps(combine(np.multiply, first, second)))
+    assert_array_equal(product.floats(1, 3), (first_values * second_values)[1:])
