@@ -20,7 +20,7 @@ class _Settings(Document):
 class Fp8(Format):
     """E4M3 weights, with a scale for each matrix, block or row."""
 
-    methods = ("fp8", "fbgemm_fp8")
+    methods = ("fp8", "fbgemm_fp8", "mxfp8")
     known_keys = (
         keys("weight_block_size activation_scheme activation_scale_ub act_per_tensor weight_per_tensor fmt scale_fmt")
         | keys("modules_to_not_convert modules_to_convert ignored_layers ignore dequantize kv_cache_scheme")

@@ -121,7 +121,8 @@ def _fp8_rows(module: Module, _scheme: _Scheme) -> Source:
 
 
 def _mxfp8(module: Module, scheme: _Scheme) -> Source:
-    return fp8(module, "weight_scale", (1, scheme.group_size or 32))
+    part = "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale"  # both multiply
+    return fp8(module, part, (1, scheme.group_size or 32))
 
 
 def _fp8_blocks(module: Module, scheme: _Scheme) -> Source:
