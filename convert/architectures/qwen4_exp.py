@@ -1,5 +1,7 @@
 """The text model of Qwen4-Exp, such as Qwen3.8-Flash-Next."""
 
+import re
+
 import numpy as np
 
 from gguf_tools.common.errors import Error
@@ -9,6 +11,8 @@ from gguf_tools.tensors.operations import concatenate, take, transpose
 from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.fields import Count, Layers, Positive, Size
+from ..formats.layouts.fp8 import fp8
+from ..formats.module import Module
 from ..mapping.blocks import delta_net, embeddings, hyperparameters, mtp
 from ..mapping.blocks.qwen import add_qwen_experts, set_qwen_experts
 from ..mapping.blocks.qwen_hybrid import Qwen3Next, add_gated_attention
@@ -235,13 +239,32 @@ def _read_table(block: Scope, width: int) -> Source:
     names: list[str] = []
     while block.has(f"shard_{len(names)}."):
         names.append(f"shard_{len(names)}.weight")
-    parts = []
-    for name in names or ["weight"]:
-        rows, *_ = block.stored_shape(name) or (1,)
-        parts.append(block.read(name, rows, width))
+    if names and block.has("weight_scale"):
+        parts = _read_fp8_shards(block, names, width)
+    else:
+        parts = [block.read(name, _stored_rows(block, name), width) for name in names or ["weight"]]
     table = concatenate(parts)
     assert block.model.weights
     block.model.weights.taken[f"{block.origin}weight"] = Taken(
         table, is_transposed=False
     )  # transformers holds it whole
     return table
+
+
+def _read_fp8_shards(block: Scope, names: list[str], width: int) -> list[Source]:
+    """The shards share one scale, which is stored as the whole table's, whatever the other weights' format."""
+    assert block.model.weights
+    stored, key = block.model.weights.tensors, block.origin.removesuffix(".")
+    shards = []
+    for name in names:
+        parts = {f"{key}.weight": block.origin + name, f"{key}.weight_scale": f"{key}.weight_scale"}
+        tensors = {part: stored[place] for part, place in parts.items() if place in stored}
+        module = Module(block.origin + name, key, (_stored_rows(block, name), width), tensors, is_parameter=False)
+        shards.append(fp8(module, "weight_scale", block=None))
+    block.leave_out("|".join(f"{re.escape(name)}$" for name in [*names, "weight_scale"]))
+    return shards
+
+
+def _stored_rows(block: Scope, name: str) -> int:
+    shape = block.stored_shape(name)
+    return shape[0] if shape else 1

@@ -23,6 +23,7 @@ ARCHITECTURE = Architecture(
         "attention.indexer.top_k",
     ),
     applies_scales=True,
+    also_scales=("per_layer_token_embd.weight",),
     key_defaults={"full_attention_interval": 4},
     own_matmuls=(
         "hc_attn_down.weight",
