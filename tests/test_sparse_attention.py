@@ -1,5 +1,6 @@
 """What the rows of the families with an indexer cannot show."""
 
+import json
 import shutil
 
 import pytest
@@ -59,3 +60,13 @@ def test_minimax_m3_in_mxfp8(quantization, tmp_path, out):
     tiny.edit_json(folder / "config.json", quantization_config=quantization)
     convert(folder, out, outtype="f32")
     assert judge.distance(families.found(M3, out), families.expected(M3, twin)) < 3e-3
+
+
+def test_qwen4_exp_ends_ngrams_at_its_text_models_token(tmp_path, out):
+    folder = families.build("qwen4_exp_text", tmp_path)
+    expected, text = tiny.logits(folder), json.loads((folder / "config.json").read_text())
+    outer = {"architectures": ["Qwen4ExpForConditionalGeneration"], "eos_token_id": 383, "image_token_id": 382}
+    (folder / "config.json").write_text(json.dumps(outer | {"text_config": text}))
+    convert(folder, out, outtype="f32")
+    assert ggufs.keys(out)["qwen4exp.ple.image_token_id"] == 382
+    assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < 3e-3

@@ -33,7 +33,12 @@ _MAX_NGRAM, _MAX_NGRAM_HEADS = 8, 64
 _USUAL_SECTIONS = [11, 11, 10]
 
 
+class _TextTokens(Document):
+    eos_token_id: Count | list[Count] | None = None
+
+
 class _Wrapper(Document):
+    text_config: _TextTokens | None = None
     image_token_id: Count | None = None
 
 
@@ -186,9 +191,10 @@ def _set_ngrams(model: Model, config: Qwen4Exp, is_recurrent: list[bool]) -> int
     heads = config.ngram_heads
     fits = config.ngram_size <= _MAX_NGRAM and 0 < heads <= _MAX_NGRAM_HEADS and hidden % heads == 0
     model.require(fits, f"{heads} heads for n-grams of up to {config.ngram_size} tokens")
-    end_tokens = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
-    model.require(end_tokens, "n-grams with no eos_token_id")
     wrapper = validated(_Wrapper, model.folder.json("config.json"), "config.json")
+    stated = (wrapper.text_config or config).eos_token_id  # the hash goes by the text model's own, not the wrapper's
+    end_tokens = [stated] if isinstance(stated, int) else stated or []
+    model.require(end_tokens, "n-grams with no eos_token_id")
     model.set(
         {
             "ple.layers": [index],
