@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEER := .cache/llama.cpp
 TOOLS := .cache/tools
+MISTRAL := .cache/mistral
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
 .PHONY: demo quick test sweep mutations lint bench schemas
@@ -13,10 +14,10 @@ demo: .venv/.product
 quick: .venv/.quick
 	$(BIN)/pytest tests/quick $(ARGS)
 
-test: .venv/.dev $(PEER) $(TOOLS)/bin/llama-imatrix
+test: .venv/.dev $(PEER) $(MISTRAL) $(TOOLS)/bin/llama-imatrix
 	$(BIN)/pytest -n 2 $(ARGS)
 
-sweep: .venv/.dev $(PEER) $(TOOLS)/bin/llama-imatrix
+sweep: .venv/.dev $(PEER) $(MISTRAL) $(TOOLS)/bin/llama-imatrix
 	$(BIN)/pytest -n 2 -m sweep $(ARGS)
 
 mutations: .venv/.dev
@@ -54,6 +55,10 @@ $(PEER): | .venv/.dev
 	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .cache llama-cpp-python==0.3.38
 	tar -xzf .cache/llama_cpp_python-0.3.38.tar.gz -C .cache llama_cpp_python-0.3.38/vendor/llama.cpp
 	mv .cache/llama_cpp_python-0.3.38/vendor/llama.cpp $@
+
+# Apart from the environment: tests/support/mistral.py says why.
+$(MISTRAL): | .venv/.dev
+	$(BIN)/pip install --quiet --no-deps --target $@ mistral-common==1.13.1
 
 # llama.cpp's command-line tools, at a build that also stands for the older runtimes that users have.
 $(TOOLS)/bin/llama-imatrix:

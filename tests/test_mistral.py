@@ -7,13 +7,9 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
-import mistral_common
 import pytest
 import torch
 import transformers
-from mistral_common.protocol.instruct.request import ChatCompletionRequest
-from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
-from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from safetensors.torch import load_file, save_file
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -24,9 +20,9 @@ from hf2gguf import Error, convert, verify
 from hf2gguf.tokenizer.pre_tokenizers import pre_tokenizer_named
 from support import ggufs, judge, packers, tiny, tokenizers
 from support.families import GROUPED, LATENT, LOCAL, YARN
+from support.mistral import DATA, ChatCompletionRequest, MistralTokenizer, Tekkenizer
 from support.tokenizers import AWKWARD, vocabulary_file
 
-DATA = Path(mistral_common.__file__).parent / "data"
 TEMPLATE = "tokenizer.chat_template"
 SPECIAL = [token["token_str"].value for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS] + ["[ARGS]", "[CALL_ID]"]
 
