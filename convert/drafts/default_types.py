@@ -28,6 +28,9 @@ def default_types(
     decoded: dict[str, list[str]] = defaultdict(list)
     for name, each in mapped.items():
         source = each.source
+        if each.role == Role.INDICES:
+            tensors.append(kept(name, source, Reason(Cause.INDICES)))
+            continue
         if each.role == Role.FLOAT:
             if not (options.fp8_as_q8 and name.endswith(KV_SCALE_SUFFIXES)):
                 reason = Reason(Cause.READ_AS_F32)

@@ -23,6 +23,7 @@ class Role(Enum):
     MATMUL = auto()
     EMBEDDING = auto()
     FLOAT = auto()  # always F32
+    INDICES = auto()  # always I32
 
 
 @dataclass(frozen=True)

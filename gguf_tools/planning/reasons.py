@@ -20,6 +20,7 @@ class Cause(Enum):
     NOT_WEIGHTS = "{} holds no weights"
     NO_TYPE_ASKED = "no type asked for it"
     READ_AS_F32 = "llama.cpp reads it as F32"
+    INDICES = "llama.cpp reads it as I32"
     SCALE = "a scale of its weight"
     STORED_IN_16_BITS = "16 bits, as stored"
     DEFAULT_16_BITS = "16 bits by default"
