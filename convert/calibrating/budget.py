@@ -61,7 +61,9 @@ def options_for(
     for name, default in defaults.items():
         source = tensors[name].source
         site, lookup = prepared.sites.get(name), lookups.get(name)
-        kinds = _candidates(source, feedback=feedback, is_measured=bool(site or lookup))
+        # No gradient passes through an indexer's choice of tokens, though an error in its weights changes that.
+        is_measured = bool(site or lookup) and ".indexer" not in name
+        kinds = _candidates(source, feedback=feedback, is_measured=is_measured)
         matmul = site
         if site is None and name == "token_embd.weight" and "output.weight" not in tensors:
             matmul = Site(prepared.runner.head_name, source, slice(None))  # the embedding is also the head
