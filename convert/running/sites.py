@@ -10,8 +10,9 @@ from gguf_tools.tensors.sources import Source
 from ..mapping.builder import Mapped, Role
 from .parameters import Parameter
 
-# Latent attention makes these two of kv_b, and their inputs are not kv_b's.
-_WITHOUT_COUNTERPART = ("attn_k_b.weight", "attn_v_b.weight")
+# Latent attention makes these two of kv_b, and their inputs are not kv_b's. Each group of the rows of
+# attn_output_a has an input of its own.
+_WITHOUT_COUNTERPART = ("attn_k_b.weight", "attn_v_b.weight", "attn_output_a.weight")
 
 
 @dataclass(frozen=True)
