@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -39,14 +41,15 @@ def skeleton(path, layers, heads, kv_heads, experts, tied, width):
     return ggufs.write(path, {f"{name}.weight": ggufs.random(*shape) for name, shape in shapes.items()}, keys=keys)
 
 
-def assert_same_types(source, tmp_path, recipes, weighted):
+def assert_same_types(source, tmp_path, recipes, weighted, kept="^$"):
     shapes = ggufs.shapes(source)
     sums = {name: np.ones((*shape[:-2], shape[-1]), np.float32) for name, shape in shapes.items() if len(shape) > 1}
     matrix = ggufs.write_importance(tmp_path / "imatrix.gguf", sums) if weighted else None
     for report in requantize(source, tmp_path / "{ftype}.gguf", type=recipes, mix=True, imatrix=matrix, dry_run=True):
         file_type = target_named(report.output.rpartition("/")[2].removesuffix(".gguf"), mix=True).file_type
         judge.quantize(source, theirs := tmp_path / "theirs.gguf", file_type, sums if weighted else None)
-        assert {tensor.name: tensor.type for tensor in report.tensors} == ggufs.types(theirs), report.output
+        expected = {name: "F32" if re.search(kept, name) else kind for name, kind in ggufs.types(theirs).items()}
+        assert {tensor.name: tensor.type for tensor in report.tensors} == expected, report.output
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -61,7 +64,7 @@ def test_each_tensor_gets_llama_quantizes_type(model, weighted, tmp_path):
 @pytest.mark.parametrize("name", families.sample(among=families.ALL_ROWS))
 def test_every_family_gets_them_too(name, tmp_path):
     convert(families.build(name, tmp_path), source := tmp_path / "in.gguf")
-    assert_same_types(source, tmp_path, ["q4_k_m"], weighted=False)
+    assert_same_types(source, tmp_path, ["q4_k_m"], weighted=False, kept=families.ALL_ROWS[name].kept_by_mixes)
 
 
 def test_one_pass_gives_what_two_steps_give(clean, clean_gguf, tmp_path):

@@ -32,6 +32,8 @@ class Row:
     in_transformers: bool = True
     # A regular expression for the keys and tensors in which our file differs from the peer's on purpose.
     peer_differs: str = "^$"
+    # A regular expression for the small tensors that llama-quantize quantizes, and that our mixes leave as F32.
+    kept_by_mixes: str = "^$"
     # Why there is no file of the peer's to compare with, if there is none.
     peer_fails: str | None = None
     # Fields of our config class that transformers fills in from others, so that their defaults cannot be compared.
