@@ -9,12 +9,18 @@ from ..checkpoint.fields import Size
 from .base import Format
 from .keys import CONFIG_GROUPS, keys
 from .layouts.fp8 import fp8
+from .layouts.mxfp4 import mxfp4
+from .layouts.nvfp4 import nvfp4
 from .module import Module
+
+_SCALE_PARTS = ("weight_scale", "scale", "weight_scale_inv")  # all of them multiply
 
 
 class _Settings(Document):
     quant_method: str
     weight_block_size: tuple[Size, Size] | None = None
+    scale_fmt: str | None = None
+    moe_quant_algo: str | None = None
 
 
 class Fp8(Format):
@@ -24,7 +30,7 @@ class Fp8(Format):
     known_keys = (
         keys("weight_block_size activation_scheme activation_scale_ub act_per_tensor weight_per_tensor fmt scale_fmt")
         | keys("modules_to_not_convert modules_to_convert ignored_layers ignore dequantize kv_cache_scheme")
-        # ModelOpt adds these when it quantizes some layers further. A weight that is then not FP8 is refused.
+        # ModelOpt adds these when it quantizes some layers further. Of those, only NVFP4 is read.
         | keys("producer quant_algo moe_quant_algo kv_cache_quant_algo quantized_layers group_size")
         | CONFIG_GROUPS
     )
@@ -34,8 +40,13 @@ class Fp8(Format):
         self._settings = validated(_Settings, config, "config.json's quantization_config")
 
     def decode(self, module: Module) -> Source:
-        """The module's FP8 weight, or its floats if the producer skipped it."""
-        part = "weight_scale" if module.has("weight_scale") else "weight_scale_inv"  # both multiply
+        """The module's FP8 weight, or its floats if the producer skipped it. DeepSeek V4's experts have 4 bits."""
+        part = next(filter(module.has, _SCALE_PARTS), _SCALE_PARTS[-1])
+        if module.dtype("weight") == "I8" and self._settings.scale_fmt == "ue8m0":
+            return mxfp4(module, "weight", part, a4=False, dtype="I8")
+        if module.dtype("weight") == "U8" and self._settings.moe_quant_algo == "NVFP4":
+            scale, input_scale = module.scale("weight_scale_2"), module.activation_scale("input_scale")
+            return nvfp4(module, "weight", scale, input_scale, a4=True)
         if module.dtype("weight") != "F8_E4M3" and not module.has(part):
             return module.floats()
         module.skip("input_scale", "activation_scale", "input_scale_ub")
