@@ -1,4 +1,4 @@
-"""The config and the layers of DeepSeek V2 and V3: latent attention, and routed experts beside shared ones."""
+"""The config and the layers of DeepSeek and its heirs: latent attention, and routed experts beside shared ones."""
 
 from typing import Literal
 
@@ -6,11 +6,13 @@ from gguf import ExpertGatingFuncType
 from pydantic import Field
 
 from ...checkpoint.fields import Count, Flag, Layers, Length, Positive, Size
-from ..builder import Model
+from ..builder import Model, Role, Scope
 from . import embeddings, experts, hyperparameters, latent_attention, mtp, norms
 from .experts import EXPERT_COUNT, GroupedExperts
 from .latent_attention import LatentAttention
 from .rope import rope_of
+
+_MAY_HAVE_WHOLE_Q = ("deepseek2", "mistral4", "mistral-large4")
 
 
 class DeepSeek(LatentAttention, GroupedExperts):
@@ -23,6 +25,11 @@ class DeepSeek(LatentAttention, GroupedExperts):
     moe_layer_freq: Literal[1] = 1
     rope_interleave: Flag = True
     num_nextn_predict_layers: Count = 0
+
+    @property
+    def dense_layers(self) -> int:
+        """How many of the first layers have a dense block in place of experts."""
+        return self.first_k_dense_replace
 
 
 class DeepSeekV3(DeepSeek):
@@ -46,28 +53,64 @@ class DeepSeekV3(DeepSeek):
     num_nextn_predict_layers: Count = 1
 
 
+class ListsDenseLayers(DeepSeekV3):
+    """A later config, which may name the kind of each layer's feed-forward block."""
+
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+
+    @property
+    def dense_layers(self) -> int:
+        """How many of the first layers have a dense block in place of experts."""
+        return self.first_k_dense_replace if self.mlp_layer_types is None else self.mlp_layer_types.count("dense")
+
+
 def add_deepseek(model: Model, config: DeepSeek, gating: ExpertGatingFuncType) -> None:
     """Map a whole model as llama.cpp's `deepseek2`, without its MTP layers."""
-    count = config.num_hidden_layers
-    hyperparameters.set_architecture(model, "deepseek2", config)
+    set_keys(model, "deepseek2", config, gating)
+    latent_attention.require_no_lite_size(model, config)
+    latent_attention.set_rope(model, rope_of(config), config.qk_rope_head_dim)
+    add_weights(model, config, gating)
+    leave_out_mtp(model, config)
+
+
+def set_keys(model: Model, architecture: str, config: DeepSeek, gating: ExpertGatingFuncType) -> None:
+    """Name llama.cpp's architecture, and write all its keys but RoPE's."""
+    hyperparameters.set_architecture(model, architecture, config)
     model.require(not config.attention_bias and config.rope_interleave, "attention_bias, or no rope_interleave")
     model.require(config.n_shared_experts, "no shared expert")
-    if config.q_lora_rank:  # llama.cpp takes a model of these sizes for a Lite, in which Q is one matrix
-        is_lite = count in (26, 27) or (count, config.vocab_size) == (48, 128256)
-        model.require(not is_lite, f"a q_lora_rank in {count} layers, as no Lite has")
+    model.require(config.q_lora_rank or architecture in _MAY_HAVE_WHOLE_Q, "no q_lora_rank")
+    if isinstance(config, ListsDenseLayers) and config.mlp_layer_types:
+        model.require("dense" not in config.mlp_layer_types[config.dense_layers :], "a dense layer after a sparse one")
     experts.set_grouped_routing(model, config, gating)
-    latent_attention.set_rope(model, rope_of(config), config.qk_rope_head_dim)
-    model.set({"leading_dense_block_count": config.first_k_dense_replace})
+    model.set({"leading_dense_block_count": config.dense_layers})
     latent_attention.set_sizes(model, config)
-    embeddings.add_with_head_and_norm(model, config)
-    for layer in model.layers(count):
-        norms.add_pre_norms(layer, config.hidden_size)
-        latent_attention.add_projections(layer.at("self_attn"), config)
-        experts.add_dense_or_grouped(layer, config, config.first_k_dense_replace, gating)
-    _leave_out_mtp(model, config)
 
 
-def _leave_out_mtp(model: Model, config: DeepSeek) -> None:
+def add_weights(model: Model, config: DeepSeek, gating: ExpertGatingFuncType, *, can_tie: bool = True) -> None:
+    """Map the embedding, the head and the model's own layers. `can_tie` is as in `embeddings.add_with_head`."""
+    embeddings.add_with_head_and_norm(model, config, can_tie=can_tie)
+    for layer in model.layers(config.num_hidden_layers):
+        _add_layer(layer, config, gating)
+
+
+def add_mtp_layers(model: Model, config: DeepSeek) -> list[Scope]:
+    """Map the MTP layers that are numbered on from the model's own, and return them."""
+    count, hidden = config.num_hidden_layers, config.hidden_size
+    layers = mtp.layers_after(model, count)
+    mtp.set_layer_count(model, count, config.num_nextn_predict_layers, len(layers))
+    for layer in layers:
+        _add_layer(layer, config, ExpertGatingFuncType.SIGMOID)
+        mtp.add_input_projection(layer, hidden)
+        layer.norm("nextn.shared_head_norm", "shared_head.norm", hidden)
+        if layer.has("embed_tokens."):
+            layer.linear("nextn.embed_tokens", "embed_tokens", config.vocab_size, hidden, role=Role.EMBEDDING)
+        if layer.has("shared_head.head."):
+            layer.linear("nextn.shared_head_head", "shared_head.head", config.vocab_size, hidden)
+    return layers
+
+
+def leave_out_mtp(model: Model, config: DeepSeek) -> None:
+    """Drop the MTP layers that are numbered on from the model's own, with a warning."""
     count = config.num_hidden_layers
     left_out = []
     for layer in mtp.layers_after(model, count):
@@ -76,3 +119,9 @@ def _leave_out_mtp(model: Model, config: DeepSeek) -> None:
         model.warnings.append("The MTP layers are left out, as llama.cpp's converter leaves them out for this family.")
     else:
         mtp.set_layer_count(model, count, config.num_nextn_predict_layers, found=0)
+
+
+def _add_layer(layer: Scope, config: DeepSeek, gating: ExpertGatingFuncType) -> None:
+    norms.add_pre_norms(layer, config.hidden_size)
+    latent_attention.add_projections(layer.at("self_attn"), config)
+    experts.add_dense_or_grouped(layer, config, config.dense_layers, gating)

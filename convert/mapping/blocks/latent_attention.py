@@ -7,7 +7,7 @@ from gguf_tools.tensors.operations import reshape, take, transpose
 from ...checkpoint.fields import Size
 from ..builder import Model, Role, Scope
 from ..config import Decoder
-from .rope import Rope, RopeSupport, add_rope
+from .rope import Rope, RopeSupport, add_rope, yarn_gain
 
 
 class LatentAttention(Decoder):
@@ -36,6 +36,13 @@ def set_sizes(model: Model, config: LatentAttention) -> None:
     )
 
 
+def require_no_lite_size(model: Model, config: LatentAttention) -> None:
+    """Refuse a low-rank Q in a model whose size makes `deepseek2` take it for a Lite, in which Q is one matrix."""
+    count = config.num_hidden_layers
+    is_lite = count in (26, 27) or (count, config.vocab_size) == (48, 128256)
+    model.require(not (is_lite and config.q_lora_rank), f"a q_lora_rank in {count} layers, as no Lite has")
+
+
 def set_rope(model: Model, rope: Rope, size: int) -> None:
     """Write RoPE over `size` dimensions. YaRN's gain is in the attention scale, which comes from one key."""
     is_yarn = rope.rope_type == "yarn"
@@ -46,10 +53,13 @@ def set_rope(model: Model, rope: Rope, size: int) -> None:
     if is_yarn:
         model.keys.pop(f"{model.architecture}.rope.scaling.attn_factor", None)
         model.set({"rope.scaling.yarn_log_multiplier": 0.1 * rope.mscale_all_dim})
+        # Only `deepseek2` takes mscale to equal mscale_all_dim. The others take it for 1, which this makes up for.
+        if model.architecture != "deepseek2" and rope.mscale != 1 and rope.factor:
+            model.set({"rope.scaling.attn_factor": yarn_gain(rope.factor, rope.mscale) / yarn_gain(rope.factor)})
 
 
-def add_projections(block: Scope, config: LatentAttention) -> None:
-    """Map an attention block. `kv_b_proj` is split into a K and a V matrix for each head, as llama.cpp takes it."""
+def add_projections(block: Scope, config: LatentAttention, *, splits_kv_b: bool = True) -> None:
+    """Map an attention block. Most architectures take `kv_b_proj` split into a K and a V matrix for each head."""
     hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
     key_size, value_size = config.qk_nope_head_dim, config.v_head_dim
     q_size = heads * (key_size + config.qk_rope_head_dim)
@@ -62,20 +72,23 @@ def add_projections(block: Scope, config: LatentAttention) -> None:
     block.linear("attn_kv_a_mqa", "kv_a_proj_with_mqa", latent + config.qk_rope_head_dim, hidden)
     block.norm("attn_kv_a_norm", "kv_a_layernorm", latent)
 
-    if block.has("embed_q."):  # MLX has split it just so
+    if not splits_kv_b:
+        block.linear("attn_kv_b", "kv_b_proj", heads * (key_size + value_size), latent)
+    elif block.has("embed_q."):  # MLX has split it just so
         block.put("attn_k_b.weight", block.read("embed_q.weight", heads, latent, key_size), Role.MATMUL)
         block.put("attn_v_b.weight", block.read("unembed_out.weight", heads, value_size, latent), Role.MATMUL)
     else:
-        _split_kv_b(block, config)
+        split_kv_b(block, config)
     block.linear("attn_output", "o_proj", hidden, heads * value_size)
     # They are for a cache of keys, not of latents.
     block.leave_out(r"([kv]_proj\.|kv_b_proj\.|attn\.)?(k|v|kv)_scale")
 
 
-def _split_kv_b(block: Scope, config: LatentAttention) -> None:
+def split_kv_b(block: Scope, config: LatentAttention, module: str = "kv_b_proj") -> None:
+    """Map the matrix that expands the latent vector, as a K and a V matrix for each head."""
     heads, latent = config.num_attention_heads, config.kv_lora_rank
     key_size, value_size = config.qk_nope_head_dim, config.v_head_dim
-    kv_b = block.read("kv_b_proj.weight", heads * (key_size + value_size), latent)
+    kv_b = block.read(f"{module}.weight", heads * (key_size + value_size), latent)
     by_head = reshape(kv_b, (heads, key_size + value_size, latent))
     keys = take(by_head, -2, np.arange(key_size))
     values = take(by_head, -2, key_size + np.arange(value_size))

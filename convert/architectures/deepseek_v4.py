@@ -1,0 +1,246 @@
+"""DeepSeek V4. Its checkpoints have DeepSeek's own names, also when transformers saves them."""
+
+from typing import Any, Literal
+
+from pydantic import AliasChoices, Field, model_validator
+
+from gguf_tools.container.values import Kind, array
+
+from ..checkpoint.fields import Count, Layers, Length, Positive, Size
+from ..mapping.blocks import experts, hash_routing, hyper_connections, hyperparameters, indexer, numbered_feed_forward
+from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
+from ..mapping.builder import Model, Role, Scope
+from ..mapping.family import family
+from ..mapping.in_transformers import InTransformers
+
+# How many tokens a layer compresses into one. Only the layers of the middle kind have an indexer.
+_INDEXED_RATIO = 4
+_RATES = {"compressed_sparse_attention": _INDEXED_RATIO, "heavily_compressed_attention": 128}
+_RATIOS = {"sliding_attention": 0} | _RATES
+_SQRT_SOFTPLUS = 4  # llama.cpp's number for the gating function, which the gguf package lacks
+
+_RENAMES = (
+    (r"^embed_tokens\.", "embed."),
+    (r"^lm_head\.", "head."),
+    (r"^hc_head\.hc_", "hc_head_"),
+    (r"\.(attn|ffn)_hc\.", r".hc_\1_"),
+    (r"\.input_layernorm\.", ".attn_norm."),
+    (r"\.post_attention_layernorm\.", ".ffn_norm."),
+    (r"\.self_attn\.", ".attn."),
+    (r"\.sinks$", ".attn_sink"),
+    (r"\.q_a_norm\.", ".q_norm."),
+    (r"\.([qo])_([ab])_proj\.", r".w\1_\2."),
+    (r"\.(kv|gate)_proj\.", r".w\1."),
+    (r"\.position_bias$", ".ape"),
+    (r"\.compressor\.indexer\.(scorer\.)?(?=wq_b|weights_proj)", ".indexer."),
+    (r"\.compressor\.indexer\.", ".indexer.compressor."),
+    (r"\.kv_norm\.", ".norm."),
+    (r"\.mlp\.", ".ffn."),
+    (r"\.e_score_correction_bias$", ".bias"),
+    (r"\.gate_proj\.", ".w1."),
+    (r"\.down_proj\.", ".w2."),
+    (r"\.up_proj\.", ".w3."),
+)
+
+
+class DeepSeekV4(experts.GroupedExperts, indexer.Indexed, hyper_connections.HyperConnected):
+    """The keys and defaults of transformers' `DeepseekV4Config`, and the published config's names for them."""
+
+    harmless_keys = {"expert_dtype"}
+    assumed_values = {
+        "scoring_func": "sqrtsoftplus",
+        "topk_method": "noaux_tc",
+        "mlp_bias": False,
+        "compress_rates": _RATES,
+        "compress_rate_csa": 4,
+        "compress_rate_hca": 128,
+    }
+    other_parts = r"(vision|aligner)\.|image_"
+    in_transformers = InTransformers(renames=_RENAMES)
+
+    vocab_size: Size = 129280
+    intermediate_size: Size = Field(2048, validation_alias=AliasChoices("moe_intermediate_size", "intermediate_size"))
+    num_hidden_layers: Layers = 43
+    num_attention_heads: Size = 64
+    num_key_value_heads: Size | None = 1
+    head_dim: Size | None = 512
+    max_position_embeddings: Length = 1048576
+    q_lora_rank: Size | None = 1024
+    qk_rope_head_dim: Size = 64
+    partial_rotary_factor: Positive | None = 0.125
+    o_groups: Size = 8
+    o_lora_rank: Size = 1024
+    sliding_window: Length = 128
+    compress_ratios: list[Count] | None = None
+    compress_rope_theta: Positive = 160000.0
+    index_topk: Size = 512
+    hc_sinkhorn_iters: Size = 20
+    n_routed_experts: Size = Field(256, validation_alias=experts.EXPERT_COUNT)
+    num_experts_per_tok: Size = 6
+    moe_intermediate_size: Size = 2048
+    routed_scaling_factor: Positive = 1.5
+    swiglu_limit: Positive = 10.0
+    num_hash_layers: Count = 3
+    mlp_layer_types: list[Literal["hash_moe", "moe"]] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten_rope(cls, stated: dict[str, Any]) -> dict[str, Any]:
+        """Say in the published config's keys what transformers saves as a `main` and a `compress` set."""
+        parameters = stated.get("rope_parameters")
+        if not isinstance(parameters, dict):
+            return stated
+        main, compress = parameters.get("main"), parameters.get("compress")
+        if not (isinstance(main, dict) and isinstance(compress, dict)):
+            return stated
+        if main.get("rope_type", "default") != "default":
+            raise ValueError("llama.cpp has only plain RoPE in the sliding layers")
+        scaling = dict(compress)
+        if scaling.get("rope_type") == "yarn" and "attention_factor" not in scaling:
+            raise ValueError("llama.cpp has YaRN in this model only with an attention_factor of 1")
+        thetas = {"rope_theta": main.get("rope_theta"), "compress_rope_theta": scaling.pop("rope_theta", None)}
+        return stated | {key: theta for key, theta in thetas.items() if theta} | {"rope_parameters": scaling}
+
+    @property
+    def rope_size(self) -> int:
+        """How many of a head's last dimensions are rotated."""
+        if "qk_rope_head_dim" in self.model_fields_set and "partial_rotary_factor" not in self.model_fields_set:
+            return self.qk_rope_head_dim
+        return int(self.head_size * (self.partial_rotary_factor or 0.125))
+
+    @property
+    def ratios(self) -> list[int]:
+        """Each layer's compression ratio: zero if it has only its window, and -1 if its kind is unknown."""
+        count = self.num_hidden_layers
+        if self.layer_types:
+            return [_RATIOS.get(kind, -1) for kind in self.layer_types]
+        if self.compress_ratios:
+            return self.compress_ratios[:count]
+        return [_INDEXED_RATIO if index > 2 and index % 2 else 128 for index in range(count)]
+
+    @property
+    def hash_layers(self) -> int:
+        """How many of the first layers route by a table."""
+        stated = self.mlp_layer_types.count("hash_moe") if self.mlp_layer_types else self.num_hash_layers
+        return min(stated, self.num_hidden_layers)
+
+
+@family(DeepSeekV4, "deepseek_v4", "DeepseekV4ForCausalLM")
+def deepseek_v4(model: Model, config: DeepSeekV4) -> None:
+    """Map a V4: a window beside compressed older tokens, hyper-connections, and experts in every layer."""
+    root, hidden, streams = model.root, config.hidden_size, config.hc_mult
+    hyperparameters.set_architecture(model, "deepseek4", config)
+    _set_attention(model, config)
+    _set_routing(model, config)
+    model.require(streams == 4, f"an hc_mult of {streams}")
+    model.require(not config.tie_word_embeddings, "tie_word_embeddings")
+    hyper_connections.set_keys(model, config)
+    model.set(
+        {"hyper_connection.sinkhorn_iterations": config.hc_sinkhorn_iters, "embedding_length_out": streams * hidden}
+    )
+
+    embedding = "embed_tokens" if root.has("embed_tokens.") else "embed"
+    root.linear("token_embd", embedding, config.vocab_size, hidden, role=Role.EMBEDDING)
+    root.linear("output", "lm_head" if root.has("lm_head.") else "head", config.vocab_size, hidden)
+    root.norm("output_norm", "norm", hidden)
+    head_mixer = "hc_head.hc" if root.has("hc_head.") else "hc_head"
+    hyper_connections.add_mixer(root, "output_hc", head_mixer, config, streams, scales=1)
+    for layer in model.layers(config.num_hidden_layers):
+        for block in ("attn", "ffn"):
+            layer.norm(f"{block}_norm", f"{block}_norm", hidden)
+            hyper_connections.add_mixer(layer, f"hc_{block}", f"hc_{block}", config, (2 + streams) * streams, scales=3)
+        _add_attention(layer.at("attn"), config)
+        _add_experts(layer.at("ffn"), config)
+    if root.leave_out(r"mtp\."):
+        model.warnings.append("The MTP layers are left out: llama.cpp takes this family's only in a file of their own.")
+
+
+def _set_attention(model: Model, config: DeepSeekV4) -> None:
+    ratios = config.ratios
+    model.require(len(ratios) == config.num_hidden_layers, "fewer compress_ratios than layers")
+    model.require(set(ratios) <= set(_RATIOS.values()), "compression by another ratio than 4 or 128")
+    model.require(config.kv_heads == 1, f"{config.kv_heads} key-value heads")
+    model.require(config.q_lora_rank and not config.attention_bias, "attention_bias, or no q_lora_rank")
+    model.require(config.q_size % config.o_groups == 0, f"{config.o_groups} o_groups, which do not divide the heads")
+    rope = rope_of(config)
+    is_usual_yarn = rope.rope_type == "yarn" and rope.attention_factor in (None, 1)
+    model.require(rope.rope_type == "default" or is_usual_yarn, "RoPE scaling other than YaRN with no gain")
+    add_rope(
+        model, rope.model_copy(update={"partial_rotary_factor": 1.0}), config.rope_size, RopeSupport.APPROXIMATE_YARN
+    )
+    model.keys.pop("deepseek4.rope.scaling.attn_factor", None)  # it cancels YaRN's gain by itself
+    # llama.cpp knows the indexer's cache by the size of its heads, and crashes if the others have that too.
+    model.require(config.index_head_dim != config.head_size, "an index_head_dim equal to head_dim")
+    indexer.set_sizes(model, config)
+    model.set(
+        {
+            "attention.q_lora_rank": config.q_lora_rank,
+            "attention.sliding_window": config.sliding_window,
+            "attention.output_group_count": config.o_groups,
+            "attention.output_lora_rank": config.o_lora_rank,
+            "attention.compress_ratios": ratios,
+            "attention.compress_rope_freq_base": config.compress_rope_theta,
+        }
+    )
+
+
+def _set_routing(model: Model, config: DeepSeekV4) -> None:
+    later_layers = (config.mlp_layer_types or [])[config.hash_layers :]
+    model.require("hash_moe" not in later_layers, "hash routing after a layer with a learned router")
+    model.require(config.n_shared_experts and config.norm_topk_prob, "no shared expert, or no norm_topk_prob")
+    model.require((config.n_group or 1) == 1, "experts in groups")
+    experts.set_counts(model, config.n_routed_experts, config.num_experts_per_tok, config.moe_intermediate_size)
+    model.set(
+        {
+            "expert_shared_count": config.n_shared_experts,
+            "expert_gating_func": _SQRT_SOFTPLUS,
+            "expert_weights_scale": config.routed_scaling_factor,
+            "expert_weights_norm": True,
+            "hash_layer_count": config.hash_layers,
+        }
+    )
+    for key in ("swiglu_clamp_exp", "swiglu_clamp_shexp"):
+        model.keys[f"deepseek4.{key}"] = array(Kind.FLOAT32, [config.swiglu_limit] * config.num_hidden_layers)
+
+
+def _add_attention(block: Scope, config: DeepSeekV4) -> None:
+    hidden, rank, size = config.hidden_size, config.q_lora_rank, config.head_size
+    output_rank, ratio = config.o_groups * config.o_lora_rank, config.ratios[block.index]
+    assert rank
+    block.linear("attn_q_a", "wq_a", rank, hidden)
+    block.norm("attn_q_a_norm", "q_norm", rank)
+    block.linear("attn_q_b", "wq_b", config.q_size, rank)
+    block.linear("attn_kv", "wkv", size, hidden)
+    block.norm("attn_kv_a_norm", "norm" if block.has("norm.") else "kv_norm", size)
+    block.put("attn_sinks.weight", block.read("attn_sink", config.num_attention_heads))
+    block.linear("attn_output_a", "wo_a", output_rank, config.q_size // config.o_groups)
+    block.linear("attn_output_b", "wo_b", hidden, output_rank)
+    if ratio:
+        _add_compressor(block.at("compressor"), "attn_compressor", hidden, size, ratio)
+    if ratio == _INDEXED_RATIO:
+        indexer.add_queries(block.at("indexer"), config)
+        _add_compressor(block.at("indexer.compressor"), "indexer_compressor", hidden, config.index_head_dim, ratio)
+
+
+def _add_compressor(block: Scope, name: str, hidden: int, size: int, ratio: int) -> None:
+    width = 2 * size if ratio == _INDEXED_RATIO else size  # there, each token is part of two groups
+    block.linear(f"{name}_kv", "wkv", width, hidden)
+    block.linear(f"{name}_gate", "wgate", width, hidden)
+    block.put(f"{name}_ape.weight", block.read("ape", ratio, width))
+    block.norm(f"{name}_norm", "norm", size)
+
+
+def _add_experts(block: Scope, config: DeepSeekV4) -> None:
+    hidden, count, width = config.hidden_size, config.n_routed_experts, config.moe_intermediate_size
+    router = block.at("gate")
+    experts.add_router(block, count, hidden)
+    if block.index < config.hash_layers:
+        hash_routing.add_table(router, config.vocab_size, config.num_experts_per_tok, count)
+        router.leave_out("bias$")  # the table chooses, so it has no effect
+    else:
+        router.put("exp_probs_b.bias", router.read("bias", count))
+    if router.has("bias_vl"):  # for the tokens of an image
+        router.put("exp_probs_b_vl.bias", router.read("bias_vl", count))
+    experts.add_routed(block, count, hidden, width)
+    shared_width = width * (config.n_shared_experts or 0)
+    numbered_feed_forward.add_gated(block.at("shared_experts"), hidden, shared_width, suffix="_shexp")

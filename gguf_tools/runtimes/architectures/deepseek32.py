@@ -1,0 +1,12 @@
+"""DeepSeek V3.2."""
+
+from ..architecture import Architecture
+from ..latent import EXPERT_KEYS, INDEXER_KEYS, INDEXER_MATMULS, LATENT_KEYS
+
+ARCHITECTURE = Architecture(
+    key_defaults={"rope.scaling.yarn_log_multiplier": 0.0},
+    own_keys=(*LATENT_KEYS, *EXPERT_KEYS, *INDEXER_KEYS, "expert_gating_func"),
+    own_matmuls=INDEXER_MATMULS,
+    applies_scales=True,
+    ignores_scales_of=("output.weight",),
+)

@@ -1,0 +1,25 @@
+"""dots3.note."""
+
+from ..architecture import Architecture
+from ..latent import EXPERT_KEYS, HEAD_SIZE_KEYS, INDEXER_KEYS, INDEXER_MATMULS, LATENT_KEYS
+
+ARCHITECTURE = Architecture(
+    own_keys=(
+        *LATENT_KEYS,
+        *HEAD_SIZE_KEYS,
+        *EXPERT_KEYS,
+        *INDEXER_KEYS,
+        "attention.indexer.types",
+        "attention.kv_lora_rank_swa",
+        "attention.key_length_mla_swa",
+        "attention.value_length_mla_swa",
+        "attention.sliding_window",
+        "attention.sliding_window_pattern",
+        "rope.freq_base_swa",
+        "leading_dense_block_count",
+        "expert_gating_func",
+    ),
+    own_matmuls=INDEXER_MATMULS,
+    applies_scales=True,
+    ignores_scales_of=("output.weight",),
+)

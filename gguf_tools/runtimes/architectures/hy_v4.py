@@ -1,0 +1,18 @@
+"""Tencent's Hy4."""
+
+from ..architecture import Architecture
+from ..latent import EXPERT_KEYS, HEAD_SIZE_KEYS, INDEXER_MATMULS, LATENT_KEYS
+
+ARCHITECTURE = Architecture(
+    own_keys=(
+        *LATENT_KEYS,
+        *HEAD_SIZE_KEYS,
+        *EXPERT_KEYS,
+        "hyper_connection.count",
+        "hyper_connection.epsilon",
+        "hyper_connection.magnitude",
+    ),
+    own_matmuls=INDEXER_MATMULS,
+    applies_scales=True,
+    ignores_scales_of=("attn_gate.weight", "output.weight"),
+)

@@ -1,0 +1,20 @@
+"""Mistral Large 4."""
+
+from ..architecture import Architecture
+from ..latent import EXPERT_KEYS, HEAD_SIZE_KEYS, INDEXER_KEYS, INDEXER_MATMULS
+
+ARCHITECTURE = Architecture(
+    key_defaults={"attention.rope_pattern": True, "attention.indexer.types": True},
+    own_keys=(
+        "attention.layer_norm_rms_epsilon",
+        "attention.layer_norm_epsilon",
+        "attention.kv_lora_rank",
+        *HEAD_SIZE_KEYS,
+        *EXPERT_KEYS,
+        *INDEXER_KEYS,
+        "expert_gating_func",
+    ),
+    own_matmuls=INDEXER_MATMULS,
+    applies_scales=True,
+    ignores_scales_of=("attn_q.weight", "output.weight"),
+)

@@ -1,0 +1,11 @@
+from ._row import Row
+from ._settings import LATENT, ROUTED, TRAILING_MTP
+
+ROWS = {
+    "glm4_moe_lite": Row(
+        ROUTED | LATENT | {"q_lora_rank": 64, "num_nextn_predict_layers": 0},
+        mtp=TRAILING_MTP,
+        old_keys=(["mlp_layer_types", "rope_parameters"], {"rope_theta": 10000, "rope_scaling": None}),
+        refused=[{"mlp_layer_types": ["sparse", "dense"]}],
+    ),
+}

@@ -1,0 +1,21 @@
+from dataclasses import replace
+
+from ._row import Row
+from ._settings import LATENT, MSCALED, ROUTED, TRAILING_MTP
+from ._sparse import DENSE_ATTENTION, INDEXED
+
+SHARING = {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]}
+
+ROWS = {
+    "glm_moe_dsa": Row(
+        ROUTED | LATENT | INDEXED | SHARING | {"num_nextn_predict_layers": 0},
+        mtp=replace(TRAILING_MTP, copies={"model.layers.1.": "model.layers.3."}, prefix="model.layers.3."),
+        left_out=DENSE_ATTENTION,
+        old_keys=(["indexer_types", "mlp_layer_types", "layer_types"], {"index_topk_freq": 4}),
+        refused=[
+            {"rope_parameters": MSCALED},
+            {"indexer_types": ["shared", "full", "full"]},
+            {"indexer_rope_interleave": False},
+        ],
+    ),
+}

@@ -1,0 +1,22 @@
+import transformers
+
+from .. import tiny
+from ._by_class import logits_of
+from ._row import Row
+from ._settings import LATENT, MSCALED, ROUTED
+
+
+def build(folder, settings):
+    """It is published under Mistral 3's class."""
+    tiny.build(folder, "mistral4", auto=transformers.AutoModelForPreTraining, **settings)
+    tiny.edit_json(folder / "config.json", architectures=["Mistral3ForConditionalGeneration"])
+
+
+ROWS = {
+    "mistral4": Row(
+        ROUTED | LATENT | {"q_lora_rank": 64, "rope_parameters": MSCALED | {"llama_4_scaling_beta": 0.3}},
+        build=build,
+        peer_differs="ffn_(gate|up|gate_up)_exps",
+        expected=logits_of("Mistral4ForCausalLM"),
+    ),
+}
