@@ -112,6 +112,13 @@ class RawTensor:
         """Read all of the tensor, in its own shape and as float32."""
         return self.float_rows(0, math.prod(self.shape[:-1])).reshape(self.shape)
 
+    def numbers(self) -> list[float]:
+        """Read all of a small tensor, as a flat list."""
+        is_plain = self.dtype == "F32" and not self.is_transposed
+        values = self.storage.read(self.offset, self.size).view(np.float32) if is_plain else self.floats().reshape(-1)
+        numbers: list[float] = values.tolist()
+        return numbers
+
     def source(self, packing: Packing | None = None) -> Source:
         """The tensor as it is, for a dtype that is also a ggml type."""
         packing = packing or Packing(BY_NAME[self.dtype])

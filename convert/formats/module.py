@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
 from gguf_tools.tensors.sources import Source
 
@@ -99,37 +98,42 @@ class Module:
         `inverse` is for a producer that stores the reciprocal. Raises `Error` if it is missing or not finite.
         """
         stored, values = self._per_matrix(part, inverse)
-        sound = np.isfinite(stored) & np.isfinite(values)
-        if not sound.all():
-            raise self.error(f"its {part} is {stored[~sound][0]}, which gives NaN or infinity")
-        return tuple(values.tolist())
+        for number, value in zip(stored, values, strict=True):
+            if not (math.isfinite(number) and math.isfinite(value)):
+                raise self.error(f"its {part} is {number:.7g}, which gives NaN or infinity")
+        return tuple(values)
 
     def activation_scale(self, part: str, *, inverse: bool = False) -> tuple[float, ...] | None:
         """Like `scale`, but None if the part is not stored, and 1 for a matrix that calibration never reached."""
         if not self.has(part):
             return None
         _, values = self._per_matrix(part, inverse)
-        is_calibrated = np.isfinite(values) & (values > 0)
-        if not is_calibrated.all():
+        usable = [value if 0 < value < math.inf else 1.0 for value in values]
+        if usable != values:
             self.notes.append(
                 f"the {part} is zero, infinite or NaN, as when calibration never reaches an expert. "
                 "An activation scale of 1 is written instead; the weights are not affected."
             )
-        return tuple(np.where(is_calibrated, values, 1).tolist())
+        return tuple(usable)
 
     def error(self, fault: str) -> Error:
         """An error to raise, which names the module, the fault and the remedy."""
         return Error(f"{self.name}: {fault}. Download or export the checkpoint again.")
 
-    def _per_matrix(self, part: str, inverse: bool) -> tuple[Floats, Floats]:
-        """One number for each matrix: as it is stored, and as a multiplier."""
+    def _per_matrix(self, part: str, inverse: bool) -> tuple[list[float], list[float]]:
+        """One number for each matrix: as it is stored, and as a multiplier.
+
+        A large MoE has 100,000 of these, each of one number, so plain lists are quicker than arrays.
+        """
         matrices = math.prod(self.shape[:-2])
         tensor = self.part(part, FLOATS)
         if tensor.count not in (1, matrices):
             raise self.error(f"its {part} is {tensor.description}, where one number for each matrix is needed")
+        stored = tensor.numbers() * (matrices // tensor.count)
+        if not inverse:
+            return stored, stored
         with np.errstate(all="ignore"):
-            stored = np.broadcast_to(tensor.floats().reshape(-1), matrices)
-            return stored, np.float32(1) / stored if inverse else stored
+            return stored, (np.float32(1) / np.array(stored, np.float32)).tolist()
 
     def _key_of(self, part: str) -> str:
         if not self.is_parameter:
