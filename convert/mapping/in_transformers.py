@@ -36,6 +36,8 @@ class InTransformers:
     renames: tuple[tuple[str, str], ...] = ()
     # The last names of buffers that are in the model's state, and that it computes from its config.
     computed: tuple[str, ...] = ()
+    # The module that holds Q, K and V one after another, where transformers has the three of `self_attn`.
+    fused_qkv: str | None = None
     # The end of a parameter's name, and the ends of the stored weights whose rows, one after another, make it up.
     joined: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # Whether it holds a weight with its outputs first even where the checkpoint has the inputs first.

@@ -11,6 +11,7 @@ import torch
 
 from gguf_tools.common.errors import Error
 from gguf_tools.container import types
+from gguf_tools.tensors.operations import take
 from gguf_tools.tensors.sources import Source, row_spans
 
 from ..checkpoint.names import canonical
@@ -32,6 +33,7 @@ _EXPERT_PARTS = {
     "down_proj": (("down_proj",), ("w2",)),
     "up_proj": (("up_proj",),),
 }
+_QKV = re.compile(r"self_attn\.([qkv])_proj")
 _TIED = ("lm_head.weight", "embed_tokens.weight", "wte.weight", "embeddings.weight", "word_embeddings.weight")
 
 
@@ -44,6 +46,7 @@ class Parameter:
     is_transposed: bool  # transformers holds its matrices with the inputs first
     is_interleaved: bool = False  # each expert's gate and up take turns along the outputs, as in gpt-oss
     is_by_expert: bool = False  # each piece is a stack of all experts, and they are joined within each expert
+    cut_from: Source | None = None  # the stored weight, if the parameter is only some of its rows
 
     @property
     def size(self) -> int:
@@ -88,6 +91,10 @@ def find_parameter(name: str, shape: tuple[int, ...], source: SourceModel) -> Pa
             if spelling.endswith(ending) and all(each in taken for each in names):
                 stacks = tuple(taken[each].source for each in names)
                 return Parameter(stacks, shape, is_transposed=False, is_by_expert=True)
+        if hints.fused_qkv and (projection := _QKV.search(spelling)):
+            whole = taken.get(spelling.replace(projection[0], hints.fused_qkv))
+            if whole:
+                return _part_of_qkv(whole.source, projection[1], shape)
         experts, _, fused = spelling.rpartition(".")
         is_bias = fused.endswith("_bias")
         kind = "bias" if is_bias else "weight"
@@ -101,6 +108,14 @@ def find_parameter(name: str, shape: tuple[int, ...], source: SourceModel) -> Pa
                     is_interleaved=model_type == "gpt_oss" and len(parts) == 2,
                 )
     raise Error(f"transformers' model has {name}, which the checkpoint lacks. Try another version of transformers.")
+
+
+def _part_of_qkv(whole: Source, letter: str, shape: tuple[int, ...]) -> Parameter:
+    """Q, K or V out of a fused weight or bias. K and V are of one size, and come last."""
+    size, total = shape[0], whole.shape[0]
+    start = {"q": 0, "k": total - 2 * size, "v": total - size}[letter]
+    part = take(whole, -len(shape), np.arange(start, start + size))
+    return Parameter((part,), shape, is_transposed=False, cut_from=whole)
 
 
 def _spellings(name: str, renames: tuple[tuple[str, str], ...]) -> list[str]:

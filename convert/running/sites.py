@@ -35,6 +35,7 @@ def sites_of(
     if role != Role.MATMUL:
         names.reverse()  # the last name wins: tied weights belong to the head for matmuls, else to the embedding
     owners = {piece: name for name in names for piece in parameters[name].pieces}
+    owners |= {whole: name for name in names if (whole := parameters[name].cut_from)}  # all parts have one input
     sites = {}
     for name, mapped in tensors.items():
         if mapped.role != role or name.endswith(_WITHOUT_COUNTERPART):
