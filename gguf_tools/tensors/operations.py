@@ -261,7 +261,7 @@ def rows_from(source: Source, known: Container[Source]) -> tuple[Source | None, 
     """The first of `known` that a source was derived from, and the order that its columns were given.
 
     The order is None if they were left alone. A stack stands for its first part. Both are None if the source does not
-    come from one of `known`, or was reshaped or transposed on the way.
+    come from one of `known`, or was reshaped or transposed on the way, other than to cut one matrix into experts.
     """
     columns = None
     while source not in known:
@@ -271,6 +271,17 @@ def rows_from(source: Source, known: Container[Source]) -> tuple[Source | None, 
             if isinstance(source, _TakenColumns):
                 columns = source.indices if columns is None else source.indices[columns]
             source = source.source
+        elif (matrix := _cut_into_experts(source)) and matrix in known:
+            source = matrix
         else:
             return None, None
     return source, columns
+
+
+def _cut_into_experts(source: Source) -> Source | None:
+    """The matrix that was cut into this stack, if one was. The stack may have been transposed since."""
+    if isinstance(source, _Transposed):
+        source = source.source
+    if isinstance(source, _Reshaped) and len(source.shape) == 3 and source.source.shape[1:] == source.shape[2:]:
+        return source.source
+    return None
