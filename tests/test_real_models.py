@@ -9,16 +9,17 @@ from support.commands import SMOL, downloaded
 from support.tokenizers import AWKWARD, WITHOUT_HANGUL
 
 
-@pytest.mark.parametrize("repo", [SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "repo", [SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-70m"]
+)
 def test_tokens_and_logits_are_transformers(repo, out):
     convert(repo, out, outtype="f32")
     # AutoTokenizer would rebuild the pre-tokenizer from the class name, and lose SmolLM2's digit rule.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(downloaded(repo))
     expected = tokenizer(AWKWARD).input_ids
     assert judge.tokenize(out, AWKWARD) == expected
-    assert (
-        judge.stop_tokens(out) >= {ggufs.keys(out)["tokenizer.ggml.eos_token_id"]} == {tokenizer.eos_token_id or 50256}
-    )
+    eos = 50256 if tokenizer.eos_token_id is None else tokenizer.eos_token_id  # GPT-2 names its own only in config.json
+    assert judge.stop_tokens(out) >= {ggufs.keys(out)["tokenizer.ggml.eos_token_id"]} == {eos}
     assert ggufs.keys(out).get("tokenizer.chat_template") == tokenizer.chat_template
     tokens = expected[0] + expected[6]
     assert judge.distance(judge.logits(out, tokens), tiny.logits(downloaded(repo), tokens)) < 3e-3

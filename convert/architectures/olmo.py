@@ -1,7 +1,10 @@
-"""OLMo 2 and 3."""
+"""OLMo 1, 2 and 3, and OLMoE."""
 
-from ..checkpoint.fields import Length, Positive, Size
-from ..mapping.blocks import attention, embeddings, feed_forward, hyperparameters
+from pydantic import Field
+
+from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
+from ..mapping.blocks import attention, embeddings, experts, feed_forward, hyperparameters, norms
+from ..mapping.blocks.experts import EXPERT_COUNT
 from ..mapping.blocks.rope import add_rope, rope_of
 from ..mapping.builder import Model
 from ..mapping.config import Decoder
@@ -22,6 +25,61 @@ class Olmo3(Olmo2):
 
     rope_theta: Positive | None = 5e5
     sliding_window: Length = 4096
+
+
+class Olmo(Olmo2):
+    """The keys and defaults of transformers' `OlmoConfig`."""
+
+    clip_qkv: Positive | None = None
+
+
+class Olmoe(Olmo):
+    """The keys and defaults of transformers' `OlmoeConfig`."""
+
+    hidden_size: Size = 2048
+    intermediate_size: Size = 2048
+    num_hidden_layers: Layers = 16
+    num_attention_heads: Size = 16
+    max_position_embeddings: Length = 4096
+    num_experts: Size = Field(64, validation_alias=EXPERT_COUNT)
+    num_experts_per_tok: Size = 8
+    norm_topk_prob: Flag = False
+
+
+@family(Olmo, "olmo", "OlmoForCausalLM", "OLMoForCausalLM")
+def olmo(model: Model, config: Olmo) -> None:
+    """Map the first OLMo, whose norms have no weights."""
+    hyperparameters.set_architecture(model, "olmo", config, rms=False)
+    attention.require_full_heads(model, config)
+    model.require(not config.attention_bias, "attention_bias")
+    # transformers fixes the epsilon, whatever the config says.
+    model.set({"attention.layer_norm_epsilon": 1e-5, "attention.clamp_kqv": config.clip_qkv})
+    add_rope(model, rope_of(config), config.head_size)
+    embeddings.add_with_head(model, config)
+    for layer in model.layers(config.num_hidden_layers):
+        attention.add_projections(layer, config, paired=True)
+        feed_forward.add_gated(layer.at("mlp"), config.hidden_size, config.intermediate_size)
+
+
+@family(Olmoe, "olmoe", "OlmoeForCausalLM")
+def olmoe(model: Model, config: Olmoe) -> None:
+    """Map an OLMoE, which has experts in every layer, and norms over the whole of Q and of K."""
+    hidden = config.hidden_size
+    hyperparameters.set_architecture(model, "olmoe", config)
+    attention.require_full_heads(model, config)
+    model.require(config.kv_size == hidden, "fewer key-value heads than heads")
+    model.require(not config.attention_bias, "attention_bias")
+    model.require(not config.clip_qkv, "clip_qkv")
+    model.require(not config.norm_topk_prob, "norm_topk_prob")
+    add_rope(model, rope_of(config), config.head_size)
+    experts.set_counts(model, config.num_experts, config.num_experts_per_tok, None)
+    embeddings.add_with_head_and_norm(model, config, can_tie=False)
+    for layer in model.layers(config.num_hidden_layers):
+        norms.add_pre_norms(layer, hidden)
+        attention.add_projections(layer, config)
+        attention.add_qk_norms(layer, hidden, hidden)
+        experts.add_router(layer.at("mlp"), config.num_experts, hidden)
+        experts.add_routed(layer.at("mlp"), config.num_experts, hidden, config.intermediate_size)
 
 
 @family(Olmo2, "olmo2", "Olmo2ForCausalLM")

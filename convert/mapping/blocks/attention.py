@@ -19,6 +19,7 @@ def add_projections(
     bias: bool = False,
     out_bias: bool = False,
     module: str = "self_attn",
+    out_module: str = "o_proj",
 ) -> None:
     """Map Q, K, V and the output, with any KV-cache scales.
 
@@ -30,7 +31,7 @@ def add_projections(
     block.linear("attn_q", "q_proj", config.q_size, hidden, bias=bias, order=q_order)
     block.linear("attn_k", "k_proj", config.kv_size, hidden, bias=bias, order=k_order)
     block.linear("attn_v", "v_proj", config.kv_size, hidden, bias=bias)
-    block.linear("attn_output", "o_proj", hidden, config.q_size, bias=out_bias)
+    block.linear("attn_output", out_module, hidden, config.q_size, bias=out_bias)
     add_kv_cache_scales(block)
 
 

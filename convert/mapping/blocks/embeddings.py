@@ -40,6 +40,13 @@ def add_with_head(model: Model, config: Decoder, module: str = "embed_tokens", *
         root.put("output.weight", head, Role.MATMUL)
 
 
+def add_with_named_head(model: Model, config: Decoder, module: str, head: str) -> None:
+    """Map the embedding from `module`, and a head that is stored under another name than `lm_head`."""
+    shape = (config.vocab_size, config.hidden_size)
+    model.root.linear("token_embd", module, *shape, role=Role.EMBEDDING)
+    model.root.linear("output", head, *shape)
+
+
 def _same_values(first: Source, second: Source) -> bool:
     step = max(_VALUES_COMPARED_AT_ONCE // first.row_length, 1)
     for start in range(0, first.rows, step):

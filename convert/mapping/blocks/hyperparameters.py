@@ -6,6 +6,7 @@ from ..config import Decoder
 # transformers' names for the activations that llama.cpp computes alike.
 SILU = ("silu", "swish")
 GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")  # llama.cpp has only the tanh form
+SQUARED_RELU = ("relu2",)
 
 
 def set_architecture(

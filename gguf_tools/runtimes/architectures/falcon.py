@@ -1,7 +1,7 @@
 """Falcon, for which llama-quantize has rules of its own."""
 
 from ...container.types import Q4_K, Q5_K, Q6_K, Q8_0, GgmlType
-from ..architecture import Architecture
+from ..architecture import Architecture, Hyperparameters
 from ..mixes import Mix, Place, Rule, always
 
 
@@ -32,4 +32,14 @@ def _for_falcon(mix: Mix) -> Mix:
     )
 
 
-ARCHITECTURE = Architecture(own_keys=("attention.layer_norm_epsilon",), adjust_mix=_for_falcon)
+def _without_layout(keys: Hyperparameters) -> None:
+    keys.pop("tensor_data_layout", None)  # llama.cpp never reads it
+
+
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_epsilon",),
+    applies_scales=True,
+    has_uniform_layers=True,
+    adjust_keys=_without_layout,
+    adjust_mix=_for_falcon,
+)

@@ -2,4 +2,6 @@
 
 from ..architecture import Architecture
 
-ARCHITECTURE = Architecture(own_keys=("attention.layer_norm_epsilon",), layers_of_70b=68)
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_epsilon",), applies_scales=True, has_uniform_layers=True, layers_of_70b=68
+)

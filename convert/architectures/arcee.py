@@ -1,0 +1,35 @@
+"""Arcee's AFM."""
+
+from ..checkpoint.fields import Length, Positive, Size
+from ..mapping.blocks import attention, embeddings, feed_forward, hyperparameters, norms
+from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
+from ..mapping.builder import Model
+from ..mapping.config import Decoder
+from ..mapping.family import family
+
+
+class Arcee(Decoder):
+    """The keys and defaults of transformers' `ArceeConfig`."""
+
+    assumed_values = {"mlp_bias": False}
+
+    vocab_size: Size = 32000
+    hidden_size: Size = 2560
+    intermediate_size: Size = 18432
+    max_position_embeddings: Length = 4096
+    hidden_act: str = "relu2"
+    rms_norm_eps: Positive = 1e-5
+
+
+@family(Arcee, "arcee", "ArceeForCausalLM")
+def arcee(model: Model, config: Arcee) -> None:
+    """Map an AFM: a Llama with a squared ReLU and no gate."""
+    hidden = config.hidden_size
+    hyperparameters.set_architecture(model, "arcee", config, hyperparameters.SQUARED_RELU)
+    model.require(not config.attention_bias, "attention_bias")
+    add_rope(model, rope_of(config), config.head_size, RopeSupport.FREQ_FACTORS)
+    embeddings.add_with_head_and_norm(model, config)
+    for layer in model.layers(config.num_hidden_layers):
+        norms.add_pre_norms(layer, hidden)
+        attention.add_projections(layer, config, paired=True)
+        feed_forward.add_ungated(layer.at("mlp"), "up_proj", "down_proj", hidden, config.intermediate_size, bias=False)

@@ -1,0 +1,35 @@
+"""The first GLM-4 and GLM-Edge, in transformers' layout."""
+
+from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
+from ..mapping.blocks import attention, embeddings, feed_forward, hyperparameters, norms
+from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
+from ..mapping.builder import Model
+from ..mapping.config import Decoder
+from ..mapping.family import family
+
+
+class Glm(Decoder):
+    """The keys and defaults of transformers' `GlmConfig`."""
+
+    vocab_size: Size = 151552
+    intermediate_size: Size = 13696
+    num_hidden_layers: Layers = 40
+    num_key_value_heads: Size | None = 2
+    head_dim: Size | None = 128
+    max_position_embeddings: Length = 131072
+    rms_norm_eps: Positive = 1.5625e-7
+    partial_rotary_factor: Positive | None = 0.5
+    attention_bias: Flag = True
+
+
+@family(Glm, "glm", "GlmForCausalLM")
+def glm(model: Model, config: Glm) -> None:
+    """Map a GLM. Its RoPE rotates neighbours, as llama.cpp's does."""
+    hyperparameters.set_architecture(model, "chatglm", config)
+    attention.require_full_heads(model, config)
+    add_rope(model, rope_of(config), config.head_size, RopeSupport.PARTIAL)
+    embeddings.add_with_head_and_norm(model, config)
+    for layer in model.layers(config.num_hidden_layers):
+        norms.add_pre_norms(layer, config.hidden_size)
+        attention.add_projections(layer, config, bias=config.attention_bias)
+        feed_forward.add_fused(layer.at("mlp"), config.hidden_size, config.intermediate_size)

@@ -1,0 +1,7 @@
+"""Arcee's AFM."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_rms_epsilon",), applies_scales=True, has_uniform_layers=True
+)

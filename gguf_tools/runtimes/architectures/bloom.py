@@ -1,0 +1,7 @@
+"""BLOOM."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_epsilon",), applies_scales=True, has_uniform_layers=True, has_no_rope=True
+)

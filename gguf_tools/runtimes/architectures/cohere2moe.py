@@ -1,0 +1,19 @@
+"""Cohere's models with experts."""
+
+from gguf import ExpertGatingFuncType
+
+from ..architecture import Architecture, Hyperparameters, SlidingLayers
+
+
+def _one_kind_of_norm(keys: Hyperparameters) -> None:
+    if keys.get("attention.layer_norm_rms_epsilon"):  # it makes every norm an RMS norm
+        keys.pop("attention.layer_norm_epsilon", None)
+
+
+ARCHITECTURE = Architecture(
+    own_keys=("attention.sliding_window", "logit_scale", "leading_dense_block_count", "expert_feed_forward_length"),
+    applies_scales=True,
+    sliding_layers=SlidingLayers(4, full_layer_is_first=True),
+    key_defaults={"expert_gating_func": ExpertGatingFuncType.SIGMOID.value},
+    adjust_keys=_one_kind_of_norm,
+)

@@ -1,0 +1,5 @@
+"""Cohere's Command R and Aya."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(own_keys=("attention.layer_norm_epsilon",), applies_scales=True, has_uniform_layers=True)

@@ -1,0 +1,10 @@
+from ._row import Row
+from ._settings import LLAMA3
+
+ROWS = {
+    "apertus": Row(
+        {"rope_parameters": LLAMA3, "attention_bias": True},
+        left_out={"architectures.apertus.array": lambda kind, values, real: real(kind, values[::-1])},
+        refused=[{"post_norm": True}],
+    ),
+}

@@ -1,0 +1,9 @@
+from ._row import Row, unchanged
+
+ROWS = {
+    "nemotron": Row(
+        {"head_dim": 48, "attention_bias": True, "mlp_bias": True},
+        peer_differs="rms_epsilon|scaling.type",
+        left_out={"mapping.builder._plus_one": unchanged},
+    )
+}

@@ -1,0 +1,3 @@
+from ._row import Row
+
+ROWS = {"seed_oss": Row({"head_dim": 48}, refused=[{"attention_out_bias": True}])}
