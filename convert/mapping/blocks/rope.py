@@ -99,6 +99,7 @@ class RopeSupport(Flag):
     LONG_ROPE = auto()
     # The family's own releases ask for a YaRN ramp that llama.cpp only comes close to, so we warn and go on.
     APPROXIMATE_YARN = auto()
+    YARN_BETAS = auto()  # read beta_fast and beta_slow from the file
 
 
 def add_rope(model: Model, rope: Rope, head_size: int, support: RopeSupport = RopeSupport.BASIC) -> None:
@@ -132,6 +133,14 @@ def set_sliding_theta(model: Model, sliding: Rope) -> None:
     model.set({"rope.freq_base_swa": sliding.rope_theta})
 
 
+def set_mrope_sections(model: Model, sections: list[int], head_size: int) -> None:
+    """Write how many pairs of a head each axis of M-RoPE's positions rotates."""
+    model.require(len(sections) >= 3 and all(sections[:2]), f"the mrope_section {sections}")
+    model.require(2 * sum(sections) == head_size, f"an mrope_section that does not fill heads of {head_size}")
+    # llama.cpp holds a text token's fourth position at zero, where transformers counts on as in the other three.
+    model.set({"rope.dimension_sections": [*sections[:2], sum(sections[2:]), 0]})
+
+
 def require_no_rope_in_every_fourth(model: Model, layers: int, has_rope: list[bool] | None, interval: int) -> None:
     """Refuse any other layers without RoPE, whether the config lists them or gives their `interval`."""
     stated = has_rope or all_but_every(interval, layers)
@@ -157,7 +166,11 @@ def _add_yarn(model: Model, rope: Rope, dimensions: int, support: RopeSupport) -
     gain = rope.attention_factor or gain
 
     ramp = _ramp(rope, dimensions)
-    as_llama_cpp_runs_it = rope.model_copy(update={"beta_fast": 32, "beta_slow": 1, "truncate": True})
+    as_llama_cpp_runs_it = rope.model_copy(update={"truncate": True})
+    if RopeSupport.YARN_BETAS in support:
+        model.set({"rope.scaling.yarn_beta_fast": rope.beta_fast, "rope.scaling.yarn_beta_slow": rope.beta_slow})
+    else:
+        as_llama_cpp_runs_it = as_llama_cpp_runs_it.model_copy(update={"beta_fast": 32, "beta_slow": 1})
     is_usual = ramp == _ramp(as_llama_cpp_runs_it, dimensions)
     if is_usual or RopeSupport.APPROXIMATE_YARN in support:
         if not is_usual:
