@@ -22,6 +22,8 @@ class InTransformers:
     """Where transformers' model departs from the usual. Names are canonical: see `checkpoint.names`."""
 
     exists: bool = True  # if not, only the checkpoint's own code runs the model, and we never run that
+    # Why the layer runner cannot run it, if it cannot. It completes the words "The model".
+    obstacle: str | None = None
     model_type: str | None = None  # if it is not the family's
     # The class of the layer stack, for a text model that has no class with a head. A plain head is put on it.
     stack_class: str | None = None

@@ -45,6 +45,11 @@ def empty_model(source: SourceModel) -> Any:
 
     Parameters take no memory, while buffers such as RoPE's frequencies are computed as usual.
     """
+    if obstacle := source.in_transformers.obstacle:
+        raise Error(
+            f"The {source.model_type} model {obstacle}, so it cannot be run one layer at a time. Convert it first; "
+            "then gguf-verify takes that GGUF file as the source, and llama-imatrix makes a matrix of it."
+        )
     if not source.in_transformers.exists:
         raise Error(
             f"transformers has no {source.model_type} model, and a checkpoint's own code is never run. Convert it "
