@@ -108,8 +108,10 @@ def _vocabulary(model: GgufModel) -> Iterator[str]:
     for key in ("tokenizer.ggml.token_type", "tokenizer.ggml.scores"):
         if key in model.metadata and model.metadata[key].length != count:
             yield f"{key} has {model.metadata[key].length} entries for {count} tokens."
+    is_padded = hyperparameter(model.metadata, "vocab_size_unpadded") == count  # as Inkling 2's embedding is
+    expected_rows = hyperparameter(model.metadata, "vocab_size") if is_padded else count
     for name in (TOKEN_EMBEDDING, OUTPUT):
-        if name in model.tensors and (rows := math.prod(model.tensors[name].shape[:-1])) != count:
+        if name in model.tensors and (rows := math.prod(model.tensors[name].shape[:-1])) != expected_rows:
             yield f"{name} has {rows} rows, but there are {count} tokens."
     for key in model.metadata:
         if key.startswith("tokenizer.ggml.") and key.endswith("_token_id"):
