@@ -90,6 +90,9 @@ def _model_of(metadata: Metadata, mix: Mix) -> _Model:
             f"{mix.name} is a mix, and mixes are for llama.cpp's models, which have a block_count. "
             f"Use the plain type {mix.base.name.lower()}."
         )
+    if architecture_of(metadata).counts_loop_passes:
+        looped = _count(metadata, "loop.end") - _count(metadata, "loop.start")
+        layers += max(looped, 0) * max(_count(metadata, "loop.count") - 1, 0)
     heads = _count(metadata, "attention.head_count")
     kv_heads = _count(metadata, "attention.head_count_kv", default=heads)
     queries_per_key = heads // kv_heads if kv_heads else 0

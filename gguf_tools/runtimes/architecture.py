@@ -78,6 +78,7 @@ class Architecture:
     is_encoder: bool = False  # it gives embeddings, not logits
     # llama-quantize gives V more bits in what it takes for a 70B model, and goes by the depth.
     layers_of_70b: int | None = None
+    counts_loop_passes: bool = False  # the mixes take each further pass through a looped layer for one more layer
     adjust_mix: Callable[[Mix], Mix] = _unchanged
 
     @property
