@@ -1,0 +1,53 @@
+"""EXAONE MoE (K-EXAONE)."""
+
+from gguf import ExpertGatingFuncType
+from pydantic import Field
+
+from ..checkpoint.fields import Count, Positive, Size
+from ..mapping.blocks import attention, experts, norms
+from ..mapping.blocks.exaone4 import Exaone4
+from ..mapping.blocks.experts import EXPERT_COUNT, GroupedExperts
+from ..mapping.blocks.layer_kinds import dense_layers, set_leading_dense
+from ..mapping.blocks.normed_attention import add_normed_attention, begin_model
+from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
+from ..mapping.blocks.sparse_mlp import Names, add_dense_or_sparse
+from ..mapping.blocks.unused_mtp import leave_out_mtp
+from ..mapping.builder import Model
+from ..mapping.family import family
+from ..mapping.in_transformers import InTransformers
+
+_NAMES = Names(bias=("e_score_correction_bias", "gate.e_score_correction_bias"))
+
+
+class ExaoneMoe(Exaone4, GroupedExperts):
+    """The keys and defaults of transformers' `ExaoneMoeConfig`."""
+
+    harmless_keys = {"is_moe_layer", "first_last_k_dense_replace", "sliding_windows"}
+    assumed_values = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    in_transformers = InTransformers(renames=((r"gate\.e_score", "e_score"),))
+
+    n_routed_experts: Size = Field(64, validation_alias=EXPERT_COUNT)
+    moe_intermediate_size: Size = 1024
+    n_shared_experts: Size = Field(1, validation_alias="num_shared_experts")
+    routed_scaling_factor: Positive = 2.5
+    first_k_dense_replace: Count = 1
+    mlp_layer_types: list[str] | None = None
+
+
+@family(ExaoneMoe, "exaone_moe", "ExaoneMoeForCausalLM")
+def exaone_moe(model: Model, config: ExaoneMoe) -> None:
+    """Map an EXAONE with DeepSeek's routing, in which only the sliding layers have RoPE."""
+    shared_width = config.moe_intermediate_size * config.n_shared_experts
+    begin_model(model, "exaone-moe", config, can_tie=False)
+    add_rope(model, rope_of(config), config.head_size, RopeSupport.FREQ_FACTORS)
+    model.require(any(config.slides), "no layer with a sliding window")
+    attention.set_sliding_window(model, config.sliding_window or 0, config.slides)
+    experts.set_grouped_routing(model, config, ExpertGatingFuncType.SIGMOID)
+    model.set({"expert_shared_feed_forward_length": shared_width})
+    is_dense = dense_layers(model, config, config.mlp_layer_types, config.first_k_dense_replace)
+    set_leading_dense(model, is_dense)
+    for layer in model.layers(config.num_hidden_layers):
+        norms.add_pre_norms(layer, config.hidden_size)
+        add_normed_attention(layer, config)
+        add_dense_or_sparse(layer, config, is_dense, _NAMES, shared_width)
+    leave_out_mtp(model, r"mtp\.", config.num_nextn_predict_layers)

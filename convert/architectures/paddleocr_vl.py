@@ -1,0 +1,25 @@
+"""The text model of PaddleOCR-VL: an ERNIE 4.5 with M-RoPE."""
+
+from ..mapping.blocks import feed_forward
+from ..mapping.blocks.ernie import Ernie, ernie_layers
+from ..mapping.blocks.rope import rope_of, set_mrope_sections
+from ..mapping.builder import Model
+from ..mapping.family import family
+from ..mapping.in_transformers import InTransformers
+
+
+class PaddleOcr(Ernie):
+    """The keys and defaults of transformers' `PaddleOCRTextConfig`."""
+
+    harmless_keys = {"use_3d_rope"}
+    assumed_values = {"rope_is_neox_style": True}
+    other_parts = r"(mlp_AR|projector)\."
+    in_transformers = InTransformers(stack_class="PaddleOCRTextModel")
+
+
+@family(PaddleOcr, "paddleocr_vl_text", "PaddleOCRVLForConditionalGeneration")
+def paddleocr(model: Model, config: PaddleOcr) -> None:
+    """Map the text model of a PaddleOCR-VL."""
+    for layer in ernie_layers(model, "paddleocr", config):
+        feed_forward.add_gated(layer.at("mlp"), config.hidden_size, config.intermediate_size)
+    set_mrope_sections(model, rope_of(config).mrope_section or [16, 24, 24], config.head_size)

@@ -1,0 +1,8 @@
+"""ERNIE 4.5 with experts."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_rms_epsilon", "expert_feed_forward_length", "interleave_moe_layer_step"),
+    applies_scales=True,
+)

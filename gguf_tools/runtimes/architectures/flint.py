@@ -1,0 +1,20 @@
+"""Flint."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    key_defaults={"attention.rope_pattern": True},
+    own_keys=(
+        "attention.layer_norm_rms_epsilon",
+        "leading_dense_block_count",
+        "expert_feed_forward_length",
+        "expert_shared_count",
+        "expert_shared_feed_forward_length",
+        "expert_weights_norm",
+        "expert_gating_func",
+        "attention.sliding_window",
+        "attention.sliding_window_pattern",
+        "attention.rope_pattern",
+    ),
+    applies_scales=True,
+)

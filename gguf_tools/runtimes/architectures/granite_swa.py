@@ -1,0 +1,14 @@
+"""Granite with sliding windows, dense or with experts."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    key_defaults={"attention.rope_pattern": True},
+    own_keys=(
+        "attention.layer_norm_rms_epsilon",
+        "logit_scale",
+        "attention.sliding_window",
+        "attention.sliding_window_pattern",
+    ),
+    applies_scales=True,
+)

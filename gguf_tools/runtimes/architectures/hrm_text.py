@@ -1,0 +1,10 @@
+"""HRM-Text."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    key_defaults={"hrm.prefix_lm": False},
+    own_keys=("attention.layer_norm_rms_epsilon", "hrm.layers_per_stack", "hrm.h_cycles", "hrm.l_cycles"),
+    applies_scales=True,
+    may_have_empty_layers=True,  # block_count counts each pass through a layer
+)

@@ -1,0 +1,9 @@
+"""Hunyuan."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    has_uniform_layers=True,
+    own_keys=("attention.layer_norm_rms_epsilon",),
+    applies_scales=True,
+)

@@ -1,0 +1,8 @@
+"""Hunyuan with experts."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_rms_epsilon", "expert_feed_forward_length"),
+    applies_scales=True,
+)

@@ -1,0 +1,9 @@
+"""Hunyuan 3."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    key_defaults={"expert_gating_func": 2},
+    own_keys=("attention.layer_norm_rms_epsilon", "expert_feed_forward_length"),
+    applies_scales=True,
+)

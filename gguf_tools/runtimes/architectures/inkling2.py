@@ -1,0 +1,36 @@
+"""Inkling 2."""
+
+from ..architecture import Architecture, Hyperparameters
+
+
+def _drop_unread(keys: Hyperparameters) -> None:
+    """No layer is dense, and the routing is always by sigmoid."""
+    for key in ("feed_forward_length", "expert_gating_func"):
+        keys.pop(key, None)
+
+
+ARCHITECTURE = Architecture(
+    key_defaults={"final_logit_softcapping": 0.0},
+    adjust_keys=_drop_unread,
+    own_keys=(
+        "attention.layer_norm_rms_epsilon",
+        "attention.qk_clip",
+        "attention.relative_length",
+        "attention.relative_extent",
+        "attention.relative_clip",
+        "attention.log_scale_floor",
+        "attention.log_scale_alpha",
+        "attention.sliding_window",
+        "attention.sliding_window_pattern",
+        "attn_res.block_size",
+        "shortconv.l_cache",
+        "vocab_size",
+        "vocab_size_unpadded",
+        "expert_feed_forward_length",
+        "activation.situ_beta",
+        "activation.situ_linear_beta",
+    ),
+    applies_scales=True,
+    own_matmuls=("attn_rel.weight", "attn_sink_proj.weight", "attn_k_conv_proj.weight", "attn_v_conv_proj.weight"),
+    has_no_rope=True,
+)

@@ -1,0 +1,17 @@
+"""Kolibri 1."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=(
+        "attention.layer_norm_rms_epsilon",
+        "expert_feed_forward_length",
+        "expert_shared_count",
+        "expert_shared_feed_forward_length",
+        "expert_weights_norm",
+        "expert_gating_func",
+        "attention.sliding_window",
+        "attention.sliding_window_pattern",
+    ),
+    applies_scales=True,
+)
