@@ -134,19 +134,19 @@ def inkling2_loop(model: Model, config: Inkling2Loop) -> None:
             "loop.varying": loop.is_varloop or passes == 1,  # llama.cpp takes a single pass only with this
         }
     )
-    _add_messages(model, list(model.layers(layers, "llm.layers"))[start:end], config.hidden_size, rank)
+    _add_messages(model, list(model.layers(layers))[start:end], config.hidden_size, rank)
 
 
 def _add_model(model: Model, architecture: str, config: Inkling2) -> None:
     hyperparameters.set_architecture(model, architecture, config)
     _set_keys(model, config)
-    root, hidden = model.root.at("llm"), config.hidden_size
+    root, hidden = model.root, config.hidden_size
     root.linear("token_embd", "embed", config.padded_vocab_size, hidden, role=Role.EMBEDDING)
     root.norm("token_embd_norm", "embed_norm", hidden)
     root.linear("output", "unembed", config.padded_vocab_size, hidden)
     root.norm("output_norm", "norm", hidden)
     root.put("output_res_query.weight", root.read("attn_res.output_query", hidden))
-    for layer, slides in zip(model.layers(config.num_hidden_layers, "llm.layers"), config.slides, strict=False):
+    for layer, slides in zip(model.layers(config.num_hidden_layers), config.slides, strict=False):
         if slides:
             layer.norm("attn_norm", "attn_norm", hidden)
         else:
@@ -252,8 +252,8 @@ def _add_messages(model: Model, looped: list[Scope], hidden: int, rank: int) -> 
     if not looped:
         return
     rows = 2 * len(looped)
-    of_q_and_ffn = model.root.read("llm.middle_cycle_cross_pass_queries", rows, hidden)
-    of_k_and_v = model.root.read("llm.middle_cycle_cross_pass_kv_queries", rows, hidden)
+    of_q_and_ffn = model.root.read("middle_cycle_cross_pass_queries", rows, hidden)
+    of_k_and_v = model.root.read("middle_cycle_cross_pass_kv_queries", rows, hidden)
     queries = reshape(stack([of_q_and_ffn, of_k_and_v]), (2 * rows, hidden))
     for place, layer in enumerate(looped):
         q, k = 2 * place, rows + 2 * place
