@@ -10,7 +10,7 @@ from gguf_tools.storage.documents import Document, validated
 from ..checkpoint.fields import Flag, Length, Positive, Size
 from ..mapping.blocks import attention, embeddings, experts, feed_forward, hyperparameters, norms
 from ..mapping.blocks.experts import EXPERT_COUNT
-from ..mapping.blocks.rope import add_rope, rope_of, set_mrope_sections, stated_parameters
+from ..mapping.blocks.rope import add_rope, rope_of, stated_parameters
 from ..mapping.builder import Model, Scope
 from ..mapping.config import Decoder
 from ..mapping.family import family
@@ -110,7 +110,7 @@ def hunyuan_vl(model: Model, config: HunyuanVl) -> None:
     for layer in _layers(model, "hunyuan_vl", config):
         feed_forward.add_gated(layer.at("mlp"), config.hidden_size, config.intermediate_size)
     if sections := rope_of(config).mrope_section:
-        set_mrope_sections(model, sections, config.head_size)
+        _set_sections(model, sections, config.head_size)
 
 
 @family(HunyuanMoe, "hunyuan_v1_moe", "HunYuanMoEV1ForCausalLM")
@@ -124,6 +124,14 @@ def hunyuan_moe(model: Model, config: HunyuanMoe) -> None:
         feed_forward.add_gated(block.at("shared_mlp"), hidden, width, suffix="_shexp")
     experts.set_counts(model, count, config.moe_topk, width)
     model.set({"expert_shared_count": 1, "expert_shared_feed_forward_length": width})
+
+
+def _set_sections(model: Model, sections: list[int], head_size: int) -> None:
+    """Write how many pairs of a head each axis of M-RoPE's positions rotates."""
+    model.require(len(sections) >= 3 and all(sections[:2]), f"the mrope_section {sections}")
+    model.require(2 * sum(sections) == head_size, f"an mrope_section that does not fill heads of {head_size}")
+    # llama.cpp holds a text token's fourth position at zero, where transformers counts on as in the other three.
+    model.set({"rope.dimension_sections": [*sections[:2], sum(sections[2:]), 0]})
 
 
 def _layers(model: Model, architecture: str, config: Hunyuan) -> Iterator[Scope]:

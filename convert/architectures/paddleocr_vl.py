@@ -1,8 +1,7 @@
 """The text model of PaddleOCR-VL: an ERNIE 4.5 with M-RoPE."""
 
-from ..mapping.blocks import feed_forward
+from ..mapping.blocks import feed_forward, mrope
 from ..mapping.blocks.ernie import Ernie, ernie_layers
-from ..mapping.blocks.rope import rope_of, set_mrope_sections
 from ..mapping.builder import Model
 from ..mapping.family import family
 from ..mapping.in_transformers import InTransformers
@@ -22,4 +21,4 @@ def paddleocr(model: Model, config: PaddleOcr) -> None:
     """Map the text model of a PaddleOCR-VL."""
     for layer in ernie_layers(model, "paddleocr", config):
         feed_forward.add_gated(layer.at("mlp"), config.hidden_size, config.intermediate_size)
-    set_mrope_sections(model, rope_of(config).mrope_section or [16, 24, 24], config.head_size)
+    mrope.set_sections(model, config, [16, 24, 24])

@@ -133,14 +133,6 @@ def set_sliding_theta(model: Model, sliding: Rope) -> None:
     model.set({"rope.freq_base_swa": sliding.rope_theta})
 
 
-def set_mrope_sections(model: Model, sections: list[int], head_size: int) -> None:
-    """Write how many pairs of a head each axis of M-RoPE's positions rotates."""
-    model.require(len(sections) >= 3 and all(sections[:2]), f"the mrope_section {sections}")
-    model.require(2 * sum(sections) == head_size, f"an mrope_section that does not fill heads of {head_size}")
-    # llama.cpp holds a text token's fourth position at zero, where transformers counts on as in the other three.
-    model.set({"rope.dimension_sections": [*sections[:2], sum(sections[2:]), 0]})
-
-
 def require_no_rope_in_every_fourth(model: Model, layers: int, has_rope: list[bool] | None, interval: int) -> None:
     """Refuse any other layers without RoPE, whether the config lists them or gives their `interval`."""
     stated = has_rope or all_but_every(interval, layers)

@@ -30,7 +30,7 @@ ROWS = {
         build=_multimodal.builder("hunyuan_vl", VISION),
         expected=_multimodal.logits,
         left_out={
-            "architectures.hunyuan.set_mrope_sections": lambda model, sections, _: model.set(
+            "architectures.hunyuan._set_sections": lambda model, sections, _: model.set(
                 {"rope.dimension_sections": sections}
             )
         },
