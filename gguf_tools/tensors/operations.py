@@ -257,6 +257,20 @@ def rescale(source: Source, factors: Floats) -> Source:
     return _Rescaled(source=source, **_like(source, packing=packing))
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _ScaledRows(Source):
+    source: Source
+    factors: Floats
+
+    def floats(self, start: int, stop: int) -> Floats:
+        return self.source.floats(start, stop) * self.factors[start:stop, None]
+
+
+def scale_rows(source: Source, factors: Floats) -> Source:
+    """Multiply each row by its factor."""
+    return _ScaledRows(source=source, factors=factors, **decoded(source, "its rows are rescaled"))
+
+
 def rows_from(source: Source, known: Container[Source]) -> tuple[Source | None, Indices | None]:
     """The first of `known` that a source was derived from, and the order that its columns were given.
 
@@ -267,7 +281,7 @@ def rows_from(source: Source, known: Container[Source]) -> tuple[Source | None, 
     while source not in known:
         if isinstance(source, _Stacked):
             source = source.parts[0]
-        elif isinstance(source, _TakenRows | _TakenColumns | _Applied | _Rescaled):
+        elif isinstance(source, _TakenRows | _TakenColumns | _Applied | _Rescaled | _ScaledRows):
             if isinstance(source, _TakenColumns):
                 columns = source.indices if columns is None else source.indices[columns]
             source = source.source
