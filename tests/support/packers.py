@@ -165,7 +165,7 @@ def is_linear(name, tensor):
 
 
 def is_linear_or_fused(name, tensor):
-    return is_linear(name, tensor) or (tensor.ndim == 3 and "conv" not in name)
+    return is_linear(name, tensor) or (tensor.ndim == 3 and len(tensor) > 1 and "conv" not in name)
 
 
 def quantize(folder, packer, chosen=is_linear):
