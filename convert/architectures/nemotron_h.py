@@ -5,12 +5,10 @@ from typing import Any
 from gguf import ExpertGatingFuncType
 from pydantic import AliasChoices, Field, model_validator
 
-from gguf_tools.tensors.operations import reshape
-
 from ..checkpoint.fields import Count, Flag, Length, Positive, Size
 from ..mapping.blocks import attention, embeddings, experts, feed_forward, hyperparameters, mtp
 from ..mapping.blocks.experts import EXPERT_COUNT, GroupedExperts
-from ..mapping.blocks.state_space import read_convolution, read_decay
+from ..mapping.blocks.mamba import Mamba2Mixer, add_mamba2, set_mamba2_keys
 from ..mapping.builder import Model, Role, Scope
 from ..mapping.family import family
 from ..mapping.in_transformers import InTransformers
@@ -25,8 +23,6 @@ _KINDS = {
     "mlp": _MLP,
     "moe": _MOE,
 }
-_MAX_INNER_SIZE = 1 << 22
-_NO_LIMIT = 1e30  # JSON has no infinity, so some tools write the largest float in its place
 _NEMO_NAMES = (
     (r"^embeddings\.", "embed_tokens."),
     (r"^norm_f\.", "norm."),
@@ -98,9 +94,18 @@ class NemotronH(GroupedExperts):
         }
 
     @property
-    def inner_size(self) -> int:
-        """The width of a Mamba block over all its heads."""
-        return self.mamba_num_heads * self.mamba_head_dim
+    def mixer(self) -> Mamba2Mixer:
+        """The settings of the Mamba layers."""
+        return Mamba2Mixer(
+            hidden_size=self.hidden_size,
+            inner_size=self.mamba_num_heads * self.mamba_head_dim,
+            state_size=self.ssm_state_size,
+            conv_kernel=self.conv_kernel,
+            has_conv_bias=self.use_conv_bias,
+            heads=self.mamba_num_heads,
+            groups=self.n_groups,
+            time_step_limit=self.time_step_limit,
+        )
 
 
 @family(NemotronH, "nemotron_h", "NemotronHForCausalLM")
@@ -115,7 +120,7 @@ def nemotron_h(model: Model, config: NemotronH) -> None:
         layer.norm("attn_norm", "norm", hidden)
         mixer, kind = layer.at("mixer"), pattern[layer.index]
         if kind == _MAMBA:
-            _add_mamba(mixer, config)
+            add_mamba2(mixer, config.mixer)
         elif kind == _ATTENTION:
             attention.add_projections(layer, config, module="mixer")
         elif kind == _MOE:
@@ -147,11 +152,6 @@ def _require_supported(model: Model, config: NemotronH) -> None:
         model.require(_MLP not in pattern and not config.mlp_bias, "MoE layers beside MLP layers, or with biases")
     is_silu = config.mamba_hidden_act in hyperparameters.SILU
     model.require(is_silu and not config.use_bias, "use_bias or another mamba_hidden_act")
-    low, high = config.time_step_limit
-    has_upper_limit = isinstance(high, int | float) and high < _NO_LIMIT
-    model.require(low == 0 and not has_upper_limit, "a time_step_limit")
-    has_even_groups = config.mamba_num_heads % config.n_groups == 0
-    model.require(has_even_groups and config.inner_size <= _MAX_INNER_SIZE, "these Mamba heads")
 
 
 def _set_keys(model: Model, config: NemotronH, has_mtp: bool) -> None:
@@ -172,31 +172,13 @@ def _set_keys(model: Model, config: NemotronH, has_mtp: bool) -> None:
             "attention.head_count_kv": kv_heads,
             "feed_forward_length": widths,
             "attention.layer_norm_epsilon": config.rms_norm_eps,
-            "ssm.conv_kernel": config.conv_kernel,
-            "ssm.inner_size": config.inner_size,
-            "ssm.state_size": config.ssm_state_size,
-            "ssm.time_step_rank": config.mamba_num_heads,
-            "ssm.group_count": config.n_groups,
         }
     )
+    set_mamba2_keys(model, config.mixer)
     if is_moe:
         experts.set_grouped_routing(model, config, ExpertGatingFuncType.SIGMOID)
         shared = config.moe_shared_expert_intermediate_size
         model.set({"expert_shared_feed_forward_length": shared, "moe_latent_size": config.moe_latent_size})
-
-
-def _add_mamba(mixer: Scope, config: NemotronH) -> None:
-    heads, inner, groups = config.mamba_num_heads, config.inner_size, config.n_groups
-    channels = inner + 2 * groups * config.ssm_state_size
-    mixer.linear("ssm_in", "in_proj", inner + channels + heads, config.hidden_size)
-    mixer.put("ssm_conv1d.weight", read_convolution(mixer, channels, config.conv_kernel))
-    if config.use_conv_bias:
-        mixer.put("ssm_conv1d.bias", mixer.read("conv1d.bias", channels))
-    mixer.put("ssm_dt.bias", mixer.read("dt_bias", heads))
-    mixer.put("ssm_a", reshape(read_decay(mixer, heads), (heads, 1)))
-    mixer.put("ssm_d", reshape(mixer.read("D", heads), (heads, 1)))
-    mixer.put("ssm_norm.weight", reshape(mixer.read("norm.weight", inner), (groups, inner // groups)))
-    mixer.linear("ssm_out", "out_proj", config.hidden_size, inner)
 
 
 def _add_experts(mixer: Scope, config: NemotronH) -> None:

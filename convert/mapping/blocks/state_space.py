@@ -1,4 +1,4 @@
-"""What Mamba and delta-net layers share."""
+"""What Mamba, delta-net and short-convolution layers share."""
 
 import numpy as np
 
@@ -9,13 +9,13 @@ from gguf_tools.tensors.sources import Source
 from ..builder import Scope
 
 
-def read_convolution(block: Scope, channels: int, kernel: int) -> Source:
+def read_convolution(block: Scope, channels: int, kernel: int, module: str = "conv1d") -> Source:
     """The depthwise convolution's weight, without its axis of length one."""
-    return reshape(block.read("conv1d.weight", channels, 1, kernel), (channels, kernel))
+    return reshape(block.read(f"{module}.weight", channels, 1, kernel), (channels, kernel))
 
 
 def read_decay(block: Scope, *shape: int) -> Source:
-    """Each head's decay rate A, which the checkpoint stores as the logarithm of -A."""
+    """The decay rates A, which the checkpoint stores as the logarithm of -A."""
     return apply(block.read("A_log", *shape), _negative_exp)
 
 
