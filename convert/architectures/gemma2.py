@@ -1,7 +1,7 @@
 """Gemma 2."""
 
 from ..checkpoint.fields import Length, Positive, Size
-from ..mapping.blocks.gemma import Gemma, begin_gemma, correct_query_scale, gemma_layers
+from ..mapping.blocks.gemma import Gemma, begin_gemma, correct_query_scale, drop_tied_head, gemma_layers
 from ..mapping.blocks.rope import add_rope, rope_of
 from ..mapping.builder import Model
 from ..mapping.family import family
@@ -27,8 +27,6 @@ def gemma2(model: Model, config: Gemma2) -> None:
     add_rope(model, rope_of(config), config.head_size)
     model.require(config.attn_logit_softcapping and config.final_logit_softcapping, "no soft cap on logits")
     model.set({"attn_logit_softcapping": config.attn_logit_softcapping})
-    # llama.cpp loads no head for this architecture. A checkpoint may store the tied one again, quantized.
-    if head := model.tensors.pop("output.weight", None):
-        model.require(config.tie_word_embeddings and head.source.is_quantized, "a head that is not the embedding")
+    drop_tied_head(model, config)
     for layer in gemma_layers(model, config):
         correct_query_scale(layer, "attn_q.weight", config, config.query_pre_attn_scalar, layers_of_27b=46)

@@ -2,8 +2,7 @@
 
 from ..checkpoint.fields import Length, Positive, Size
 from ..mapping.blocks import attention
-from ..mapping.blocks.gemma import Gemma, begin_gemma, correct_query_scale, gemma_layers
-from ..mapping.blocks.rope import add_rope, rope_of, set_sliding_theta
+from ..mapping.blocks.gemma import Gemma, add_rope_by_kind, begin_gemma, correct_query_scale, gemma_layers
 from ..mapping.builder import Model
 from ..mapping.family import family
 
@@ -26,10 +25,7 @@ def gemma3(model: Model, config: Gemma3) -> None:
     """Map a Gemma 3, which norms Q and K, and has another theta in its sliding layers."""
     model.norms_start_at_zero = True
     begin_gemma(model, "gemma3", config, config.layers_of("sliding_attention", config.sliding_window_pattern))
-    rope = rope_of(config)
-    model.require(rope.rope_type != "yarn", "YaRN")  # the runtime would apply part of it to the sliding layers
-    add_rope(model, rope, config.head_size)
-    set_sliding_theta(model, rope_of(config, sliding_theta=config.rope_local_base_freq))
+    add_rope_by_kind(model, config, config.rope_local_base_freq)
     for layer in gemma_layers(model, config):
         attention.add_qk_norms(layer, config.head_size, config.head_size)
         correct_query_scale(layer, "attn_q_norm.weight", config, config.query_pre_attn_scalar, layers_of_27b=62)

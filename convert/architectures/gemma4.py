@@ -1,23 +1,24 @@
-"""Gemma 4, dense and MoE."""
+"""Gemma 4, dense and MoE, and the text model of Gemma 4 Unified."""
 
 from typing import Any
 
-import numpy as np
 from pydantic import AliasChoices, Field
 
-from gguf_tools.storage.documents import Document
+from gguf_tools.container.values import Kind, array
+from gguf_tools.storage.documents import Document, validated
 from gguf_tools.tensors.operations import rescale
-from gguf_tools.tensors.sources import Source, constant
+from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.fields import Count, Flag, Layers, Length, Size
 from ..mapping.blocks import attention, experts, feed_forward, norms
-from ..mapping.blocks.gemma import Gemma, begin_gemma
+from ..mapping.blocks.gemma import Gemma, add_per_layer_input, add_per_layer_projection, begin_gemma
+from ..mapping.blocks.proportional_rope import add_proportional_factors
 from ..mapping.blocks.rope import rope_of, set_sliding_theta
 from ..mapping.builder import Model, Role, Scope
 from ..mapping.family import family
 
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
-_NEVER_TURNS = 1e30  # a pair whose frequency is divided by this is not rotated
+_SUPPRESS_TOKENS_KEY = "tokenizer.ggml.suppress_tokens"  # the gguf package has no name for it
 
 
 class _Heads(Document):
@@ -75,6 +76,30 @@ class Gemma4(Gemma):
         return 2 * self.intermediate_size if is_double else self.intermediate_size
 
 
+class Gemma4Unified(Gemma4):
+    """The keys and defaults of transformers' `Gemma4UnifiedTextConfig`."""
+
+    other_parts = r"vision_embedder\."
+
+    max_position_embeddings: Length = 262144
+    sliding_window: Length = 1024
+    use_bidirectional_attention: bool | str | None = "vision"
+    hidden_size_per_layer_input: Count | None = 0
+
+
+class _Generation(Document):
+    suppress_tokens: list[Count] | None = None
+
+
+@family(Gemma4Unified, "gemma4_unified_text", "Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration")
+def gemma4_unified(model: Model, config: Gemma4Unified) -> None:
+    """Map a Gemma 4 Unified. It can predict the markers of images and audio, which its samplers must suppress."""
+    gemma4(model, config)
+    generation = validated(_Generation, model.folder.json("generation_config.json"), "generation_config.json")
+    if generation.suppress_tokens:
+        model.keys[_SUPPRESS_TOKENS_KEY] = array(Kind.INT32, generation.suppress_tokens)
+
+
 @family(Gemma4, "gemma4_text", "Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
 def gemma4(model: Model, config: Gemma4) -> None:
     """Map a Gemma 4, with any per-layer inputs, shared KV caches and experts."""
@@ -85,8 +110,7 @@ def gemma4(model: Model, config: Gemma4) -> None:
     if input_size:
         root, total = model.root, input_size * config.num_hidden_layers
         root.linear("per_layer_token_embd", "embed_tokens_per_layer", config.vocab_size, total, role=Role.EMBEDDING)
-        root.linear("per_layer_model_proj", "per_layer_model_projection", total, hidden)
-        root.norm("per_layer_proj_norm", "per_layer_projection_norm", input_size)
+        add_per_layer_projection(model, config, input_size)
     for layer in model.layers(config.num_hidden_layers):
         norms.add_sandwich_norms(layer, hidden)
         _add_attention(layer.at("self_attn"), config, slides[layer.index])
@@ -95,9 +119,7 @@ def gemma4(model: Model, config: Gemma4) -> None:
         if config.enable_moe_block:
             _add_experts(layer, config.num_experts or 1, hidden, config.moe_intermediate_size or 1)
         if input_size:
-            layer.linear("inp_gate", "per_layer_input_gate", input_size, hidden)
-            layer.linear("proj", "per_layer_projection", hidden, input_size)
-            layer.norm("post_norm", "post_per_layer_input_norm", hidden)
+            add_per_layer_input(layer, hidden, input_size)
 
 
 def _add_keys(model: Model, config: Gemma4) -> None:
@@ -110,10 +132,7 @@ def _add_keys(model: Model, config: Gemma4) -> None:
     _require_shareable_caches(model, config)
 
     rope = rope_of(config)
-    model.require(rope.rope_type in ("proportional", "default") and rope.factor in (None, 1), "scaled RoPE")
-    rotated = rope.dimensions(full_size) if rope.rope_type == "proportional" else full_size
-    is_rotated = np.arange(full_size // 2) < rotated // 2
-    model.root.put("rope_freqs.weight", constant("the RoPE settings", np.where(is_rotated, 1, _NEVER_TURNS)))
+    add_proportional_factors(model, rope, full_size)
     set_sliding_theta(model, rope_of(config, sliding_theta=1e4))
     for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
         model.set({key: full_size, f"{key}_swa": config.head_size})
@@ -126,6 +145,8 @@ def _add_keys(model: Model, config: Gemma4) -> None:
             "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
         }
     )
+    if config.final_logit_softcapping is None:
+        model.set({"final_logit_softcapping": 0.0})  # with no key, llama.cpp would cap them at 30
     if config.enable_moe_block:
         model.require(config.num_experts and config.top_k_experts, "experts with no num_experts or top_k_experts")
         experts.set_counts(model, config.num_experts or 1, config.top_k_experts or 1, config.moe_intermediate_size)

@@ -13,6 +13,7 @@ from ...checkpoint.fields import Flag, Layers, Length, Positive, Size
 from ..builder import Model, Scope
 from ..config import Decoder
 from . import attention, embeddings, feed_forward, hyperparameters, norms
+from .rope import add_rope, rope_of, set_sliding_theta
 
 
 class Gemma(Decoder):
@@ -39,6 +40,34 @@ def begin_gemma(model: Model, architecture: str, config: Gemma, slides: list[boo
     attention.set_sliding_window(model, config.sliding_window, slides)
     model.set({"final_logit_softcapping": config.final_logit_softcapping})
     embeddings.add_with_head_and_norm(model, config)
+
+
+def drop_tied_head(model: Model, config: Decoder) -> None:
+    """For an architecture that loads no head. A checkpoint may store the tied one again, quantized."""
+    if head := model.tensors.pop("output.weight", None):
+        model.require(config.tie_word_embeddings and head.source.is_quantized, "a head that is not the embedding")
+
+
+def add_rope_by_kind(model: Model, config: Gemma, sliding_theta: float) -> None:
+    """Write the RoPE of the full layers, and the theta of the sliding ones, which defaults to `sliding_theta`."""
+    rope = rope_of(config)
+    model.require(rope.rope_type != "yarn", "YaRN")  # the runtime would apply part of it to the sliding layers
+    add_rope(model, rope, config.head_size)
+    set_sliding_theta(model, rope_of(config, sliding_theta=sliding_theta))
+
+
+def add_per_layer_projection(model: Model, config: Gemma, input_size: int) -> None:
+    """Map the projection that makes an input of `input_size` for every layer from a token's embedding."""
+    total = input_size * config.num_hidden_layers
+    model.root.linear("per_layer_model_proj", "per_layer_model_projection", total, config.hidden_size)
+    model.root.norm("per_layer_proj_norm", "per_layer_projection_norm", input_size)
+
+
+def add_per_layer_input(layer: Scope, hidden: int, input_size: int) -> None:
+    """Map the block through which a layer takes its own input."""
+    layer.linear("inp_gate", "per_layer_input_gate", input_size, hidden)
+    layer.linear("proj", "per_layer_projection", hidden, input_size)
+    layer.norm("post_norm", "post_per_layer_input_norm", hidden)
 
 
 def gemma_layers(model: Model, config: Gemma) -> Iterator[Scope]:

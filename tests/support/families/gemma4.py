@@ -1,11 +1,11 @@
 from ._row import Row, unchanged
-from ._settings import GEMMA4
+from ._settings import GEMMA, GEMMA4
 
 ROWS = {
     "gemma4_text": Row(
         GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
         peer_differs="head_count_kv",
-        left_out={"architectures.gemma4._NEVER_TURNS": 1},
+        left_out={"mapping.blocks.proportional_rope._NEVER_TURNS": 1},
     ),
     "gemma4_text moe": Row(
         {
@@ -21,5 +21,15 @@ ROWS = {
         peer_differs="feed_forward_length",
         left_out={"architectures.gemma4._add_expert_gains": unchanged},
         old_keys=(["per_layer_config"], {"global_head_dim": 128, "num_global_key_value_heads": 1}),
+    ),
+    "gemma4_unified_text": Row(
+        GEMMA
+        | {
+            "global_head_dim": 128,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "final_logit_softcapping": None,
+        },
+        peer_differs="feed_forward_length",
     ),
 }
