@@ -1,0 +1,8 @@
+"""LFM2."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=("shortconv.l_cache", "attention.layer_norm_rms_epsilon"),
+    applies_scales=True,
+)

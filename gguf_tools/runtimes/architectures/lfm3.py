@@ -1,0 +1,14 @@
+"""LFM3."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=(
+        "shortconv.l_cache",
+        "attention.layer_norm_rms_epsilon",
+        "attention.sliding_window_pattern",
+        "attention.sliding_window",
+        "rope.freq_base_swa",
+    ),
+    applies_scales=True,
+)
