@@ -1,0 +1,16 @@
+"""Mamba-2."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=(
+        "attention.layer_norm_rms_epsilon",
+        "ssm.conv_kernel",
+        "ssm.inner_size",
+        "ssm.state_size",
+        "ssm.time_step_rank",
+        "ssm.group_count",
+    ),
+    applies_scales=True,
+    has_uniform_layers=True,
+)
