@@ -1,8 +1,10 @@
 """Granite."""
 
 from ..architecture import Architecture
+from ._granite import without_unused_granite_keys
 
 ARCHITECTURE = Architecture(
+    adjust_keys=without_unused_granite_keys,
     key_defaults={"rope.scaling.finetuned": True},
     own_keys=("attention.layer_norm_rms_epsilon", "logit_scale"),
     applies_scales=True,
