@@ -1,0 +1,31 @@
+"""Tiny random RWKV checkpoints, which transformers cannot build."""
+
+import torch
+from safetensors.torch import save_file
+
+from .. import tiny
+
+HIDDEN, HEAD_SIZE, WIDTH = 128, 64, 192
+SIZES = {"vocab_size": tiny.VOCAB, "hidden_size": HIDDEN, "intermediate_size": WIDTH, "num_hidden_layers": 3}
+
+
+def norms(*modules):
+    return {f"{module}.{part}": (HIDDEN,) for module in modules for part in ("weight", "bias")}
+
+
+def in_each_layer(prefix, shapes):
+    return {f"{prefix}.{index}.{name}": shapes[name] for index in range(SIZES["num_hidden_layers"]) for name in shapes}
+
+
+def save(folder, settings, shapes):
+    """Save random tensors of these shapes, by name."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
+    for name, shape in shapes.items():
+        if max(shape) == torch.Size(shape).numel():
+            tensors[name] = torch.rand(shape, generator=generator) + (0.5 if name.endswith("weight") else 0)
+        else:
+            tensors[name] = torch.randn(shape, generator=generator) * HIDDEN**-0.5
+    tiny.tokenizer().save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    tiny.edit_json(folder / "config.json", **SIZES, **settings, bos_token_id=381, eos_token_id=383)

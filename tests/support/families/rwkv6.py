@@ -1,0 +1,39 @@
+from .. import tiny
+from ._row import Row
+from ._rwkv import HEAD_SIZE, HIDDEN, WIDTH, in_each_layer, norms, save
+
+LAYER = {
+    **norms("ln1", "ln2", "attention.ln_x"),
+    **{f"attention.time_maa_{letter}": (1, 1, HIDDEN) for letter in "xwkvrg"},
+    "attention.time_maa_w1": (HIDDEN, 5 * 32),
+    "attention.time_maa_w2": (5, 32, HIDDEN),
+    "attention.time_decay": (1, 1, HIDDEN),
+    "attention.time_decay_w1": (HIDDEN, 64),
+    "attention.time_decay_w2": (64, HIDDEN),
+    "attention.time_faaaa": (HIDDEN // HEAD_SIZE, HEAD_SIZE),
+    **{f"attention.{name}.weight": (HIDDEN, HIDDEN) for name in ("receptance", "key", "value", "gate", "output")},
+    **{f"feed_forward.time_maa_{letter}": (1, 1, HIDDEN) for letter in "kr"},
+    "feed_forward.key.weight": (WIDTH, HIDDEN),
+    "feed_forward.value.weight": (HIDDEN, WIDTH),
+    "feed_forward.receptance.weight": (HIDDEN, HIDDEN),
+}
+SHAPES = {
+    "rwkv.embeddings.weight": (tiny.VOCAB, HIDDEN),
+    "head.weight": (tiny.VOCAB, HIDDEN),
+    **norms("rwkv.blocks.0.pre_ln", "rwkv.ln_out"),
+    **in_each_layer("rwkv.blocks", LAYER),
+}
+
+ROWS = {
+    "rwkv6": Row(
+        {
+            "architectures": ["Rwkv6ForCausalLM"],
+            "model_type": "rwkv6",
+            "head_size": HEAD_SIZE,
+            "layer_norm_epsilon": 1e-5,
+            "rescale_every": 1,
+        },
+        build=lambda folder, settings: save(folder, settings, SHAPES),
+        in_transformers=False,
+    ),
+}
