@@ -9,7 +9,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Metadata
 
 from ..checkpoint.folder import Folder
-from . import mistral, sentencepiece_file, tiktoken_file
+from . import mistral, rwkv_file, sentencepiece_file, tiktoken_file
 from .byte_fallback import read_byte_fallback
 from .byte_level import read_byte_level
 from .files import Pipeline, TokenizerFiles, TokenModel, flattened, read_files
@@ -86,6 +86,8 @@ def _vocabulary(files: TokenizerFiles, pre_tokenizer: str | None) -> Vocabulary:
         return tiktoken_file.read(files, name, pre_tokenizer)
     if name := mistral.tokenizer_file(files.folder):
         return mistral.read(files, name, pre_tokenizer)
+    if files.folder.has(rwkv_file.NAME):
+        return rwkv_file.read(files)
     raise Error(
         f"{files.folder.label} has no tokenizer.json or tokenizer.model. Copy its base model's tokenizer files there."
     )

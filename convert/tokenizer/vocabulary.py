@@ -32,6 +32,7 @@ class Algorithm(StrEnum):
     GEMMA4_BPE = "gemma4"
     UNIGRAM = "t5"
     WORDPIECE = "bert"
+    RWKV = "rwkv"
 
 
 class Role(StrEnum):
