@@ -64,6 +64,9 @@ class Watching(TorchFunctionMode):
         if self.watcher is None or input_at is None or len(arguments) <= input_at + 1:
             return function(*arguments, **options)
         inputs, weight = arguments[input_at], arguments[input_at + 1]
+        if function.__name__ in ("matmul", "__matmul__") and self._name_of(inputs) and weight.ndim > 1:
+            # Mamba's time steps have the weight on the left. The transposed product has it where we look.
+            return self.__torch_function__(torch.matmul, _types, (weight.mT, inputs.mT)).mT
         name = self._name_of(weight)
         if name is None:
             return function(*arguments, **options)
