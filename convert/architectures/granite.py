@@ -2,21 +2,18 @@
 
 from pydantic import Field
 
-from ..checkpoint.fields import Count, Positive, Size
+from ..checkpoint.fields import Count, Size
 from ..mapping.blocks import experts
 from ..mapping.blocks.experts import EXPERT_COUNT
-from ..mapping.blocks.llama import Llama, add_dense_llama, llama_layers
-from ..mapping.builder import Model, Scope
+from ..mapping.blocks.granite import WithMultipliers, add_routed, add_shared, set_multipliers
+from ..mapping.blocks.llama import add_dense_llama, llama_layers
+from ..mapping.builder import Model
 from ..mapping.family import family
 
 
-class Granite(Llama):
+class Granite(WithMultipliers):
     """The keys and defaults of transformers' `GraniteConfig`."""
 
-    embedding_multiplier: Positive = 1.0
-    residual_multiplier: Positive = 1.0
-    attention_multiplier: Positive = 1.0
-    logits_scaling: Positive = 1.0
     # Granite Vision adds image features before some layers. The map pairs a layer of its tower with one of these.
     deepstack_layer_map: list[tuple[int, int]] | None = None
     spatial_target_layers: list[int] | None = None
@@ -34,7 +31,7 @@ class GraniteMoe(Granite):
 def granite(model: Model, config: Granite) -> None:
     """Map a dense Granite."""
     add_dense_llama(model, "granite", config)
-    _set_multipliers(model, config)
+    set_multipliers(model, config)
     _set_deepstack_mapping(model, config)
 
 
@@ -44,28 +41,12 @@ def granite_moe(model: Model, config: GraniteMoe) -> None:
     """Map a Granite with experts in every layer, and perhaps a shared one."""
     count, hidden, width = config.num_local_experts, config.hidden_size, config.intermediate_size
     for layer in llama_layers(model, "granitemoe", config):
-        block = layer.at("block_sparse_moe")
-        experts.add_router(block, count, hidden, "router" if block.has("router.weight") else "router.layer")
-        if block.has("experts."):
-            experts.add_routed(block, count, hidden, width)
-        else:
-            _add_fused(block, (count,), hidden, width, "_exps")
+        add_routed(layer, count, hidden, width)
         if config.shared_intermediate_size:
-            _add_fused(layer.at("shared_mlp"), (), hidden, config.shared_intermediate_size, "_shexp")
-    _set_multipliers(model, config)
+            add_shared(layer, hidden, config.shared_intermediate_size)
+    set_multipliers(model, config)
     experts.set_counts(model, count, config.num_experts_per_tok, None)
     model.set({"expert_shared_feed_forward_length": config.shared_intermediate_size or None})
-
-
-def _set_multipliers(model: Model, config: Granite) -> None:
-    model.set(
-        {
-            "embedding_scale": config.embedding_multiplier,
-            "residual_scale": config.residual_multiplier,
-            "attention.scale": config.attention_multiplier,
-            "logit_scale": config.logits_scaling,
-        }
-    )
 
 
 def _set_deepstack_mapping(model: Model, config: Granite) -> None:
@@ -82,11 +63,3 @@ def _set_deepstack_mapping(model: Model, config: Granite) -> None:
         )
         return
     model.set({"deepstack_mapping": [projectors.get(layer, -1) for layer in range(count)]})
-
-
-def _add_fused(block: Scope, stacked: tuple[int, ...], hidden: int, width: int, suffix: str) -> None:
-    """`stacked` is the axis of the experts, or empty for the shared one."""
-    gate_up = block.read("input_linear.weight", *stacked, 2 * width, hidden)
-    gate, up = experts.split_gate_up(gate_up)
-    down = block.read("output_linear.weight", *stacked, hidden, width)
-    experts.put_projections(block, gate, up, down, suffix)

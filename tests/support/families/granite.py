@@ -4,7 +4,7 @@ from ._settings import GRANITE, LOCAL
 ROWS = {
     "granite": Row(
         GRANITE | {"attention_bias": True, "mlp_bias": True},
-        left_out={"architectures.granite._set_multipliers": lambda model, config: model.set({"logit_scale": 4.0})},
+        left_out={"architectures.granite.set_multipliers": lambda model, config: model.set({"logit_scale": 4.0})},
     ),
     "granitemoe": Row(
         GRANITE | LOCAL | {"tie_word_embeddings": True},
