@@ -65,7 +65,7 @@ class Lfm2Moe(_Lfm2Layers):
     routed_scaling_factor: Positive = 1.0
 
 
-@family(Lfm2, "lfm2", "Lfm2ForCausalLM", "Lfm2VlForConditionalGeneration")
+@family(Lfm2, "lfm2", "Lfm2ForCausalLM")
 def lfm2(model: Model, config: Lfm2) -> None:
     """Map a dense LFM2."""
     for layer in _layers(model, "lfm2", config):

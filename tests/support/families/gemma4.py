@@ -1,5 +1,14 @@
+from .. import tiny
 from ._row import Row, unchanged
 from ._settings import GEMMA, GEMMA4
+
+
+def unified(folder, settings):
+    """llama.cpp's converter knows only the multimodal class. Its file then shows how to write the suppressed tokens."""
+    tiny.build(folder, "gemma4_unified_text", **settings)
+    tiny.edit_json(folder / "config.json", architectures=["Gemma4UnifiedForConditionalGeneration"])
+    tiny.edit_json(folder / "generation_config.json", suppress_tokens=[380, 382])
+
 
 ROWS = {
     "gemma4_text": Row(
@@ -30,6 +39,7 @@ ROWS = {
             "num_global_key_value_heads": 1,
             "final_logit_softcapping": None,
         },
+        build=unified,
         peer_differs="feed_forward_length",
     ),
 }

@@ -17,7 +17,9 @@ ROWS = {
             {"layer_types": ["full_attention"] * 3},
         ],
     ),
-    "lfm2_moe": Row(LAYERS | QWEN_MOE | {"num_dense_layers": 1}, refused=[{"norm_topk_prob": False}]),
+    "lfm2_moe": Row(
+        LAYERS | QWEN_MOE | {"num_dense_layers": 1, "tie_word_embeddings": True}, refused=[{"norm_topk_prob": False}]
+    ),
     "lfm2_moe scaled": Row(
         {
             **LAYERS,
@@ -27,7 +29,7 @@ ROWS = {
             "use_expert_bias": False,
             "rope_parameters": YARN,
         },
-        peer_differs="ffn_down_exps|exp_probs_b",
+        peer_fails="It has no name for a head that is not tied.",
         left_out={"architectures.lfm2.fold_factor": unchanged},
     ),
 }
