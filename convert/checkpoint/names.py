@@ -7,7 +7,7 @@ from gguf_tools.common.errors import Error
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_fp32_params)\.")
 _TEXT_MODELS = "language_model|text_model|thinker|llm"  # what multimodal models call theirs
-_PREFIXES = re.compile(rf"((module|base_model|model|{_TEXT_MODELS}|transformer|backbone|bert|roberta)(\.|$))*")
+_PREFIXES = re.compile(rf"((module|base_model|model|{_TEXT_MODELS}|transformer|backbone|(distil)?bert|roberta)(\.|$))*")
 
 
 def canonical(name: str) -> str:
