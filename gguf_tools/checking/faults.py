@@ -58,10 +58,13 @@ def _layers(model: GgufModel) -> Iterator[str]:
     for name in model.tensors:
         if (layer := layer_of(name)) is not None:
             layers[layer].add(without_layer(name))
-    if not layers or _TOKENS not in model.metadata:  # not a whole llama.cpp model
+    has_layers = layers or any(name.startswith("enc.blk.") for name in model.tensors)
+    if not has_layers or _TOKENS not in model.metadata:  # not a whole llama.cpp model
         return
     if absent := _absent_keys(model):
         yield f"These keys are missing, or of the wrong type: {some(absent)}."
+        return
+    if not layers:  # T5's are numbered apart, as the encoder's and the decoder's
         return
     count = min(hyperparameter(model.metadata, "block_count"), _MOST_LAYERS_LISTED)
     if max(layers) >= count:
@@ -110,7 +113,8 @@ def _vocabulary(model: GgufModel) -> Iterator[str]:
             yield f"{key} has {model.metadata[key].length} entries for {count} tokens."
     is_padded = hyperparameter(model.metadata, "vocab_size_unpadded") == count  # as Inkling 2's embedding is
     expected_rows = hyperparameter(model.metadata, "vocab_size") if is_padded else count
-    for name in (TOKEN_EMBEDDING, OUTPUT):
+    # An encoder's output.weight projects its states, and predicts no tokens.
+    for name in (TOKEN_EMBEDDING,) if architecture_of(model.metadata).is_encoder else (TOKEN_EMBEDDING, OUTPUT):
         if name in model.tensors and (rows := math.prod(model.tensors[name].shape[:-1])) != expected_rows:
             yield f"{name} has {rows} rows, but there are {count} tokens."
     for key in model.metadata:
