@@ -39,6 +39,9 @@ class MappingOptions(Options):
     disable_mistral_community_chat_template: bool = option(
         False, "Write no chat template for a Mistral tokenizer that comes without one."
     )
+    sentence_transformers_dense_modules: bool = option(
+        False, "Keep the Dense modules that follow an embedder's pooling, as EmbeddingGemma's do.", recipe_type=bool
+    )
 
 
 class PackedOptions(Options):

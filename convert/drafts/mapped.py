@@ -15,8 +15,12 @@ from gguf_tools.runtimes.architectures import architecture_named
 from ..checkpoint.folder import Folder
 from ..checkpoint.names import canonical, mtp_prefixes
 from ..loading import Checkpoint, load
+from ..mapping.blocks.classifier import separator_keys
+from ..mapping.blocks.dense_modules import add_dense_modules
 from ..mapping.blocks.pooling import add_pooling
-from ..mapping.builder import Mapped, Model
+from ..mapping.blocks.qwen_reranker import add_yes_no_head
+from ..mapping.builder import Mapped, Model, Scores
+from ..mapping.headless import allow_missing_head, is_bare_class
 from ..mapping.in_transformers import InTransformers
 from ..mapping.text_config import towers_of
 from ..mapping.weights import Taken, Weights
@@ -35,9 +39,11 @@ class SourceModel:
     model_type: str
     config: dict[str, Any]
     taken: Mapping[str, Taken]
-    is_encoder: bool
+    is_encoder: bool  # it gives states, not logits; so does a decoder with no head
     in_transformers: InTransformers
     stated_type: str | None = None  # the config's own model type, if --architecture overrules it
+    is_headless: bool = False
+    scores: Scores | None = None
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ def map_model(checkpoint: Checkpoint, options: MappingOptions) -> MappedModel:
     folder, warnings = checkpoint.folder, checkpoint.warnings
     override = read_override(options.metadata) if options.metadata else Override()
     override.name = options.model_name or override.name
-    model = Model(folder, None)
+    model = _new_model(checkpoint, None)
     checkpoint.family.build(model, checkpoint.config)  # so that a config is refused before weights are downloaded
 
     problems: list[str] = []
@@ -73,22 +79,26 @@ def map_model(checkpoint: Checkpoint, options: MappingOptions) -> MappedModel:
         except Error as error:
             problems.append(str(error))
     raise_all(folder.label, problems)
+    ranking_keys = separator_keys(model, tokenizer.keys) | add_yes_no_head(model, tokenizer.keys)
     add_pooling(model)
+    add_dense_modules(model, wanted=options.sentence_transformers_dense_modules)
 
     tensors = {} if options.vocab_only else model.tensors
     parameters = sum(mapped.source.rows * mapped.source.row_length for mapped in tensors.values())
     about = describe(folder, parameters, override, warnings)
     fit_name(about, tokenizer.strips_like_phi3, warnings)
     identity = {gguf.Keys.General.ARCHITECTURE: natural(model.architecture), gguf.Keys.General.TYPE: natural("model")}
-    metadata = identity | general_keys(about) | model.keys | tokenizer.keys
+    metadata = identity | general_keys(about) | model.keys | tokenizer.keys | ranking_keys
     source = SourceModel(
         folder,
         checkpoint.family.model_type,
         checkpoint.text_config,
         model.weights.taken if model.weights else {},
-        architecture_named(model.architecture).is_encoder,
+        architecture_named(model.architecture).is_encoder or model.is_headless,
         checkpoint.config.in_transformers,
         stated_type=checkpoint.stated_type,
+        is_headless=model.is_headless,
+        scores=model.scores,
     )
     distinct_warnings = list(dict.fromkeys(warnings + model.warnings))
     return MappedModel(source, model.architecture, about, metadata, tensors, distinct_warnings)
@@ -103,11 +113,21 @@ def open_model(
     *,
     architecture: str | None = None,
     mistral_format: bool = False,
+    dense_modules: bool = False,
 ) -> MappedModel:
     """Load and map a model in order to run it, where tokens with no embedding do not matter."""
     opening = SourceOptions(revision=revision, base=base, base_revision=base_revision, remote=remote)
     checkpoint = load(source, opening.replace(architecture=architecture, mistral_format=mistral_format))
-    return map_model(checkpoint, MappingOptions(drop_extra_tokens=True))
+    options = MappingOptions(drop_extra_tokens=True, sentence_transformers_dense_modules=dense_modules)
+    return map_model(checkpoint, options)
+
+
+def _new_model(checkpoint: Checkpoint, weights: Weights | None, *, skips_mtp: bool = False) -> Model:
+    model = Model(checkpoint.folder, weights, skips_mtp=skips_mtp)
+    classes = checkpoint.text_config.get("architectures") or [""]
+    model.saved_class = classes[0]
+    model.is_bare = is_bare_class(model.saved_class, checkpoint.family)
+    return model
 
 
 def _with_weights(checkpoint: Checkpoint, problems: list[str]) -> Model:
@@ -126,8 +146,9 @@ def _with_weights(checkpoint: Checkpoint, problems: list[str]) -> Model:
 
 
 def _mapped(checkpoint: Checkpoint, weights: Weights, *, skips_mtp: bool) -> tuple[Model, list[str]]:
-    model = Model(checkpoint.folder, weights, skips_mtp=skips_mtp)
+    model = _new_model(checkpoint, weights, skips_mtp=skips_mtp)
     checkpoint.family.build(model, checkpoint.config)
+    allow_missing_head(model, weights)
     if skips_mtp:
         weights.drop("|".join(map(re.escape, mtp_prefixes(weights.tensors))))
     patterns = (_OTHER_MODALITIES, towers_of(checkpoint.whole_config), checkpoint.config.other_parts)

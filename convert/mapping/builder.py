@@ -35,6 +35,14 @@ class Mapped:
 
 
 @dataclass(frozen=True)
+class Scores:
+    """How a reranker, or another classifier, scores a text."""
+
+    tokens: tuple[int, ...] = ()  # if any, the scores are the logits of these as the next token
+    are_probabilities: bool = False  # llama.cpp gives their softmax
+
+
+@dataclass(frozen=True)
 class Scope:
     """A place in the output and its counterpart in the checkpoint, such as `blk.3.` and `layers.3.`."""
 
@@ -129,6 +137,16 @@ class Model:
         self.warnings: list[str] = []
         self.norms_start_at_zero = False  # the checkpoint stores each norm's weight minus one
         self.root = Scope(self)
+        self.saved_class = ""  # as `architectures` in config.json names it
+        self.is_bare = False  # that class is a decoder's stack of layers, with no head
+        self.can_tie = False  # llama.cpp is known to take the embedding for a head that the file lacks
+        self.is_headless = False  # the weights are a decoder's, with no head that predicts tokens
+        self.scores: Scores | None = None
+
+    @property
+    def is_classifier(self) -> bool:
+        """Whether the checkpoint was saved with a head that scores a whole text."""
+        return self.saved_class.endswith("ForSequenceClassification")
 
     def set(self, keys: Mapping[str, bool | int | float | str | list[int] | list[bool] | None]) -> None:
         """Set keys under the architecture's name, and pass over those that are None."""

@@ -20,6 +20,7 @@ _HARMLESS = (
     r"(quantization|compression|vision|audio)_config|(torch_)?dtype",
     # Tokens and labels
     r".*_token_(ids?|index)|(tokenizer|processor)_class|id2label|label2id|num_labels|problem_type|finetuning_task",
+    r"sentence_transformers|sbert_ce_default_activation_function",  # what CrossEncoder does with the scores
     # Training
     r".*dropout.*|.*_pdrop|.*layerdrop|initializer_(range|factor)|init_std|gradient_checkpointing|pretraining_tp",
     r"router_(aux|z)_loss_coef|router_jitter_noise|aux_loss_alpha|seq_aux|tf_legacy_loss",

@@ -97,6 +97,13 @@ class Weights:
             raise_all(self.label, [*self.problems, *self._missing_problem()])
         return Absent(origin=prefix + name, shape=shape, stored_as="nothing")
 
+    def excuse(self, source: Source) -> bool:
+        """No longer count a weight that `take` did not find as missing. False if it was found, even if it is wrong."""
+        is_missing = isinstance(source, Absent) and source.origin in self._missing
+        if is_missing:
+            self._missing.remove(source.origin)
+        return is_missing
+
     def drop(self, pattern: str) -> list[str]:
         """Leave out the unused tensors whose names begin with a match, and return their stored names."""
         dropped = sorted(filter(re.compile(pattern).match, self._unused))

@@ -22,6 +22,7 @@ def add_with_head(model: Model, config: Decoder, module: str = "embed_tokens", *
     `can_tie` says whether llama.cpp takes the embedding for the head when the file has none.
     """
     root = model.root
+    model.can_tie = can_tie
     shape = (config.vocab_size, config.hidden_size)
     is_tied = config.tie_word_embeddings
     has_head = root.has("lm_head.weight") or root.has("lm_head.qweight")

@@ -1,12 +1,14 @@
 """How a sentence-transformers model pools its tokens into one embedding."""
 
 import re
+from typing import Any
 
 from gguf import PoolingType
 
 from gguf_tools.common.errors import Error
 from gguf_tools.storage.documents import Document, parse_json, read_text, validated
 
+from ...checkpoint.folder import Folder
 from ..builder import Model
 
 _TYPES = {
@@ -16,42 +18,75 @@ _TYPES = {
     "cls_token": PoolingType.CLS,
     "lasttoken": PoolingType.LAST,
 }
+# llama.cpp's tools normalize by default, and `dense_modules.py` deals with Dense.
+_WITHOUT_KEYS = ("Transformer", "Normalize", "Dense")
 
 
-class _Module(Document):
+class Module(Document):
+    """One step of a sentence-transformers model, as modules.json lists it."""
+
     path: str = ""
     type: str
 
+    @property
+    def kind(self) -> str:
+        """The name of its class, such as `Pooling`."""
+        return self.type.rpartition(".")[2]
+
 
 class _Modules(Document):
-    modules: list[_Module]
+    modules: list[Module]
+
+
+def modules_of(folder: Folder) -> list[Module]:
+    """The steps in modules.json; none if there is no such file. Raises `Error` if it is damaged."""
+    if not folder.has("modules.json"):
+        return []
+    content = parse_json(read_text(folder.file("modules.json")), "modules.json")
+    return validated(_Modules, {"modules": content}, "modules.json").modules
+
+
+def module_settings(folder: Folder, module: Module) -> dict[str, Any]:
+    """The content of a module's config.json. Raises `Error` if it is not in the model's folder."""
+    name = f"{module.path}/config.json"
+    if not re.fullmatch(r"\w[\w-]*", module.path) or not folder.has(name):
+        raise Error(f"modules.json names {name:.200}, which is not in the model's folder. Download the whole model.")
+    return folder.json(name)
+
+
+def cannot_run(module: Module) -> Error:
+    """The error for a module that llama.cpp lacks."""
+    return Error(
+        f"modules.json has a {module.kind:.40} module, which llama.cpp would not run. "
+        "To get the embeddings from before it, remove it from a copy of the file."
+    )
 
 
 def add_pooling(model: Model) -> None:
     """Write the pooling type, if the folder has a modules.json. Raises `Error` for a module that llama.cpp lacks."""
-    if not model.folder.has("modules.json"):
-        return
-    content = parse_json(read_text(model.folder.file("modules.json")), "modules.json")
-    for module in validated(_Modules, {"modules": content}, "modules.json").modules:
-        kind = module.type.rpartition(".")[2]
-        if kind == "Pooling":
-            pooling = _pooling_type(model, f"{module.path}/config.json")
-            model.set({"pooling_type": pooling.value})
-        elif kind not in ("Transformer", "Normalize"):  # llama.cpp's tools normalize by default
-            raise Error(
-                f"modules.json has a {kind:.40} module, which llama.cpp would not run. "
-                "To get the embeddings from before it, remove it from a copy of the file."
-            )
+    for module in modules_of(model.folder):
+        if module.kind == "Pooling":
+            if model.scores:
+                raise cannot_run(module)
+            model.set({"pooling_type": _pooling_type(model.folder, module).value})
+        elif module.kind not in _WITHOUT_KEYS and not (module.kind == "LogitScore" and model.scores):
+            raise cannot_run(module)
+    if model.is_headless and f"{model.architecture}.pooling_type" not in model.keys:
+        model.warnings.append(
+            "The checkpoint has no head, so the file is for embeddings, but no modules.json says how to pool them. "
+            "Tell llama.cpp with --pooling, which is 'last' for most such models."
+        )
 
 
-def _pooling_type(model: Model, name: str) -> PoolingType:
-    if not re.fullmatch(r"\w[\w-]*/config\.json", name) or not model.folder.has(name):
-        raise Error(f"modules.json names {name:.200}, which is not in the model's folder. Download the whole model.")
-    settings = model.folder.json(name)
+def _pooling_type(folder: Folder, module: Module) -> PoolingType:
+    settings = module_settings(folder, module)
     # Older configs have a flag for each mode, in place of its name.
     enabled = [key for key, is_on in settings.items() if is_on]
     flags = [key.removeprefix("pooling_mode_") for key in enabled if key.startswith("pooling_mode_")]
     mode = str(settings.get("pooling_mode") or " and ".join(flags))
     if mode not in _TYPES:
-        raise Error(f"{name} asks for the pooling '{mode:.80}'; llama.cpp has mean, cls and lasttoken. Choose one.")
+        raise Error(
+            f"{module.path}/config.json asks for the pooling '{mode:.80}'; llama.cpp has mean, cls and lasttoken. "
+            "Choose one."
+        )
     return _TYPES[mode]

@@ -1,7 +1,13 @@
-"""BERT and XLM-RoBERTa."""
+"""BERT, and the encoders that are built like it: RoBERTa, XLM-RoBERTa, CamemBERT and DistilBERT."""
 
 from ..architecture import Architecture
+from ..classifiers import ranking_is_optional
 
 ARCHITECTURE = Architecture(
-    own_keys=("attention.layer_norm_epsilon",), applies_scales=True, has_uniform_layers=True, is_encoder=True
+    own_keys=("attention.layer_norm_epsilon",),
+    key_defaults={"classifier.activation": "tanh"},
+    adjust_keys=ranking_is_optional,
+    applies_scales=True,
+    has_uniform_layers=True,
+    is_encoder=True,
 )

@@ -1,0 +1,12 @@
+"""EmbeddingGemma 2."""
+
+from ..architecture import Architecture, SlidingLayers
+
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_rms_epsilon", "attention.sliding_window", "embedding_length_per_layer_input"),
+    key_defaults={"rope.freq_base_swa": 10000.0},
+    sliding_layers=SlidingLayers(6),
+    applies_scales=True,
+    has_uniform_layers=True,
+    is_encoder=True,
+)

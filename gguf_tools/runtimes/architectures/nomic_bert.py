@@ -1,0 +1,7 @@
+"""nomic-bert."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_epsilon",), applies_scales=True, has_uniform_layers=True, is_encoder=True
+)
