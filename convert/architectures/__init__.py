@@ -18,6 +18,7 @@ from gguf_tools.common.errors import Error, nearest
 from gguf_tools.storage.documents import Document, validated
 
 from ..mapping.family import FAMILIES, FAMILIES_BY_CLASS, Family
+from ..mapping.headless import classes_with_head
 from ..mapping.wrappers import WRAPPERS
 
 _ENTRY_POINTS = "hf2gguf.families"
@@ -70,7 +71,7 @@ def family_of(config: dict[str, Any], warnings: list[str]) -> Family:
     by_type = _family_of_type(identity.model_type or "")
     if identity.architectures:
         name = identity.architectures[0]
-        by_class = _family_of_class(name)
+        by_class = _family_of_class(name) or next(filter(None, map(_family_of_class, classes_with_head(name))), None)
         if not by_class:
             raise _unsupported(name)
         return by_type or by_class
