@@ -70,6 +70,8 @@ def _show(verdict: "FileVerdict", verbose: bool) -> None:
         say(f"  Top-1 agreement {found.top1_agreement:.1%}; perplexity ratio {found.perplexity_ratio:.4f}")
     if verdict.embedding_error is not None:
         say(f"  Relative error of the embeddings: {verdict.embedding_error:.3g}")
+    if verdict.score_error is not None:
+        say(f"  Error of the scores: {verdict.score_error:.3g}")
     _show_some("accepted", verdict.accepted, verbose)
     _show_some("problem", verdict.problems, verbose)
     if verdict.suspects:

@@ -46,6 +46,4 @@ class InTransformers:
     transposes_on_load: bool = False
     # Likewise for stacks of experts, whose rows follow one another within each expert.
     joined_by_expert: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    # The end of a stored weight's name, and the ends of the parameters among which its rows are shared equally.
-    split: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     is_encoder_decoder: bool = False

@@ -25,7 +25,7 @@ from gguf_tools.tensors.sources import Source, row_spans
 from ..drafts.mapped import SourceModel
 from .devices import Device
 from .parameters import find_parameter
-from .skeleton import empty_model
+from .skeleton import empty_model, has_classifier
 from .watching import Watcher, Watching
 
 logger = logging.getLogger(__name__)
@@ -51,8 +51,14 @@ class LayerRunner:
         self._head_module = None if self.is_encoder else self.model.get_output_embeddings()
         heads = (name for name, module in self.model.named_modules() if module is self._head_module)
         self.head_name = f"{next(heads, 'lm_head')}.weight"
-        lists = ((name, module) for name, module in self.model.named_modules() if isinstance(module, nn.ModuleList))
-        self._prefix, self.layers = next(lists)  # the outermost list is that of the layers
+        self._scores = source.scores
+        self._has_classifier = has_classifier(source)
+        self._states = torch.empty(0)  # what a classifier's head was last given
+        has_both_sides = source.in_transformers.is_encoder_decoder and not self.is_encoder
+        self._decoder_start = (source.config.get("decoder_start_token_id") or 0) if has_both_sides else None
+        named_layers = _named_layers(self.model, lists=2 if has_both_sides else 1)
+        self._prefixes = tuple(f"{name}." for name in named_layers)
+        self.layers = list(named_layers.values())
         self._watching = Watching()
         self._loaded_layer: int | None = None
         self._wants_logits = True
@@ -68,11 +74,15 @@ class LayerRunner:
         after_layer: Callable[[], None] | None = None,
         logits: bool = True,
         progress: Progress | None = None,
+        scored: Callable[[torch.Tensor], None] | None = None,
     ) -> Iterator[torch.Tensor]:
         """Run the batches, and yield each one's logits, or an encoder's last hidden states.
 
         `watcher` sees every matmul. `after_layer` is called when all batches have passed a layer, and once more after
         the head. Without `logits`, the head's input is watched but not multiplied, so a decoder yields nothing.
+        `scored` is given each batch's scores, if the model is a reranker or another classifier.
+
+        An encoder-decoder reads each batch, and then predicts it from the start token and all its tokens but the first.
         """
         driver = getcurrent()
         count = len(self.layers)
@@ -87,7 +97,7 @@ class LayerRunner:
 
         self._around_layer = pause
         self._wants_logits = logits
-        passes = [greenlet(partial(self._forward, batch)) for batch in batches]
+        passes = [greenlet(partial(self._forward, batch, scored)) for batch in batches]
         with ThreadPoolExecutor(1) as reader, self._guarded():
             upcoming: Future[dict[str, torch.Tensor]] = reader.submit(self._read_layer, 0)
             for each in passes:
@@ -151,12 +161,26 @@ class LayerRunner:
         with torch.no_grad(), self._watching.by(watcher):
             return paused.switch()
 
-    def _forward(self, batch: torch.Tensor) -> torch.Tensor | None:
-        with contextlib.suppress(_HeadReached):
-            result = self.model(input_ids=batch.to(self.device.place), use_cache=False)
-            output: torch.Tensor = result.last_hidden_state if self.is_encoder else result.logits
-            return output
-        return None
+    def _forward(
+        self, batch: torch.Tensor, scored: Callable[[torch.Tensor], None] | None = None
+    ) -> torch.Tensor | None:
+        inputs = {"input_ids": batch.to(self.device.place)}
+        if self._decoder_start is not None:
+            inputs["decoder_input_ids"] = inputs["input_ids"].clone()
+            inputs["decoder_input_ids"][:, 0] = self._decoder_start
+        try:
+            result = self.model(**inputs, use_cache=False)
+        except _HeadReached:
+            return None
+        if scored and self._scores:
+            scored(result.logits if self._has_classifier else result.logits[:, -1, list(self._scores.tokens)])
+        if self._has_classifier:
+            return self._states
+        output: torch.Tensor = result.last_hidden_state if self.is_encoder else result.logits
+        return output
+
+    def _keep_states(self, _stack: nn.Module, _inputs: Any, result: Any) -> None:
+        self._states = result.last_hidden_state
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -178,6 +202,8 @@ class LayerRunner:
                 streamed.add(f"{name}.weight")
                 _replace(module, "weight", torch.empty(0, device=self.device.place))  # a model may ask where it is
                 module.forward = partial(self._embed, f"{name}.weight", module, module.forward)  # type: ignore[method-assign]
+        if self._has_classifier:
+            self.model.base_model.register_forward_hook(self._keep_states)
         if self._head_module is not None:
             self._head_module.forward = self._head
             # A model may ask for its dtype.
@@ -185,7 +211,7 @@ class LayerRunner:
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.device.place))
-        outside_layers = [name for name in self.parameters if not name.startswith(f"{self._prefix}.")]
+        outside_layers = [name for name in self.parameters if not name.startswith(self._prefixes)]
         self._set(self._read([name for name in outside_layers if name not in streamed]))
 
     def _require_room(self) -> None:
@@ -201,7 +227,7 @@ class LayerRunner:
         return self._around_layer(index, lambda: forward(*arguments, **options))
 
     def _names_in(self, index: int) -> list[str]:
-        return [name for name in self.parameters if name.startswith(f"{self._prefix}.{index}.")]
+        return [name for name in self.parameters if name.startswith(self._prefixes[index : index + 1])]
 
     def _read_layer(self, index: int) -> dict[str, torch.Tensor]:
         return self._read(self._names_in(index))
@@ -252,6 +278,19 @@ class LayerRunner:
         if watcher:
             watcher.after(self.head_name, 0, logits)
         return logits
+
+
+def _named_layers(model: nn.Module, lists: int) -> dict[str, nn.Module]:
+    """The layers in the order that they run: the members of the model's first few outermost lists."""
+    layers: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        is_in_a_layer = any(name.startswith(f"{layer}.") for layer in layers)
+        if isinstance(module, nn.ModuleList) and not is_in_a_layer:
+            layers |= {f"{name}.{index}": layer for index, layer in enumerate(module)}
+            lists -= 1
+            if not lists:
+                break
+    return layers
 
 
 def _times_rows(hidden: torch.Tensor, source: Source, start: int, stop: int) -> torch.Tensor:

@@ -55,18 +55,37 @@ def empty_model(source: SourceModel) -> Any:
             f"transformers has no {source.model_type} model, and a checkpoint's own code is never run. Convert it "
             "first; then gguf-verify takes that GGUF file as the source, and llama-imatrix makes a matrix of it."
         )
-    auto: Any = transformers.AutoModel if source.is_encoder else transformers.AutoModelForCausalLM
-    options = _OPTIONS | ({"add_pooling_layer": False} if source.is_encoder else {})
     with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
         try:
-            if source.in_transformers.stack_class:
-                stack = attrgetter(source.in_transformers.stack_class)(transformers)
-                return _WithHead(stack._from_config(_config_of(source), **options), source.in_transformers).eval()
-            return auto.from_config(_config_of(source), **options).eval()
+            return _built(source, _config_of(source)).eval()
         except Exception as error:
             cause = " ".join(str(error).split()).rstrip(".")[:300] or repr(error)
             version = transformers.__version__
             raise Error(f"transformers {version} cannot build this model: {cause}. Upgrade it.") from error
+
+
+def has_classifier(source: SourceModel) -> bool:
+    """Whether transformers' model is a `...ForSequenceClassification`."""
+    return source.scores is not None and not source.scores.tokens
+
+
+def _built(source: SourceModel, config: Any) -> Any:
+    hints = source.in_transformers
+    auto: Any = transformers
+    if has_classifier(source):
+        return auto.AutoModelForSequenceClassification.from_config(config, **_OPTIONS)
+    if hints.is_encoder_decoder:
+        kind = auto.AutoModelForTextEncoding if source.is_encoder else auto.AutoModelForSeq2SeqLM
+        return kind.from_config(config, **_OPTIONS)
+    if hints.stack_class:
+        stack = attrgetter(hints.stack_class)(transformers)._from_config(config, **_OPTIONS)
+        return stack if source.is_encoder else _WithHead(stack, hints)
+    if source.is_encoder and not source.is_headless:
+        encoder = auto.AutoModel.from_config(config, **_OPTIONS)
+        encoder.pooler = None  # BERT's is for pretraining
+        return encoder
+    decoder = auto.AutoModelForCausalLM.from_config(config, **_OPTIONS)
+    return decoder.base_model if source.is_headless else decoder
 
 
 def _config_of(source: SourceModel) -> Any:

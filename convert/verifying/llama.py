@@ -69,6 +69,19 @@ def compare(run: Run, references: list[Path]) -> Floats:
     return np.concatenate(rows)
 
 
+def scores(run: Run) -> Floats:
+    """What a reranker, or another classifier, gives for each chunk: a row with a score for each label."""
+    import llama_cpp
+
+    model = _open(run, embedding=True, pooling_type=llama_cpp.LLAMA_POOLING_TYPE_RANK)
+    labels = llama_cpp.llama_model_n_cls_out(model.model)
+    rows = []
+    for chunk in run.chunks:
+        _evaluate(model, chunk)
+        rows.append(_copied(llama_cpp.llama_get_embeddings_seq(model.ctx, 0), 1, labels))
+    return np.concatenate(rows)
+
+
 def _load(path: Path, **options: Any) -> Any:
     import llama_cpp
 
@@ -80,19 +93,42 @@ def _load(path: Path, **options: Any) -> Any:
 def _outputs(run: Run) -> Iterator[Floats]:
     import llama_cpp
 
+    if run.is_encoder:
+        model = _open(run, embedding=True, pooling_type=llama_cpp.LLAMA_POOLING_TYPE_NONE)
+    else:
+        model = _open(run, type_k=llama_cpp.GGML_TYPE_F32, type_v=llama_cpp.GGML_TYPE_F32)
+    for chunk in run.chunks:
+        _evaluate(model, chunk)
+        if run.is_encoder:
+            width = llama_cpp.llama_model_n_embd_out(model.model)
+            yield _copied(llama_cpp.llama_get_embeddings(model.ctx), len(chunk), width)
+        else:
+            yield log_softmax(_copied(llama_cpp.llama_get_logits(model.ctx), len(chunk), model.n_vocab()))
+
+
+def _open(run: Run, **mode: Any) -> Any:
     length = len(run.chunks[0])
     sizes = {"n_ctx": length, "n_batch": length, "n_ubatch": length}
     threads = {"n_threads": run.threads, "n_threads_batch": run.threads}
-    if run.is_encoder:
-        mode = {"embedding": True, "pooling_type": llama_cpp.LLAMA_POOLING_TYPE_NONE}
-    else:
-        mode = {"logits_all": True, "type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
-    model = _load(run.path, flash_attn=run.flash_attention, **sizes, **threads, **mode)
-    for chunk in run.chunks:
-        model.reset()
-        if run.is_encoder:
-            model.tokenize = lambda _text, chunk=chunk: chunk  # `embed` takes only text
-            yield np.array(model.embed(""), np.float32)
-        else:
-            model.eval(chunk)
-            yield log_softmax(model.scores[:length])
+    return _load(run.path, flash_attn=run.flash_attention, **sizes, **threads, **mode)
+
+
+def _evaluate(model: Any, chunk: list[int]) -> None:
+    """Run a chunk from an empty cache, with an output for every token.
+
+    An encoder-decoder reads the chunk, and then predicts it from the start token and all its tokens but the first.
+    """
+    import llama_cpp
+
+    model._ctx.kv_cache_clear()
+    if llama_cpp.llama_model_has_encoder(model.model):
+        model._batch.set_batch(chunk, n_past=0, logits_all=True)
+        model._ctx.encode(model._batch)
+        chunk = [llama_cpp.llama_model_decoder_start_token(model.model), *chunk[1:]]
+    if llama_cpp.llama_model_has_decoder(model.model):  # for llama.cpp, BERT is one too
+        model._batch.set_batch(chunk, n_past=0, logits_all=True)
+        model._ctx.decode(model._batch)
+
+
+def _copied(pointer: Any, rows: int, width: int) -> Floats:
+    return np.ctypeslib.as_array(pointer, (rows, width)).copy()

@@ -31,3 +31,9 @@ def state_measures(expected: Floats, found: Floats) -> Floats:
     squared_errors = ((found - expected) ** 2).sum(axis=1)
     squared_norms = (expected**2).sum(axis=1)
     return np.stack([squared_errors, squared_norms], axis=1)
+
+
+def score_error(expected: Floats, found: Floats) -> float:
+    """The RMS error of a classifier's scores, relative to their own RMS where that is over 1."""
+    size = max(float(np.sqrt(np.mean(expected**2))), 1.0)
+    return float(np.sqrt(np.mean((found - expected) ** 2))) / size

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from gguf import Keys
+from gguf import Keys, PoolingType
 
+from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import read_model
 from gguf_tools.container.values import Metadata
@@ -22,6 +23,8 @@ from gguf_tools.writing.write_plan import write_plans
 
 from ..chunks import read_chunks
 from ..drafts.mapped import MappedModel
+from ..mapping.blocks.dense_modules import DENSE_NAMES
+from ..mapping.builder import Scores
 from . import llama
 from .contents import contents_of_file, contents_of_source
 from .measures import log_softmax
@@ -57,11 +60,12 @@ class Reference:
     outputs: list[Path]  # a .npy file for each chunk: log-probabilities, or an encoder's states
     model: MappedModel | None = None  # this and the next are None if the source is a GGUF file
     prepared: "Prepared | None" = None
+    scores: Floats | None = None  # a classifier's, with a row for each chunk
 
     @property
     def is_encoder(self) -> bool:
         """Whether the model gives hidden states rather than next tokens."""
-        return _is_encoder(self.original.metadata)
+        return self.model.source.is_encoder if self.model else _is_encoder(self.original.metadata)
 
 
 def _is_encoder(metadata: Metadata) -> bool:
@@ -92,11 +96,15 @@ def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: 
     logger.info("Running the source in transformers")
     prepared = prepare(model, sample.text, sample.device, sample.context, sample.chunks, sample.threads)
     outputs = [folder / f"{index}.npy" for index in range(len(prepared.batches))]
-    for path, output in zip(outputs, prepared.runner.outputs(prepared.batches, progress=progress), strict=True):
+    scores: list[Floats] = []
+    results = prepared.runner.outputs(
+        prepared.batches, progress=progress, scored=lambda rows: scores.append(rows.cpu().numpy())
+    )
+    for path, output in zip(outputs, results, strict=True):
         values = output[0].cpu().numpy()
         if not np.isfinite(values).all():
             raise Error("The source itself gives NaN or infinity in transformers. Download or export it again.")
-        np.save(path, values if model.source.is_encoder else log_softmax(values))
+        np.save(path, _through_dense_modules(values, model) if model.source.is_encoder else log_softmax(values))
     vocabulary_file = folder / "vocabulary.gguf"
     write_plans([{vocabulary_file: Plan(model.metadata, [])}])
     return Reference(
@@ -108,7 +116,26 @@ def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: 
         outputs=outputs,
         model=model,
         prepared=prepared,
+        scores=_as_llama_cpp_scores(np.concatenate(scores), model.source.scores) if model.source.scores else None,
     )
+
+
+def _through_dense_modules(states: Floats, model: MappedModel) -> Floats:
+    """With no pooling, llama.cpp applies an embedder's Dense modules to the state of each token."""
+    for name in DENSE_NAMES:
+        if weight := model.tensors.get(f"{name}.weight"):
+            states = states @ weight.source.floats(0, weight.source.rows).T
+        if bias := model.tensors.get(f"{name}.bias"):
+            states = states + bias.source.floats(0, 1)
+    return states
+
+
+def _as_llama_cpp_scores(logits: Floats, scores: Scores) -> Floats:
+    if not scores.are_probabilities:
+        return logits
+    if logits.shape[1] == 1:  # the file scores it against zero
+        logits = np.pad(logits, ((0, 0), (0, 1)))
+    return np.exp(log_softmax(logits))
 
 
 def _stop_tokens(model: MappedModel) -> set[int]:
@@ -136,6 +163,8 @@ def from_gguf(source: Path, sample: Sample, folder: Path) -> Reference:
         flash_attention = architecture_of(model.metadata).needs_flash_attention
         run = llama.Run(first_part, chunks, _is_encoder(model.metadata), thread_count(sample.threads), flash_attention)
         in_child(partial(llama.record, run, outputs))
+        is_classifier = "cls.output.weight" in model.tensors and _ranks(model.metadata)
+        scores = in_child(partial(llama.scores, run)) if is_classifier else None
     except RuntimeFailure as failure:
         raise Error(f"llama.cpp cannot run the source {source}: {failure}. Check it with gguf-check.") from failure
     return Reference(
@@ -145,4 +174,10 @@ def from_gguf(source: Path, sample: Sample, folder: Path) -> Reference:
         stop_tokens=set(),
         chunks=chunks,
         outputs=outputs,
+        scores=scores,
     )
+
+
+def _ranks(metadata: Metadata) -> bool:
+    """llama.cpp's converter gives an encoder with a classifier no pooling type."""
+    return _is_encoder(metadata) or hyperparameter(metadata, "pooling_type") == PoolingType.RANK

@@ -6,7 +6,7 @@ import os
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -25,11 +25,13 @@ from gguf_tools.storage.inputs import InputFile
 from gguf_tools.workers.threads import thread_count
 
 from ..drafts.mapped import open_model
+from ..mapping.blocks.dense_modules import DENSE_NAMES
 from ..options import SourceOptions
 from ..reports import Divergence, FileVerdict, VerifyReport
 from . import llama
 from .differences import Difference, is_accepted
 from .limit import default_limit
+from .measures import score_error
 from .preflight import check_request
 from .reference import Reference, Sample, from_checkpoint, from_gguf
 from .runtime import RuntimeFailure, in_child
@@ -95,7 +97,14 @@ def verify(
             reference = from_gguf(Path(source), sample, Path(folder))
         else:
             model = open_model(
-                source, revision, base, remote, base_revision, architecture=architecture, mistral_format=mistral_format
+                source,
+                revision,
+                base,
+                remote,
+                base_revision,
+                architecture=architecture,
+                mistral_format=mistral_format,
+                dense_modules=any(map(_has_dense_modules, paths)),
             )
             reference = from_checkpoint(model, sample, Path(folder), progress)
         expected = expected_of(reference)
@@ -110,6 +119,13 @@ def verify(
         files=verdicts,
         seconds=round(time.perf_counter() - started, 3),
     )
+
+
+def _has_dense_modules(path: Path) -> bool:
+    try:
+        return f"{DENSE_NAMES[0]}.weight" in read_model(path).tensors
+    except Error:  # a damaged file is reported in its turn
+        return False
 
 
 def _require_plottable(plot: PathLike) -> None:
@@ -135,6 +151,7 @@ class _Outcome:
     problem: str | None
     divergence: Divergence | None = None
     embedding_error: float | None = None
+    score_error: float | None = None
 
 
 def _judge(path: Path, reference: Reference, expected: Expected, demands: _Demands) -> FileVerdict:
@@ -155,10 +172,16 @@ def _judge(path: Path, reference: Reference, expected: Expected, demands: _Deman
     try:
         differences += vocabulary_differences(model.paths[0], model.metadata, reference, expected)
         measures = in_child(partial(llama.compare, run, reference.outputs))
+        scores = None if reference.scores is None else in_child(partial(llama.scores, run))
     except RuntimeFailure as failure:
         outcome = _Outcome(f"llama.cpp cannot run the file: {failure}.")
     else:
         outcome = _judge_outputs(measures, model, reference, findings.squared_error, demands.max_kld)
+        if scores is not None:
+            limit = demands.max_kld
+            if limit is None:
+                limit = default_limit(model, reference, findings.squared_error, 0)
+            outcome = _with_scores(outcome, scores, reference, math.sqrt(limit))
 
     accepted = [each for each in differences if is_accepted(each, demands.accept)]
     others = [each for each in differences if not is_accepted(each, demands.accept)]
@@ -185,6 +208,7 @@ def _judge(path: Path, reference: Reference, expected: Expected, demands: _Deman
         size_bytes=checked.size_bytes,
         divergence=outcome.divergence,
         embedding_error=outcome.embedding_error,
+        score_error=outcome.score_error,
         activations=study,
     )
 
@@ -222,6 +246,21 @@ def _judge_outputs(
     if divergence.mean_kld > limit:
         problem = f"The mean KL divergence is {divergence.mean_kld:.3g}, over the limit of {limit:.3g}."
     return _Outcome(problem, divergence=divergence)
+
+
+def _with_scores(outcome: _Outcome, found: Floats, reference: Reference, limit: float) -> _Outcome:
+    """Add how a classifier's scores compare. An earlier problem is kept, since wrong scores follow from it."""
+    expected = reference.scores
+    assert expected is not None
+    if found.shape != expected.shape:
+        problem = f"The file gives {found.shape[1]} scores for each text, and the source {expected.shape[1]}."
+        return replace(outcome, problem=outcome.problem or problem)
+    if not np.isfinite(found).all():
+        return replace(outcome, problem=outcome.problem or "llama.cpp gives scores that are NaN or infinity.")
+    error = score_error(expected, found)
+    if error > limit and not outcome.problem:
+        outcome = replace(outcome, problem=f"The scores' error is {error:.3g}, over {limit:.3g}.")
+    return replace(outcome, score_error=error)
 
 
 def _summary(measures: Floats, limit: float) -> Divergence:
