@@ -1,8 +1,9 @@
-"""Gemma 3."""
+"""Gemma 3, and EmbeddingGemma."""
 
 from ..checkpoint.fields import Length, Positive, Size
 from ..mapping.blocks import attention
 from ..mapping.blocks.gemma import Gemma, add_rope_by_kind, begin_gemma, correct_query_scale, gemma_layers
+from ..mapping.blocks.gemma_encoder import begin_gemma_encoder
 from ..mapping.builder import Model
 from ..mapping.family import family
 
@@ -20,12 +21,18 @@ class Gemma3(Gemma):
     sliding_window_pattern: Size = 6
 
 
-@family(Gemma3, "gemma3_text", "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
+@family(Gemma3, "gemma3_text", "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration", "Gemma3TextModel")
 def gemma3(model: Model, config: Gemma3) -> None:
     """Map a Gemma 3, which norms Q and K, and has another theta in its sliding layers."""
     model.norms_start_at_zero = True
-    begin_gemma(model, "gemma3", config, config.layers_of("sliding_attention", config.sliding_window_pattern))
+    slides = config.layers_of("sliding_attention", config.sliding_window_pattern)
+    is_encoder = model.is_bare and config.use_bidirectional_attention is True
+    if is_encoder:
+        begin_gemma_encoder(model, "gemma-embedding", config, config.sliding_window, slides)
+    else:
+        begin_gemma(model, "gemma3", config, slides)
+    layers_of_27b = 0 if is_encoder else 62
     add_rope_by_kind(model, config, config.rope_local_base_freq)
     for layer in gemma_layers(model, config):
         attention.add_qk_norms(layer, config.head_size, config.head_size)
-        correct_query_scale(layer, "attn_q_norm.weight", config, config.query_pre_attn_scalar, layers_of_27b=62)
+        correct_query_scale(layer, "attn_q_norm.weight", config, config.query_pre_attn_scalar, layers_of_27b)

@@ -11,6 +11,7 @@ from ..checkpoint.fields import Count, Flag, Layers, Length, Positive, Size
 from ..mapping.blocks import attention, experts, feed_forward, mrope, norms
 from ..mapping.blocks.experts import EXPERT_COUNT
 from ..mapping.blocks.qwen import Qwen2, QwenMoe, add_qwen_experts, begin_qwen, set_qwen_experts
+from ..mapping.blocks.qwen_reranker import add_score_head
 from ..mapping.builder import Model, Scope
 from ..mapping.family import family
 from ..mapping.in_transformers import InTransformers
@@ -86,12 +87,14 @@ class Qwen3OmniMoe(Qwen3VLMoe):
     num_experts_per_tok: Size = 8
 
 
-@family(Qwen3, "qwen3", "Qwen3ForCausalLM")
+@family(Qwen3, "qwen3", "Qwen3ForCausalLM", "Qwen3ForSequenceClassification")
 def qwen3(model: Model, config: Qwen3) -> None:
     """Map a dense Qwen3, which norms Q and K."""
     begin_qwen(model, "qwen3", config)
     for layer in _layers(model, config):
         feed_forward.add_gated(layer.at("mlp"), config.hidden_size, config.intermediate_size)
+    if model.is_classifier:
+        add_score_head(model, config.hidden_size)
 
 
 @family(Qwen3Moe, "qwen3_moe", "Qwen3MoeForCausalLM")

@@ -74,6 +74,69 @@ def states(path, tokens):
     return np.array(model.embed(""))
 
 
+def _fill(model, tokens):
+    model._batch.set_batch([int(token) for token in tokens], n_past=0, logits_all=True)
+    return model._batch
+
+
+def _rows(pointer, count, width):
+    return np.ctypeslib.as_array(pointer, (count, width)).copy()
+
+
+@_in_child
+def unpooled(path, tokens):
+    """Like `states`, for any model: with a pooling type, with states of another size, or T5's encoder."""
+    model = _load(path, embedding=True, n_ctx=256, pooling_type=llama_cpp.LLAMA_POOLING_TYPE_NONE)
+    run = model._ctx.encode if llama_cpp.llama_model_has_encoder(model.model) else model._ctx.decode
+    run(_fill(model, tokens))
+    return _rows(llama_cpp.llama_get_embeddings(model.ctx), len(tokens), llama_cpp.llama_model_n_embd_out(model.model))
+
+
+@_in_child
+def forced_logits(path, source, target):
+    """An encoder-decoder's logits for its start token and each token of `target`."""
+    model = _load(path, n_ctx=512)
+    model._ctx.encode(_fill(model, source))
+    model._ctx.decode(_fill(model, [llama_cpp.llama_model_decoder_start_token(model.model), *target]))
+    return _rows(llama_cpp.llama_get_logits(model.ctx), len(target) + 1, model.n_vocab())
+
+
+def _pooled(model, tokens):
+    model._ctx.kv_cache_clear()
+    run = model._ctx.encode if llama_cpp.llama_model_has_encoder(model.model) else model._ctx.decode
+    run(_fill(model, tokens))
+    ranks = model.pooling_type() == llama_cpp.LLAMA_POOLING_TYPE_RANK
+    width = llama_cpp.llama_model_n_cls_out if ranks else llama_cpp.llama_model_n_embd_out
+    return _rows(llama_cpp.llama_get_embeddings_seq(model.ctx, 0), 1, width(model.model))[0]
+
+
+@_in_child
+def pooled(path, texts):
+    """Each text's embedding, or its scores, by the file's own tokenizer and pooling type."""
+    model = _load(path, embedding=True, n_ctx=512)
+    return np.array([_pooled(model, model.tokenize(text.encode(), special=True)) for text in texts])
+
+
+@_in_child
+def reranked(path, pairs):
+    """The tokens and the scores of each query and document, joined by the rule of llama.cpp's server."""
+    model = _load(path, embedding=True, n_ctx=512)
+    vocab, template = model._model.vocab, llama_cpp.llama_model_chat_template(model.model, b"rerank")
+    first = [model.token_bos()] if llama_cpp.llama_vocab_get_add_bos(vocab) else []
+    last = [model.token_eos()] if llama_cpp.llama_vocab_get_add_eos(vocab) else []
+    between = [llama_cpp.llama_vocab_sep(vocab)] if llama_cpp.llama_vocab_get_add_sep(vocab) else []
+
+    def joined(query, document):
+        if template:
+            prompt = template.replace(b"{query}", query.encode()).replace(b"{document}", document.encode())
+            return model.tokenize(prompt, add_bos=False, special=True)
+        asked, offered = (model.tokenize(text.encode(), add_bos=False) for text in (query, document))
+        return first + asked + last + between + offered + last
+
+    tokens = [joined(*pair) for pair in pairs]
+    return tokens, np.array([_pooled(model, each) for each in tokens])
+
+
 @cache
 def _ggml():
     return ctypes.CDLL(str(next((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base*"))))

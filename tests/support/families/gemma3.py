@@ -1,3 +1,4 @@
+from ._encoders import encoder_of
 from ._row import Row, unchanged
 from ._settings import GEMMA, LINEAR, rope_by_kind
 
@@ -15,5 +16,16 @@ ROWS = {
                 "rope_scaling": {"rope_type": "linear", "factor": 4.0},
             },
         ),
+    ),
+    "gemma3_text encoder": Row(
+        GEMMA
+        | {
+            "use_bidirectional_attention": True,
+            "query_pre_attn_scalar": 24,
+            "rope_parameters": rope_by_kind(LINEAR, 100.0),
+        },
+        is_encoder=True,
+        build=encoder_of("gemma3_text"),
+        peer_differs="attn_q_norm|softcapping",
     ),
 }

@@ -1,0 +1,3 @@
+from ._row import Row
+
+ROWS = {"distilbert": Row({"hidden_dim": 192}, is_encoder=True)}
