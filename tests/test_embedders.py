@@ -13,6 +13,10 @@ from tokenizers import processors
 from gguf_tools import check
 from hf2gguf import Error, calibrate, convert, verify
 from hf2gguf.chunks import BUILT_IN_TEXT
+from hf2gguf.drafts.mapped import open_model
+from hf2gguf.running.devices import open_device
+from hf2gguf.running.runner import LayerRunner
+from hf2gguf.running.skeleton import stack_of
 from support import families, ggufs, judge, packers, tiny, tokenizers
 from support.families import ROWS
 
@@ -46,7 +50,7 @@ def save_tokenizer(folder, *added, single=None, pair=None):
 
 def without_head(name, tmp_path):
     """The family's tiny model, saved by its class with no head."""
-    tiny.load(families.build(name, tmp_path)).base_model.save_pretrained(folder := tmp_path / "bare")
+    stack_of(tiny.load(families.build(name, tmp_path))).save_pretrained(folder := tmp_path / "bare")
     tiny.tokenizer().save_pretrained(folder)
     return folder
 
@@ -100,9 +104,24 @@ def test_any_decoder_converts_without_its_head(name, tmp_path, out):
     folder = without_head(name, tmp_path)
     assert "--pooling" in str(convert(folder, out, outtype="f32").warnings)
     with torch.no_grad():
-        expected = tiny.load(tmp_path / "model").base_model(torch.tensor([tiny.TOKENS])).last_hidden_state[0].numpy()
+        expected = stack_of(tiny.load(tmp_path / "model"))(torch.tensor([tiny.TOKENS])).last_hidden_state[0].numpy()
     assert judge.distance(judge.unpooled(out, tiny.TOKENS), expected) < LIMIT
     assert check(out).problems == []
+    runner = LayerRunner(open_model(folder, None, None).source, open_device("cpu"))
+    (states,) = runner.outputs([torch.tensor([tiny.TOKENS])])
+    assert judge.distance(states[0].numpy(), expected) < 2e-5
+
+
+def test_a_multimodal_model_converts_without_its_head(tmp_path, out):
+    folder = families.build("qwen3_vl_text", tmp_path)
+    stack = transformers.AutoModel.from_pretrained(folder)
+    stack.save_pretrained(bare := tmp_path / "bare")
+    tiny.tokenizer().save_pretrained(bare)
+    convert(bare, out, outtype="f32")
+    with torch.no_grad():
+        expected = stack(input_ids=torch.tensor([tiny.TOKENS])).last_hidden_state[0].numpy()
+    assert judge.distance(judge.unpooled(out, tiny.TOKENS), expected) < LIMIT
+    assert verdict_of(bare, out).embedding_error < LIMIT
 
 
 def test_a_head_that_was_lost_is_still_missing(tmp_path, out):

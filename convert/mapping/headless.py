@@ -11,6 +11,7 @@ from gguf_tools.tensors.sources import constant
 from .builder import Model, Role
 from .family import Family
 from .weights import Weights
+from .wrappers import WRAPPERS
 
 _HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _OUTPUT_BIAS = "output.bias"
@@ -23,9 +24,9 @@ def classes_with_head(name: str) -> list[str]:
 
 
 def is_bare_class(name: str, family: Family) -> bool:
-    """Whether the class is the stack of layers inside one of the family's classes."""
-    known = {each.lower() for each in family.classes}
-    return any(each.lower() in known for each in classes_with_head(name))
+    """Whether the class is the stack of layers inside one of the family's classes, or inside a multimodal class."""
+    known = {each.lower() for each in (*family.classes, *WRAPPERS)}
+    return name not in WRAPPERS and any(each.lower() in known for each in classes_with_head(name))
 
 
 def allow_missing_head(model: Model, weights: Weights) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from gguf_tools.common.errors import Error
 
 from .family import Family
+from .headless import classes_with_head
 from .wrappers import CHANGE_THE_TEXT_MODEL, TEXT_TYPES, WRAPPERS, Wrapper
 
 _OUTER_KEYS_THAT_WIN = ("architectures", "eos_token_id", "tie_word_embeddings")
@@ -84,7 +85,9 @@ def _class_of(config: dict[str, Any]) -> str:
     classes = config.get("architectures")
     if not isinstance(classes, list) or not classes:
         return ""
-    return str(classes[0]).removeprefix("FSDP")
+    name = str(classes[0]).removeprefix("FSDP")
+    # A wrapper that was saved with no head is the same wrapper.
+    return next((each for each in (name, *classes_with_head(name)) if each in WRAPPERS), name)
 
 
 def _without_talker(config: dict[str, Any]) -> dict[str, Any]:

@@ -19,8 +19,8 @@ _NOT_SETTINGS = ("model_type", "quantization_config", "compression_config", "aut
 _OPTIONS = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
 
 
-class _WithHead(nn.Module):
-    """The text model of a multimodal one, without its towers."""
+class _Stack(nn.Module):
+    """The layers of a multimodal model's text model, without its towers."""
 
     def __init__(self, stack: Any, hints: InTransformers) -> None:
         super().__init__()
@@ -28,15 +28,25 @@ class _WithHead(nn.Module):
             delattr(stack, name)
         self.hints = hints
         self.model = stack
+
+    def forward(self, **inputs: Any) -> Any:
+        for name, values in self.hints.stack_inputs(self.model.config).items():
+            inputs[name] = torch.from_numpy(values).to(inputs["input_ids"].device)
+        return self.model(**inputs)
+
+
+class _WithHead(_Stack):
+    """Those layers, and a plain head."""
+
+    def __init__(self, stack: Any, hints: InTransformers) -> None:
+        super().__init__(stack, hints)
         self.lm_head = nn.Linear(stack.config.hidden_size, stack.config.vocab_size, bias=False)
 
     def get_output_embeddings(self) -> nn.Linear:
         return self.lm_head
 
     def forward(self, **inputs: Any) -> SimpleNamespace:
-        for name, values in self.hints.stack_inputs(self.model.config).items():
-            inputs[name] = torch.from_numpy(values).to(inputs["input_ids"].device)
-        logits = self.lm_head(self.model(**inputs).last_hidden_state)
+        logits = self.lm_head(super().forward(**inputs).last_hidden_state)
         return SimpleNamespace(logits=self.hints.finish_logits(logits, self.model.config))
 
 
@@ -79,13 +89,18 @@ def _built(source: SourceModel, config: Any) -> Any:
         return kind.from_config(config, **_OPTIONS)
     if hints.stack_class:
         stack = attrgetter(hints.stack_class)(transformers)._from_config(config, **_OPTIONS)
-        return stack if source.is_encoder else _WithHead(stack, hints)
+        return _Stack(stack, hints) if source.is_encoder else _WithHead(stack, hints)
     if source.is_encoder and not source.is_headless:
         encoder = auto.AutoModel.from_config(config, **_OPTIONS)
         encoder.pooler = None  # BERT's is for pretraining
         return encoder
     decoder = auto.AutoModelForCausalLM.from_config(config, **_OPTIONS)
-    return decoder.base_model if source.is_headless else decoder
+    return stack_of(decoder) if source.is_headless else decoder
+
+
+def stack_of(model: nn.Module) -> Any:
+    """The model without its head. `base_model` would give the whole of a Llama 4."""
+    return next(child for child in model.children() if isinstance(child, transformers.PreTrainedModel))
 
 
 def _config_of(source: SourceModel) -> Any:
