@@ -62,7 +62,7 @@ class NomicBert(Bert):
             ("post_attention_layernorm", "norm1"),
             ("post_mlp_layernorm", "norm2"),
         ),
-        split={"attn.Wqkv.weight": tuple(f"self_attn.{letter}_proj.weight" for letter in "qkv")},
+        fused_qkv="attn.Wqkv",
     )
 
     vocab_size: Size = 30528
