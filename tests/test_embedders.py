@@ -14,6 +14,7 @@ from gguf_tools import check
 from hf2gguf import Error, calibrate, convert, verify
 from hf2gguf.chunks import BUILT_IN_TEXT
 from hf2gguf.drafts.mapped import open_model
+from hf2gguf.mapping.headless import WITHOUT_EMBEDDINGS
 from hf2gguf.running.devices import open_device
 from hf2gguf.running.runner import LayerRunner
 from hf2gguf.running.skeleton import stack_of
@@ -50,7 +51,10 @@ def save_tokenizer(folder, *added, single=None, pair=None):
 
 def without_head(name, tmp_path):
     """The family's tiny model, saved by its class with no head."""
-    stack_of(tiny.load(families.build(name, tmp_path))).save_pretrained(folder := tmp_path / "bare")
+    stack_of(tiny.load(families.build(name, tmp_path))).save_pretrained(
+        folder := tmp_path / "bare",
+        save_original_format=name != "exaone",  # transformers restores only half of its names in a bare model
+    )
     tiny.tokenizer().save_pretrained(folder)
     return folder
 
@@ -102,6 +106,10 @@ def verdict_of(folder, path, **options):
 @pytest.mark.parametrize("name", families.sample("llama", "olmo2", "qwen3_moe", "gemma3_text", among=DECODERS))
 def test_any_decoder_converts_without_its_head(name, tmp_path, out):
     folder = without_head(name, tmp_path)
+    if convert(tmp_path / "model", out, vocab_only=True, dry_run=True).architecture in WITHOUT_EMBEDDINGS:
+        with pytest.raises(Error, match="gives no embeddings"):
+            convert(folder, out)
+        return
     assert "--pooling" in str(convert(folder, out, outtype="f32").warnings)
     with torch.no_grad():
         expected = stack_of(tiny.load(tmp_path / "model"))(torch.tensor([tiny.TOKENS])).last_hidden_state[0].numpy()

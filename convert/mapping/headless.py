@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from gguf_tools.common.errors import Error
 from gguf_tools.runtimes.architectures import architecture_named
 from gguf_tools.tensors.names import OUTPUT, TOKEN_EMBEDDING
 from gguf_tools.tensors.sources import constant
@@ -15,6 +16,8 @@ from .wrappers import WRAPPERS
 
 _HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _OUTPUT_BIAS = "output.bias"
+# llama.cpp takes their embeddings to be as wide as all their residual streams together.
+WITHOUT_EMBEDDINGS = ("deepseek4", "deepseek41", "qwen4exp")
 
 
 def classes_with_head(name: str) -> list[str]:
@@ -32,8 +35,18 @@ def is_bare_class(name: str, family: Family) -> bool:
 def allow_missing_head(model: Model, weights: Weights) -> None:
     """Once a family has mapped a decoder, excuse its head if the checkpoint was meant to have none.
 
-    llama.cpp always loads a head, so the embedding stands in for it.
+    llama.cpp always loads a head, so the embedding stands in for it. Raises `Error` if llama.cpp could then give
+    nothing of use.
     """
+    _stand_in_for_head(model, weights)
+    if model.is_headless and model.architecture in WITHOUT_EMBEDDINGS:
+        raise Error(
+            f"The checkpoint has no head, and llama.cpp's {model.architecture} architecture gives no embeddings. "
+            "Use a checkpoint that was saved with its head."
+        )
+
+
+def _stand_in_for_head(model: Model, weights: Weights) -> None:
     embedding, head = model.tensors.get(TOKEN_EMBEDDING), model.tensors.get(OUTPUT)
     if embedding is None or not _is_plain_decoder(model):
         return
