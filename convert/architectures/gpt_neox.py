@@ -14,7 +14,7 @@ from ..mapping.in_transformers import InTransformers
 class GptNeoX(Decoder):
     """The keys and defaults of transformers' `GPTNeoXConfig`."""
 
-    in_transformers = InTransformers(renames=(("^lm_head", "embed_out"), ("^embed_out", "gpt_neox.embed_in")))
+    in_transformers = InTransformers(renames=(("^lm_head", "embed_out"), ("^embed_out", "embed_in")))
 
     vocab_size: Size = 50432
     hidden_size: Size = 6144
@@ -44,12 +44,12 @@ def gpt_neox(model: Model, config: GptNeoX) -> None:
     model.set({"use_parallel_residual": config.use_parallel_residual})
     add_rope(model, rope_of(config), config.head_size, RopeSupport.PARTIAL)
     if model.root.has("embed_out."):
-        embeddings.add_with_named_head(model, config, "gpt_neox.embed_in", "embed_out")
+        embeddings.add_with_named_head(model, config, "embed_in", "embed_out")
     else:
-        embeddings.add_with_head(model, config, "gpt_neox.embed_in", can_tie=False)
-    model.root.norm("output_norm", "gpt_neox.final_layer_norm", hidden, bias=True)
-    model.root.leave_out(r"gpt_neox\.layers\.\d+\.attention\.(masked_)?bias")  # causal masks
-    for layer in model.layers(config.num_hidden_layers, "gpt_neox.layers"):
+        embeddings.add_with_head(model, config, "embed_in", can_tie=False)
+    model.root.norm("output_norm", "final_layer_norm", hidden, bias=True)
+    model.root.leave_out(r"layers\.\d+\.attention\.(masked_)?bias")  # causal masks
+    for layer in model.layers(config.num_hidden_layers, "layers"):
         norms.add_pre_norms(layer, hidden, bias=True)
         fused_attention.add_projections(
             layer.at("attention"), config, "query_key_value", "dense", interleaved=True, bias=True, out_bias=True

@@ -27,6 +27,7 @@ _RENAMES = (
     (r"\.ffn_hc\.", ".hc_mlp_layer.hc_pre.hc_"),
     (r"^hc_head\.hc_", "hc_head.hc_head_"),
     (r"^hc_head\.", "hc_pre.hc_head."),
+    (r"^hc_head\.", "hc_head.hc_pre."),
     (r"(hc_\w+_layer)\.hc_pre", r"hc_pre.\1"),
 )
 
@@ -81,7 +82,9 @@ def hy_v4(model: Model, config: HyV4) -> None:
     model.keys["hy_v4.swiglu_clamp_exp"] = array(Kind.FLOAT32, [config.swiglu_limit] * config.num_hidden_layers)
 
     embeddings.add_with_head_and_norm(model, config, can_tie=False)
-    head_mixer = "hc_pre.hc_head.hc_head" if model.root.has("hc_pre.") else "hc_head.hc_head"
+    # transformers writes the second of these for a model with no head.
+    nested = (name for name in ("hc_pre.hc_head.hc_head", "hc_head.hc_pre.hc_head") if model.root.has(name))
+    head_mixer = next(nested, "hc_head.hc_head")
     hyper_connections.add_mixer(model.root, "output_hc", head_mixer, config, config.hc_mult, scales=1)
     for layer in model.layers(config.num_hidden_layers):
         norms.add_pre_norms(layer, config.hidden_size)
