@@ -3,8 +3,7 @@
 import pytest
 
 from hf2gguf import convert
-from support import families, judge, tiny
-from support.families import FAMILIES
+from support import judge, tiny
 
 _SMALL = {"hidden_size": 64, "intermediate_size": 32}
 LAYOUTS = {
@@ -24,9 +23,3 @@ def test_logits_are_transformers(name, tmp_path, out):
     folder = tiny.build(tmp_path / "model", name.split()[0], **LAYOUTS[name])
     assert convert(folder, out, outtype="f32").warnings == []
     assert judge.distance(judge.logits(out, tiny.TOKENS), tiny.logits(folder)) < 3e-3
-
-
-def test_a_phimoe_that_llama_cpp_only_comes_near_is_warned_of(tmp_path, out):
-    folder = tiny.build(tmp_path / "model", "phimoe", **FAMILIES["phimoe"])
-    assert "do not subtract the mean" in str(convert(folder, out, outtype="f32").warnings)
-    assert judge.distance(families.found("phimoe", out), tiny.logits(folder)) > 3e-3

@@ -2,19 +2,16 @@
 
 import torch
 
-from hf2gguf.drafts.mapped import map_model
-from hf2gguf.loading import load
-from hf2gguf.options import MappingOptions, SourceOptions
+from hf2gguf.drafts.mapped import open_model
 from hf2gguf.running.parameters import find_parameter
 
 
 def differing_parameters(folder, model):
     """The parameters of transformers' `model` for which the runner reads other values from `folder`."""
-    checkpoint = load(folder, SourceOptions())
-    map_model(checkpoint, MappingOptions())
+    source = open_model(folder, None, None).source
     differing = []
     for name, expected in model.state_dict().items():
-        found = find_parameter(name, tuple(expected.shape), checkpoint.weights.taken, model.config.model_type)
+        found = find_parameter(name, tuple(expected.shape), source)
         if not torch.allclose(found.read(), expected, atol=1e-5):
             differing.append(name)
     return differing
