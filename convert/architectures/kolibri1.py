@@ -1,6 +1,6 @@
 """Kolibri 1."""
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from ..checkpoint.fields import Flag, Layers, Length, Size
 from ..mapping.blocks import attention, norms
@@ -28,7 +28,7 @@ class Kolibri1(SparseDecoder):
 
     vocab_size: Size = 128000
     hidden_size: Size = 2560
-    intermediate_size: Size = Field(512, validation_alias="moe_intermediate_size")  # no layer is dense
+    intermediate_size: Size = Field(512, validation_alias=AliasChoices("moe_intermediate_size"))  # no layer is dense
     num_hidden_layers: Layers = 50
     num_attention_heads: Size = 48
     num_key_value_heads: Size | None = 4

@@ -183,7 +183,7 @@ def _rope_of_kind(config: Step3p5, kind: str) -> Rope:
         parameters = {"rope_theta": _THETA} | by_kind[kind]
     else:
         index = config.kinds.index(kind)
-        thetas = config.rope_thetas or [config.rope_theta] * config.num_hidden_layers
+        thetas = config.rope_thetas or [config.rope_theta or _THETA] * config.num_hidden_layers
         shares = config.partial_rotary_factors or [1.0] * config.num_hidden_layers
         parameters = {
             "rope_theta": layer_lists.for_each_layer(config, "rope_theta", thetas)[index],

@@ -10,6 +10,7 @@ from .builder import Model
 from .config import Config
 
 C = TypeVar("C", bound=Config)
+Build = Callable[[Model, Any], None]  # takes an instance of the family's config
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Family:
     model_type: str
     classes: tuple[str, ...]  # as `architectures` in config.json names them
     config: type[Config]
-    build: Callable[[Model, Any], None]  # takes an instance of `config`
+    build: Build
 
 
 # Both hold only the families whose files have been imported so far.
@@ -27,12 +28,10 @@ FAMILIES: dict[str, Family] = {}  # by model type
 FAMILIES_BY_CLASS: dict[str, Family] = {}  # by class name, in lower case
 
 
-def family(
-    config: type[C], model_type: str, *classes: str
-) -> Callable[[Callable[[Model, C], None]], Callable[[Model, C], None]]:
+def family(config: type[C], model_type: str, *classes: str) -> Callable[[Callable[[Model, C], None]], Build]:
     """Mark the function that maps `model_type`. Raises `Error` if the type or a class is already registered."""
 
-    def register(build: Callable[[Model, C], None]) -> Callable[[Model, C], None]:
+    def register(build: Callable[[Model, C], None]) -> Build:
         _register(Family(model_type, classes, config, build))
         return build
 

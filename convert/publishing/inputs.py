@@ -53,7 +53,7 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
     folder = with_base(given, base)
     base_folder = folder.base if isinstance(folder, AdapterFolder) else None
     # gguf-verify must open the source as the conversion does.
-    opening = {key: options[key] for key in ("architecture", "mistral_format") if key in options}
+    opening: dict[str, Any] = {key: options[key] for key in ("architecture", "mistral_format") if key in options}
     others = {key: value for key, value in options.items() if key not in opening}
     return Inputs(
         name=entry.name,

@@ -30,8 +30,10 @@ def key_differences(
 
     `trained_length` is the context length in the source's config, which we may have cut to a sliding window.
     """
+    without_prefix = architecture_of(found).keys_without_prefix
     for key in in_source | in_file:
-        name, actual, wanted = f"{architecture_name(found)}.{key}", in_file.get(key), in_source.get(key)
+        name = key if key in without_prefix else f"{architecture_name(found)}.{key}"
+        actual, wanted = in_file.get(key), in_source.get(key)
         if _are_equal(actual, wanted) or (key in _SIZES and None in (actual, wanted)):
             continue
         if key == "context_length" and actual == trained_length:

@@ -55,6 +55,7 @@ class Architecture:
 
     # Keys under the architecture's name that it does not load without, beyond those that every model needs.
     own_keys: tuple[str, ...] = ()
+    keys_without_prefix: tuple[str, ...] = ()  # hyperparameters that do not begin with the architecture's name
     # Its own defaults for keys that a file may leave out. `hyperparameters.py` has those that all share.
     key_defaults: Mapping[str, Any] = field(default_factory=dict)
     sliding_layers: SlidingLayers | None = None

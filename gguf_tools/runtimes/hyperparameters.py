@@ -53,6 +53,7 @@ def effective_hyperparameters(metadata: Metadata) -> Hyperparameters:
     """
     architecture, prefix = architecture_of(metadata), f"{architecture_name(metadata)}."
     keys = {key.removeprefix(prefix): value.decode() for key, value in metadata.items() if key.startswith(prefix)}
+    keys |= {key: metadata[key].decode() for key in architecture.keys_without_prefix if key in metadata}
     for key in _MOSTLY_UNREAD:
         if key not in architecture.key_defaults:
             keys.pop(key, None)

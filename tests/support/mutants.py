@@ -78,7 +78,7 @@ def _another(item):
 def _key_changes(metadata):
     architecture = metadata["general.architecture"].decode()
     for key, value in metadata.items():
-        if key.startswith(f"{architecture}.") or key == PREC_A4_KEY:
+        if key.startswith((f"{architecture}.", "xielu.")) or key == PREC_A4_KEY:
             item = value.decode()
             if isinstance(item, list):
                 kind = Kind(int.from_bytes(value.payload[:4], "little"))
