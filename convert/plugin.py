@@ -1,4 +1,4 @@
-"""What another package needs to add a family. The names in `__all__` are public; docs/models.md shows their use."""
+"""What another package needs to add a family. The names in `__all__` are public; see docs/adding-a-family.md."""
 
 from gguf_tools.runtimes.architecture import Architecture
 

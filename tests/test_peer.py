@@ -1,4 +1,4 @@
-"""Our files beside those of llama.cpp's converter. docs/models.md gives the reason for each difference."""
+"""Our files beside those of llama.cpp's converter. docs/differences.md gives the reason for each difference."""
 
 import math
 import re

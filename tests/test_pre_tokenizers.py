@@ -12,7 +12,7 @@ from support import ggufs, judge, tokenizers
 from support.commands import PEER, ROOT
 from support.tokenizers import AWKWARD, vocabulary_file
 
-# The others are for BPE over characters, not bytes. docs/models.md says what becomes of each.
+# The others are for BPE over characters, not bytes. docs/tokenizers.md says what becomes of each.
 NOT_BYTE_LEVEL = ("gemma4", "granite-embed-multi-311m", "sarvam-moe", "domyn-small", "mmbert", "soprano", "whitespace")
 # These tell apart the patterns that differ least.
 TEXTS = [
@@ -77,7 +77,7 @@ def test_every_name_in_llama_cpp_is_covered_or_has_a_reason():
     source = (PEER / "src/llama-vocab.cpp").read_text(encoding="utf-8")
     names = set(re.findall(r'tokenizer_pre == "([^"]+)"', source))
     assert sorted(names) == sorted([*runtime_names(), *NOT_BYTE_LEVEL])
-    docs = (ROOT / "docs/models.md").read_text(encoding="utf-8")
+    docs = (ROOT / "docs/tokenizers.md").read_text(encoding="utf-8")
     reasons = "".join(re.findall(r"^\| (`.*?) \| .+ \|$", docs, re.MULTILINE))
     assert [name for name in (*NAMED_ONLY, *NOT_BYTE_LEVEL) if f"`{name}`" not in reasons] == []
 

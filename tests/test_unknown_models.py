@@ -86,7 +86,7 @@ def installed(site, name, source, entry_points):
 
 
 def documented_plugin():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(encoding="utf-8"), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-a-family.md").read_text(encoding="utf-8"), re.DOTALL)
     return next(block for block in blocks if "import plugin" in block)
 
 

@@ -149,7 +149,7 @@ PRE_TOKENIZERS = (
         ),
     ),
 )
-# llama.cpp has these too, for byte-level BPE. They are written only if the user names them: docs/models.md says why.
+# llama.cpp has these too, for byte-level BPE. They are written only if the user names them; see docs/tokenizers.md.
 NAMED_ONLY = ("default", "granite-embed-multi-97m", "inkling2", "nemotron-3.5-embed")
 
 
