@@ -86,7 +86,8 @@ def installed(site, name, source, entry_points):
 
 
 def documented_plugin():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-a-family.md").read_text(encoding="utf-8"), re.DOTALL)
+    page = (ROOT / "docs/adding-a-family.md").read_text(encoding="utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     return next(block for block in blocks if "import plugin" in block)
 
 

@@ -8,9 +8,9 @@ from pydantic import Field
 from gguf_tools.tensors.operations import apply
 
 from ..checkpoint.fields import Count, Flag, Length, Positive, Size
-from ..mapping.blocks import attention
+from ..mapping.blocks import attention, layer_lists
 from ..mapping.blocks.experts import EXPERT_COUNT
-from ..mapping.blocks.layer_kinds import SLIDING, set_leading_dense
+from ..mapping.blocks.layer_kinds import SLIDING
 from ..mapping.blocks.normed_attention import add_normed_attention, begin_model
 from ..mapping.blocks.rope import add_rope, require_no_rope_in_every_fourth, rope_of
 from ..mapping.blocks.sparse_mlp import Names, SparseDecoder, add_dense_or_sparse, set_sigmoid_routing
@@ -64,8 +64,8 @@ def afmoe(model: Model, config: Afmoe) -> None:
     attention.set_sliding_window(model, config.sliding_window, slides)
     set_sigmoid_routing(model, config, normalizes=True, scale=config.route_scale)
     model.set({"expert_shared_count": config.num_shared_experts})
-    is_dense = [index < config.num_dense_layers for index in range(layers)]
-    set_leading_dense(model, is_dense)
+    is_sparse = [index >= config.num_dense_layers for index in range(layers)]
+    layer_lists.set_leading_dense(model, is_sparse)
     for layer in model.layers(layers):
         layer.norm("attn_norm", "input_layernorm", hidden)
         layer.norm("post_attention_norm", "post_attention_layernorm", hidden)
@@ -73,7 +73,7 @@ def afmoe(model: Model, config: Afmoe) -> None:
         layer.norm("post_ffw_norm", "post_mlp_layernorm", hidden)
         add_normed_attention(layer, config)
         layer.linear("attn_gate", "self_attn.gate_proj", config.q_size, hidden)
-        add_dense_or_sparse(layer, config, is_dense, _NAMES, config.moe_intermediate_size * config.num_shared_experts)
+        add_dense_or_sparse(layer, config, is_sparse, _NAMES, config.moe_intermediate_size * config.num_shared_experts)
 
 
 def _undo_embedding_scale(model: Model, hidden: int) -> None:

@@ -6,9 +6,9 @@ from gguf import ExpertGatingFuncType
 from pydantic import Field
 
 from ..checkpoint.fields import Count, Layers, Length, Positive, Size
-from ..mapping.blocks import attention, experts, norms
+from ..mapping.blocks import attention, experts, layer_lists, norms
 from ..mapping.blocks.experts import EXPERT_COUNT, GroupedExperts
-from ..mapping.blocks.layer_kinds import FULL, SLIDING, RopeByKind, dense_layers, set_leading_dense, sliding_layers
+from ..mapping.blocks.layer_kinds import FULL, SLIDING, RopeByKind, sliding_layers
 from ..mapping.blocks.normed_attention import add_normed_attention, begin_model
 from ..mapping.blocks.rope import add_rope, rope_of, set_sliding_theta
 from ..mapping.blocks.sparse_mlp import Names, add_dense_or_sparse
@@ -39,7 +39,7 @@ class Beam(GroupedExperts, RopeByKind):
     n_group: Count | None = 8
     topk_group: Count | None = 4
     routed_scaling_factor: Positive = 2.5
-    mlp_layer_types: list[str] | None = None
+    mlp_layer_types: layer_lists.MlpKinds | None = None
     final_logit_softcapping: Positive | None = 30.0
 
 
@@ -55,14 +55,14 @@ def beam(model: Model, config: Beam) -> None:
     model.set(_TEMPERATURE)
     model.set({"final_logit_softcapping": config.final_logit_softcapping})
     experts.set_grouped_routing(model, config, ExpertGatingFuncType.SIGMOID)
-    is_dense = dense_layers(model, config, config.mlp_layer_types, 3)
-    set_leading_dense(model, is_dense)
+    is_sparse = layer_lists.sparse_layers(config, config.mlp_layer_types, None, 3)
+    layer_lists.set_leading_dense(model, is_sparse)
     for layer in model.layers(layers):
         norms.add_sandwich_norms(layer, hidden)
         add_normed_attention(layer, config)
         layer.linear("attn_gate", "self_attn.gate_proj", config.q_size, hidden)
         layer.put("attn_gate.bias", layer.read("self_attn.gate_bias", config.num_attention_heads))
-        add_dense_or_sparse(layer, config, is_dense, Names(bias=("gate.e_score_correction_bias",)))
+        add_dense_or_sparse(layer, config, is_sparse, Names(bias=("gate.e_score_correction_bias",)))
 
 
 def _add_rope(model: Model, config: Beam) -> None:

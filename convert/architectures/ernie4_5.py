@@ -47,11 +47,11 @@ def ernie(model: Model, config: Ernie) -> None:
 def ernie_moe(model: Model, config: ErnieMoe) -> None:
     """Map an ERNIE 4.5 with routed and shared experts after its first layers."""
     layers, last_sparse = config.num_hidden_layers, config.moe_layer_end_index
-    is_dense = [index < config.moe_layer_start_index for index in range(layers)]
+    is_sparse = [index >= config.moe_layer_start_index for index in range(layers)]
     shared_width = config.moe_intermediate_size * config.moe_num_shared_experts
     for layer in ernie_layers(model, "ernie4_5-moe", config):
-        add_dense_or_sparse(layer, config, is_dense, Names(), shared_width)
-        if not is_dense[layer.index]:
+        add_dense_or_sparse(layer, config, is_sparse, Names(), shared_width)
+        if is_sparse[layer.index]:
             _add_routing_bias(layer.at("mlp"), config.n_routed_experts)
     model.require(last_sparse == -1 or last_sparse >= layers - 1, "a dense layer after one with experts")
     experts.set_counts(model, config.n_routed_experts, config.num_experts_per_tok, config.moe_intermediate_size)

@@ -4,10 +4,9 @@ from gguf import ExpertGatingFuncType
 from pydantic import Field
 
 from ..checkpoint.fields import Count, Positive, Size
-from ..mapping.blocks import attention, experts, norms
+from ..mapping.blocks import attention, experts, layer_lists, norms
 from ..mapping.blocks.exaone4 import Exaone4
 from ..mapping.blocks.experts import EXPERT_COUNT, GroupedExperts
-from ..mapping.blocks.layer_kinds import dense_layers, set_leading_dense
 from ..mapping.blocks.normed_attention import add_normed_attention, begin_model
 from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
 from ..mapping.blocks.sparse_mlp import Names, add_dense_or_sparse
@@ -31,7 +30,7 @@ class ExaoneMoe(Exaone4, GroupedExperts):
     n_shared_experts: Size = Field(1, validation_alias="num_shared_experts")
     routed_scaling_factor: Positive = 2.5
     first_k_dense_replace: Count = 1
-    mlp_layer_types: list[str] | None = None
+    mlp_layer_types: layer_lists.MlpKinds | None = None
 
 
 @family(ExaoneMoe, "exaone_moe", "ExaoneMoeForCausalLM")
@@ -44,10 +43,10 @@ def exaone_moe(model: Model, config: ExaoneMoe) -> None:
     attention.set_sliding_window(model, config.sliding_window or 0, config.slides)
     experts.set_grouped_routing(model, config, ExpertGatingFuncType.SIGMOID)
     model.set({"expert_shared_feed_forward_length": shared_width})
-    is_dense = dense_layers(model, config, config.mlp_layer_types, config.first_k_dense_replace)
-    set_leading_dense(model, is_dense)
+    is_sparse = layer_lists.sparse_layers(config, config.mlp_layer_types, None, config.first_k_dense_replace)
+    layer_lists.set_leading_dense(model, is_sparse)
     for layer in model.layers(config.num_hidden_layers):
         norms.add_pre_norms(layer, config.hidden_size)
         add_normed_attention(layer, config)
-        add_dense_or_sparse(layer, config, is_dense, _NAMES, shared_width)
+        add_dense_or_sparse(layer, config, is_sparse, _NAMES, shared_width)
     leave_out_mtp(model, r"mtp\.", config.num_nextn_predict_layers)

@@ -3,9 +3,9 @@
 from pydantic import Field
 
 from ..checkpoint.fields import Flag, Layers, Length, Size
-from ..mapping.blocks import attention, norms
+from ..mapping.blocks import attention, layer_lists, norms
 from ..mapping.blocks.experts import EXPERT_COUNT
-from ..mapping.blocks.layer_kinds import set_leading_dense, sliding_layers
+from ..mapping.blocks.layer_kinds import sliding_layers
 from ..mapping.blocks.normed_attention import add_normed_attention, begin_model
 from ..mapping.blocks.rope import add_rope, rope_of
 from ..mapping.blocks.sparse_mlp import Names, SparseDecoder, add_dense_or_sparse, set_sigmoid_routing, stored_name
@@ -48,14 +48,14 @@ def flint(model: Model, config: Flint) -> None:
     shared_count = shared_width // config.moe_intermediate_size
     model.set({"expert_shared_count": shared_count, "expert_shared_feed_forward_length": shared_width})
     dense = {0, 1} if config.mlp_only_layers is None else set(config.mlp_only_layers)
-    is_dense = [index in dense for index in range(layers)]
-    set_leading_dense(model, is_dense)
+    is_sparse = [index not in dense for index in range(layers)]
+    layer_lists.set_leading_dense(model, is_sparse)
     for layer in model.layers(layers):
         norms.add_pre_norms(layer, config.hidden_size)
         add_normed_attention(layer, config)
         sinks = stored_name(layer, "self_attn.softmax_offset", "self_attn.sinks")
         layer.put("attn_sinks.weight", layer.read(sinks, config.num_attention_heads))
-        add_dense_or_sparse(layer, config, is_dense, Names(shared=("shared_expert",)), shared_width)
+        add_dense_or_sparse(layer, config, is_sparse, Names(shared=("shared_expert",)), shared_width)
         layer.leave_out(r"mlp\.gate\.expert_bias")  # stored, although router_expert_bias is off
 
 

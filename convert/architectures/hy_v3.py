@@ -3,9 +3,8 @@
 from pydantic import Field
 
 from ..checkpoint.fields import Count, Layers, Length, Positive, Size
-from ..mapping.blocks import mtp, norms
+from ..mapping.blocks import layer_lists, mtp, norms
 from ..mapping.blocks.experts import EXPERT_COUNT
-from ..mapping.blocks.layer_kinds import dense_layers
 from ..mapping.blocks.normed_attention import add_normed_attention, begin_model
 from ..mapping.blocks.rope import add_rope, rope_of
 from ..mapping.blocks.sparse_mlp import Names, SparseDecoder, add_dense_or_sparse, set_sigmoid_routing
@@ -59,7 +58,7 @@ class HyV3(SparseDecoder):
     moe_intermediate_size: Size = 1536
     num_shared_experts: Size = 1
     router_scaling_factor: Positive = 2.826
-    mlp_layer_types: list[str] | None = None
+    mlp_layer_types: layer_lists.MlpKinds | None = None
     num_nextn_predict_layers: Count = 0
 
 
@@ -74,12 +73,12 @@ def hy_v3(model: Model, config: HyV3) -> None:
     model.set({"expert_shared_feed_forward_length": shared_width})
     mtp_layers = mtp.layers_after(model, count)
     mtp.set_layer_count(model, count, config.num_nextn_predict_layers, len(mtp_layers))
-    is_dense = dense_layers(model, config, config.mlp_layer_types, 1) + [False] * len(mtp_layers)
+    is_sparse = layer_lists.sparse_layers(config, config.mlp_layer_types, None, 1) + [True] * len(mtp_layers)
     for layer in [*model.layers(count), *mtp_layers]:
         norms.add_pre_norms(layer, hidden)
         add_normed_attention(layer, config)
-        add_dense_or_sparse(layer, config, is_dense, _NAMES, shared_width)
-        if not is_dense[layer.index]:  # this architecture alone names the bias with no suffix
+        add_dense_or_sparse(layer, config, is_sparse, _NAMES, shared_width)
+        if is_sparse[layer.index]:  # this architecture alone names the bias with no suffix
             model.tensors[f"{layer.target}exp_probs_b"] = model.tensors.pop(f"{layer.target}exp_probs_b.bias")
     for layer in mtp_layers:
         mtp.add_input_projection(layer, hidden)

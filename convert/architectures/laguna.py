@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from ..checkpoint.fields import Layers, Length, Positive, Size
-from ..mapping.blocks import attention, norms
+from ..mapping.blocks import attention, layer_lists, norms
 from ..mapping.blocks.experts import EXPERT_COUNT
-from ..mapping.blocks.layer_kinds import FULL, SLIDING, RopeByKind, dense_layers, set_leading_dense, sliding_layers
+from ..mapping.blocks.layer_kinds import FULL, SLIDING, RopeByKind, sliding_layers
 from ..mapping.blocks.normed_attention import add_normed_attention, begin_model
 from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of, stated_parameters
 from ..mapping.blocks.sparse_mlp import Names, SparseDecoder, add_dense_or_sparse, set_sigmoid_routing
@@ -57,7 +57,7 @@ class Laguna(SparseDecoder, RopeByKind):
     moe_intermediate_size: Size = 512
     shared_expert_intermediate_size: Size = 512
     moe_routed_scaling_factor: Positive = 1.0
-    mlp_layer_types: list[str] | None = None
+    mlp_layer_types: layer_lists.MlpKinds | None = None
 
 
 @family(Laguna, "laguna", "LagunaForCausalLM")
@@ -73,15 +73,15 @@ def laguna(model: Model, config: Laguna) -> None:
     model.require(all(count % config.kv_heads == 0 for count in heads), "key-value heads that do not divide the heads")
     model.set({"attention.head_count": heads, "expert_shared_feed_forward_length": shared_width})
     set_sigmoid_routing(model, config, normalizes=True, scale=config.moe_routed_scaling_factor)
-    is_dense = dense_layers(model, config, config.mlp_layer_types, 1)
-    set_leading_dense(model, is_dense)
+    is_sparse = layer_lists.sparse_layers(config, config.mlp_layer_types, None, 1)
+    layer_lists.set_leading_dense(model, is_sparse)
     for layer in model.layers(layers):
         own = config.model_copy(update={"num_attention_heads": heads[layer.index], "head_dim": config.head_size})
         gates = own.num_attention_heads if config.gating in (True, "per-head") else own.q_size
         norms.add_pre_norms(layer, config.hidden_size)
         add_normed_attention(layer, own)
         layer.linear("attn_gate", "self_attn.g_proj", gates, config.hidden_size)
-        add_dense_or_sparse(layer, config, is_dense, _NAMES, shared_width)
+        add_dense_or_sparse(layer, config, is_sparse, _NAMES, shared_width)
 
 
 def _require_own_rotary_factors(model: Model, config: Laguna) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import AliasChoices, Field
 
 from ..checkpoint.fields import Count, Flag, Layers, Length, Positive, Size
-from ..mapping.blocks import attention, experts, mtp, norms
+from ..mapping.blocks import attention, experts, layer_lists, mtp, norms
 from ..mapping.blocks.experts import EXPERT_COUNT
-from ..mapping.blocks.layer_kinds import FULL, SLIDING, RopeByKind, dense_layers, sliding_layers
+from ..mapping.blocks.layer_kinds import FULL, SLIDING, RopeByKind, sliding_layers
 from ..mapping.blocks.normed_attention import add_normed_attention, begin_model
 from ..mapping.blocks.rope import add_rope, rope_of, set_sliding_theta
 from ..mapping.blocks.sparse_mlp import Names, SparseDecoder, add_sparse
@@ -33,7 +33,7 @@ class Mellum(SparseDecoder, RopeByKind):
     n_routed_experts: Size = Field(64, validation_alias=EXPERT_COUNT)
     moe_intermediate_size: Size = 896
     norm_topk_prob: Flag = True
-    mlp_layer_types: list[str] | None = None
+    mlp_layer_types: layer_lists.MlpKinds | None = None
     num_mtp_layers: Count | None = Field(
         None, validation_alias=AliasChoices("num_nextn_predict_layers", "num_mtp_layers")
     )
@@ -46,7 +46,7 @@ def mellum(model: Model, config: Mellum) -> None:
     count, hidden = config.num_hidden_layers, config.hidden_size
     begin_model(model, "mellum", config, can_tie=False)
     add_rope(model, rope_of(config), config.head_size)
-    model.require(not any(dense_layers(model, config, config.mlp_layer_types, 0)), "layers with no experts")
+    model.require(all(layer_lists.sparse_layers(config, config.mlp_layer_types, None, 0)), "layers with no experts")
     experts.set_counts(model, config.n_routed_experts, config.num_experts_per_tok, config.moe_intermediate_size)
     model.set({"expert_weights_norm": config.norm_topk_prob})
 

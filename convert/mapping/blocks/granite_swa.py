@@ -5,20 +5,17 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ...checkpoint.fields import Length, Positive
+from ...checkpoint.fields import Length
 from ..builder import Model, Scope
 from . import attention
+from .granite import WithMultipliers, set_multipliers
 from .layer_kinds import sliding_layers
-from .llama import Llama, llama_layers
+from .llama import llama_layers
 
 
-class GraniteSwaBase(Llama):
+class GraniteSwaBase(WithMultipliers):
     """The keys that transformers' `GraniteSWAConfig` and `GraniteMoeSWAConfig` share."""
 
-    embedding_multiplier: Positive = 1.0
-    residual_multiplier: Positive = 1.0
-    attention_multiplier: Positive = 1.0
-    logits_scaling: Positive = 1.0
     sliding_window: Length = 128
     layer_rope_theta: list[Annotated[float, Field(ge=0, lt=1e30)] | None] | None = None  # zero means no RoPE
 
@@ -37,14 +34,7 @@ def granite_swa_layers(model: Model, config: GraniteSwaBase) -> Iterator[Scope]:
         attention.set_sliding_window(model, config.sliding_window, slides)
     else:  # llama.cpp aborts with no sliding layer, and a window over the whole context hides nothing
         attention.set_sliding_window(model, config.max_position_embeddings, [True] * layers)
-    model.set(
-        {
-            "embedding_scale": config.embedding_multiplier,
-            "residual_scale": config.residual_multiplier,
-            "attention.scale": config.attention_multiplier,
-            "logit_scale": config.logits_scaling,
-        }
-    )
+    set_multipliers(model, config)
     if config.layer_rope_theta is not None:
         model.require(len(thetas) <= 1, "several values of layer_rope_theta")
         model.require(len(config.layer_rope_theta) == layers, f"a layer_rope_theta that is not for {layers} layers")

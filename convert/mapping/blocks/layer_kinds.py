@@ -1,10 +1,9 @@
-"""Configs that list each layer's kind: sliding or full attention, a dense block or experts."""
+"""Configs that list each layer's kind of attention: sliding or full."""
 
 from typing import Any
 
 from pydantic import field_validator
 
-from ..builder import Model
 from ..config import Decoder
 
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -28,19 +27,3 @@ def sliding_layers(config: Decoder, default: list[bool]) -> list[bool]:
     if config.layer_types is None:
         return default
     return [kind == SLIDING for kind in config.layer_types]
-
-
-def dense_layers(model: Model, config: Decoder, kinds: list[str] | None, default: int) -> list[bool]:
-    """Which layers have no experts: those that `mlp_layer_types` names, or with no such list the first `default`."""
-    layers = config.num_hidden_layers
-    if kinds is None:
-        return [index < default for index in range(layers)]
-    model.require(len(kinds) == layers, f"{len(kinds)} mlp_layer_types for {layers} layers")
-    return [kind != "sparse" for kind in kinds]
-
-
-def set_leading_dense(model: Model, is_dense: list[bool]) -> None:
-    """Write how many layers have no experts. Any that is not at the start is refused."""
-    count = sum(is_dense)
-    model.require(all(is_dense[:count]), "a dense layer after one with experts")
-    model.set({"leading_dense_block_count": count})

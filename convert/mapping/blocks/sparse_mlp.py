@@ -59,10 +59,10 @@ def add_sparse(block: Scope, config: SparseDecoder | GroupedExperts, names: Name
 
 
 def add_dense_or_sparse(
-    layer: Scope, config: SparseDecoder | GroupedExperts, is_dense: list[bool], names: Names, shared_width: int = 0
+    layer: Scope, config: SparseDecoder | GroupedExperts, is_sparse: list[bool], names: Names, shared_width: int = 0
 ) -> None:
-    """Map a layer's `mlp`: a dense block if `is_dense` says so for this layer, and experts if not."""
-    if is_dense[layer.index]:
-        feed_forward.add_gated(layer.at("mlp"), config.hidden_size, config.intermediate_size)
-    else:
+    """Map a layer's `mlp`: experts if `is_sparse` says so for this layer, and a dense block if not."""
+    if is_sparse[layer.index]:
         add_sparse(layer.at("mlp"), config, names, shared_width)
+    else:
+        feed_forward.add_gated(layer.at("mlp"), config.hidden_size, config.intermediate_size)
