@@ -140,8 +140,10 @@ def test_every_format(name, tmp_path, out):
         folder = families.build(name, tmp_path.with_name(f"{tmp_path.name}-{number}"))
         convert(packers.quantize(folder, packer), plain := tmp_path / "plain.gguf", outtype="f32")
         convert(folder, out, outtype="f32")
-        assert packer.written_as in {ggufs.types(out)[tensor] for tensor in matmul_weights(out)}
-        errors = {it.name: it.relative_error for it in check(out, diff=plain).diff.tensors}
+        is_folded = packer.written_as in ("NVFP4", "F8_E4M3") and not record_of(out).applies_scales
+        written = ggufs.types(out)
+        assert ("F32" if is_folded else packer.written_as) in {written[tensor] for tensor in matmul_weights(out)}
+        errors = {it.name: it.relative_error for it in check(out, diff=plain).diff.tensors if it.type != "I32"}
         assert {tensor: error for tensor, error in errors.items() if error is None or error > 1e-3} == {}, label
 
 

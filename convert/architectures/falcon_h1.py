@@ -70,8 +70,10 @@ def falcon_h1(model: Model, config: FalconH1) -> None:
 def _fold_outer_multipliers(root: Scope, config: FalconH1) -> None:
     fold_factor(root, "token_embd.weight", config.embedding_multiplier)
     if "output.weight" in root.model.tensors:
-        fold_factor(root, "output.weight", config.lm_head_multiplier)
-    else:  # the head is the embedding, with its multiplier, so the norm before it makes up the difference
+        if root.has("lm_head."):
+            fold_factor(root, "output.weight", config.lm_head_multiplier)
+    elif not root.model.is_bare:
+        # The head is the embedding, with its multiplier, so the norm before it makes up the difference.
         fold_factor(root, "output_norm.weight", config.lm_head_multiplier / config.embedding_multiplier)
 
 

@@ -140,6 +140,7 @@ class Model:
         self.saved_class = ""  # as `architectures` in config.json names it
         self.is_bare = False  # that class is a decoder's stack of layers, with no head
         self.can_tie = False  # llama.cpp is known to take the embedding for a head that the file lacks
+        self.ties_head = False  # the checkpoint's head is its embedding
         self.is_headless = False  # the weights are a decoder's, with no head that predicts tokens
         self.scores: Scores | None = None
 

@@ -50,7 +50,7 @@ def _stand_in_for_head(model: Model, weights: Weights) -> None:
     embedding, head = model.tensors.get(TOKEN_EMBEDDING), model.tensors.get(OUTPUT)
     if embedding is None or not _is_plain_decoder(model):
         return
-    if head is None or head.source is embedding.source:  # the config ties them
+    if head is None or model.ties_head or head.source is embedding.source:
         model.is_headless = model.is_bare or model.is_classifier
         return
     if not (_is_meant_to_lack_head(model, weights) and weights.excuse(head.source)):

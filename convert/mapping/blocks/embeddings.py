@@ -34,6 +34,7 @@ def add_with_head(model: Model, config: Decoder, module: str = "embed_tokens", *
     head = embedding
     if not is_tied or (has_head and not has_only_head):
         head = root.read("lm_head.weight", *shape)
+    model.ties_head = head is embedding
     is_shared = is_tied and (head is embedding or _same_values(embedding, head))
     if is_tied and not is_shared and not head.is_quantized:
         model.warnings.append("The config ties lm_head to the embedding, but the two differ, so both are written.")
