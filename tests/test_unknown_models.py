@@ -36,6 +36,16 @@ def test_every_tensor_must_still_fit(tmp_path, out):
         convert(folder, out, architecture="lama")
 
 
+@pytest.mark.parametrize(
+    ("name", "model_type", "cause"), [("PhiMoEForCausalLM", "phimoe", "mean"), ("BitNetForCausalLM", "bitnet", "ReLU")]
+)
+def test_a_model_that_llama_cpp_computes_wrongly_is_refused_with_the_cause(name, model_type, cause, folder, out):
+    tiny.edit_json(folder / "config.json", architectures=[name], model_type=model_type)
+    with pytest.raises(Error, match=cause) as refusal:
+        convert(folder, out)
+    assert "--architecture" not in str(refusal.value)
+
+
 def test_gguf_verify_runs_the_models_own_type_if_transformers_has_it(tmp_path, out):
     """Granite has Llama's tensors, and multiplies where Llama does not."""
     folder = families.build("granite", tmp_path)

@@ -22,6 +22,11 @@ from ..mapping.headless import classes_with_head
 from ..mapping.wrappers import WRAPPERS
 
 _ENTRY_POINTS = "hf2gguf.families"
+# llama.cpp loads these, but computes another model. By class, in lower case.
+_COMPUTED_WRONGLY = {
+    "phimoeforcausallm": "llama.cpp's norms do not subtract the mean as its own do, and it weights experts otherwise",
+    "bitnetforcausallm": "llama.cpp lacks the squared ReLU of Microsoft's BitNet, and we do not write ternary weights",
+}
 
 
 class UnknownArchitecture(Error):
@@ -150,5 +155,7 @@ def _loosely(name: str) -> str:
     return name.lower().replace("_", "").replace("-", "")
 
 
-def _unsupported(name: str) -> UnknownArchitecture:
+def _unsupported(name: str) -> Error:
+    if cause := _COMPUTED_WRONGLY.get(name.lower()):
+        return Error(f"The architecture {name} is not supported: {cause}. Run it in transformers instead.")
     return UnknownArchitecture(f"The architecture {name[:200]} is not supported.")
