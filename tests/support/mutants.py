@@ -56,7 +56,7 @@ def _tensor_changes(tensors):
     for name in last_of_each_kind.values():
         source = tensors[name]
         yield f"drop {name}", {name: None}
-        if source.packing.type != F8_E4M3:
+        if source.packing.type.name not in (F8_E4M3.name, "I32"):
             yield f"scale {name}", {name: _scaled(source)}
         if math.prod(source.shape) > 1 and source.shape[0] > 1:
             yield f"swap within {name}", {name: _with_two_swapped(source)}
