@@ -98,8 +98,8 @@ def _quantized_fault(pair: Pair, distance: Distance) -> str | None:
     scatter = np.maximum(scatter, 0.7 * usual_error(kind))
     # Clipping shifts the gain by a share of the error, and a least-squares fit shrinks it by the error's square.
     shift = 0.005 + 0.25 * scatter
-    if kind == types.NVFP4 and types.NVFP4.name in pair.expected.source.stored_as:
-        shift += _HALF_AN_E4M3_STEP  # under a new global scale, all the group scales may round the same way
+    if kind.is_fp4 and types.NVFP4.name in pair.expected.source.stored_as:
+        shift += _HALF_AN_E4M3_STEP  # from one FP4 grid to another, most groups may round the same way
     is_off_scale = ((gain > 1 + shift) | (gain < 1 - shift - 2 * scatter**2)) & (size > 4 * finest)
     if is_off_scale.any() or not (error <= most_error).all():
         return f"it is further off than {kind.name} explains, {_likely_cause(distance)}"
