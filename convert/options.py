@@ -1,5 +1,6 @@
 """The options of the commands that read a checkpoint. `gguf_tools.options` says how they work."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import click
@@ -7,6 +8,7 @@ import click
 from gguf_tools.common.errors import Error
 from gguf_tools.options import PathLike, PlanOptions, Progress, RunOptions, values
 from gguf_tools.options.declaration import Options, option
+from gguf_tools.runtimes.targets import target_named
 
 
 class SourceOptions(Options):
@@ -55,7 +57,35 @@ class PackedOptions(Options):
     )
 
 
-class DraftOptions(MappingOptions, PackedOptions):
+def _type_names(given: str | Iterable[str]) -> tuple[str, ...]:
+    """The types in one or several lists with commas. Raises `Error` for one that is neither a type nor `auto`."""
+    names = [name.strip().lower() for each in values.one_or_several(given) for name in each.split(",")]
+    return tuple(name if name == "auto" else target_named(name).name for name in names)
+
+
+class ProjectorOptions(Options):
+    """Whether to write the projector: the towers that turn pictures and sound into embeddings."""
+
+    mmproj: bool = option(False, "Write the vision or audio projector, and not the text model.")
+    with_mmproj: bool = option(False, "Write the projector too, beside the text model.")
+    mmproj_type: tuple[str, ...] = option(
+        (),
+        "The projector's type under --with-mmproj. Default: auto.",
+        metavar="TYPE[,TYPE...]",
+        multiple=True,
+        parse=_type_names,
+    )
+
+    def check(self) -> None:
+        """Raise `Error` if the options contradict each other."""
+        super().check()
+        if self.mmproj and self.with_mmproj:
+            raise Error("--mmproj leaves the text model out, and --with-mmproj keeps it. Give one.")
+        if self.mmproj_type and not self.with_mmproj:
+            raise Error("--mmproj-type is for --with-mmproj. With --mmproj, give the type as --outtype.")
+
+
+class DraftOptions(MappingOptions, PackedOptions, ProjectorOptions):
     """All that decides which drafts a checkpoint gives, and what they hold."""
 
 
@@ -116,5 +146,9 @@ class ConvertOptions(RunOptions, PlanOptions, SampleOptions, CalibrationOptions,
         super().check()
         if self.vocab_only and self.runs_the_model:
             raise Error("--vocab-only writes no weights, so there is nothing to calibrate. Leave one of them out.")
+        if self.vocab_only and (self.mmproj or self.with_mmproj):
+            raise Error("A projector has no vocabulary. Leave out --vocab-only.")
+        if self.mmproj and self.runs_the_model:
+            raise Error("A projector is not calibrated. Give its type as --outtype, or use --with-mmproj.")
         if self.calibrate and self.scheduler:
             raise Error("--calibrate runs on one machine. Leave out --scheduler.")

@@ -1,14 +1,13 @@
 """Refuse a conversion that is bound to fail, before anything is downloaded or any layer is run."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from gguf_tools.options import PathLike, files_named
 from gguf_tools.pipeline import check_distinct, check_orders, check_workers
 from gguf_tools.planning.choose_types import read_patterns
 from gguf_tools.planning.importance import read_importance
-from gguf_tools.planning.order import order_of
 from gguf_tools.runtimes.targets import Target
 from gguf_tools.storage.targets import (
     check_space,
@@ -21,7 +20,7 @@ from gguf_tools.storage.targets import (
 )
 
 from .drafts.description import read_override
-from .drafts.listing import NamedDraft
+from .drafts.outputs import Output
 from .loading import Checkpoint
 from .options import ConvertOptions
 
@@ -82,15 +81,10 @@ def is_worth_a_rehearsal(checkpoint: Checkpoint, output: PathLike | None, files:
     return shutil.disk_usage(existing_folder(path)).free < 2 * source_bytes * files  # F32 doubles 16-bit weights
 
 
-def check_plans(
-    drafts: Sequence[tuple[NamedDraft, Callable[[str | None], Path]]],
-    targets: Sequence[Target | None],
-    inputs: Sequence[Path],
-    options: ConvertOptions,
-) -> None:
-    """Raise `Error` for all that the plans show with no weight read. Each draft comes with the namer of its files."""
+def check_plans(outputs: Sequence[Output], inputs: Sequence[Path], options: ConvertOptions) -> None:
+    """Raise `Error` for all that the plans show with no weight read."""
     unchanged = list if options.calibrate else None  # it stands for calibration, which changes the types of a mix
-    orders = [order_of(named.draft, targets, options, path_for, unchanged) for named, path_for in drafts]
+    orders = [output.order(unchanged if output.named.model else None) for output in outputs]
     models = check_orders(orders, inputs, options, sizes_are_final=not options.has_budget)
     if options.has_budget:
         check_types_file(models[0].path, inputs)

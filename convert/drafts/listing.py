@@ -14,12 +14,22 @@ from .text_model import text_draft
 
 
 @dataclass(frozen=True)
+class SideFile:
+    """How a draft that is not the main one is named and typed."""
+
+    prefix: str  # it goes before the name that was asked for
+    types: tuple[str, ...]  # a file is written in each
+
+
+@dataclass(frozen=True)
 class NamedDraft:
     """A draft, with what only the checkpoint knows of it."""
 
     draft: Draft
     file_name: Callable[[str], str]  # its usual name, given the name of its type
     model: MappedModel | None = None  # set if the layer runner can run it, which calibration needs
+    # Set for a side file, which is written beside the main one. The options for types, keys and parts pass it by.
+    side: SideFile | None = None
 
 
 def drafts_of(checkpoint: Checkpoint, options: DraftOptions) -> list[NamedDraft]:
