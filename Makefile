@@ -47,7 +47,10 @@ schemas: .venv/.product
 
 # llama-cpp-python compiles llama.cpp, which takes a C++ compiler and some minutes.
 .venv/.dev: .venv/.product
-	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet --group dev
+	$(BIN)/pip install --quiet --group dev
+	# pip's cache may hold a build without libmtmd, which runs projectors.
+	$(BIN)/python -c 'import llama_cpp.mtmd_cpp' 2>/dev/null || \
+		$(BIN)/pip install --quiet --force-reinstall --no-deps --no-cache-dir llama-cpp-python==0.3.38
 	touch $@
 
 # The peer's converter and vocabulary files come in the source archive of that same package.

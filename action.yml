@@ -43,7 +43,7 @@ runs:
         VERIFY: ${{ inputs.verify }}
         PIP_CACHE_DIR: ${{ runner.temp }}/hf2gguf-cache/pip
         # The cached build must run on whichever CPU the next runner has.
-        CMAKE_ARGS: -DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF
+        CMAKE_ARGS: -DGGML_NATIVE=OFF
       run: |
         "$PYTHON" -m venv "$RUNNER_TEMP/hf2gguf"
         scripts="$RUNNER_TEMP/hf2gguf/bin"

@@ -1,6 +1,7 @@
 """Shared fixtures. tests/quick runs without torch and transformers, so nothing here imports them at the top."""
 
 import shutil
+import subprocess
 import sys
 from collections import Counter
 
@@ -8,7 +9,7 @@ import hypothesis
 import pytest
 
 import hf2gguf
-from support.commands import CHECKPOINTS
+from support.commands import CHECKPOINTS, PEER, ROOT
 from support.hub import Hub
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -59,6 +60,20 @@ def clean(tmp_path_factory):
 def clean_gguf(clean):
     hf2gguf.convert(clean, clean.parent / "tiny.gguf")
     return clean.parent / "tiny.gguf"
+
+
+@pytest.fixture(scope="session")
+def peer():
+    """Converts a folder to its peer.gguf with llama.cpp's converter. One process serves all: it is slow to start."""
+    command = [sys.executable, ROOT / "tests/support/peer.py", PEER]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def converted(folder, *flags):
+            print(folder, *flags, sep="\t", file=process.stdin, flush=True)
+            assert process.stdout.readline().strip() == "converted"
+            return folder / "peer.gguf"
+
+        yield converted
 
 
 @pytest.fixture

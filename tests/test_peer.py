@@ -2,8 +2,6 @@
 
 import math
 import re
-import subprocess
-import sys
 
 import gguf
 import pytest
@@ -15,25 +13,10 @@ from hf2gguf.drafts.mapped import open_model
 from hf2gguf.verifying.reference import original_of
 from hf2gguf.verifying.structure import compare_structure
 from support import families, ggufs, judge, packers, tiny
-from support.commands import PEER, ROOT
 from support.families import ALL_ROWS
 
 NAMES = [name for name, row in ALL_ROWS.items() if not row.peer_fails]
 WITHOUT_TRANSFORMERS = [name for name, row in ALL_ROWS.items() if not row.in_transformers]
-
-
-@pytest.fixture(scope="module")
-def peer():
-    """Converts a folder to its peer.gguf. One process serves all, since it is slow to start."""
-    command = [sys.executable, ROOT / "tests/support/peer.py", PEER]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-
-        def converted(folder):
-            print(folder, file=process.stdin, flush=True)
-            assert process.stdout.readline().strip() == "converted"
-            return folder / "peer.gguf"
-
-        yield converted
 
 
 def differing_names(name, ours, peers):

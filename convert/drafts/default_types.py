@@ -6,17 +6,40 @@ from collections.abc import Iterator, Mapping
 from gguf_tools.common.errors import some
 from gguf_tools.container import types
 from gguf_tools.container.types import GgmlType
-from gguf_tools.container.values import Metadata
-from gguf_tools.planning.draft import Weight
-from gguf_tools.planning.plan import PlannedTensor, kept, planned
+from gguf_tools.container.values import Metadata, natural
+from gguf_tools.planning.draft import Draft, Weight
+from gguf_tools.planning.plan import (
+    FILE_TYPE_KEY,
+    QUANTIZATION_VERSION,
+    QUANTIZATION_VERSION_KEY,
+    PlannedTensor,
+    commonest_type,
+    kept,
+    planned,
+    weight_only_tags,
+)
 from gguf_tools.planning.reasons import Action, Cause, Reason
 from gguf_tools.runtimes.architectures import architecture_of
 from gguf_tools.runtimes.mtp import is_in_mtp_layer
+from gguf_tools.runtimes.precision import write_tags
 from gguf_tools.tensors.names import KV_SCALE_SUFFIXES, SCALE_SUFFIXES, scale_name
 from gguf_tools.tensors.sources import Source, constant
 
 from ..mapping.builder import Mapped, Role
 from ..options import PackedOptions
+
+
+def typed_draft(metadata: Metadata, mapped: Mapping[str, Mapped], warnings: list[str], options: PackedOptions) -> Draft:
+    """The file that mapped tensors become if no type is asked for: 16-bit floats, and packed weights as they are."""
+    warnings, metadata = list(warnings), dict(metadata)
+    tensors, weights = default_types(metadata, mapped, options, warnings)
+    quantized = commonest_type(tensor for tensor in tensors if tensor.type.is_quantized)
+    kind = quantized or commonest_type(t for t in tensors if t.name in weights and not weights[t.name].is_kernel)
+    if kind and kind.file_type is not None:
+        metadata[FILE_TYPE_KEY] = natural(kind.file_type)
+    metadata[QUANTIZATION_VERSION_KEY] = natural(QUANTIZATION_VERSION)
+    write_tags(metadata, weight_only_tags(tensors))
+    return Draft(metadata, tensors, weights, warnings)
 
 
 def default_types(
@@ -35,6 +58,13 @@ def default_types(
             if not (options.fp8_as_q8 and name.endswith(KV_SCALE_SUFFIXES)):
                 reason = Reason(Cause.READ_AS_F32)
                 tensors.append(PlannedTensor(name, source, types.F32, Action.KEPT, reason, copied=False))
+            continue
+        if each.role == Role.KERNEL:
+            kind = types.F16 if half == types.F16 else types.F32
+            tensors.append(
+                planned(name, source, kind, Reason(Cause.DEFAULT_16_BITS if kind == half else Cause.READ_AS_F32))
+            )
+            weights[name] = Weight(source, is_kernel=True)
             continue
         why_decoded = _why_decoded(name, source, metadata)
         tensor = _default(name, source, why_decoded, options, half)

@@ -1,6 +1,7 @@
 """The `general.*` keys: who made the model, under which licence, and how to sample from it."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -148,6 +149,11 @@ def file_name(about: gguf.Metadata, type_name: str, *, vocab_only: bool) -> str:
         about.name, about.basename, about.finetune, about.version, size, kind, "vocab" if vocab_only else None
     )
     return re.sub(r'[\x00-\x1f<>:"/\\|?*]', "-", name).lstrip(".")[-200:] + ".gguf"
+
+
+def side_file_name(prefix: str, about: gguf.Metadata, type_name: str) -> str:
+    """The name of a file that goes with a model, such as its projector. It has no size in it."""
+    return prefix + file_name(replace(about, size_label=None), type_name, vocab_only=False)
 
 
 def fit_name(about: gguf.Metadata, strips_like_phi3: bool, warnings: list[str]) -> None:

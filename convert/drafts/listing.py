@@ -8,8 +8,9 @@ from gguf_tools.planning.draft import Draft
 
 from ..loading import Checkpoint
 from ..options import DraftOptions
-from .description import file_name
+from .description import file_name, side_file_name
 from .mapped import MappedModel, map_model
+from .projector import PREFIX, check_projector, map_projector, projector_draft
 from .text_model import text_draft
 
 
@@ -34,6 +35,18 @@ class NamedDraft:
 
 def drafts_of(checkpoint: Checkpoint, options: DraftOptions) -> list[NamedDraft]:
     """The drafts that the options ask for, the main one first. Raises `Error` if the checkpoint cannot give them."""
-    model = map_model(checkpoint, options)
+    if options.mmproj:
+        return [_projector(checkpoint, options, None)]
+    if options.with_mmproj:
+        check_projector(checkpoint)  # before the text model's weights are downloaded
+    model = map_model(checkpoint, options, mentions_towers=not options.with_mmproj)
     name = partial(file_name, model.about, vocab_only=options.vocab_only)
-    return [NamedDraft(text_draft(model, options), name, model)]
+    drafts = [NamedDraft(text_draft(model, options), name, model)]
+    if options.with_mmproj:
+        drafts.append(_projector(checkpoint, options, SideFile(PREFIX, options.mmproj_type)))
+    return drafts
+
+
+def _projector(checkpoint: Checkpoint, options: DraftOptions, side: SideFile | None) -> NamedDraft:
+    projector = map_projector(checkpoint, options)
+    return NamedDraft(projector_draft(projector, options), partial(side_file_name, PREFIX, projector.about), side=side)

@@ -25,6 +25,7 @@ from ..mapping.in_transformers import InTransformers
 from ..mapping.text_config import towers_of
 from ..mapping.weights import Taken, Weights
 from ..options import MappingOptions, SourceOptions
+from ..projectors import kind_of
 from ..tokenizer import Tokenizer
 from .description import Override, describe, fit_name, general_keys, read_override
 
@@ -58,8 +59,11 @@ class MappedModel:
     warnings: list[str]
 
 
-def map_model(checkpoint: Checkpoint, options: MappingOptions) -> MappedModel:
-    """Map the config, the tokenizer and the weights. Raises one `Error` that lists all that is wrong with them."""
+def map_model(checkpoint: Checkpoint, options: MappingOptions, *, mentions_towers: bool = True) -> MappedModel:
+    """Map the config, the tokenizer and the weights. Raises one `Error` that lists all that is wrong with them.
+
+    With `mentions_towers`, a warning tells of any vision or audio tower, which is left out.
+    """
     folder, warnings = checkpoint.folder, checkpoint.warnings
     override = read_override(options.metadata) if options.metadata else Override()
     override.name = options.model_name or override.name
@@ -79,6 +83,8 @@ def map_model(checkpoint: Checkpoint, options: MappingOptions) -> MappedModel:
         except Error as error:
             problems.append(str(error))
     raise_all(folder.label, problems)
+    if model.left_out and mentions_towers:
+        warnings.append(_towers_warning(checkpoint, model.left_out))
     ranking_keys = separator_keys(model, tokenizer.keys) | add_yes_no_head(model, tokenizer.keys)
     add_pooling(model)
     add_dense_modules(model, wanted=options.sentence_transformers_dense_modules)
@@ -153,7 +159,13 @@ def _mapped(checkpoint: Checkpoint, weights: Weights, *, skips_mtp: bool) -> tup
         weights.drop("|".join(map(re.escape, mtp_prefixes(weights.tensors))))
     patterns = (_OTHER_MODALITIES, towers_of(checkpoint.whole_config), checkpoint.config.other_parts)
     other_parts = "|".join(filter(None, patterns))
-    if others := model.root.leave_out(other_parts):
-        parts = some(dict.fromkeys(canonical(name).partition(".")[0] for name in others))
-        checkpoint.warnings.append(f"Only the text model is converted: {len(others)} tensors are left out, of {parts}.")
+    model.left_out = model.root.leave_out(other_parts)
     return model, weights.all_problems()
+
+
+def _towers_warning(checkpoint: Checkpoint, left_out: list[str]) -> str:
+    parts = some(dict.fromkeys(canonical(name).partition(".")[0] for name in left_out))
+    warning = f"Only the text model is converted: {len(left_out)} tensors are left out, of {parts}."
+    if kind_of(checkpoint.whole_config):
+        warning += " The model sees or hears only with its projector: add --with-mmproj, or write that with --mmproj."
+    return warning

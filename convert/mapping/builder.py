@@ -23,6 +23,7 @@ class Role(Enum):
     MATMUL = auto()
     EMBEDDING = auto()
     FLOAT = auto()  # always F32
+    KERNEL = auto()  # of a convolution: F16 in a file of that type, and else F32
     INDICES = auto()  # always I32
 
 
@@ -143,6 +144,7 @@ class Model:
         self.ties_head = False  # the checkpoint's head is its embedding
         self.is_headless = False  # the weights are a decoder's, with no head that predicts tokens
         self.scores: Scores | None = None
+        self.left_out: list[str] = []  # the stored names of tensors that are no part of the text model
 
     @property
     def is_classifier(self) -> bool:

@@ -139,6 +139,8 @@ def read_patterns(path: Path) -> Mapping[str, GgmlType]:
 
 
 def _granted(draft: Draft, requests: Mapping[str, TypeRequest], fallback: Fallback, is_mix: bool) -> Choice:
+    kernels = [name for name in requests if draft.weights[name].is_kernel and requests[name].type != types.F16]
+    requests = {**requests, **dict.fromkeys(kernels, TypeRequest(types.F32, Reason(Cause.READ_AS_F32)))}
     choice = {
         name: _fitted(draft.defaults[name], weight.source, requests[name], fallback, is_mix)
         for name, weight in draft.weights.items()

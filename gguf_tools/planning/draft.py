@@ -22,6 +22,7 @@ class Weight:
     follows_type: bool = True  # whether a plain type applies to it
     follows_mix: bool = True
     is_locked: bool = False  # not even a type for this very tensor applies
+    is_kernel: bool = False  # of a convolution, so any type but F16 becomes F32
 
 
 @dataclass(frozen=True)

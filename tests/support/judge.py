@@ -74,6 +74,14 @@ def states(path, tokens):
     return np.array(model.embed(""))
 
 
+@_in_child
+def projected(projector, text_model, media):
+    """The embeddings of each picture or sound. libmtmd refuses a projector that does not fit the text model."""
+    from hf2gguf.verifying.mtmd import embeddings
+
+    return embeddings(Path(projector), Path(text_model), media)
+
+
 def _fill(model, tokens):
     model._batch.set_batch([int(token) for token in tokens], n_past=0, logits_all=True)
     return model._batch

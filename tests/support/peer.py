@@ -1,4 +1,7 @@
-"""Run llama.cpp's own converter on each folder that standard input names. Usage: peer.py LLAMA_CPP"""
+"""Run llama.cpp's own converter on each folder that standard input names, with the flags after its tabs.
+
+Usage: peer.py LLAMA_CPP
+"""
 
 import logging
 import runpy
@@ -23,8 +26,9 @@ if __name__ == "__main__":
         prepare(self, vocab_only)
 
     base.TextModel.prepare_metadata = with_our_tokenizer
-    for folder in map(str.strip, sys.stdin):
-        sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", f"{folder}/peer.gguf"]
+    for line in sys.stdin:
+        folder, *flags = line.strip().split("\t")
+        sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", f"{folder}/peer.gguf", *flags]
         try:
             runpy.run_path(f"{root}/convert_hf_to_gguf.py", run_name="__main__")
         except (Exception, SystemExit) as error:

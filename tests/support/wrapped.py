@@ -47,7 +47,7 @@ def config_of(model_type, text, **outer):
     return transformers.AutoConfig.for_model(model_type, **settings | outer)
 
 
-def _class_for(config):
+def class_for(config):
     auto = transformers.AutoModelForMultimodalLM
     return auto if type(config) in auto._model_mapping else transformers.AutoModelForSeq2SeqLM
 
@@ -55,7 +55,7 @@ def _class_for(config):
 def build(model_type, folder, text, **outer):
     """Save a multimodal model. `text` holds its text model's settings, and `outer` its own."""
     config = config_of(model_type, text, **outer)
-    model = _class_for(config).from_config(config)
+    model = class_for(config).from_config(config)
     tiny.randomize(model)
     model.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
@@ -67,7 +67,7 @@ def build(model_type, folder, text, **outer):
 def load(folder):
     """The part of a saved multimodal model that predicts text."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    kind = _class_for(config)._model_mapping[type(config)]
+    kind = class_for(config)._model_mapping[type(config)]
     # Qwen's speaking models wrap this loader in one that wants the talker's voices.
     loader = transformers.PreTrainedModel.from_pretrained.__func__
     model = loader(kind, folder, dtype=torch.float32, attn_implementation="eager", use_kernels=False).eval()

@@ -1,0 +1,60 @@
+"""What gguf-verify gives a tower, and how transformers computes its embeddings. This imports no torch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Inputs: TypeAlias = Mapping[str, Any]  # tensors by name, as a processor gives them
+
+
+def rows_of(features: Any) -> Any:
+    """One matrix with a row for each embedding, from an output of transformers: a tensor, or one for each picture."""
+    import torch
+
+    features = getattr(features, "pooler_output", features)
+    parts = features if isinstance(features, list | tuple) else [features]
+    return torch.cat([part.reshape(-1, part.shape[-1]) for part in parts])
+
+
+def call_with(function: Callable[..., Any], inputs: Inputs, **more: Any) -> Any:
+    """Call one of transformers' methods with those of the processor's outputs that it names."""
+    import inspect
+
+    names = inspect.signature(function).parameters
+    return function(**{name: value for name, value in inputs.items() if name in names}, **more)
+
+
+def image_features(model: Any, inputs: Inputs) -> Any:
+    """The embeddings of a picture, as most of transformers' models give them."""
+    return rows_of(call_with(model.base_model.get_image_features, inputs))
+
+
+def audio_features(model: Any, inputs: Inputs) -> Any:
+    """The embeddings of a sound, as most of transformers' models give them."""
+    return rows_of(call_with(model.base_model.get_audio_features, inputs))
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A size of picture that libmtmd and transformers prepare alike."""
+
+    width: int
+    height: int
+    # From the model and the processor's output to a matrix with the rows that libmtmd gives, in its order.
+    features: Callable[[Any, Inputs], Any] = image_features
+    # In place of transformers' processor, where that needs torchvision. It takes an array of height x width x 3 bytes.
+    prepare: Callable[[Any], Inputs] | None = None
+
+
+@dataclass(frozen=True)
+class Sound:
+    """A length of sound that libmtmd and transformers prepare alike."""
+
+    samples: int
+    sampling_rate: int
+    features: Callable[[Any, Inputs], Any] = audio_features
+    # In place of a plain call of the feature extractor. It takes that extractor, and the samples.
+    prepare: Callable[[Any, Any], Inputs] | None = None
+
+
+Probe: TypeAlias = Picture | Sound

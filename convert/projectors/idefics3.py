@@ -1,0 +1,49 @@
+"""Idefics3 and SmolVLM: SigLIP on square tiles, a pixel shuffle, and one linear layer."""
+
+from pydantic import Field
+
+from gguf_tools.storage.documents import Document
+
+from ..checkpoint.fields import Size
+from ..mapping.builder import Role
+from ..mapping.towers.builder import Projector
+from ..mapping.towers.kind import projector
+from ..mapping.towers.probes import Picture
+from ..mapping.towers.processor import Normalization
+from ..mapping.towers.vit import Vit, add_siglip, vit_keys
+
+
+class _Vision(Vit):
+    hidden_size: Size = 1152
+    num_attention_heads: Size = 16
+    patch_size: Size = 32
+
+
+class _Config(Document):
+    vision_config: _Vision = Field(default_factory=_Vision)
+    scale_factor: Size = 2
+
+
+class _Edge(Document):
+    longest_edge: Size
+
+
+class _Processor(Normalization):
+    size: _Edge  # of the whole picture
+    max_image_size: _Edge  # of a tile
+    do_image_splitting: bool = True
+
+
+@projector(_Config, "idefics3", "smolvlm")
+def _build(model: Projector, config: _Config) -> None:
+    vit, processor = config.vision_config, model.image_processor(_Processor)
+    tile = processor.max_image_size.longest_edge
+    model.require(tile == vit.image_size, f"tiles of {tile} pixels in a tower for {vit.image_size}")
+    longest_edge = processor.size.longest_edge if processor.do_image_splitting else tile
+    keys = {"projector.scale_factor": config.scale_factor, "preproc_image_size": longest_edge}
+    model.add_vision("idefics3", processor, {**vit_keys(model, vit), **keys})
+
+    add_siglip(model, model.scope("v.", "vision_model"), vit, patch_role=Role.FLOAT)
+    shuffled_width = vit.hidden_size * config.scale_factor**2
+    model.scope("mm.", "connector").linear("model.fc", "modality_projection.proj", model.text_width, shuffled_width)
+    model.probes.append(Picture(longest_edge, tile))

@@ -1,0 +1,76 @@
+"""Calls to libmtmd, which runs projectors. Make them through `runtime.in_child`, since it aborts on some bad files."""
+
+import ctypes
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gguf_tools.common.arrays import Bytes, Floats
+
+_FLASH_ATTENTION_OFF = 0  # with it, attention is computed in 16 bits
+
+
+def embeddings(
+    projector: Path, text_model: Path, media: list[Bytes | Floats], width: int | None = None, threads: int = 1
+) -> list[Floats]:
+    """A matrix of embeddings for each picture (height x width x 3 bytes) or sound (float samples).
+
+    Given the `width` of an embedding, only the text model's vocabulary is loaded. Raises `ValueError` if a call fails.
+    """
+    import llama_cpp
+    from llama_cpp import mtmd_cpp
+
+    llama_cpp.llama_backend_init()
+    loading = llama_cpp.llama_model_default_params()
+    loading.vocab_only = width is not None
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(text_model), loading)
+    if not model:
+        raise ValueError("the text model does not load")
+    settings = mtmd_cpp.mtmd_context_params_default()
+    settings.use_gpu = settings.warmup = settings.print_timings = False
+    settings.n_threads, settings.flash_attn_type = threads, _FLASH_ATTENTION_OFF
+    context = mtmd_cpp.mtmd_init_from_file(os.fsencode(projector), model, settings)
+    try:
+        if not context:
+            raise ValueError("the projector does not load")
+        return [_encode(context, each, width or llama_cpp.llama_model_n_embd_inp(model)) for each in media]
+    finally:
+        if context:
+            mtmd_cpp.mtmd_free(context)
+        llama_cpp.llama_model_free(model)
+
+
+def _encode(context: Any, medium: Bytes | Floats, width: int) -> Floats:
+    """Cut a prompt that is only this medium into chunks, and join the embeddings of those that are not text."""
+    from llama_cpp import mtmd_cpp
+
+    marker, bitmap, chunks = mtmd_cpp.mtmd_default_marker(), _bitmap(medium), mtmd_cpp.mtmd_input_chunks_init()
+    assert chunks
+    prompt = mtmd_cpp.mtmd_input_text(text=marker, text_len=len(marker), add_special=False, parse_special=True)
+    if mtmd_cpp.mtmd_tokenize(context, chunks, ctypes.pointer(prompt), (ctypes.c_void_p * 1)(bitmap), 1):
+        raise ValueError("the input cannot be prepared")
+    parts = []
+    for index in range(mtmd_cpp.mtmd_input_chunks_size(chunks)):
+        chunk = mtmd_cpp.mtmd_input_chunks_get(chunks, index)
+        assert chunk
+        if mtmd_cpp.mtmd_input_chunk_get_type(chunk) == mtmd_cpp.MTMD_INPUT_CHUNK_TYPE_TEXT:
+            continue
+        if mtmd_cpp.mtmd_encode_chunk(context, chunk):
+            raise ValueError("the input cannot be encoded")
+        shape = (mtmd_cpp.mtmd_input_chunk_get_n_tokens(chunk), width)
+        parts.append(np.ctypeslib.as_array(mtmd_cpp.mtmd_get_output_embd(context), shape).copy())
+    mtmd_cpp.mtmd_input_chunks_free(chunks)
+    mtmd_cpp.mtmd_bitmap_free(bitmap)
+    return np.concatenate(parts)
+
+
+def _bitmap(medium: Bytes | Floats) -> Any:
+    from llama_cpp import mtmd_cpp
+
+    values: Any = np.ctypeslib.as_ctypes(medium.flatten())
+    if medium.ndim == 1:
+        return mtmd_cpp.mtmd_bitmap_init_from_audio(len(medium), values)
+    height, width, _ = medium.shape
+    return mtmd_cpp.mtmd_bitmap_init(width, height, values)

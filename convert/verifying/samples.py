@@ -1,0 +1,37 @@
+"""The picture and the sound that gguf-verify gives a projector. Both are computed, so that any size can be had."""
+
+import numpy as np
+
+from gguf_tools.common.arrays import Bytes, Floats
+
+from ..mapping.towers.probes import Picture, Probe
+
+
+def picture(width: int, height: int) -> Bytes:
+    """Height x width x 3 bytes of waves, different in each colour, and with no symmetry.
+
+    They are smooth, so that two ways of resampling give nearly the same pixels.
+    """
+    y, x = np.mgrid[:height, :width] / max(width, height)
+    red = np.sin(17 * x * (1 + y) + 5 * y)
+    green = np.sin(23 * np.hypot(x - 0.3, y - 0.2))
+    blue = np.cos(19 * y * (1.5 - x) - 7 * x * x)
+    return np.round(127.5 + 120 * np.stack([red, green, blue], axis=-1)).astype(np.uint8)
+
+
+def sound(samples: int, sampling_rate: int) -> Floats:
+    """A gliding tone with overtones that swells and fades as syllables do, over a little noise."""
+    seconds = np.arange(samples) / sampling_rate
+    pitch = 180 + 70 * np.sin(2.3 * seconds) + 30 * np.sin(9.1 * seconds)
+    phase = 2 * np.pi * np.cumsum(pitch) / sampling_rate
+    voice = sum(np.sin(overtone * phase) / overtone for overtone in range(1, 20))
+    loudness = 0.55 + 0.45 * np.sin(19 * seconds)
+    noise = np.random.default_rng(0).standard_normal(samples)
+    return np.asarray(0.2 * loudness * voice + 0.01 * noise, np.float32)
+
+
+def medium_for(probe: Probe) -> Bytes | Floats:
+    """The picture or the sound, in the size that a tower asks for."""
+    if isinstance(probe, Picture):
+        return picture(probe.width, probe.height)
+    return sound(probe.samples, probe.sampling_rate)

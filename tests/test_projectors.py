@@ -1,0 +1,66 @@
+"""Each kind of tower: the embeddings that libmtmd computes from our file, against transformers'."""
+
+from dataclasses import replace
+
+import pytest
+
+from gguf_tools import check
+from hf2gguf import convert
+from hf2gguf.drafts.projector import map_projector
+from hf2gguf.loading import load
+from hf2gguf.mapping.towers.probes import Picture
+from hf2gguf.options import MappingOptions, SourceOptions
+from hf2gguf.projectors import all_kinds
+from hf2gguf.running.towers import load_towers, tower_embeddings
+from hf2gguf.verifying.samples import medium_for
+from support import ggufs, judge, projectors, wrapped
+
+# libmtmd rounds a convolution's input, and GELU's, to 16 bits.
+LIMIT = 5e-3
+# Where the picture is resampled, or the sound is padded, a value here and there is rounded otherwise.
+RESAMPLED_LIMIT = 2e-2
+USUAL = ("idefics3", "smolvlm square layers")
+
+
+def resized(probes, size):
+    if len(size) == 2:
+        return replace(next(each for each in probes if isinstance(each, Picture)), width=size[0], height=size[1])
+    return replace(next(each for each in probes if not isinstance(each, Picture)), samples=size[0])
+
+
+def test_every_kind_has_a_row():
+    assert set(all_kinds()) == {name.split()[0] for name in projectors.ROWS}
+
+
+@pytest.mark.parametrize("name", projectors.sample(*USUAL))
+def test_libmtmd_computes_what_transformers_does(name, tmp_path, out):
+    folder = projectors.build(name, tmp_path)
+    text, projector = (
+        report.output for report in convert(folder, out, outtype="f32", with_mmproj=True, mmproj_type="f32")
+    )
+    checkpoint = load(folder, SourceOptions())
+    mapped = map_projector(checkpoint, MappingOptions()).model
+    assert len(mapped.probes) >= len(mapped.types) > 0
+    probes = mapped.probes + [resized(mapped.probes, size) for size in projectors.ROWS[name].more_sizes]
+
+    whole, towers = wrapped.load(folder), load_towers(checkpoint.whole_config, mapped.weights)
+    found = judge.projected(projector, text, [medium_for(probe) for probe in probes])
+    for probe, rows in zip(probes, found, strict=True):
+        expected = tower_embeddings(whole, checkpoint.folder, probe, medium_for(probe))
+        assert rows.shape == expected.shape, probe
+        assert judge.distance(rows, expected) < (LIMIT if probe in mapped.probes else RESAMPLED_LIMIT), probe
+        if probe in mapped.probes:  # gguf-verify loads the towers alone, and must see the same
+            assert (
+                judge.distance(tower_embeddings(towers, checkpoint.folder, probe, medium_for(probe)), expected) < 1e-5
+            )
+
+
+@pytest.mark.parametrize(
+    "name", projectors.sample(among=[name for name, row in projectors.ROWS.items() if not row.unlike_peer])
+)
+def test_the_tensors_and_types_are_the_peers(name, peer, tmp_path, out):
+    folder = projectors.build(name, tmp_path)
+    convert(folder, out, outtype="f16", mmproj=True)
+    peers = peer(folder, "--mmproj", "--outtype", "f16")
+    assert ggufs.types(out) == ggufs.types(peers)
+    assert [it.name for it in check(out, diff=peers).diff.tensors if it.note or it.relative_error > 1e-6] == []
