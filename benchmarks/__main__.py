@@ -8,6 +8,7 @@ from .measure import WORK, missed
 GROUPS = {
     "start": converting.start,
     "convert": converting.convert,
+    "projector": converting.projector,
     "memory": converting.memory,
     "formats": formats.formats,
     "limits": limits.limits,

@@ -28,6 +28,14 @@ def convert() -> None:
     row(f"NVFP4 checkpoint, {size / 1e9:.1f} GB", run, peer, copy, *ratios, met=met)
 
 
+def projector() -> None:
+    folder = inputs.smol_vlm()
+    for kind in ("f16", "q8_0"):
+        run = ours("hf2gguf", folder, OUT, "--mmproj", "--outtype", kind)
+        peer = peer_convert(folder, OUT, "--mmproj", "--outtype", kind)
+        row(f"SmolVLM-256M's projector to {kind.upper()}", run, peer, f"{peer.seconds / run.seconds:.1f}x the peer")
+
+
 def memory() -> None:
     peaks: dict[str, list[float]] = {"BF16 checkpoint": [], "BF16 to Q5_K": [], "NVFP4 checkpoint": []}
     between = WORK / "between.gguf"

@@ -28,6 +28,12 @@ def smol(size: str = "1.7B") -> Path:
     return Path(paths[0]).parent
 
 
+def smol_vlm() -> Path:
+    names = ("model.safetensors", "config.json", "preprocessor_config.json", "processor_config.json")
+    paths = [huggingface_hub.hf_hub_download("HuggingFaceTB/SmolVLM-256M-Instruct", name) for name in names]
+    return Path(paths[0]).parent
+
+
 def smol_bf16(size: str = "1.7B") -> Path:
     path = WORK / f"smol-{size}-bf16.gguf"
     if not path.exists():
