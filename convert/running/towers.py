@@ -46,7 +46,8 @@ def load_towers(config: dict[str, Any], weights: Weights) -> Any:
         _without_text(model_class(settings), weights), None, config=settings, state_dict=_state(weights), **options
     )
     left_out = set(weights.tensors) - set(weights.taken)  # such as layers after the last that the projector uses
-    missing = [name for name in loading["missing_keys"] if not _is_among(name, left_out)]
+    of_towers = [name for name in loading["missing_keys"] if set(name.split(".")).isdisjoint(_TEXT_MODULES)]
+    missing = [name for name in of_towers if not _is_among(name, left_out)]
     if missing:
         raise Error(
             f"transformers' model has {some(sorted(missing))}, which the checkpoint lacks. Try another version."
