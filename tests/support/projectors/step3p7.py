@@ -1,0 +1,12 @@
+from ..families import step3p5
+from ._renamed import renamed
+from ._row import PIXELS, VIT, Row
+
+_ROW = Row(
+    {"vision_config": VIT | {"image_size": 112, "mlp_ratio": 1.5, "layer_norm_eps": 0.05}},
+    {"image_processor": PIXELS | {"size": {"height": 112, "width": 112}, "patch_size": 504}},
+    text=step3p5.ROWS["step3p5 unstated"].settings,
+    unlike_peer="the peer takes only a tower of the published size",
+)
+
+ROWS = {"step3p7": _ROW, "step3p7 renamed": renamed(_ROW, with_text=False)}
