@@ -1,0 +1,3 @@
+from . import _ocr
+
+ROWS = {"unlimited_ocr_text": _ocr.row("unlimited_ocr", _ocr.VISION)}
