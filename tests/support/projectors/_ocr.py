@@ -1,0 +1,30 @@
+"""What the rows of DeepSeek-OCR's heirs share."""
+
+from ..families._ocr import TEXT
+from ._renamed import renamed
+from ._row import PIXELS, Row
+
+
+def _strengthen_positions(model):
+    """SAM's table has four axes, so it was drawn as small as a convolution's kernel."""
+    model.model.vision_tower.sam_encoder.pos_embed.mul_(100)
+
+
+def _clear_positions(model):
+    """libmtmd resizes these tables for a tile in another way than transformers."""
+    for name, tensor in model.named_parameters():
+        if name.endswith(("pos_embed", "position_embedding.weight")):
+            tensor.zero_()
+
+
+def rows(model_type, vision, tile_size):
+    tiling = {"size": {"height": 1024, "width": 1024}, "tile_size": tile_size, "min_patches": 2, "max_patches": 2}
+    processor = PIXELS | tiling | {"image_processor_type": "DeepseekOcr2ImageProcessor"}
+    row = Row(
+        {"vision_config": vision},
+        {"image_processor": processor},
+        text=TEXT,
+        adjust=_strengthen_positions,
+        unlike_peer="the peer knows only the original release's class and keys",
+    )
+    return {model_type: row, f"{model_type} tiles": renamed(row, adjust=_clear_positions, more_sizes=((1024, 320),))}
