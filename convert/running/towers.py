@@ -104,7 +104,9 @@ def _state(weights: Weights) -> dict[str, torch.Tensor]:
 def _is_among(name: str, stored: set[str]) -> bool:
     """Whether a parameter is one of the checkpoint's, which may have it under other parents."""
     ending = "." + ".".join(canonical(name).split(".")[-3:])
-    return any(f".{each}".endswith(ending) for each in stored)
+    # transformers 4 saved CLIP and SigLIP inside a `vision_model`, which they no longer have.
+    spellings = stored | {each.replace(".vision_model.", ".") for each in stored}
+    return any(f".{each}".endswith(ending) for each in spellings)
 
 
 def tower_embeddings(model: Any, folder: Folder, probe: Probe, medium: Bytes | Floats) -> Floats:
