@@ -79,7 +79,14 @@ def projected(projector, text_model, media):
     """The embeddings of each picture or sound. libmtmd refuses a projector that does not fit the text model."""
     from hf2gguf.verifying.mtmd import embeddings
 
-    return embeddings(Path(projector), Path(text_model), media)
+    # For Pixtral's breaks libmtmd multiplies unset memory by zero. A big model's is fresh from the system, but a tiny
+    # one's may hold a NaN from earlier use, so glibc is told to clear what it hands out.
+    set_malloc_option, m_perturb = ctypes.CDLL(None).mallopt, -6
+    set_malloc_option(m_perturb, 0xFF)
+    try:
+        return embeddings(Path(projector), Path(text_model), media)
+    finally:
+        set_malloc_option(m_perturb, 0)
 
 
 def _fill(model, tokens):

@@ -48,8 +48,8 @@ def config_of(model_type, text, **outer):
 
 
 def class_for(config):
-    auto = transformers.AutoModelForMultimodalLM
-    return auto if type(config) in auto._model_mapping else transformers.AutoModelForSeq2SeqLM
+    with_head = (transformers.AutoModelForMultimodalLM, transformers.AutoModelForSeq2SeqLM)
+    return next((auto for auto in with_head if type(config) in auto._model_mapping), transformers.AutoModel)
 
 
 def build(model_type, folder, text, **outer):
