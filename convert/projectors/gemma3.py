@@ -1,0 +1,49 @@
+"""Gemma 3: SigLIP on one square picture, average pooling, a norm and a matrix."""
+
+import math
+
+from pydantic import Field
+
+from gguf_tools.common.arrays import Floats
+from gguf_tools.storage.documents import Document
+from gguf_tools.tensors.operations import apply
+
+from ..checkpoint.fields import Size
+from ..mapping.builder import Role
+from ..mapping.towers.builder import Projector
+from ..mapping.towers.kind import projector
+from ..mapping.towers.probes import Picture
+from ..mapping.towers.square import SquarePictures
+from ..mapping.towers.vit import Vit, add_siglip, vit_keys
+
+
+class _Config(Document):
+    vision_config: Vit = Field(default_factory=Vit)
+    mm_tokens_per_image: Size = 256
+
+
+class _Processor(SquarePictures):
+    do_pan_and_scan: bool | None = None
+
+
+@projector(_Config, "gemma3")
+def _build(model: Projector, config: _Config) -> None:
+    vit, processor = config.vision_config, model.image_processor(_Processor)
+    processor.require_side(model, vit.image_size)
+    if processor.do_pan_and_scan:
+        model.warnings.append("The processor has do_pan_and_scan, but llama.cpp adds no crops to a picture.")
+    pooling, remainder = divmod(vit.image_size // vit.patch_size, math.isqrt(config.mm_tokens_per_image))
+    model.require(pooling and not remainder, f"{vit.patches} patches pooled into {config.mm_tokens_per_image} tokens")
+    model.add_vision("gemma3", processor, {**vit_keys(model, vit), "projector.scale_factor": pooling})
+
+    add_siglip(model, model.scope("v.", "vision_tower.vision_model", "vision_tower"), vit, patch_role=Role.FLOAT)
+    head = model.scope("mm.", "multi_modal_projector")
+    head.put("soft_emb_norm.weight", apply(head.read("mm_soft_emb_norm.weight", vit.hidden_size), _plus_one))
+    # libmtmd transposes this matrix as it runs, which it cannot do to quantized blocks.
+    matrix = head.read("mm_input_projection_weight", vit.hidden_size, model.text_width)
+    head.put("input_projection.weight", matrix, Role.KERNEL)
+    model.probes.append(Picture(vit.image_size, vit.image_size))
+
+
+def _plus_one(values: Floats) -> Floats:
+    return values + 1
