@@ -12,7 +12,7 @@ from gguf_tools.storage.documents import validated
 from .architectures import UnknownArchitecture, family_named, family_of
 from .checkpoint.folder import Folder
 from .checkpoint.inventory import read_tensors
-from .checkpoint.mistral import PARAMS, config_from_params, read_consolidated
+from .checkpoint.mistral import PARAMS, config_from_params, read_consolidated, with_vision_encoder
 from .checkpoint.mlx import from_mlx
 from .checkpoint.opening import open_folder
 from .formats import detect_format
@@ -23,7 +23,7 @@ from .mapping.config import Config
 from .mapping.family import Family
 from .mapping.mistral_weights import MistralWeights
 from .mapping.settings import check_settings
-from .mapping.text_config import text_family, text_model
+from .mapping.text_config import text_family, text_model, with_current_type
 from .mapping.weights import Weights
 from .options import MappingOptions, SourceOptions
 from .suggestion import suggestion
@@ -72,9 +72,10 @@ class Checkpoint:
 
     def _consolidated_weights(self, source_format: Format) -> Weights:
         tensors = read_consolidated(self.folder, self.warnings)
-        if "kv_lora_rank" in self.text_config:  # transformers keeps latent attention in Mistral's order
-            return Weights(self.folder.label, tensors, source_format)
-        return MistralWeights(self.folder.label, tensors, source_format, self.text_config["head_dim"])
+        # transformers keeps latent attention in Mistral's order.
+        head_size = None if "kv_lora_rank" in self.text_config else self.text_config["head_dim"]
+        tower_heads = self.whole_config.get("vision_config", {}).get("num_attention_heads")
+        return MistralWeights(self.folder.label, tensors, source_format, head_size, tower_heads)
 
     def tokenizer(self, options: MappingOptions) -> Tokenizer:
         """The tokenizer as llama.cpp's keys. Raises `Error` if llama.cpp has none like it."""
@@ -99,6 +100,7 @@ def load(source: PathLike, options: SourceOptions) -> Checkpoint:
     whole_config = _read_config(folder, is_mistral_format, warnings)
     text_config = text_model(whole_config)
     family = _choose_family(folder, whole_config, options.architecture, warnings)
+    whole_config = with_vision_encoder(folder, whole_config) if is_mistral_format else with_current_type(whole_config)
     log.info("%s is a %s model", folder.label, family.model_type)
     adapter = Adapter(folder) if isinstance(folder, AdapterFolder) else None
     if adapter and adapter.embedding_rows:

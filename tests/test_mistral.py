@@ -1,6 +1,5 @@
 """Mistral's tokenizer files against mistral-common, and its own checkpoint format against transformers."""
 
-import base64
 import json
 import re
 import shutil
@@ -11,37 +10,17 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from gguf_tools import check
 from gguf_tools.runtimes.jinja import syntax_error
 from hf2gguf import Error, convert, verify
-from hf2gguf.tokenizer.pre_tokenizers import pre_tokenizer_named
 from support import ggufs, judge, packers, tiny, tokenizers
 from support.families import GROUPED, LATENT, LOCAL, YARN
-from support.mistral import DATA, ChatCompletionRequest, MistralTokenizer, Tekkenizer
+from support.mistral import DATA, ChatCompletionRequest, MistralTokenizer, Tekkenizer, write_tekken
 from support.tokenizers import AWKWARD, vocabulary_file
 
 TEMPLATE = "tokenizer.chat_template"
-SPECIAL = [token["token_str"].value for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS] + ["[ARGS]", "[CALL_ID]"]
-
-
-def write_tekken(folder, version="v7", pre_tokenizer="tekken"):
-    """384 tokens, and some ranks past those, as the published files have."""
-    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
-    learned = sorted(tokenizers.byte_level().get_vocab().items(), key=lambda item: item[1])[256:381]
-    tokens = [bytes([byte]) for byte in range(256)] + [bytes(map(byte_of.get, text)) for text, _ in learned]
-    vocab = [
-        {"rank": rank, "token_bytes": base64.b64encode(token).decode(), "token_str": None}
-        for rank, token in enumerate(tokens)
-    ]
-    config = {"pattern": pre_tokenizer_named(pre_tokenizer).patterns[0], "version": version}
-    config |= {"num_vocab_tokens": len(vocab), "default_vocab_size": 384, "default_num_special_tokens": 30}
-    special = [{"rank": rank, "token_str": text, "is_control": True} for rank, text in enumerate(SPECIAL)]
-    listed = {} if version in ("v3", "v7") else {"special_tokens": special}
-    tiny.edit_json(folder / "tekken.json", config=config, vocab=vocab, **listed)
-    return folder / "tekken.json"
 
 
 def test_the_published_tekken_gives_mistral_commons_tokens(tmp_path):

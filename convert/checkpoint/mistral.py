@@ -15,24 +15,36 @@ from .inventory import read_tensors
 from .raw import RawTensor
 
 PARAMS = "params.json"
+IMAGE_SETTINGS = "mistral_image_settings"  # our key for what a processor's config would hold
 _WEIGHTS = "consolidated.safetensors"
 _USUAL_CONTEXT = 32768  # of the releases whose params.json gives none
 _USE_HF = "Convert the model's release in transformers' format."
 _HARMLESS = ("vision_encoder", "model_type", "moe.expert_parallel", "moe.expert_model_parallel")
+# These have no default: a null is refused, where a missing key would get transformers'.
+_ENCODER_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "patch_size")
 _LATENT_KEYS = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+
+# mistral-common normalizes every picture with these, and no file states them.
+_IMAGE_MEAN = [0.48145466, 0.4578275, 0.40821073]
+_IMAGE_STD = [0.26862954, 0.26130258, 0.27577711]
 
 # Each is applied in turn to a tensor's name.
 _RENAMES = (
-    (r"^(vision_encoder|vision_language_adapter|patch_merger|pre_mm_projector_norm)\.", r"vision_tower.\1."),
+    (r"^vision_encoder\.", "vision_tower."),
+    (r"^vision_language_adapter\.w_in\.", "vision_language_adapter.linear_1."),
+    (r"^vision_language_adapter\.w_out\.", "vision_language_adapter.linear_2."),
+    (r"^vision_language_adapter\.", "multi_modal_projector."),
+    (r"^patch_merger\.", "multi_modal_projector.patch_merger."),
+    (r"^pre_mm_projector_norm\.", "multi_modal_projector.norm."),
     (r"^tok_embeddings\.", "embed_tokens."),
     (r"^output\.", "lm_head."),
-    (r"\.attention_norm\.", ".input_layernorm."),
-    (r"\.ffn_norm\.", ".post_attention_layernorm."),
-    (r"\.attention\.", ".self_attn."),
+    (r"^(layers\.\d+)\.attention_norm\.", r"\1.input_layernorm."),
+    (r"^(layers\.\d+)\.ffn_norm\.", r"\1.post_attention_layernorm."),
+    (r"^(layers\.\d+)\.attention\.", r"\1.self_attn."),
     (r"\.w(q|k|v|o|q_a|q_b|kv_b)\.", r".\1_proj."),
     (r"\.wkv_a_with_mqa\.", ".kv_a_proj_with_mqa."),
     (r"\.(q_a|kv_a)_norm\.", r".\1_layernorm."),
-    (r"\.feed_forward\.", ".mlp."),
+    (r"^(layers\.\d+)\.feed_forward\.", r"\1.mlp."),
     (r"^(layers\.\d+)\.(gate|experts|shared_experts)\.", r"\1.mlp.\2."),
     (r"\.w1\.", ".gate_proj."),
     (r"\.w2\.", ".down_proj."),
@@ -132,6 +144,32 @@ def config_from_params(folder: Folder, warnings: list[str]) -> dict[str, Any]:
         config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": block if all(block) else None}
     own = _latent_model(params, others) if "kv_lora_rank" in others else _plain_model(params)
     return others | config | own
+
+
+def with_vision_encoder(folder: Folder, text_config: dict[str, Any]) -> dict[str, Any]:
+    """The config of the multimodal model around `text_config`, or that itself if params.json has no vision encoder.
+
+    Nothing is checked here, since the text model converts whatever the encoder's settings are.
+    """
+    encoder = folder.json(PARAMS).get("vision_encoder")
+    if not isinstance(encoder, dict):
+        return text_config
+    if encoder.get("mm_projector_id") == "patch_merge":
+        config = _identity("mistral3", "Mistral3ForConditionalGeneration")
+        config["spatial_merge_size"] = encoder.get("spatial_merge_size", 1)
+    else:
+        config = _identity("llava", "LlavaForConditionalGeneration")
+        config["vision_feature_select_strategy"] = "full"
+    if "quantization_config" in text_config:
+        config["quantization_config"] = text_config["quantization_config"]
+    longest_edge = encoder.get("max_image_size") or encoder.get("image_size")
+    return config | {
+        "text_config": text_config,
+        "vision_config": dict.fromkeys(_ENCODER_SIZES) | encoder | {"model_type": "pixtral", "hidden_act": "silu"},
+        "vision_feature_layer": -1,
+        "multimodal_projector_bias": encoder.get("adapter_bias", True),
+        IMAGE_SETTINGS: {"size": {"longest_edge": longest_edge}, "image_mean": _IMAGE_MEAN, "image_std": _IMAGE_STD},
+    }
 
 
 def read_consolidated(folder: Folder, warnings: list[str]) -> list[RawTensor]:

@@ -8,7 +8,7 @@ from gguf_tools.common.errors import Error
 
 from .family import Family
 from .headless import classes_with_head
-from .wrappers import CHANGE_THE_TEXT_MODEL, TEXT_TYPES, WRAPPERS, Wrapper
+from .wrappers import CHANGE_THE_TEXT_MODEL, TEXT_TYPES, TYPE_OF_CLASS, WRAPPERS, Wrapper
 
 _OUTER_KEYS_THAT_WIN = ("architectures", "eos_token_id", "tie_word_embeddings")
 _OUTER_KEYS_THAT_FILL_IN = ("bos_token_id", "pad_token_id", "tie_word_embeddings")
@@ -70,6 +70,12 @@ def text_family(
         "If the class changes how text is computed, the file will compute something else."
     )
     return family
+
+
+def with_current_type(config: dict[str, Any]) -> dict[str, Any]:
+    """A whole config, with the model type that transformers has for its class."""
+    current = TYPE_OF_CLASS.get(_class_of(config))
+    return config | {"model_type": current} if current else config
 
 
 def towers_of(config: dict[str, Any]) -> str | None:

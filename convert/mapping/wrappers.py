@@ -78,6 +78,7 @@ WRAPPERS: Mapping[str, Wrapper] = {
     "JanusForConditionalGeneration": Wrapper("llama", towers=r"vqmodel|generation_\w+"),
     "KimiVLForConditionalGeneration": Wrapper("deepseek_v3"),
     "Lfm2VlForConditionalGeneration": Wrapper("lfm2"),
+    "LightOnOCRForConditionalGeneration": _QWEN3,
     "LightOnOcrForConditionalGeneration": _QWEN3,
     "LlavaForConditionalGeneration": _LLAMA,
     "LlavaNextForConditionalGeneration": _LLAMA,
@@ -117,6 +118,12 @@ WRAPPERS: Mapping[str, Wrapper] = {
 # Classes whose text model is of a known family, and which run it in a way that no GGUF file can describe.
 CHANGE_THE_TEXT_MODEL: Mapping[str, str] = {
     "PaliGemmaForConditionalGeneration": "lets the tokens of a prompt attend in both directions",
+}
+
+# Classes that are published with the model type of another.
+TYPE_OF_CLASS: Mapping[str, str] = {
+    "LightOnOCRForConditionalGeneration": "lighton_ocr",
+    "Mistral3ForConditionalGeneration": "mistral3",
 }
 
 # Other names for a family's model type: a flat config has the wrapper's, and a few text models are renamed copies.

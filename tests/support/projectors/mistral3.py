@@ -1,0 +1,48 @@
+from .. import tiny
+from ..families.mistral_large4 import ROWS as _LARGE4
+from ._pixtral import PEER_LOSES_THE_BREAK, PIXTRAL, name_a_break_token, pixtral_processor
+from ._row import Row
+
+_TEXT = {"head_dim": 32, "sliding_window": None}
+
+
+def _as_lighton_spells_it(folder):
+    tiny.edit_json(folder / "config.json", architectures=["LightOnOCRForConditionalGeneration"])
+
+
+ROWS = {
+    "mistral3": Row(
+        {"vision_config": PIXTRAL},
+        pixtral_processor(8),
+        text=_TEXT,
+        more_sizes=((150, 100), (21, 35)),
+        unlike_peer=PEER_LOSES_THE_BREAK,
+        finish=name_a_break_token,
+    ),
+    "mistral3 earlier layer": Row(
+        {
+            "vision_config": PIXTRAL | {"hidden_act": "gelu"},
+            "vision_feature_layer": -2,
+            "spatial_merge_size": 3,
+            "multimodal_projector_bias": True,
+        },
+        pixtral_processor(12),
+        text=_TEXT,
+        finish=name_a_break_token,
+        unlike_peer="It ignores vision_feature_layer.",
+    ),
+    "mistral_large4": Row(
+        {"vision_config": PIXTRAL},
+        pixtral_processor(8),
+        text=_LARGE4["mistral_large4_text"].settings,
+        finish=name_a_break_token,
+        unlike_peer="It reads only Mistral's params.json.",
+    ),
+    "lighton_ocr": Row(
+        {"vision_config": PIXTRAL},
+        pixtral_processor(8),
+        text=_TEXT,
+        more_sizes=((144, 96),),
+        finish=_as_lighton_spells_it,
+    ),
+}
