@@ -55,4 +55,8 @@ def _large4(model: Projector, config: _Large4) -> None:
 @projector(_LightOn, "lighton_ocr")
 def _lighton(model: Projector, config: _LightOn) -> None:
     names = Names() if model.root.has("vision_tower.") else _LIGHTONS_NAMES
-    add_pixtral(model, config, "lightonocr", names, merges=True)
+    # transformers' LightOnOCR reads none of Mistral 3's other settings.
+    used = PixtralConfig(
+        vision_config=config.vision_config, text_config=config.text_config, spatial_merge_size=config.spatial_merge_size
+    )
+    add_pixtral(model, used, "lightonocr", names, merges=True)

@@ -1,5 +1,6 @@
 import math
 
+from .. import tiny
 from ..families._settings import GEMMA4
 from ..families.embedding_gemma2 import ROWS as _EMBEDDERS
 from ._row import PIXELS, VIT, Row
@@ -38,6 +39,10 @@ def _soften(model, no_limit=None):
             tensor.fill_(math.inf)
 
 
+def _in_bfloat16(folder):
+    tiny.edit_tensors(folder, lambda tensors: {name: tensor.bfloat16() for name, tensor in tensors.items()})
+
+
 ROWS = {
     "gemma4": Row(
         {"vision_config": VISION | {"use_clipped_linears": True}, "audio_config": AUDIO},
@@ -57,6 +62,7 @@ ROWS = {
         {"feature_extractor": SOUNDS},
         text=GEMMA4,
         adjust=lambda model: _soften(model, no_limit="output_max"),
+        finish=_in_bfloat16,
         unlike_peer="It needs a vision tower.",
     ),
     "embedding_gemma2": Row(
