@@ -1,0 +1,31 @@
+"""Qwen2-Audio: Whisper's encoder, the mean of each two frames, and one linear layer."""
+
+from typing import Any
+
+from pydantic import Field
+
+from gguf_tools.storage.documents import Document
+
+from ..mapping.towers.builder import Projector
+from ..mapping.towers.kind import projector
+from ..mapping.towers.probes import Inputs, Sound, rows_of
+from ..mapping.towers.whisper import CHUNK_SAMPLES, SAMPLING_RATE, Whisper, add_whisper, whisper_keys
+
+
+class _Config(Document):
+    audio_config: Whisper = Field(default_factory=Whisper)
+
+
+def _features(model: Any, inputs: Inputs) -> Any:
+    frames = model.base_model.audio_tower(inputs["input_features"]).last_hidden_state
+    return rows_of(model.base_model.multi_modal_projector(frames))
+
+
+@projector(_Config, "qwen2_audio")
+def _build(model: Projector, config: _Config) -> None:
+    whisper = config.audio_config
+    model.add_audio("qwen2a", whisper_keys(model, whisper))
+    add_whisper(model, model.scope("a.", "audio_tower"), whisper)
+    head = model.scope("mm.a.", "multi_modal_projector")
+    head.linear("fc", "linear", model.text_width, whisper.hidden_size, bias=True)
+    model.probes.append(Sound(CHUNK_SAMPLES, SAMPLING_RATE, _features))

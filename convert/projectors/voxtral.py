@@ -1,0 +1,69 @@
+"""Voxtral: Whisper's encoder, frames joined in fours, and two linear layers."""
+
+from typing import Any
+
+from pydantic import Field
+
+from gguf_tools.storage.documents import Document
+
+from ..mapping.towers.builder import Projector
+from ..mapping.towers.kind import projector
+from ..mapping.towers.probes import Inputs, Sound, audio_features
+from ..mapping.towers.whisper import (
+    CHUNK_SAMPLES,
+    POSITIONS,
+    SAMPLING_RATE,
+    Whisper,
+    add_whisper,
+    require_settings,
+    whisper_keys,
+)
+
+_POOLING_WARNING = (
+    "llama.cpp averages each two frames of Voxtral's encoder, and transformers does not, so a sound gives half as "
+    "many embeddings as in the source. No projector file can change that. gguf-verify compares with the same averaging."
+)
+
+
+class _Config(Document):
+    audio_config: Whisper = Field(default_factory=Whisper)
+    projector_hidden_act: str = "gelu"
+
+
+def _pooled_features(model: Any, inputs: Inputs) -> Any:
+    """transformers' embeddings, with libmtmd's averaging before the encoder's last norm."""
+    tower = model.base_model.audio_tower
+    stack = tower.config.intermediate_size // tower.config.hidden_size
+
+    def pool(_norm: Any, arguments: tuple[Any]) -> Any:
+        frames = tower.avg_pooler(arguments[0].mT).mT
+        return frames[:, : frames.shape[1] // stack * stack]
+
+    with tower.layer_norm.register_forward_pre_hook(pool):
+        return audio_features(model, inputs)
+
+
+def _stacks_whole_rows(width: int, stack: int) -> bool:
+    """Whether libmtmd's graph gives as many rows as libmtmd expects. It aborts otherwise.
+
+    It pads the frames with a bit mask, which rounds up to a whole row only where that has a power of two values.
+    """
+    frames, row = POSITIONS // 2, width * stack
+    padded = (frames * width + row - 1) & ~(row - 1)
+    return padded // row == frames // stack
+
+
+@projector(_Config, "voxtral")
+def _build(model: Projector, config: _Config) -> None:
+    whisper = config.audio_config
+    require_settings(model, config, projector_hidden_act="gelu")
+    stack, rest = divmod(whisper.intermediate_size, whisper.hidden_size)
+    model.require(rest == 0, "a projector that takes part of a frame")
+    model.require(_stacks_whole_rows(whisper.hidden_size, stack), f"{stack} frames of {whisper.hidden_size} in a row")
+    model.add_audio("voxtral", {**whisper_keys(model, whisper), "projector.stack_factor": stack})
+    add_whisper(model, model.scope("a.", "audio_tower"), whisper)
+    head = model.scope("mm.a.", "multi_modal_projector")
+    head.linear("mlp.1", "linear_1", model.text_width, whisper.intermediate_size)
+    head.linear("mlp.2", "linear_2", model.text_width, model.text_width)
+    model.warnings.append(_POOLING_WARNING)
+    model.probes.append(Sound(CHUNK_SAMPLES, SAMPLING_RATE, _pooled_features))

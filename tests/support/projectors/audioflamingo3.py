@@ -1,0 +1,17 @@
+from ._row import VIT, Row
+from ._sound import tame_convolutions, whisper_features
+
+ROWS = {
+    "audioflamingo3": Row(
+        {"audio_config": VIT},
+        whisper_features(128),
+        adjust=tame_convolutions,
+        unlike_peer="the peer keeps the convolutions in F32 in an F16 file",
+    ),
+    "audioflamingo3 no biases": Row(
+        {"audio_config": VIT, "projector_bias": False},
+        whisper_features(128),
+        adjust=tame_convolutions,
+        unlike_peer="libmtmd needs the projector's biases, and the peer writes none",
+    ),
+}

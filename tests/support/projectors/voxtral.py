@@ -1,0 +1,10 @@
+from ._row import Row
+from ._sound import tame_convolutions, whisper_features
+
+
+def _row(stack, **more):
+    audio = {"hidden_size": 80, "intermediate_size": stack * 80, "num_hidden_layers": 3, "num_attention_heads": 2}
+    return Row({"audio_config": audio}, whisper_features(128), adjust=tame_convolutions, **more)
+
+
+ROWS = {"voxtral": _row(4, more_sizes=((20000,),)), "voxtral pairs of frames": _row(2)}
