@@ -118,6 +118,8 @@ def tower_embeddings(model: Any, folder: Folder, probe: Probe, medium: Bytes | F
 def _prepared(model: Any, folder: Folder, probe: Probe, medium: Bytes | Floats) -> Inputs:
     if isinstance(probe, Picture) and probe.prepare:
         return probe.prepare(medium)
+    if not isinstance(probe, Picture) and probe.extract:
+        return probe.extract(medium)
     with tempfile.TemporaryDirectory() as copy:  # the folder may be on the Hub, and may name code of its own
         model.config.save_pretrained(copy)
         for name in filter(folder.has, (FLAT_FILE, NESTED_FILE)):

@@ -55,6 +55,8 @@ class Sound:
     features: Callable[[Any, Inputs], Any] = audio_features
     # In place of a plain call of the feature extractor. It takes that extractor, and the samples.
     prepare: Callable[[Any, Any], Inputs] | None = None
+    # In place of the feature extractor, where that needs torchaudio or has no config. It takes the samples.
+    extract: Callable[[Any], Inputs] | None = None
 
 
 Probe: TypeAlias = Picture | Sound
