@@ -11,7 +11,8 @@ from gguf_tools.tensors.sources import constant
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Inputs, Sound
-from ..mapping.towers.whisper import CHUNK_SAMPLES, SAMPLING_RATE, Whisper, add_whisper, require_settings, whisper_keys
+from ..mapping.towers.settings import require_settings
+from ..mapping.towers.whisper import CHUNK_SAMPLES, PADDING_WARNING, SAMPLING_RATE, Whisper, add_whisper, whisper_keys
 
 
 class _Config(Document):
@@ -36,4 +37,5 @@ def _build(model: Projector, config: _Config) -> None:
         head.linear(f"mlp.{number}", f"linear_{number}", model.text_width, inputs, bias=config.projector_bias)
         if not config.projector_bias:  # libmtmd needs one
             head.put(f"mlp.{number}.bias", constant("zeros", np.zeros(model.text_width, np.float32)))
+    model.warnings.append(PADDING_WARNING)
     model.probes.append(Sound(CHUNK_SAMPLES, SAMPLING_RATE, prepare=_prepare))

@@ -9,7 +9,7 @@ from gguf_tools.storage.documents import Document
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Inputs, Sound, rows_of
-from ..mapping.towers.whisper import CHUNK_SAMPLES, SAMPLING_RATE, Whisper, add_whisper, whisper_keys
+from ..mapping.towers.whisper import CHUNK_SAMPLES, PADDING_WARNING, SAMPLING_RATE, Whisper, add_whisper, whisper_keys
 
 
 class _Config(Document):
@@ -28,4 +28,5 @@ def _build(model: Projector, config: _Config) -> None:
     add_whisper(model, model.scope("a.", "audio_tower"), whisper)
     head = model.scope("mm.a.", "multi_modal_projector")
     head.linear("fc", "linear", model.text_width, whisper.hidden_size, bias=True)
+    model.warnings.append(PADDING_WARNING)
     model.probes.append(Sound(CHUNK_SAMPLES, SAMPLING_RATE, _features))

@@ -9,15 +9,8 @@ from gguf_tools.storage.documents import Document
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Inputs, Sound, audio_features
-from ..mapping.towers.whisper import (
-    CHUNK_SAMPLES,
-    POSITIONS,
-    SAMPLING_RATE,
-    Whisper,
-    add_whisper,
-    require_settings,
-    whisper_keys,
-)
+from ..mapping.towers.settings import require_settings
+from ..mapping.towers.whisper import CHUNK_SAMPLES, POSITIONS, SAMPLING_RATE, Whisper, add_whisper, whisper_keys
 
 _POOLING_WARNING = (
     "llama.cpp averages each two frames of Voxtral's encoder, and transformers does not, so a sound gives half as "
@@ -58,7 +51,7 @@ def _build(model: Projector, config: _Config) -> None:
     whisper = config.audio_config
     require_settings(model, config, projector_hidden_act="gelu")
     stack, rest = divmod(whisper.intermediate_size, whisper.hidden_size)
-    model.require(rest == 0, "a projector that takes part of a frame")
+    model.require(rest == 0 and POSITIONS % stack == 0, "a projector whose rows the frames do not fill")
     model.require(_stacks_whole_rows(whisper.hidden_size, stack), f"{stack} frames of {whisper.hidden_size} in a row")
     model.add_audio("voxtral", {**whisper_keys(model, whisper), "projector.stack_factor": stack})
     add_whisper(model, model.scope("a.", "audio_tower"), whisper)

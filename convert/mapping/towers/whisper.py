@@ -8,11 +8,16 @@ from gguf_tools.tensors.operations import reshape
 from ...checkpoint.fields import Layers, Size
 from ..builder import Role, Scope
 from .builder import Keys, Projector
+from .settings import require_settings
 
 SAMPLING_RATE = 16000
 POSITIONS = 1500  # in a chunk of 30 seconds, after the convolutions
 # Nearly a whole chunk: at its very end transformers reflects the sound, and libmtmd adds silence.
 CHUNK_SAMPLES = 30 * SAMPLING_RATE - 200
+PADDING_WARNING = (
+    "llama.cpp fills a sound up to a multiple of 30 seconds, attends to that silence, and gives the text model its "
+    "embeddings. transformers masks it, so the embeddings of a shorter sound differ."
+)
 
 
 class Whisper(Document):
@@ -36,13 +41,6 @@ class MelFeatures(Document):
     sampling_rate: Size
     hop_length: Size
     n_fft: Size
-
-
-def require_settings(projector: Projector, settings: Document, **fixed: object) -> None:
-    """Refuse settings that differ from the values that libmtmd has built in."""
-    for name, value in fixed.items():
-        stated = getattr(settings, name)
-        projector.require(stated == value, f"{name} = {stated!s:.80} in place of {value}")
 
 
 def require_whisper_features(projector: Projector, mel_bins: int) -> None:
