@@ -5,11 +5,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 
 from gguf_tools.common.arrays import Bytes, Floats
 
 _FLASH_ATTENTION_OFF = 0  # with it, attention is computed in 16 bits
+_STREAMING_PAD = b"[STREAMING_PAD]"  # the token that Voxtral Realtime writes while nothing is said
+_END_OF_STREAM = -1
 
 
 def embeddings(
@@ -17,14 +20,16 @@ def embeddings(
 ) -> list[Floats]:
     """A matrix of embeddings for each picture (height x width x 3 bytes) or sound (float samples).
 
-    Given the `width` of an embedding, only the text model's vocabulary is loaded. Raises `ValueError` if a call fails.
+    Given the `width` of an embedding, only the text model's vocabulary is loaded, unless the projector needs more.
+    Raises `ValueError` if a call fails.
     """
     import llama_cpp
     from llama_cpp import mtmd_cpp
 
     llama_cpp.llama_backend_init()
     loading = llama_cpp.llama_model_default_params()
-    loading.vocab_only = width is not None
+    only_streams = _only_streams(projector)
+    loading.vocab_only = width is not None and not only_streams
     model = llama_cpp.llama_model_load_from_file(os.fsencode(text_model), loading)
     if not model:
         raise ValueError("the text model does not load")
@@ -35,6 +40,8 @@ def embeddings(
     try:
         if not context:
             raise ValueError("the projector does not load")
+        if only_streams:
+            return [_stream(context, model, text_model, each) for each in media]
         return [_encode(context, each, width or llama_cpp.llama_model_n_embd_inp(model)) for each in media]
     finally:
         if context:
@@ -64,6 +71,48 @@ def _encode(context: Any, medium: Bytes | Floats, width: int) -> Floats:
     mtmd_cpp.mtmd_input_chunks_free(chunks)
     mtmd_cpp.mtmd_bitmap_free(bitmap)
     return np.concatenate(parts)
+
+
+def _only_streams(projector: Path) -> bool:
+    """Whether this is Voxtral Realtime's projector, which takes no part in a prompt."""
+    kind = gguf.GGUFReader(projector).get_field("clip.projector_type")
+    return kind is not None and kind.contents() == "voxtral_rt"
+
+
+def _stream(context: Any, model: Any, text_model: Path, samples: Bytes | Floats) -> Floats:
+    """The embeddings of a sound and of the silence around it, less the tokens' embeddings that libmtmd adds to them."""
+    import llama_cpp
+    from llama_cpp import mtmd_cpp
+
+    stream = mtmd_cpp.mtmd_audio_stream_init(context, mtmd_cpp.mtmd_audio_stream_params_default())
+    if not stream:
+        raise ValueError("the audio stream does not open")
+    values: Any = np.ctypeslib.as_ctypes(samples.flatten())
+    mtmd_cpp.mtmd_audio_stream_push(stream, values, len(samples))
+    mtmd_cpp.mtmd_audio_stream_flush(stream, True)
+    vocab, width = llama_cpp.llama_model_get_vocab(model), llama_cpp.llama_model_n_embd_inp(model)
+    assert vocab
+    padding = (llama_cpp.llama_token * 1)()
+    llama_cpp.llama_tokenize(vocab, _STREAMING_PAD, len(_STREAMING_PAD), padding, 1, False, True)
+    parts = []
+    while (count := mtmd_cpp.mtmd_audio_stream_step(stream, padding[0])) > 0:
+        parts.append(np.ctypeslib.as_array(mtmd_cpp.mtmd_audio_stream_get_output_embd(stream), (count, width)).copy())
+    mtmd_cpp.mtmd_audio_stream_free(stream)
+    if count != _END_OF_STREAM or not parts:
+        raise ValueError("the input cannot be encoded")
+
+    rows = np.concatenate(parts)
+    first, later = _token_embeddings(text_model, [llama_cpp.llama_vocab_bos(vocab), padding[0]])
+    rows[0] -= first
+    rows[1:] -= later
+    return rows
+
+
+def _token_embeddings(text_model: Path, tokens: list[int]) -> Floats:
+    for tensor in gguf.GGUFReader(text_model).tensors:
+        if tensor.name == "token_embd.weight":
+            return np.asarray(gguf.dequantize(tensor.data[tokens], tensor.tensor_type), np.float32)
+    raise ValueError("the text model's file has no token embeddings")
 
 
 def _bitmap(medium: Bytes | Floats) -> Any:
