@@ -1,0 +1,153 @@
+"""The vision tower of Muse Glimmer and Muse Spark: windowed attention with 2D RoPE, a pixel shuffle, three layers."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from gguf_tools.common.arrays import Floats
+from gguf_tools.storage.documents import Document
+from gguf_tools.tensors.operations import combine, reshape, take
+
+from ...checkpoint.fields import Layers, Positive, Size
+from ..blocks.attention import paired_order
+from ..builder import Role, Scope
+from .builder import Projector
+from .patches import patches_of
+from .probes import Inputs, Picture
+from .processor import Normalization
+from .settings import Rotary, require_rope, require_settings
+
+_MERGE, _MAX_TOKENS = 2, 4096
+_FULL_EVERY = 4  # layers, and the last
+
+
+class _Vision(Rotary):
+    hidden_size: Size = 1536
+    intermediate_size: Size = 8960
+    num_hidden_layers: Layers = 50
+    num_attention_heads: Size = 16
+    hidden_act: str = "gelu"
+    layer_norm_eps: Positive = 1e-5
+    layer_types: list[str] | None = None
+    patch_size: Size = 14
+    patch_temporal: int = Field(default=2, ge=1, le=64)
+    pos_emb_height: Size = 32
+    pos_emb_width: Size = 32
+    merge_size: Size = _MERGE
+
+
+class MuseConfig(Document):
+    """What a whole config.json says of the vision tower and its head."""
+
+    vision_config: _Vision = Field(default_factory=_Vision)
+    projector_hidden_size: Size = 4096
+    projector_hidden_act: str = "gelu"
+
+
+class _Processor(Normalization):
+    patch_size: Size
+    merge_size: Size
+    max_image_tokens: Size
+
+
+def add_muse_vision(model: Projector, config: MuseConfig) -> None:
+    """The tower's keys, tensors, warnings and probe."""
+    vision, processor = config.vision_config, model.image_processor(_Processor)
+    _require_supported(model, config, processor)
+    width, patch, grid = vision.hidden_size, vision.patch_size, vision.pos_emb_height
+    model.add_vision(
+        "muse-glimmer",
+        processor,
+        {
+            "image_size": grid * patch * _MERGE,
+            "patch_size": patch,
+            "embedding_length": width,
+            "feed_forward_length": vision.intermediate_size,
+            "block_count": vision.num_hidden_layers,
+            "attention.head_count": vision.num_attention_heads,
+            "attention.layer_norm_epsilon": vision.layer_norm_eps,
+            "spatial_merge_size": _MERGE,
+        },
+    )
+    tower = model.scope("v.", "vision_tower")
+    _add_patches(tower.at("patch_embedder"), vision)
+    tower.norm("pre_ln", "ln_pre", width, bias=True)
+    for layer in model.blocks(tower, vision.num_hidden_layers, "layers"):
+        _add_layer(layer, vision)
+    tower.norm("post_ln", "ln_post", width, bias=True)
+    head, head_width = model.scope("mm."), config.projector_hidden_size
+    head.linear("0", "vision_adapter.fc1", head_width, width * _MERGE**2)
+    head.linear("1", "vision_adapter.fc2", head_width, head_width)
+    head.linear("2", "vision_projection", model.text_width, head_width)
+
+    model.warnings.append(
+        f"In a picture with a side over {grid * patch} pixels, transformers fades the position embeddings at the "
+        "border and llama.cpp does not, so the embeddings differ there."
+    )
+    if processor.max_image_tokens != _MAX_TOKENS:
+        model.warnings.append(
+            f"The processor gives a picture at most {processor.max_image_tokens} tokens, and llama.cpp {_MAX_TOKENS}. "
+            f"Run it with --image-max-tokens {processor.max_image_tokens}."
+        )
+    cells = max(grid // _MERGE, 2)
+    cell = patch * _MERGE
+    model.probes.append(Picture(cells * cell, (cells - 1) * cell, _features, partial(_patches, processor, vision)))
+
+
+def _require_supported(model: Projector, config: MuseConfig, processor: _Processor) -> None:
+    vision, layers = config.vision_config, config.vision_config.num_hidden_layers
+    require_settings(model, config, projector_hidden_act="gelu")
+    # transformers' layers have this epsilon whatever the config says, and libmtmd has one for all norms.
+    require_settings(model, vision, layer_norm_eps=1e-5)
+    require_settings(model, vision, hidden_act="gelu", merge_size=_MERGE, pos_emb_width=vision.pos_emb_height)
+    require_settings(model, processor, patch_size=vision.patch_size, merge_size=_MERGE)
+    require_rope(model, vision, theta=1e4, rope_type="axial")
+    model.require(vision.hidden_size % (4 * vision.num_attention_heads) == 0, "heads that 2D RoPE cannot divide")
+    are_full = [number % _FULL_EVERY == 0 or number == layers for number in range(1, layers + 1)]
+    usual = ["full_attention" if is_full else "window_attention" for is_full in are_full]
+    model.require(vision.layer_types in (None, usual), "full attention in other layers than each fourth and the last")
+
+
+def _add_patches(embedder: Scope, vision: _Vision) -> None:
+    """The processor repeats a picture in time, so the weights of the repeats can be added."""
+    width, patch = vision.hidden_size, vision.patch_size
+    columns = np.arange(vision.patch_temporal * 3 * patch**2)
+    weight = embedder.read("patch_embedding.weight", width, len(columns))
+    repeats = [take(weight, -1, each) for each in np.split(columns, vision.patch_temporal)]
+    embedder.put("patch_embd.weight", reshape(combine(_sum, *repeats), (width, 3, patch, patch)), Role.KERNEL)
+    positions = embedder.read("position_embedding_table.weight", vision.pos_emb_height**2, width)
+    embedder.put("position_embd.weight", positions)
+
+
+def _sum(first: Floats, *others: Floats) -> Floats:
+    return sum(others, first)
+
+
+def _add_layer(layer: Scope, vision: _Vision) -> None:
+    width, heads = vision.hidden_size, vision.num_attention_heads
+    order = paired_order(heads, width // heads)
+    layer.norm("ln1", "norm1", width, bias=True)
+    layer.linear("attn_q", "attn.q_proj", width, width, bias=True, order=order)
+    layer.linear("attn_k", "attn.k_proj", width, width, bias=True, order=order)
+    layer.linear("attn_v", "attn.v_proj", width, width, bias=True)
+    layer.linear("attn_out", "attn.proj", width, width, bias=True)
+    layer.norm("ln2", "norm2", width, bias=True)
+    layer.linear("ffn_up", "mlp.fc1", vision.intermediate_size, width, bias=True)
+    layer.linear("ffn_down", "mlp.fc2", width, vision.intermediate_size, bias=True)
+
+
+def _patches(processor: _Processor, vision: _Vision, picture: Any) -> Inputs:
+    """What transformers' processor makes of a picture that needs no resizing."""
+    import torch
+
+    patches = patches_of(picture, processor, vision.patch_size)
+    repeated = patches.flatten(0, 1).repeat(1, vision.patch_temporal)
+    return {"pixel_values": repeated, "grid_thw": torch.tensor([[1, *patches.shape[:2]]])}
+
+
+def _features(model: Any, inputs: Inputs) -> Any:
+    """The embeddings before their last norm, which llama.cpp applies in the text model."""
+    towers = model.base_model
+    return towers.vision_projection(towers.vision_adapter(towers.vision_tower(**inputs).last_hidden_state))
