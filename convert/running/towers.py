@@ -4,6 +4,7 @@ transformers finds the weights by its own rules for the checkpoint's names, so t
 """
 
 import json
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from .parameters import Parameter
 
 _NOT_SETTINGS = ("quantization_config", "compression_config", "auto_map")
 _TEXT_MODULES = ("language_model", "text_model", "lm_head")
+# What no embedding depends on, or transformers rightly fills in: Nemotron's timing of words, and parts of RADIO.
+_NOT_NEEDED = re.compile(r"word_timestamp_|vision_model\.(summary_idxs|encoder\.layer\.\d+\.layer_scale)")
 
 
 def load_towers(config: dict[str, Any], weights: Weights) -> Any:
@@ -47,7 +50,7 @@ def load_towers(config: dict[str, Any], weights: Weights) -> Any:
     )
     left_out = set(weights.tensors) - set(weights.taken)  # such as layers after the last that the projector uses
     of_towers = [name for name in loading["missing_keys"] if set(name.split(".")).isdisjoint(_TEXT_MODULES)]
-    missing = [name for name in of_towers if not _is_among(name, left_out)]
+    missing = [name for name in of_towers if not (_is_among(name, left_out) or _NOT_NEEDED.search(name))]
     if missing:
         raise Error(
             f"transformers' model has {some(sorted(missing))}, which the checkpoint lacks. Try another version."
