@@ -174,7 +174,7 @@ def _add_convolution(block: Scope, encoder: _Encoder) -> None:
 
 
 def _batch_norm_gain(weight: Floats, variance: Floats) -> Floats:
-    return weight / np.sqrt(variance + np.float32(_EPSILON))
+    return np.asarray(weight / np.sqrt(variance + np.float32(_EPSILON)), np.float32)
 
 
 def _batch_norm_offset(bias: Floats, mean: Floats, gain: Floats) -> Floats:

@@ -1,4 +1,4 @@
-from .. import wrapped
+from .. import tiny, wrapped
 from ..families._settings import MAMBA
 from ._row import PIXELS, VIT, Row
 from ._sound import tame_convolutions
@@ -27,6 +27,11 @@ def _save_under_new_names(folder):
     wrapped.load(folder).save_pretrained(folder, save_original_format=False)
 
 
+def _remove_layer_scales(folder):
+    """The peer takes none under RADIO's own names, and transformers fills in ones."""
+    tiny.edit_tensors(folder, lambda tensors: {name: it for name, it in tensors.items() if "layer_scale" not in name})
+
+
 ROWS = {
     "nemotron_h_omni": Row(
         _CONFIG | {"audio_config": _PARAKEET},
@@ -48,5 +53,6 @@ ROWS = {
         _CONFIG,
         {"image_processor": _SIZES | {"norm_mean": PIXELS["image_mean"], "norm_std": PIXELS["image_std"]}},
         text=_TEXT,
+        finish=_remove_layer_scales,
     ),
 }
