@@ -16,6 +16,7 @@ __all__ = [
     "VerifyReport",
     "calibrate",
     "convert",
+    "convert_adapter",
     "publish",
     "supported_models",
     "verify",
@@ -24,6 +25,7 @@ __all__ = [
 if TYPE_CHECKING:
     from gguf_tools.writing.report import Report
 
+    from .adapter_conversion import convert_adapter
     from .architectures import supported_models
     from .calibrating.matrix import calibrate
     from .conversion import convert
@@ -35,6 +37,7 @@ else:
     __getattr__ = lazy_names(
         __name__,
         convert=".conversion",
+        convert_adapter=".adapter_conversion",
         supported_models=".architectures",
         calibrate=".calibrating.matrix",
         verify=".verifying.verify",

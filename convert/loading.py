@@ -17,8 +17,9 @@ from .checkpoint.mlx import from_mlx
 from .checkpoint.opening import open_folder
 from .formats import detect_format
 from .formats.base import Format
+from .lora.adapter import Adapter
 from .lora.folder import AdapterFolder, is_adapter, with_base
-from .lora.merging import Adapter, Merging
+from .lora.merging import Merging
 from .mapping.config import Config
 from .mapping.family import Family
 from .mapping.mistral_weights import MistralWeights
@@ -66,7 +67,8 @@ class Checkpoint:
         tensors = read_tensors(holder, self.warnings, named if isinstance(named, str) else None)
         tensors = from_mlx(tensors, self.family.model_type, self.warnings)
         if self.adapter:
-            tensors = self.adapter.over(tensors, tied=self.config.tie_word_embeddings)
+            renames = self.config.in_transformers.renames
+            tensors = self.adapter.over(tensors, tied=self.config.tie_word_embeddings, renames=renames)
             source_format = Merging(source_format, self.adapter)
         return Weights(self.folder.label, tensors, source_format)
 
@@ -91,10 +93,14 @@ class Checkpoint:
         )
 
 
-def load(source: PathLike, options: SourceOptions) -> Checkpoint:
-    """Open a folder or a Hub id, and find its family. Raises `Error` if it is no model that we can convert."""
+def load(source: PathLike, options: SourceOptions, *, adapter_apart: bool = False) -> Checkpoint:
+    """Open a folder or a Hub id, and find its family. Raises `Error` if it is no model that we can convert.
+
+    `adapter_apart` says that the source must be an adapter, which llama.cpp is to apply to the base as it is.
+    """
     given = open_folder(source, options.revision, remote=options.remote)
-    folder = with_base(given, options.base, commit=options.base_revision, remote=options.remote)
+    commit = options.base_revision
+    folder = with_base(given, options.base, commit=commit, remote=options.remote, is_kept_apart=adapter_apart)
     warnings: list[str] = []
     is_mistral_format = options.mistral_format or (folder.has(PARAMS) and not folder.has("config.json"))
     whole_config = _read_config(folder, is_mistral_format, warnings)
@@ -102,8 +108,8 @@ def load(source: PathLike, options: SourceOptions) -> Checkpoint:
     family = _choose_family(folder, whole_config, options.architecture, warnings)
     whole_config = with_vision_encoder(folder, whole_config) if is_mistral_format else with_current_type(whole_config)
     log.info("%s is a %s model", folder.label, family.model_type)
-    adapter = Adapter(folder) if isinstance(folder, AdapterFolder) else None
-    if adapter and adapter.embedding_rows:
+    adapter = Adapter(folder, is_kept_apart=adapter_apart) if isinstance(folder, AdapterFolder) else None
+    if adapter and adapter.embedding_rows and not adapter_apart:
         text_config = text_config | {"vocab_size": adapter.embedding_rows}
     if not adapter and is_adapter(folder):
         warnings.append(

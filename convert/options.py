@@ -152,3 +152,35 @@ class ConvertOptions(RunOptions, PlanOptions, SampleOptions, CalibrationOptions,
             raise Error("A projector is not calibrated. Give its type as --outtype, or use --with-mmproj.")
         if self.calibrate and self.scheduler:
             raise Error("--calibrate runs on one machine. Leave out --scheduler.")
+
+
+ADAPTER_TYPES = ("f32", "f16", "bf16", "q8_0", "auto")
+
+
+class AdapterOptions(RunOptions):
+    """The options of lora2gguf."""
+
+    base: PathLike | None = option(
+        None, "The base model, of which only config.json is read. Default: the one the adapter names.", metavar="SOURCE"
+    )
+    base_model_id: str | None = option(None, "The base model's id on the Hub. It overrules --base.", metavar="ID")
+    revision: str | None = option(None, "The branch, tag or commit of an adapter on the Hub.", metavar="REV")
+    base_revision: str | None = option(None, "The branch, tag or commit of a base on the Hub.", metavar="REV")
+    architecture: str | None = option(None, "Treat the base as this family: a class or a model type.", metavar="NAME")
+    model_name: str | None = option(None, "The adapter's name in the file.", metavar="NAME")
+    metadata: Path | None = option(
+        None, "JSON with general.* keys that replace the model card's.", metavar="FILE", parse=values.input_file
+    )
+    # These three are here for scripts that were written for llama.cpp's converter.
+    no_lazy: bool = option(False, "No effect: the bytes do not depend on when a tensor is read.")
+    trust_remote_code: bool = option(False, "No effect: a model's own code is never needed, and never run.")
+    bigendian: bool = option(False, "Refused: run gguf-convert-endian on the file instead.")
+
+    def check(self) -> None:
+        """Raise `Error` for an option that cannot be met."""
+        super().check()
+        if self.bigendian:
+            raise Error(
+                "Only little-endian files are written. Leave out --bigendian, and then run "
+                "`gguf-convert-endian FILE big`, which comes with the gguf package."
+            )

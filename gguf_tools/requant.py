@@ -10,6 +10,7 @@ from typing import Any, overload
 from .codecs.coding import can_decode
 from .common.errors import Error
 from .common.patterns import layer_patterns, matching
+from .container import types
 from .container.parts import GgufModel, read_model, whole_path
 from .options import PathLike, RequantOptions, SelectionOptions, files_named
 from .options.declaration import parse_options
@@ -18,6 +19,7 @@ from .planning.draft import Draft, Weight
 from .planning.order import Order, order_of
 from .planning.plan import kept
 from .planning.reasons import Action, Cause, Reason
+from .runtimes import adapters
 from .runtimes.architectures import architecture_of
 from .runtimes.matmuls import profiles_for
 from .runtimes.targets import Target, target_named
@@ -76,6 +78,8 @@ def requantize(
     order = order_of(_draft_of(model, parsed), targets or [None], parsed, path_for)
     if targets or parsed.names_tensor_types:
         order = _with_work(order, model)
+    if adapters.is_adapter(model.metadata):
+        _check_adapter(order)
     reports = produce([order], Inputs(str(path), [*model.paths, *files_named(parsed)], started), parsed)
     return reports if isinstance(type, list) else reports[0]
 
@@ -88,6 +92,8 @@ def _draft_of(model: GgufModel, options: SelectionOptions) -> Draft:
     if not options.profiles:
         own_matmuls = architecture_of(model.metadata).own_matmuls
         included |= {name for name in sources if without_layer(name) in own_matmuls}
+        if adapters.is_adapter(model.metadata):  # a router's pair stays as it is, as the router does
+            included |= {name for name in sources if adapters.is_factor(name) and "ffn_gate_inp" not in name}
     excluded = _matching_any("--keep", options.keep, model)
     tensors, weights = [], {}
     for name, source in sources.items():
@@ -106,6 +112,15 @@ def _draft_of(model: GgufModel, options: SelectionOptions) -> Draft:
     if options.keep_split:
         part_of = {tensor.name: index for index, part in enumerate(model.parts) for tensor in part.header.tensors}
     return Draft(model.metadata, tensors, weights, version=model.parts[0].header.version, part_of=part_of)
+
+
+def _check_adapter(order: Order) -> None:
+    """Raise `Error` if llama.cpp would not read all of the adapter that an order makes."""
+    for output in order.plans():
+        if len(output.parts) > 1:
+            raise Error("llama.cpp reads an adapter from one file. Leave out the options that split it.")
+        if any(tensor.type == types.NVFP4 and not tensor.copied for tensor in output.plan.tensors):
+            raise Error("NVFP4 loses small values without a global scale, and an adapter has none. Give q8_0 or f16.")
 
 
 def _matching_any(flag: str, patterns: Sequence[str], model: GgufModel) -> set[str]:

@@ -228,12 +228,10 @@ def _add_ngrams(block: Scope, config: Qwen4Exp) -> None:
 def _read_integers(block: Scope, name: str, length: int) -> list[int]:
     """They are too large for a float to hold. Raises `Error` if they are missing or wrong."""
     assert block.model.weights
-    stored = block.model.weights.tensors.get(block.origin + name)
-    if stored and (stored.dtype, stored.shape) == ("I64", (length,)):
-        values: list[int] = stored.whole().tolist()
-        if min(values) >= 0:
-            block.leave_out(name)
-            return values
+    values = block.model.weights.integers(block.origin + name, length)
+    if values and min(values) >= 0:
+        block.leave_out(name)
+        return values
     raise Error(
         f"{block.origin}{name} must hold {length} I64 values, none of them negative. "
         "Download or export the checkpoint again."

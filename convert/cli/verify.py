@@ -24,6 +24,9 @@ _MOST_SHOWN = 20
 @click.command("gguf-verify", context_settings=SETTINGS, epilog=EXIT_CODES)
 @click.argument("source")
 @click.argument("files", metavar="FILE.gguf...", nargs=-1, required=True)
+@click.option(
+    "--lora", metavar="ADAPTER.gguf", help="Apply this adapter to each file. SOURCE is then the PEFT adapter."
+)
 @click.option("--text", metavar="FILE", help="The text to run. Default: a built-in one.")
 @click.option(
     "--max-kld",

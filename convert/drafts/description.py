@@ -148,6 +148,16 @@ def file_name(about: gguf.Metadata, type_name: str, *, vocab_only: bool) -> str:
     name = gguf.naming_convention(
         about.name, about.basename, about.finetune, about.version, size, kind, "vocab" if vocab_only else None
     )
+    return _safe_name(name)
+
+
+def adapter_file_name(about: gguf.Metadata, type_name: str) -> str:
+    """Like `file_name`, for a LoRA adapter."""
+    parts = (about.name, about.basename, about.finetune, about.version, about.size_label)
+    return _safe_name(gguf.naming_convention(*parts, type_name, "LoRA"))
+
+
+def _safe_name(name: str) -> str:
     return re.sub(r'[\x00-\x1f<>:"/\\|?*]', "-", name).lstrip(".")[-200:] + ".gguf"
 
 

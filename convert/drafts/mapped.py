@@ -128,6 +128,12 @@ def open_model(
     return map_model(checkpoint, options)
 
 
+def other_parts(checkpoint: Checkpoint) -> str:
+    """A pattern for the start of the canonical names of the tensors that are no part of the text model."""
+    patterns = (_OTHER_MODALITIES, towers_of(checkpoint.whole_config), checkpoint.config.other_parts)
+    return "|".join(filter(None, patterns))
+
+
 def _new_model(checkpoint: Checkpoint, weights: Weights | None, *, skips_mtp: bool = False) -> Model:
     model = Model(checkpoint.folder, weights, skips_mtp=skips_mtp)
     classes = checkpoint.text_config.get("architectures") or [""]
@@ -157,9 +163,7 @@ def _mapped(checkpoint: Checkpoint, weights: Weights, *, skips_mtp: bool) -> tup
     allow_missing_head(model, weights)
     if skips_mtp:
         weights.drop("|".join(map(re.escape, mtp_prefixes(weights.tensors))))
-    patterns = (_OTHER_MODALITIES, towers_of(checkpoint.whole_config), checkpoint.config.other_parts)
-    other_parts = "|".join(filter(None, patterns))
-    model.left_out = model.root.leave_out(other_parts)
+    model.left_out = model.root.leave_out(other_parts(checkpoint))
     return model, weights.all_problems()
 
 

@@ -120,7 +120,7 @@ def plus_update(
         rows = range(place.half, outputs, 2)
     else:
         rows = range(place.half * source.matrix_rows, (place.half + 1) * source.matrix_rows)
-    is_turned = _turns_squares(model_type, peft_version) if usual == turned else (a.shape, b.shape) == turned
+    is_turned = turns_squares(model_type, peft_version) if usual == turned else (a.shape, b.shape) == turned
     return _PlusUpdate(
         source=source,
         update=place.update,
@@ -133,7 +133,7 @@ def plus_update(
     )
 
 
-def _turns_squares(model_type: str, peft_version: str | None) -> bool:
+def turns_squares(model_type: str, peft_version: str | None) -> bool:
     """Whether A spans the outputs and B the inputs, for experts whose shape cannot tell.
 
     Up to 0.19.0, PEFT took experts to be stored with inputs first. Now it takes only gpt-oss's to be, though Llama 4's

@@ -52,20 +52,28 @@ def is_adapter(folder: Folder) -> bool:
 
 
 def with_base(
-    folder: Folder, base: str | os.PathLike[str] | None, *, commit: str | None = None, remote: bool = False
+    folder: Folder,
+    base: str | os.PathLike[str] | None,
+    *,
+    commit: str | None = None,
+    remote: bool = False,
+    is_kept_apart: bool = False,
 ) -> Folder:
     """Lay an adapter over `base`, or else over the model that its config names. Any other folder is given back.
 
-    `commit` pins a base on the Hub, whatever the config says, and `remote` streams its weights.
-    Raises `Error` if the base cannot be opened, or is given for no adapter.
+    `commit` pins a base on the Hub, whatever the config says, and `remote` streams its weights. `is_kept_apart` says
+    that only the adapter is wanted. Raises `Error` if the base cannot be opened, or if an adapter is needed and the
+    folder holds none.
     """
     if not is_adapter(folder):
+        if is_kept_apart:
+            raise Error(f"{folder.label} has no {CONFIG}. Give the folder that PEFT's save_pretrained() wrote.")
         if base is not None:
             raise Error(f"--base is for a LoRA adapter, but {folder.label} has no {CONFIG}. Leave it out.")
         return folder
     if base is not None:
         return AdapterFolder(folder, open_folder(base, commit, remote=remote))
-    if any(map(_FULL_WEIGHTS.fullmatch, folder.names())):  # they may hold the adapter already
+    if not is_kept_apart and any(map(_FULL_WEIGHTS.fullmatch, folder.names())):  # they may hold the adapter already
         return folder
     config = folder.json(CONFIG)
     named, revision = config.get("base_model_name_or_path"), config.get("revision")

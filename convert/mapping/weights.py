@@ -97,6 +97,14 @@ class Weights:
             raise_all(self.label, [*self.problems, *self._missing_problem()])
         return Absent(origin=prefix + name, shape=shape, stored_as="nothing")
 
+    def integers(self, name: str, length: int) -> list[int] | None:
+        """The values of a vector of I64; None if the checkpoint has no such vector of this name and length."""
+        stored = self.tensors.get(name)
+        if stored is None or (stored.dtype, stored.shape) != ("I64", (length,)):
+            return None
+        values: list[int] = stored.whole().tolist()
+        return values
+
     def excuse(self, source: Source) -> bool:
         """No longer count a weight that `take` did not find as missing. False if it was found, even if it is wrong."""
         is_missing = isinstance(source, Absent) and source.origin in self._missing

@@ -32,6 +32,7 @@ class Run:
     is_encoder: bool
     threads: int
     flash_attention: bool = False
+    adapter: Path | None = None  # a LoRA adapter's file to apply
 
 
 def tokenize(path: Path, texts: list[str]) -> Tokenized:
@@ -110,7 +111,8 @@ def _open(run: Run, **mode: Any) -> Any:
     length = len(run.chunks[0])
     sizes = {"n_ctx": length, "n_batch": length, "n_ubatch": length}
     threads = {"n_threads": run.threads, "n_threads_batch": run.threads}
-    return _load(run.path, flash_attn=run.flash_attention, **sizes, **threads, **mode)
+    adapter = str(run.adapter) if run.adapter else None
+    return _load(run.path, flash_attn=run.flash_attention, lora_path=adapter, **sizes, **threads, **mode)
 
 
 def _evaluate(model: Any, chunk: list[int]) -> None:

@@ -24,6 +24,8 @@ def check_request(
     sample: Sample,
     plot: PathLike | None,
     activations: bool,
+    *,
+    adapter_apart: bool = False,
 ) -> None:
     """Raise `Error` for a bad text or device, or a plot or tags file that cannot be written or is an input."""
     thread_count(sample.threads)
@@ -42,7 +44,10 @@ def check_request(
     for output in outputs:
         check_writable(output)
     inputs = [Path(sample.text)] if sample.text else []
-    inputs += model_files(load(source, opening).folder) if is_checkpoint else _with_other_parts(Path(source))
+    if is_checkpoint:
+        inputs += model_files(load(source, opening, adapter_apart=adapter_apart).folder)
+    else:
+        inputs += _with_other_parts(Path(source))
     inputs += [part for file in files for part in _with_other_parts(file)]
     for output in outputs:
         check_target(output, inputs)

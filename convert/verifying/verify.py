@@ -29,11 +29,12 @@ from ..mapping.blocks.dense_modules import DENSE_NAMES
 from ..options import SourceOptions
 from ..reports import Divergence, FileVerdict, VerifyReport
 from . import llama
+from .adapter import AdapterFindings, check_adapter_request, judge_adapter, open_adapted
 from .differences import Difference, is_accepted
 from .limit import default_limit
 from .measures import score_error
 from .preflight import check_request
-from .reference import Reference, Sample, from_checkpoint, from_gguf
+from .reference import Reference, Sample, from_checkpoint, from_gguf, original_of
 from .runtime import RuntimeFailure, in_child
 from .structure import compare_structure
 from .vocabulary import Expected, expected_of, vocabulary_differences
@@ -52,6 +53,7 @@ class _Demands:
     accept: tuple[str, ...]
     activations: bool
     threads: int | None
+    adapter: AdapterFindings | None = None  # it is applied to each file
 
 
 def verify(
@@ -64,6 +66,7 @@ def verify(
     remote: bool = False,
     architecture: str | None = None,
     mistral_format: bool = False,
+    lora: PathLike | None = None,
     text: PathLike | None = None,
     chunks: int | None = None,
     context: int | None = None,
@@ -79,6 +82,7 @@ def verify(
 
     The arguments are the options of `gguf-verify`. A bad file gives a report that has not `passed`; `Error` is raised
     if the source cannot be run. `accept` has globs for the tensors and keys that were changed on purpose.
+    With `lora`, an adapter's GGUF file, the source is that PEFT adapter and the files are its base.
     `progress` is called with the source's layers done and their number.
     """
     started = time.perf_counter()
@@ -91,10 +95,18 @@ def verify(
     demands = _Demands(max_kld, one_or_several(accept), activations, threads)
     opening = SourceOptions(revision=revision, base=base, base_revision=base_revision, remote=remote)
     opening = opening.replace(architecture=architecture, mistral_format=mistral_format)
-    check_request(source, opening, paths, sample, plot, activations)
+    adapter_paths = [] if lora is None else [InputFile.at(Path(lora)).path]
+    if adapter_paths:
+        check_adapter_request(source, activations)
+    check_request(source, opening, paths + adapter_paths, sample, plot, activations, adapter_apart=lora is not None)
     with tempfile.TemporaryDirectory() as folder:
         if Path(source).is_file():
             reference = from_gguf(Path(source), sample, Path(folder))
+        elif adapter_paths:
+            adapted = open_adapted(source, opening, dense_modules=any(map(_has_dense_modules, paths)))
+            demands = replace(demands, adapter=judge_adapter(adapter_paths[0], adapted, threads))
+            reference = from_checkpoint(adapted.merged, sample, Path(folder), progress)
+            reference = replace(reference, original=original_of(adapted.base))
         else:
             model = open_model(
                 source,
@@ -169,6 +181,11 @@ def _judge(path: Path, reference: Reference, expected: Expected, demands: _Deman
     logger.info("Running %s in llama.cpp", label)
     threads, flash_attention = thread_count(demands.threads), architecture_of(model.metadata).needs_flash_attention
     run = llama.Run(model.paths[0], reference.chunks, reference.is_encoder, threads, flash_attention)
+    adapter_problems = []
+    if adapter := demands.adapter:
+        run = replace(run, adapter=adapter.path)
+        adapter_problems = adapter.problems_with(model)
+        differences += adapter.differences
     try:
         differences += vocabulary_differences(model.paths[0], model.metadata, reference, expected)
         measures = in_child(partial(llama.compare, run, reference.outputs))
@@ -186,7 +203,7 @@ def _judge(path: Path, reference: Reference, expected: Expected, demands: _Deman
     accepted = [each for each in differences if is_accepted(each, demands.accept)]
     others = [each for each in differences if not is_accepted(each, demands.accept)]
     faults, remarks = [each for each in others if each.is_fault], [each for each in others if not each.is_fault]
-    problems = [*checked.problems, *expected.problems, *_texts(faults)]
+    problems = [*checked.problems, *adapter_problems, *expected.problems, *_texts(faults)]
     if outcome.problem:
         problems.append(outcome.problem)
 

@@ -10,6 +10,7 @@ from ..container.parts import read_model
 from ..runtimes.jinja import template_faults
 from ..runtimes.requirements import requirements
 from ..storage.inputs import InputFile
+from .adapter import adapter_faults
 from .contents import activations, role_sizes, text_at, tokenizer_summary
 from .diff import difference
 from .faults import header_faults, key_faults, value_faults
@@ -41,6 +42,7 @@ def check(
     except Error as error:
         return CheckReport(file=label, passed=False, problems=[readable(str(error))], gpu=gpu, mmq_prec=setting)
     problems = header_faults(model) + key_faults(model) + template_faults(model.metadata)
+    problems += adapter_faults(model)
     if data:
         problems += value_faults(model, threads)
     roles = role_sizes(model)

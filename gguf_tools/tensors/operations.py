@@ -34,14 +34,18 @@ def decoded(source: Source, why: str, **changes: Any) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _TakenRows(Source):
+class TakenRows(Source):
+    """What `take` gives along the rows."""
+
     source: Source
     indices: Indices
 
     def blocks(self, start: int, stop: int) -> Bytes:
+        """Rows as blocks of the packing's type."""
         return self._gather(self.source.blocks, start, stop)
 
     def floats(self, start: int, stop: int) -> Floats:
+        """The true values of rows."""
         return self._gather(self.source.floats, start, stop)
 
     def _gather(self, read: Callable[[int, int], Rows], start: int, stop: int) -> Rows:
@@ -55,11 +59,14 @@ class _TakenRows(Source):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _TakenColumns(Source):
+class TakenColumns(Source):
+    """What `take` gives along the columns."""
+
     source: Source
     indices: Indices
 
     def blocks(self, start: int, stop: int) -> Bytes:
+        """Rows as blocks of the packing's type."""
         assert self.packing
         kind = self.packing.type
         table = self.source.blocks(start, stop).reshape(stop - start, -1, kind.size)
@@ -67,6 +74,7 @@ class _TakenColumns(Source):
         return table.take(wanted_blocks, axis=1).reshape(stop - start, -1)
 
     def floats(self, start: int, stop: int) -> Floats:
+        """The true values of rows."""
         return self.source.floats(start, stop).take(self.indices, axis=1)
 
 
@@ -77,11 +85,11 @@ def take(source: Source, axis: int, indices: Indices) -> Source:
     """
     if axis == -2:
         shape = (*source.shape[:-2], len(indices), source.row_length)
-        return _TakenRows(source=source, indices=indices, **_like(source, shape=shape))
+        return TakenRows(source=source, indices=indices, **_like(source, shape=shape))
     shape = (*source.shape[:-1], len(indices))
     if source.packing and _are_whole_blocks(indices, source.packing.type.block):
-        return _TakenColumns(source=source, indices=indices, **_like(source, shape=shape))
-    return _TakenColumns(source=source, indices=indices, **decoded(source, "its columns are reordered", shape=shape))
+        return TakenColumns(source=source, indices=indices, **_like(source, shape=shape))
+    return TakenColumns(source=source, indices=indices, **decoded(source, "its columns are reordered", shape=shape))
 
 
 def _are_whole_blocks(indices: Indices, block: int) -> bool:
@@ -92,13 +100,17 @@ def _are_whole_blocks(indices: Indices, block: int) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Stacked(Source):
+class Stacked(Source):
+    """What `stack` gives."""
+
     parts: tuple[Source, ...]
 
     def blocks(self, start: int, stop: int) -> Bytes:
+        """Rows as blocks of the packing's type."""
         return _joined([part.blocks(first, last) for part, first, last in self._spans(start, stop)])
 
     def floats(self, start: int, stop: int) -> Floats:
+        """The true values of rows."""
         return _joined([part.floats(first, last) for part, first, last in self._spans(start, stop)])
 
     def _spans(self, start: int, stop: int) -> list[tuple[Source, int, int]]:
@@ -124,13 +136,15 @@ def stack(parts: Sequence[Source]) -> Source:
         why = next(reasons, f"its experts differ in format ({', '.join(formats)})")
     shape = (len(parts), *parts[0].shape)
     origin = _FIRST_EXPERT.sub(".*.", parts[0].origin)
-    return _Stacked(
+    return Stacked(
         origin=origin, shape=shape, stored_as="+".join(formats), packing=packing, why_decoded=why, parts=tuple(parts)
     )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Concatenated(_Stacked):
+class Concatenated(Stacked):
+    """What `concatenate` gives."""
+
     def _spans(self, start: int, stop: int) -> list[tuple[Source, int, int]]:
         spans = []
         top = 0
@@ -147,9 +161,9 @@ def concatenate(parts: Sequence[Source]) -> Source:
     first = parts[0]
     shape = (sum(part.rows for part in parts), first.row_length)
     if all(part.packing == first.packing for part in parts):
-        return _Concatenated(parts=tuple(parts), **_like(first, shape=shape))
+        return Concatenated(parts=tuple(parts), **_like(first, shape=shape))
     quantized = next((part for part in parts if part.is_quantized), first)
-    return _Concatenated(parts=tuple(parts), **decoded(quantized, "its parts differ in format or scale", shape=shape))
+    return Concatenated(parts=tuple(parts), **decoded(quantized, "its parts differ in format or scale", shape=shape))
 
 
 def _stacked_packing(packings: list[Packing]) -> Packing:
@@ -168,13 +182,17 @@ def _stacked_packing(packings: list[Packing]) -> Packing:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Reshaped(Source):
+class Reshaped(Source):
+    """What `reshape` gives."""
+
     source: Source
 
     def blocks(self, start: int, stop: int) -> Bytes:
+        """Rows as blocks of the packing's type."""
         return self.source.blocks(start, stop)
 
     def floats(self, start: int, stop: int) -> Floats:
+        """The true values of rows."""
         first_value, end_value = start * self.row_length, stop * self.row_length
         # Read the source's rows that hold those values, and trim both ends.
         source_length = self.source.row_length
@@ -191,15 +209,18 @@ def reshape(source: Source, shape: tuple[int, ...]) -> Source:
     changes_rows = shape[-1] != source.row_length
     changes_matrices = shape[:-2] != source.shape[:-2]
     if changes_rows or (has_scales and changes_matrices):
-        return _Reshaped(source=source, **decoded(source, "it is reshaped", shape=shape))
-    return _Reshaped(source=source, **_like(source, shape=shape))
+        return Reshaped(source=source, **decoded(source, "it is reshaped", shape=shape))
+    return Reshaped(source=source, **_like(source, shape=shape))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Transposed(Source):
+class Transposed(Source):
+    """What `transpose` gives."""
+
     source: Source
 
     def floats(self, start: int, stop: int) -> Floats:
+        """The true values of rows."""
         height, length = self.matrix_rows, self.row_length
         first, last = start // height, (stop - 1) // height + 1
         matrices = self.source.floats(first * length, last * length).reshape(-1, length, height)
@@ -210,21 +231,24 @@ class _Transposed(Source):
 def transpose(source: Source) -> Source:
     """Swap the last two axes. A job reads whole matrices, so they must be small."""
     shape = (*source.shape[:-2], *reversed(source.shape[-2:]))
-    return _Transposed(source=source, **decoded(source, "it is transposed", shape=shape))
+    return Transposed(source=source, **decoded(source, "it is transposed", shape=shape))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Applied(Source):
+class Applied(Source):
+    """What `apply` gives."""
+
     source: Source
     function: Callable[[Floats], Floats]
 
     def floats(self, start: int, stop: int) -> Floats:
+        """The true values of rows."""
         return self.function(self.source.floats(start, stop))
 
 
 def apply(source: Source, function: Callable[[Floats], Floats]) -> Source:
     """Map each value. Jobs are pickled, so `function` cannot be a lambda."""
-    return _Applied(source=source, function=function, **decoded(source, "its values are changed"))
+    return Applied(source=source, function=function, **decoded(source, "its values are changed"))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -258,17 +282,20 @@ def rescale(source: Source, factors: Floats) -> Source:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _ScaledRows(Source):
+class ScaledRows(Source):
+    """What `scale_rows` gives."""
+
     source: Source
     factors: Floats
 
     def floats(self, start: int, stop: int) -> Floats:
+        """The true values of rows."""
         return self.source.floats(start, stop) * self.factors[start:stop, None]
 
 
 def scale_rows(source: Source, factors: Floats) -> Source:
     """Multiply each row by its factor."""
-    return _ScaledRows(source=source, factors=factors, **decoded(source, "its rows are rescaled"))
+    return ScaledRows(source=source, factors=factors, **decoded(source, "its rows are rescaled"))
 
 
 def rows_from(source: Source, known: Container[Source]) -> tuple[Source | None, Indices | None]:
@@ -279,10 +306,10 @@ def rows_from(source: Source, known: Container[Source]) -> tuple[Source | None, 
     """
     columns = None
     while source not in known:
-        if isinstance(source, _Stacked):
+        if isinstance(source, Stacked):
             source = source.parts[0]
-        elif isinstance(source, _TakenRows | _TakenColumns | _Applied | _Rescaled | _ScaledRows):
-            if isinstance(source, _TakenColumns):
+        elif isinstance(source, TakenRows | TakenColumns | Applied | _Rescaled | ScaledRows):
+            if isinstance(source, TakenColumns):
                 columns = source.indices if columns is None else source.indices[columns]
             source = source.source
         elif (matrix := _cut_into_experts(source)) and matrix in known:
@@ -294,8 +321,8 @@ def rows_from(source: Source, known: Container[Source]) -> tuple[Source | None, 
 
 def _cut_into_experts(source: Source) -> Source | None:
     """The matrix that was cut into this stack, if one was. The stack may have been transposed since."""
-    if isinstance(source, _Transposed):
+    if isinstance(source, Transposed):
         source = source.source
-    if isinstance(source, _Reshaped) and len(source.shape) == 3 and source.source.shape[1:] == source.shape[2:]:
+    if isinstance(source, Reshaped) and len(source.shape) == 3 and source.source.shape[1:] == source.shape[2:]:
         return source.source
     return None

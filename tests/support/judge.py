@@ -37,6 +37,8 @@ def _in_child(function):
 
 
 def _load(path, **options):
+    if isinstance(path, tuple):  # a model and its adapter
+        path, options["lora_path"] = path[0], str(path[1])
     options |= {"yarn_attn_factor": -1.0, "yarn_beta_fast": -1.0, "yarn_beta_slow": -1.0}  # as the file has them
     return llama_cpp.Llama(str(path), n_threads=1, n_threads_batch=1, type_k=0, type_v=0, verbose=False, **options)
 

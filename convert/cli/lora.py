@@ -1,0 +1,40 @@
+"""The lora2gguf command."""
+
+from typing import Any
+
+import click
+
+from gguf_tools.cli.options import EXIT_CODES, SETTINGS, flags_of, reporting_flags
+from gguf_tools.cli.process import exit_on_failure
+from gguf_tools.cli.progress import showing_progress
+
+from ..options import ADAPTER_TYPES, AdapterOptions
+
+
+@click.command("lora2gguf", context_settings=SETTINGS, epilog=EXIT_CODES)
+@click.argument("adapter")
+@click.argument("output", metavar="[OUT.gguf]", required=False)
+@click.option("--outfile", metavar="PATH", help="Another way to give OUT.gguf.")
+@click.option(
+    "--outtype",
+    type=click.Choice(ADAPTER_TYPES, case_sensitive=False),
+    default="f32",
+    help="The type of A and B. auto keeps 16 bits. Default: f32.",
+)
+@flags_of(AdapterOptions)
+@reporting_flags
+def main(output: str | None, outfile: str | None, as_json: bool, verbose: bool, **options: Any) -> None:
+    """Convert a PEFT LoRA adapter to a GGUF file for llama.cpp's --lora. ADAPTER is a folder or a Hub id.
+
+    OUT.gguf may hold {ftype}, or be a folder; by default the file is named after the adapter.
+    """
+    if output and outfile:
+        raise click.UsageError("Give either OUT.gguf or --outfile, not both.")
+    with exit_on_failure(verbose):
+        from gguf_tools.cli.summary import show_reports
+
+        from ..adapter_conversion import convert_adapter
+
+        with showing_progress() as progress:
+            report = convert_adapter(output=output or outfile, **options, progress=progress)
+        show_reports([report], as_json=as_json, verbose=verbose)

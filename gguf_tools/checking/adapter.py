@@ -1,0 +1,97 @@
+"""What llama.cpp would refuse, abort on or pass over in a LoRA adapter's file."""
+
+import math
+from collections.abc import Iterator
+
+from ..common.errors import some
+from ..container.header import TensorInfo
+from ..container.parts import GgufModel
+from ..container.values import Kind, Metadata
+from ..runtimes import adapters
+from ..runtimes.architecture import Architecture
+from ..runtimes.architectures import NAME_KEY, architecture_name, architecture_of
+from ..tensors.names import OUTPUT, TOKEN_EMBEDDING
+
+
+def adapter_faults(model: GgufModel) -> list[str]:
+    """The problems of an adapter that show without its base. Any other file has none."""
+    is_marked = adapters.is_adapter(model.metadata)
+    if not is_marked and not _is_unmarked_adapter(model):
+        return []
+    faults = [] if is_marked else ["The file holds a LoRA's tensors, but general.type is not 'adapter'."]
+    if len(model.parts) > 1:
+        faults.append("The adapter is split, and llama.cpp reads only the part that it is given.")
+    return [*faults, *_keys(model.metadata), *_tensors(model)]
+
+
+def misfits(adapter: GgufModel, base: GgufModel) -> Iterator[str]:
+    """Why llama.cpp cannot apply an adapter to this base. `adapter_faults` has what is wrong with any base."""
+    ours, theirs = architecture_name(adapter.metadata), architecture_name(base.metadata)
+    if ours != theirs:
+        yield f"The adapter is for the architecture {ours}, and the base is a {theirs}."
+        return
+    for name, (a, b) in adapters.pairs_of(adapter.tensors).items():
+        weight, shape = base.tensors.get(name), _updated_shape(name, a, b)
+        if weight is None:
+            yield f"The adapter changes {name}, which the base lacks."
+        elif shape and _without_leading_ones(weight.shape) != _without_leading_ones(shape):
+            yield f"The adapter's update of {name} has the shape {list(shape)}, and the base's {list(weight.shape)}."
+        elif name == TOKEN_EMBEDDING and OUTPUT not in base.tensors and adapters.needs_own_head(ours or ""):
+            yield f"llama.cpp aborts on an adapter for {name}, since that is also the base's head."
+
+
+def _is_unmarked_adapter(model: GgufModel) -> bool:
+    """Other runtimes' files state no architecture, and a model may have a few tensors with such names of its own."""
+    names = [name for name in model.tensors if not name.endswith(adapters.SKIPPED_SUFFIX)]
+    return NAME_KEY in model.metadata and bool(names) and all(map(adapters.is_factor, names))
+
+
+def _keys(metadata: Metadata) -> Iterator[str]:
+    if NAME_KEY not in metadata:
+        yield f"{NAME_KEY} is missing."
+    kind = metadata.get(adapters.TYPE_KEY)
+    if kind is None or kind.decode() != "lora":
+        yield f"{adapters.TYPE_KEY} is not 'lora'."
+    alpha = metadata.get(adapters.ALPHA_KEY)
+    if alpha and (alpha.kind != Kind.FLOAT32 or math.isinf(alpha.decode())):
+        yield f"{adapters.ALPHA_KEY} is not a finite F32."
+    tokens = metadata.get(adapters.INVOCATION_KEY)
+    if tokens and not tokens.is_array_of(Kind.UINT32):
+        yield f"{adapters.INVOCATION_KEY} is not an array of U32."
+
+
+def _tensors(model: GgufModel) -> Iterator[str]:
+    pairs = adapters.pairs_of(model.tensors)
+    factors = [name for name in model.tensors if adapters.is_factor(name)]
+    others = [name for name in model.tensors if not adapters.is_factor(name)]
+    if not factors:
+        yield "The adapter has no lora_a or lora_b tensor."
+    if skipped := [name for name in others if name.endswith(adapters.SKIPPED_SUFFIX)]:
+        yield f"llama.cpp passes over the norms in an adapter: {some(skipped)}."
+    if foreign := [name for name in others if name not in skipped]:
+        yield f"llama.cpp refuses tensors that are neither lora_a nor lora_b: {some(foreign)}."
+    if halves := [name for name in factors if name.rpartition(".")[0] not in pairs]:
+        yield f"These lack the other tensor of their pair: {some(halves)}."
+    for name, (a, b) in pairs.items():
+        if _updated_shape(name, a, b) is None:
+            yield f"The lora_a and lora_b of {name} are {list(a.shape)} and {list(b.shape)}, which are no pair."
+    if architecture_of(model.metadata) != Architecture():  # else we have no record of it
+        architecture = architecture_name(model.metadata) or ""
+        if ignored := [name for name in pairs if not adapters.is_applied(architecture, name)]:
+            yield f"llama.cpp's {architecture} architecture does not apply the updates of {some(ignored)}."
+
+
+def _updated_shape(name: str, a: TensorInfo, b: TensorInfo) -> tuple[int, ...] | None:
+    """The shape of the weight that a pair is for; None if the two cannot be multiplied."""
+    if min(len(a.shape), len(b.shape)) < 2 or a.shape[:-2] != b.shape[:-2] or 0 in a.shape + b.shape:
+        return None
+    if name == TOKEN_EMBEDDING:
+        return (*a.shape[:-1], b.shape[-2]) if a.shape[-1] == b.shape[-1] else None
+    return (*b.shape[:-1], a.shape[-1]) if a.shape[-2] == b.shape[-1] else None
+
+
+def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """ggml does not tell a vector from a matrix of one row."""
+    while shape[:1] == (1,):
+        shape = shape[1:]
+    return shape
