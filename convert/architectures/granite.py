@@ -52,7 +52,8 @@ def granite_moe(model: Model, config: GraniteMoe) -> None:
 def _set_deepstack_mapping(model: Model, config: Granite) -> None:
     """For each layer, the projector whose features are added before it. The first projector gives the embeddings."""
     count = config.num_hidden_layers
-    targets = [layer for _, layer in sorted(config.deepstack_layer_map or [])] + (config.spatial_target_layers or [])
+    targets = [layer for _, layer in config.deepstack_layer_map or []] + (config.spatial_target_layers or [])
+    targets.sort(key=lambda layer: layer % count)  # the order in which the projector's file has them
     if not targets:
         return
     projectors = {layer % count: index for index, layer in enumerate(targets) if index > 0 and -count <= layer < count}

@@ -1,0 +1,87 @@
+"""Llama 4: a ViT with a class token and 2D RoPE on square tiles, a pixel shuffle, and three linear layers."""
+
+import math
+from typing import Any
+
+from pydantic import Field
+
+from gguf_tools.storage.documents import Document
+
+from ..checkpoint.fields import Layers, Positive, Size
+from ..mapping.builder import Role, Scope
+from ..mapping.towers.builder import Projector
+from ..mapping.towers.kind import projector
+from ..mapping.towers.probes import Inputs, Picture, rows_of
+from ..mapping.towers.tiles import TileProcessor, shuffle_factor
+from ..mapping.towers.vit import Vit, vit_keys
+
+_ROPE_THETA = 10000.0  # fixed in libmtmd
+# transformers has these whatever the config says.
+_FIXED = {"hidden_act": "gelu", "layer_norm_eps": 1e-5}
+
+
+class _Rope(Document):
+    rope_theta: Positive | None = None
+
+
+class _Vision(Vit):
+    intermediate_size: Size = 5632
+    num_hidden_layers: Layers = 34
+    num_attention_heads: Size = 16
+    image_size: Size = 448
+    patch_size: Size = 14
+    pixel_shuffle_ratio: Positive = 0.5
+    projector_input_dim: Size = 4096
+    projector_output_dim: Size = 4096
+    rope_theta: Positive = _ROPE_THETA
+    rope_parameters: _Rope | None = None
+
+
+class _Config(Document):
+    vision_config: _Vision = Field(default_factory=_Vision)
+
+
+@projector(_Config, "llama4")
+def _build(model: Projector, config: _Config) -> None:
+    vit, processor = config.vision_config.model_copy(update=_FIXED), model.image_processor(TileProcessor)
+    processor.require_size(model, vit.image_size)
+    theta = (vit.rope_parameters or _Rope()).rope_theta or vit.rope_theta
+    model.require(theta == _ROPE_THETA, f"a rope_theta of {theta:g} in the tower")
+    factor = shuffle_factor(model, vit.pixel_shuffle_ratio, vit.image_size // vit.patch_size)
+    model.add_vision("llama4", processor, {**vit_keys(model, vit), "projector.scale_factor": factor})
+
+    width, tower = vit.hidden_size, model.scope("v.", "vision_model")
+    tower.linear("patch_embd", "patch_embedding.linear", width, 3 * vit.patch_size**2, role=Role.KERNEL)
+    tower.put("class_embd", tower.read("class_embedding", width))
+    tower.put("position_embd.weight", tower.read("positional_embedding_vlm", vit.patches + 1, width))
+    tower.norm("pre_ln", "layernorm_pre", width, bias=True)
+    for layer in model.blocks(tower, vit.num_hidden_layers, "model.layers"):
+        _add_layer(layer, width, vit.intermediate_size)
+    tower.norm("post_ln", "layernorm_post", width, bias=True)
+
+    adapter = model.scope("mm.model.", "vision_model.vision_adapter.mlp")
+    adapter.linear("mlp.1", "fc1", vit.projector_input_dim, width * factor**2)
+    adapter.linear("mlp.2", "fc2", vit.projector_output_dim, vit.projector_input_dim)
+    last = model.scope("mm.model.", "multi_modal_projector")
+    last.linear("fc", "linear_1", model.text_width, vit.projector_output_dim)
+    model.warnings.append(
+        "llama.cpp gives Llama 4 the embeddings of a tile column by column, and transformers row by row. No file can "
+        "mend that, so expect worse answers about where things are in a picture."
+    )
+    model.probes.append(Picture(vit.image_size, vit.image_size, _features, processor.one_tile))
+
+
+def _add_layer(layer: Scope, width: int, inner_width: int) -> None:
+    layer.norm("ln1", "input_layernorm", width, bias=True)
+    for name, module in (("q", "q_proj"), ("k", "k_proj"), ("v", "v_proj"), ("out", "o_proj")):
+        layer.linear(f"attn_{name}", f"self_attn.{module}", width, width, bias=True)
+    layer.norm("ln2", "post_attention_layernorm", width, bias=True)
+    layer.linear("ffn_up", "mlp.fc1", inner_width, width, bias=True)
+    layer.linear("ffn_down", "mlp.fc2", width, inner_width, bias=True)
+
+
+def _features(model: Any, inputs: Inputs) -> Any:
+    """A tile's embeddings column by column, as libmtmd gives them."""
+    rows = rows_of(model.get_image_features(inputs["pixel_values"]))
+    side = math.isqrt(len(rows))
+    return rows.reshape(side, side, -1).transpose(0, 1).flatten(0, 1)

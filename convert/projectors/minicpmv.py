@@ -1,0 +1,176 @@
+"""MiniCPM-V 4.6 and 4.7, and MiniCPM-OCR: SigLIP on slices of any shape, and one or two 2 x 2 merges."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from gguf_tools.common.arrays import Bytes
+from gguf_tools.common.errors import Error
+from gguf_tools.storage.documents import Document
+from gguf_tools.tensors.operations import take
+
+from ..checkpoint.fields import Size
+from ..mapping.builder import Scope
+from ..mapping.towers.builder import Projector
+from ..mapping.towers.kind import projector
+from ..mapping.towers.probes import Inputs, Picture, call_with
+from ..mapping.towers.processor import Normalization
+from ..mapping.towers.tiles import normalized
+from ..mapping.towers.vit import Vit, add_siglip, vit_keys
+from ..tokenizer.files import read_files
+
+_POSITIONS_PER_SIDE = 70  # fixed in libmtmd
+_LAST_NORM_EPS = 1e-6  # fixed in transformers, where libmtmd takes the tower's
+# In the order of libmtmd's table. The last is a newline, as a byte-level vocabulary spells it.
+_IMAGE_END, _SLICE_START, _SLICE_END, _NEWLINE = _SEPARATORS = ("</image>", "<slice>", "</slice>", "Ċ")
+_Mode = Literal["4x", "16x"]
+
+
+class _Vision(Vit):
+    window_kernel_size: tuple[int, int] = (2, 2)
+
+
+class _Text(Document):
+    vocab_size: Size = 248320
+
+
+class _Config(Document):
+    vision_config: _Vision = Field(default_factory=_Vision)
+    text_config: _Text = Field(default_factory=_Text)
+    insert_layer_id: int = 6
+    downsample_mode: _Mode = "16x"
+    merge_kernel_size: tuple[int, int] = (2, 2)
+    merger_times: Size = 1
+
+
+class _OcrConfig(_Config):
+    downsample_mode: _Mode = "4x"
+
+
+class _Processor(Normalization):
+    scale_resolution: Size
+    max_slice_nums: Size
+    slice_mode: bool = True
+    downsample_mode: _Mode | None = None
+    small_image_upsize: str = "always"
+
+
+@projector(_Config, "minicpmv4_6")
+def _build_4_6(model: Projector, config: _Config) -> None:
+    model.probes.append(_add_towers(model, config, "minicpmv4_6"))
+
+
+@projector(_Config, "minicpmv4_7")
+def _build_4_7(model: Projector, config: _Config) -> None:
+    """libmtmd gives the whole picture as one chunk, so the file has the embeddings of the tokens between slices."""
+    probe = _add_towers(model, config, "minicpmv4_7")
+    ids, vocabulary_size = _separator_ids(model), config.text_config.vocab_size
+    model.require(max(ids.values()) < vocabulary_size, "separators that the text model has no embeddings for")
+    embedding = model.root.read("embed_tokens.weight", vocabulary_size, model.text_width)
+    model.root.put("v.tok_embd_sep", take(embedding, -2, np.array(list(ids.values()))))
+    model.probes.append(replace(probe, features=partial(_with_separators, probe.features, ids)))
+
+
+@projector(_OcrConfig, "minicpm_ocr")
+def _build_ocr(model: Projector, config: _OcrConfig) -> None:
+    probe = _add_towers(model, config, "minicpm_ocr_1_0")
+    processor = model.image_processor(_Processor)
+    if processor.small_image_upsize != "always":
+        model.warnings.append(
+            f"llama.cpp always enlarges a small picture to {processor.scale_resolution} pixels, but the processor's "
+            f"small_image_upsize is {processor.small_image_upsize:.40}. Such pictures will give other embeddings."
+        )
+    model.probes.append(replace(probe, prepare=partial(_one_slice, processor, config.vision_config.patch_size)))
+
+
+def _add_towers(model: Projector, config: _Config, projector_type: str) -> Picture:
+    """Set the keys and the tensors that the three models share, and give a picture of one slice."""
+    vit, processor = config.vision_config, model.image_processor(_Processor)
+    side = vit.image_size // vit.patch_size
+    model.require(side == _POSITIONS_PER_SIDE, f"a table of {side} x {side} positions")
+    model.require(vit.layer_norm_eps == _LAST_NORM_EPS, f"a layer_norm_eps of {vit.layer_norm_eps:g}")
+    model.require(config.merge_kernel_size == vit.window_kernel_size == (2, 2), "merges of other than 2 x 2 patches")
+    model.require(config.merger_times == 1, f"a merger_times of {config.merger_times}")
+    model.require(processor.slice_mode and processor.max_slice_nums > 1, "large pictures that are not sliced")
+    mode = processor.downsample_mode or config.downsample_mode
+    merges_twice = mode == "16x"
+    if merges_twice:
+        is_a_layer = 0 <= config.insert_layer_id < vit.num_hidden_layers
+        model.require(is_a_layer, f"an insert_layer_id of {config.insert_layer_id}")
+    keys = {
+        "image_size": processor.scale_resolution,
+        "projector.scale_factor": 4 if merges_twice else 2,
+        "max_slice_nums": processor.max_slice_nums,
+    }
+    merger_layer = [config.insert_layer_id] if merges_twice else None
+    model.add_vision(projector_type, processor, {**vit_keys(model, vit), **keys, "wa_layer_indexes": merger_layer})
+
+    tower = model.scope("v.", "vision_tower")
+    add_siglip(model, tower, vit)
+    if merges_twice:
+        _add_window_merger(model.scope("v.vit_merger.", "vision_tower.vit_merger"), vit)
+    else:
+        tower.leave_out(r"vit_merger\.")
+    mlp, merged_width = model.scope("mm.", "merger.mlp.0"), 4 * vit.hidden_size
+    mlp.norm("input_norm", "pre_norm", merged_width, bias=True)
+    mlp.linear("up", "linear_1", merged_width, merged_width, bias=True)
+    mlp.linear("down", "linear_2", model.text_width, merged_width, bias=True)
+    return Picture(processor.scale_resolution, processor.scale_resolution, partial(_features, mode))
+
+
+def _add_window_merger(merger: Scope, vit: _Vision) -> None:
+    width, inner_width = vit.hidden_size, 4 * vit.intermediate_size
+    merger.norm("ln1", "layer_norm1", width, bias=True)
+    for name in ("q", "k", "v", "out"):
+        merger.linear(f"attn_{name}", f"self_attn.{name}_proj", width, width, bias=True)
+    merger.norm("ds_ln", "pre_norm", 4 * width, bias=True)
+    merger.linear("ds_ffn_up", "linear_1", inner_width, 4 * width, bias=True)
+    merger.linear("ds_ffn_down", "linear_2", width, inner_width, bias=True)
+
+
+def _separator_ids(model: Projector) -> dict[str, int]:
+    files = read_files(model.folder)
+    vocabulary = files.pipeline.model.vocab if files.pipeline else None
+    known = dict(vocabulary) if isinstance(vocabulary, dict) else {}
+    known |= {token.content: token.id for token in files.added_tokens()}
+    for token in _SEPARATORS:
+        if not isinstance(known.get(token), int) or known[token] < 0:
+            raise Error(
+                f"The tokenizer has no token {token}, which the projector puts between a picture's slices. Copy the "
+                "tokenizer's files from the model that this one was made from."
+            )
+    return {token: known[token] for token in _SEPARATORS}
+
+
+def _features(mode: str, model: Any, inputs: Inputs) -> Any:
+    import torch
+
+    return torch.cat(call_with(model.base_model.get_image_features, inputs, downsample_mode=mode).pooler_output)
+
+
+def _with_separators(features: Any, ids: dict[str, int], model: Any, inputs: Inputs) -> Any:
+    """The embeddings of the overview and of each slice, with those of the prompt's tokens after each."""
+    import torch
+
+    table = model.get_input_embeddings().weight
+    rows, patches = features(model, inputs), inputs["target_sizes"].prod(-1)
+    overview, *slices = rows.split((patches * len(rows) // patches.sum()).tolist())
+    _, columns = inputs["grids"][0]
+    parts = [overview, table[[ids[_IMAGE_END]]]]
+    for index, each in enumerate(slices):
+        if index > 0 and index % columns == 0:
+            parts.append(table[[ids[_NEWLINE]]])
+        parts += [table[[ids[_SLICE_START]]], each, table[[ids[_SLICE_END]]]]
+    return torch.cat(parts)
+
+
+def _one_slice(processor: _Processor, patch: int, picture: Bytes) -> Inputs:
+    """What the processor makes of a picture that it does not resize: its patches, side by side in one row."""
+    import torch
+
+    rows, columns = picture.shape[0] // patch, picture.shape[1] // patch
+    patches = normalized(processor, picture).reshape(rows, patch, columns, patch, 3).permute(4, 1, 0, 2, 3)
+    return {"pixel_values": patches.reshape(1, 3, patch, -1), "target_sizes": torch.tensor([[rows, columns]])}
