@@ -1,0 +1,216 @@
+"""The vision transformer that began with Qwen2-VL, and that later Qwens, GLM-4V and EXAONE 4.5 vary.
+
+It takes a picture of any size, cuts patches from two frames at once, turns Q and K by row and column, and merges each
+square of four patches into one embedding.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from gguf_tools.common.errors import Error
+from gguf_tools.storage.documents import Document
+from gguf_tools.tensors.operations import reshape, take
+
+from ...checkpoint.fields import Layers, Length, Positive, Size
+from ..builder import Role, Scope
+from .builder import Keys, Projector
+from .probes import Inputs, Picture, rows_of
+from .processor import Normalization
+from .vit import Vit, vit_keys
+
+MERGE = 2  # patches along each side of an embedding
+FRAMES = 2  # in a patch; a picture is given twice
+MOST_TOKENS = 4096  # that libmtmd makes of a picture, unless the file or the user says otherwise
+_ROPE_THETA = 10000.0
+_PROBE_TOKENS = 63  # a picture of about 9 x 7 embeddings has whole and partial attention windows
+_MOST_PIXELS = 2**31 - 1  # libmtmd counts them in an int
+
+
+class _Rope(Document):
+    rope_theta: Positive | None = None
+
+
+class QwenVit(Document):
+    """A `vision_config`, with Qwen2.5-VL's defaults. A tower overrides those that differ."""
+
+    depth: Layers = 32
+    hidden_size: Size = 3584
+    intermediate_size: Size = 3420
+    out_hidden_size: Size = 3584
+    num_heads: Size = 16
+    hidden_act: str = "silu"
+    in_channels: Size = 3
+    patch_size: Size = 14
+    spatial_merge_size: Size = MERGE
+    temporal_patch_size: Size = FRAMES
+    rope_parameters: _Rope | None = None
+    rope_theta: Positive | None = None
+
+    @property
+    def token_side(self) -> int:
+        """The side, in pixels, of the square that becomes one embedding."""
+        return self.patch_size * MERGE
+
+
+class PixelLimits(NamedTuple):
+    """A picture is resized until its number of pixels is between these."""
+
+    least: int
+    most: int
+
+
+class PatchProcessor(Normalization):
+    """What all these towers' image processors state."""
+
+    patch_size: Size
+    merge_size: Size
+
+
+class _Areas(Document):
+    shortest_edge: Length | None = None  # despite their names, both are numbers of pixels
+    longest_edge: Length | None = None
+
+
+class AreaProcessor(PatchProcessor):
+    """An image processor that keeps a picture's area between two limits."""
+
+    min_pixels: Length | None = None
+    max_pixels: Length | None = None
+    size: _Areas | None = Field(default_factory=_Areas)
+
+    def limits(self) -> PixelLimits:
+        """The older keys win, as in transformers. Raises `Error` if a limit is not stated, or the two conflict."""
+        size = self.size or _Areas()
+        least, most = self.min_pixels or size.shortest_edge, self.max_pixels or size.longest_edge
+        if not least or not most:
+            raise Error(
+                "The image processor's config lacks min_pixels and max_pixels, or size.shortest_edge and "
+                "size.longest_edge, and a guess could spoil every input. Copy the processor's files from the model "
+                "that this one was made from."
+            )
+        return checked_limits(least, most)
+
+
+def checked_limits(least: int, most: int) -> PixelLimits:
+    """The limits as libmtmd can hold them. Raises `Error` if no picture meets both."""
+    most = min(most, _MOST_PIXELS)
+    if least > most:
+        raise Error(f"The image processor's config asks for at least {least} pixels and at most {most}. Correct it.")
+    return PixelLimits(least, most)
+
+
+def capped_limits(processor: AreaProcessor, vit: QwenVit) -> PixelLimits:
+    """The processor's limits, but no more than libmtmd's own maximum, which a user can raise when running.
+
+    Qwen's processors allow four times as much. With that, one photograph would need over 10 GB for attention alone.
+    """
+    least, most = processor.limits()
+    return PixelLimits(least, min(most, max(least, MOST_TOKENS * vit.token_side**2)))
+
+
+def limit_keys(limits: PixelLimits) -> Keys:
+    """The keys that bound a picture's area."""
+    return {"image_min_pixels": limits.least, "image_max_pixels": limits.most}
+
+
+def tower_keys(model: Projector, vit: QwenVit, processor: PatchProcessor, image_size: int, eps: float = 1e-6) -> Keys:
+    """The keys that all these towers have. Raises `Error` for a setting that libmtmd has fixed at another value."""
+    theta = (vit.rope_parameters or _Rope()).rope_theta or vit.rope_theta or _ROPE_THETA
+    model.require(theta == _ROPE_THETA, f"a rope_theta of {theta:g} in the vision tower")
+    model.require(vit.spatial_merge_size == MERGE, f"a spatial_merge_size of {vit.spatial_merge_size}")
+    model.require(vit.temporal_patch_size == FRAMES, f"a temporal_patch_size of {vit.temporal_patch_size}")
+    model.require(vit.hidden_size % (4 * vit.num_heads) == 0, "vision heads whose size is no multiple of 4")
+    model.require(
+        (processor.patch_size, processor.merge_size) == (vit.patch_size, MERGE),
+        "an image processor whose patch_size or merge_size is not the tower's",
+    )
+    model.require(
+        vit.out_hidden_size == model.text_width,
+        f"image embeddings of size {vit.out_hidden_size} for a text model of size {model.text_width}",
+    )
+    plain = Vit.model_construct(
+        hidden_size=vit.hidden_size,
+        intermediate_size=vit.intermediate_size,
+        num_hidden_layers=vit.depth,
+        num_attention_heads=vit.num_heads,
+        num_channels=vit.in_channels,
+        image_size=image_size,
+        patch_size=vit.patch_size,
+        hidden_act=vit.hidden_act,
+        layer_norm_eps=eps,
+    )
+    return {**vit_keys(model, plain), "spatial_merge_size": MERGE}
+
+
+def add_patches(tower: Scope, vit: QwenVit, *, bias: bool) -> None:
+    """ggml has the convolution over two frames as the sum of one for each frame."""
+    width, side = vit.hidden_size, vit.patch_size
+    kernel = tower.read("patch_embed.proj.weight", width, 3, FRAMES, side, side)
+    frames_in_turn = reshape(kernel, (width * 3 * FRAMES, side * side))
+    for frame, name in enumerate(("patch_embd.weight", "patch_embd.weight.1")):
+        one_frame = take(frames_in_turn, -2, np.arange(frame, frames_in_turn.rows, FRAMES))
+        tower.put(name, reshape(one_frame, (width, 3, side, side)), Role.KERNEL)
+    if bias:
+        tower.put("patch_embd.bias", tower.read("patch_embed.proj.bias", width))
+
+
+def add_split_attention(layer: Scope, width: int) -> None:
+    """Attention for the graphs that want Q, K and V apart. Only Qwen2.5-Omni stores them so."""
+    layer.linear("attn_out", "attn.proj", width, width, bias=True)
+    if layer.has("attn.q."):
+        for name in "qkv":
+            layer.linear(f"attn_{name}", f"attn.{name}", width, width, bias=True)
+        return
+    weight, bias = layer.read("attn.qkv.weight", 3 * width, width), layer.read("attn.qkv.bias", 3 * width)
+    for name, rows in zip("qkv", np.arange(3 * width).reshape(3, width), strict=True):
+        layer.put(f"attn_{name}.weight", take(weight, -2, rows), Role.MATMUL)
+        layer.put(f"attn_{name}.bias", take(bias, -1, rows))
+
+
+def add_gated(block: Scope, prefix: str, width: int, inner_width: int, *, bias: bool) -> None:
+    """A gated feed-forward network, as the tensors `prefix` + gate, up and down."""
+    block.linear(f"{prefix}gate", "gate_proj", inner_width, width, bias=bias)
+    block.linear(f"{prefix}up", "up_proj", inner_width, width, bias=bias)
+    block.linear(f"{prefix}down", "down_proj", width, inner_width, bias=bias)
+
+
+@dataclass(frozen=True)
+class MergerNames:
+    """What a checkpoint calls the modules that turn four patches into an embedding."""
+
+    norm: str = "ln_q"
+    first: str = "mlp.0"
+    second: str = "mlp.2"
+
+
+def add_merger(tower: Scope, vit: QwenVit, names: MergerNames, *, norm_bias: bool) -> None:
+    """The last norm, and the two linear layers that take four patches side by side."""
+    merged_width = vit.hidden_size * MERGE**2
+    tower.norm("post_ln", f"merger.{names.norm}", vit.hidden_size, bias=norm_bias)
+    merger = Scope(tower.model, "mm.", f"{tower.origin}merger.")
+    merger.linear("0", names.first, merged_width, merged_width, bias=True)
+    merger.linear("2", names.second, vit.out_hidden_size, merged_width, bias=True)
+
+
+def probe(vit: QwenVit, limits: PixelLimits) -> Picture:
+    """A picture that is not square, and that needs no resizing if the limits leave room for one."""
+    least, most = math.ceil(limits.least / vit.token_side**2), limits.most // vit.token_side**2
+    tokens = max(1, min(max(_PROBE_TOKENS, least), most))
+    rows = max(1, math.isqrt(tokens * 4 // 5))
+    columns = tokens // rows if tokens // rows * rows >= least else math.ceil(tokens / rows)
+    return Picture(columns * vit.token_side, rows * vit.token_side, _features)
+
+
+def _features(model: Any, inputs: Inputs) -> Any:
+    """libmtmd puts any DeepStack features after each embedding, in the same row."""
+    import torch
+
+    thinker = getattr(model, "thinker", model)
+    tower = thinker.visual if hasattr(thinker, "visual") else thinker.base_model.visual
+    output = tower(inputs["pixel_values"], grid_thw=inputs["image_grid_thw"])
+    deepstack = getattr(output, "deepstack_features", None) or []
+    return torch.cat([rows_of(output), *deepstack], dim=-1)
