@@ -21,7 +21,7 @@ from .description import Override, describe, general_keys, read_override
 
 PREFIX = "mmproj-"
 # For these types libmtmd takes a square ffn_down for the sign of an old file, in which up and down changed places.
-_SWAPS_SQUARE_LAYERS = ("mlp", "qwen2vl_merger", "qwen2.5vl_merger", "exaone4_5", "gemma3", "idefics3", "minicpm")
+_SWAPS_SQUARE_LAYERS = ("mlp", "qwen2vl_merger", "qwen2.5", "exaone4_5", "gemma3", "idefics3", "minicpm")
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ _PERCEIVER_KEYS = ("neftune_noise_alpha", "perceiver_config", "pixel_shuffle_fac
 _IDEFICS3 = Wrapper("llama", outer_keys=(_TIE,), tower_keys=_PERCEIVER_KEYS)
 _GRANITE_SPEECH = Wrapper("granite", towers="encoder")
 _QWEN2_5_OMNI = Wrapper("qwen2_5_omni_text", outer_keys=(_TIE,), towers="talker|token2wav")
-_QWEN3_OMNI = Wrapper("qwen3_omni_moe_text", outer_keys=(_TIE,), towers="talker|code2wav")
+_QWEN3_OMNI = Wrapper("qwen3_omni_moe_text", outer_keys=("vision_config", _TIE), towers="talker|code2wav")
 _GLM_ASR_TEXT = {
     "vocab_size": 59264,
     "hidden_size": 2048,

@@ -24,7 +24,7 @@ from ..mapping.weights import Weights
 from .parameters import Parameter
 
 _NOT_SETTINGS = ("quantization_config", "compression_config", "auto_map")
-_TEXT_MODULES = ("language_model", "text_model", "lm_head")
+_TEXT_MODULES = ("language_model", "text_model", "lm_head", "talker", "token2wav", "code2wav")
 # What no embedding depends on, or transformers rightly fills in: Nemotron's timing of words, and parts of RADIO.
 _NOT_NEEDED = re.compile(r"word_timestamp_|vision_model\.(summary_idxs|encoder\.layer\.\d+\.layer_scale)")
 

@@ -15,11 +15,12 @@ from gguf_tools.common.errors import Error
 from gguf_tools.storage.documents import Document
 from gguf_tools.tensors.operations import reshape, take
 
-from ...checkpoint.fields import Layers, Length, Positive, Size
+from ...checkpoint.fields import Layers, Length, Size
 from ..builder import Role, Scope
 from .builder import Keys, Projector
 from .probes import Inputs, Picture, rows_of
 from .processor import Normalization
+from .settings import Rotary, require_rope, require_settings
 from .vit import Vit, vit_keys
 
 MERGE = 2  # patches along each side of an embedding
@@ -30,11 +31,7 @@ _PROBE_TOKENS = 63  # a picture of about 9 x 7 embeddings has whole and partial 
 _MOST_PIXELS = 2**31 - 1  # libmtmd counts them in an int
 
 
-class _Rope(Document):
-    rope_theta: Positive | None = None
-
-
-class QwenVit(Document):
+class QwenVit(Rotary):
     """A `vision_config`, with Qwen2.5-VL's defaults. A tower overrides those that differ."""
 
     depth: Layers = 32
@@ -47,8 +44,6 @@ class QwenVit(Document):
     patch_size: Size = 14
     spatial_merge_size: Size = MERGE
     temporal_patch_size: Size = FRAMES
-    rope_parameters: _Rope | None = None
-    rope_theta: Positive | None = None
 
     @property
     def token_side(self) -> int:
@@ -119,10 +114,8 @@ def limit_keys(limits: PixelLimits) -> Keys:
 
 def tower_keys(model: Projector, vit: QwenVit, processor: PatchProcessor, image_size: int, eps: float = 1e-6) -> Keys:
     """The keys that all these towers have. Raises `Error` for a setting that libmtmd has fixed at another value."""
-    theta = (vit.rope_parameters or _Rope()).rope_theta or vit.rope_theta or _ROPE_THETA
-    model.require(theta == _ROPE_THETA, f"a rope_theta of {theta:g} in the vision tower")
-    model.require(vit.spatial_merge_size == MERGE, f"a spatial_merge_size of {vit.spatial_merge_size}")
-    model.require(vit.temporal_patch_size == FRAMES, f"a temporal_patch_size of {vit.temporal_patch_size}")
+    require_rope(model, vit, _ROPE_THETA, "axial")
+    require_settings(model, vit, spatial_merge_size=MERGE, temporal_patch_size=FRAMES)
     model.require(vit.hidden_size % (4 * vit.num_heads) == 0, "vision heads whose size is no multiple of 4")
     model.require(
         (processor.patch_size, processor.merge_size) == (vit.patch_size, MERGE),
@@ -209,8 +202,7 @@ def _features(model: Any, inputs: Inputs) -> Any:
     """libmtmd puts any DeepStack features after each embedding, in the same row."""
     import torch
 
-    thinker = getattr(model, "thinker", model)
-    tower = thinker.visual if hasattr(thinker, "visual") else thinker.base_model.visual
+    tower = getattr(model, "thinker", model).base_model.visual
     output = tower(inputs["pixel_values"], grid_thw=inputs["image_grid_thw"])
     deepstack = getattr(output, "deepstack_features", None) or []
     return torch.cat([rows_of(output), *deepstack], dim=-1)

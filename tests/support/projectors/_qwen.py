@@ -16,3 +16,9 @@ def processor(patch_size, kind="Qwen2VLImageProcessor", **limits):
     limits = limits or {"size": {"shortest_edge": 12 * area, "longest_edge": 80 * area}}
     patches = {"patch_size": patch_size, "merge_size": 2, "temporal_patch_size": 2}
     return {"image_processor": PIXELS | patches | limits | {"image_processor_type": kind}}
+
+
+AUDIO = {"d_model": 64, "encoder_ffn_dim": 96, "encoder_layers": 4, "encoder_attention_heads": 2}
+AUDIO |= {"num_mel_bins": 80, "output_dim": 128}
+QWEN3_AUDIO = AUDIO | {"downsample_hidden_size": 16}
+SOUNDS = ((20001,), (17 * 16000,))

@@ -1,0 +1,30 @@
+from .. import tiny
+from ..families import qwen2, qwen3
+from ._qwen import AUDIO, DEEPSTACK, QWEN3_AUDIO, SIZES, SOUNDS, WINDOWED, processor
+from ._row import Row
+from ._sound import tame_convolutions, whisper_features
+
+
+def _thinker(vision, audio, text):
+    return {"thinker_config": {"vision_config": vision, "audio_config": audio, "text_config": tiny.SHAPE | text}}
+
+
+def _as_published(folder):
+    tiny.edit_json(folder / "config.json", architectures=["Qwen2_5OmniModel"])
+
+
+ROWS = {
+    # libmtmd has one attention window for 30 seconds of sound.
+    "qwen2_5_omni": Row(
+        _thinker(WINDOWED, AUDIO | {"n_window": 1500}, qwen2.SECTIONS),
+        processor(14) | whisper_features(80),
+        more_sizes=SIZES,
+        adjust=tame_convolutions,
+        finish=_as_published,
+    ),
+    "qwen3_omni_moe": Row(
+        _thinker(DEEPSTACK, QWEN3_AUDIO, qwen3.ROWS["qwen3_omni_moe_text"].settings),
+        processor(8) | whisper_features(80),
+        more_sizes=SIZES + SOUNDS,
+    ),
+}
