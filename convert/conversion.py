@@ -15,9 +15,8 @@ from gguf_tools.runtimes.targets import Target
 from gguf_tools.workers.threads import usable_cores
 from gguf_tools.writing.report import Report
 
-from .checkpoint.members import model_files
 from .drafts.outputs import outputs_of, targets_named
-from .loading import load
+from .loading import load, with_target
 from .options import ConvertOptions
 from .preflight import check_plans, check_request, check_types_file, is_worth_a_rehearsal
 
@@ -59,14 +58,14 @@ def convert(
     check_request(output, targets, parsed)
     if parsed.scheduler:  # the workers do not have this machine's download cache
         parsed = parsed.replace(remote=True)
-    checkpoint = load(source, parsed)
+    checkpoint = with_target(load(source, parsed), parsed.target_model_dir)
     if parsed.remote and not checkpoint.folder.is_local and not parsed.threads and not parsed.calibrate:
         parsed = parsed.replace(threads=max(usable_cores(), _REQUESTS_AT_ONCE))
 
     if is_worth_a_rehearsal(checkpoint, output, len(targets), parsed):
         _rehearse(source, output, targets, parsed)
     outputs = outputs_of(checkpoint, output, targets, parsed)
-    inputs = Inputs(os.fspath(source), [*model_files(checkpoint.folder), *files_named(parsed)], started)
+    inputs = Inputs(os.fspath(source), [*checkpoint.files, *files_named(parsed)], started)
     if parsed.runs_the_model:
         check_plans(outputs, inputs.paths, parsed)
 
@@ -104,9 +103,9 @@ def _rehearse(
 ) -> None:
     """Plan the conversion of a Hub model from the headers of its weights, so that a refusal costs no download."""
     try:
-        checkpoint = load(source, options.replace(remote=True))
+        checkpoint = with_target(load(source, options.replace(remote=True)), options.target_model_dir)
         outputs = outputs_of(checkpoint, output, targets, options)
     except Error as error:  # not every model can be streamed; a real fault is found again after the download
         log.info("The plan cannot be checked before the download: %s", error)
         return
-    check_plans(outputs, [*model_files(checkpoint.folder), *files_named(options)], options)
+    check_plans(outputs, [*checkpoint.files, *files_named(options)], options)

@@ -1,8 +1,9 @@
 """Open a checkpoint. Every command begins here, and every draft is made from what this gives."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from gguf_tools.common.errors import Error
@@ -13,6 +14,7 @@ from .architectures import UnknownArchitecture, family_named, family_of
 from .checkpoint.folder import Folder
 from .checkpoint.inventory import read_tensors
 from .checkpoint.mistral import PARAMS, config_from_params, read_consolidated, with_vision_encoder
+from .checkpoint.members import model_files
 from .checkpoint.mlx import from_mlx
 from .checkpoint.opening import open_folder
 from .formats import detect_format
@@ -21,6 +23,7 @@ from .lora.adapter import Adapter
 from .lora.folder import AdapterFolder, is_adapter, with_base
 from .lora.merging import Merging
 from .mapping.config import Config
+from .mapping.draft_models import DRAFT_TYPES
 from .mapping.family import Family
 from .mapping.mistral_weights import MistralWeights
 from .mapping.settings import check_settings
@@ -46,6 +49,17 @@ class Checkpoint:
     warnings: list[str]  # it grows as more is read
     is_mistral_format: bool = False  # the configs above were then made from params.json
     stated_type: str | None = None  # the config's own model type, if --architecture overrules it
+    target: "Checkpoint | None" = None  # the model that a draft model drafts for
+
+    @property
+    def is_draft_model(self) -> bool:
+        """Whether it only drafts tokens for another model, and does not run by itself."""
+        return self.family.model_type in DRAFT_TYPES
+
+    @property
+    def files(self) -> list[Path]:
+        """Its files on disk, and its target's, which no output may replace."""
+        return model_files(self.folder) + (self.target.files if self.target else [])
 
     @property
     def given_folder(self) -> Folder:
@@ -81,6 +95,9 @@ class Checkpoint:
 
     def tokenizer(self, options: MappingOptions) -> Tokenizer:
         """The tokenizer as llama.cpp's keys. Raises `Error` if llama.cpp has none like it."""
+        if self.target:
+            of_target = replace(self.target, warnings=self.warnings)
+            return of_target.tokenizer(options)
         return read_tokenizer(
             self.folder,
             self.text_config,
@@ -121,6 +138,29 @@ def load(source: PathLike, options: SourceOptions, *, adapter_apart: bool = Fals
     return Checkpoint(
         folder, whole_config, text_config, family, config, adapter, warnings, is_mistral_format, stated_type
     )
+
+
+def with_target(checkpoint: Checkpoint, target: PathLike | None) -> Checkpoint:
+    """A draft model with its target, if one is named. The target's weights are never read.
+
+    Raises `Error` unless the checkpoint is a draft model, and the target is a model that we can convert.
+    """
+    if target is None:
+        return checkpoint
+    if not checkpoint.is_draft_model:
+        raise Error(
+            f"--target-model-dir is for a draft model, and {checkpoint.folder.label} is a "
+            f"{checkpoint.family.model_type} model. Leave it out."
+        )
+    try:
+        loaded = load(target, SourceOptions())
+    except Error as error:
+        raise Error(f"--target-model-dir: {error}") from error
+    if loaded.is_draft_model:
+        raise Error(
+            f"--target-model-dir names {loaded.folder.label}, a draft model. Give the model that it drafts for."
+        )
+    return replace(checkpoint, target=loaded)
 
 
 def _read_config(folder: Folder, is_mistral_format: bool, warnings: list[str]) -> dict[str, Any]:

@@ -85,7 +85,35 @@ class ProjectorOptions(Options):
             raise Error("--mmproj-type is for --with-mmproj. With --mmproj, give the type as --outtype.")
 
 
-class DraftOptions(MappingOptions, PackedOptions, ProjectorOptions):
+class LayoutOptions(Options):
+    """Which of the text model's tensors its file holds, and which of them are joined."""
+
+    mtp: bool = option(False, "Write only the multi-token prediction (MTP) head, as a file to draft with.")
+    no_mtp: bool = option(False, "Leave the MTP layers out.", flags=("--no-mtp", "--no-nextn"))
+    dspark: bool = option(False, "Refused: a DSpark draft model cannot be checked.")
+    target_model_dir: PathLike | None = option(
+        None, "The model that an EAGLE-3, a DFlash or another draft model drafts for.", metavar="SOURCE"
+    )
+    ple_only: bool = option(False, "Write only the per-layer embedding table, for llama.cpp's --ple.")
+    no_ple: bool = option(False, "Leave the per-layer embedding table out.")
+    fuse_qkv: bool = option(False, "Write each layer's Q, K and V as one tensor.")
+    fuse_gate_up_exps: bool = option(False, "Write the experts' gate and up projections as one tensor.")
+
+    def check(self) -> None:
+        """Raise `Error` if the options contradict each other."""
+        super().check()
+        if self.dspark:
+            raise Error(
+                "--dspark is not supported: transformers has no DSpark draft model, so a file of one could not be "
+                "checked. Convert it with llama.cpp's convert_hf_to_gguf.py."
+            )
+        if self.mtp and self.no_mtp:
+            raise Error("--mtp writes the MTP head, and --no-mtp all the rest. Give one in each run.")
+        if self.mtp + self.ple_only + self.no_ple > 1:
+            raise Error("--mtp, --ple-only and --no-ple each write another file. Give one in each run.")
+
+
+class DraftOptions(LayoutOptions, MappingOptions, PackedOptions, ProjectorOptions):
     """All that decides which drafts a checkpoint gives, and what they hold."""
 
 
@@ -150,6 +178,14 @@ class ConvertOptions(RunOptions, PlanOptions, SampleOptions, CalibrationOptions,
             raise Error("A projector has no vocabulary. Leave out --vocab-only.")
         if self.mmproj and self.runs_the_model:
             raise Error("A projector is not calibrated. Give its type as --outtype, or use --with-mmproj.")
+        if (self.mtp or self.ple_only or self.no_ple) and (self.vocab_only or self.mmproj):
+            raise Error(
+                "--mtp, --ple-only and --no-ple select tensors of the text model. Leave out --vocab-only or --mmproj."
+            )
+        if self.has_budget and (self.fuse_qkv or self.fuse_gate_up_exps):
+            raise Error("--target-size and --target-bpw weigh each projection by itself. Leave out the --fuse flags.")
+        if self.ple_only and self.splits:
+            raise Error("--ple-only writes one tensor, which llama.cpp takes from one file. Leave out the split flags.")
         if self.calibrate and self.scheduler:
             raise Error("--calibrate runs on one machine. Leave out --scheduler.")
 

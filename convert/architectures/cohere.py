@@ -6,9 +6,9 @@ from gguf import ExpertGatingFuncType
 from pydantic import Field
 
 from ..checkpoint.fields import Count, Flag, Layers, Length, Positive, Size
-from ..mapping.blocks import attention, embeddings, experts, feed_forward, hyperparameters
+from ..mapping.blocks import attention, embeddings, experts, feed_forward, hyperparameters, mtp
 from ..mapping.blocks.rope import add_rope, rope_of
-from ..mapping.builder import Model
+from ..mapping.builder import Model, Scope
 from ..mapping.config import Decoder, all_but_every
 from ..mapping.family import family
 
@@ -68,6 +68,7 @@ class Cohere2Moe(Cohere2):
     first_k_dense_replace: Count = 0
     prefix_dense_intermediate_size: Size | None = None
     prefix_dense_sliding_window_pattern: Size = 1
+    num_nextn_predict_layers: Count | None = None
 
     def model_post_init(self, _context: object, /) -> None:
         """Keep the epsilon that is in use under the usual key."""
@@ -114,15 +115,17 @@ def cohere2(model: Model, config: Cohere2) -> None:
 
 @family(Cohere2Moe, "cohere2_moe", "Cohere2MoeForCausalLM")
 def cohere2_moe(model: Model, config: Cohere2Moe) -> None:
-    """Map a Cohere 2 with experts after its first dense layers, and without its MTP layers."""
+    """Map a Cohere 2 with experts after its first dense layers, and any MTP layers."""
     hidden, width, count = config.hidden_size, config.intermediate_size, config.num_hidden_layers
     dense_width = config.prefix_dense_intermediate_size or width
     _add_all_but_feed_forward(model, "cohere2moe", config, rms=config.rms_epsilon is not None)
-    attention.set_sliding_window(model, config.sliding_window, config.slides)
+    mtp_layers = mtp.layers_after(model, count)
+    mtp.set_layer_count(model, count, config.num_nextn_predict_layers or 0, len(mtp_layers))
+    attention.set_sliding_window(model, config.sliding_window, config.slides + [False] * len(mtp_layers))
     dense_layers = _count_dense_layers(model, config)
     model.set({"leading_dense_block_count": dense_layers, "feed_forward_length": dense_width})
     _set_routing(model, config)
-    for layer in model.layers(count):
+    for layer in [*model.layers(count), *mtp_layers]:
         block = layer.at("mlp")
         if layer.index < dense_layers:
             feed_forward.add_gated(block, hidden, dense_width)
@@ -131,9 +134,12 @@ def cohere2_moe(model: Model, config: Cohere2Moe) -> None:
         experts.add_routed(block, config.num_experts, hidden, width)
         if shared := config.num_shared_experts:
             feed_forward.add_gated(block.at("shared_experts"), hidden, shared * width, suffix="_shexp")
-    if model.root.has(f"layers.{count}.eh_proj."):
-        model.root.leave_out(rf"layers\.{count}\.")
-        model.warnings.append("The MTP layer is left out, so the file cannot draft tokens by itself.")
+    for layer in mtp_layers:
+        _add_attention(layer, config)
+        mtp.add_input_projection(layer, hidden)
+        mtp.add_own_embedding_and_head(layer, config.vocab_size, hidden)
+        if layer.has("shared_head.norm."):
+            layer.norm("nextn.shared_head_norm", "shared_head.norm", hidden)
 
 
 def _add_all_but_feed_forward(model: Model, architecture: str, config: _Common, *, rms: bool = False) -> None:
@@ -143,8 +149,12 @@ def _add_all_but_feed_forward(model: Model, architecture: str, config: _Common, 
     add_rope(model, rope_of(config), config.head_size)
     embeddings.add_with_head_and_norm(model, config)
     for layer in model.layers(config.num_hidden_layers):
-        layer.norm("attn_norm", "input_layernorm", config.hidden_size)
-        attention.add_projections(layer, config)  # transformers rotates neighbours here, as llama.cpp does
+        _add_attention(layer, config)
+
+
+def _add_attention(layer: Scope, config: _Common) -> None:
+    layer.norm("attn_norm", "input_layernorm", config.hidden_size)
+    attention.add_projections(layer, config)  # transformers rotates neighbours here, as llama.cpp does
 
 
 def _add_dense(model: Model, architecture: str, config: _Common) -> None:

@@ -5,9 +5,18 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field, model_validator
 
 from gguf_tools.container.values import Kind, array
+from gguf_tools.tensors.operations import concatenate, transpose
 
 from ..checkpoint.fields import Count, Layers, Length, Positive, Size
-from ..mapping.blocks import experts, hash_routing, hyper_connections, hyperparameters, indexer, numbered_feed_forward
+from ..mapping.blocks import (
+    experts,
+    hash_routing,
+    hyper_connections,
+    hyperparameters,
+    indexer,
+    mtp,
+    numbered_feed_forward,
+)
 from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
 from ..mapping.builder import Model, Role, Scope
 from ..mapping.family import family
@@ -130,8 +139,9 @@ def deepseek_v4(model: Model, config: DeepSeekV4) -> None:
     """Map a V4: a window beside compressed older tokens, hyper-connections, and experts in every layer."""
     root, hidden, streams = model.root, config.hidden_size, config.hc_mult
     hyperparameters.set_architecture(model, "deepseek4", config)
-    _set_attention(model, config)
-    _set_routing(model, config)
+    has_mtp = model.is_mtp_head and root.has("mtp.0.e_proj.")
+    _set_attention(model, config, has_mtp)
+    _set_routing(model, config, has_mtp)
     model.require(streams == 4, f"an hc_mult of {streams}")
     model.require(not config.tie_word_embeddings, "tie_word_embeddings")
     hyper_connections.set_keys(model, config)
@@ -146,16 +156,42 @@ def deepseek_v4(model: Model, config: DeepSeekV4) -> None:
     head_mixer = "hc_head.hc" if root.has("hc_head.") else "hc_head"
     hyper_connections.add_mixer(root, "output_hc", head_mixer, config, streams, scales=1)
     for layer in model.layers(config.num_hidden_layers):
-        for block in ("attn", "ffn"):
-            layer.norm(f"{block}_norm", f"{block}_norm", hidden)
-            hyper_connections.add_mixer(layer, f"hc_{block}", f"hc_{block}", config, (2 + streams) * streams, scales=3)
-        _add_attention(layer.at("attn"), config)
-        _add_experts(layer.at("ffn"), config)
-    if root.leave_out(r"mtp\."):
-        model.warnings.append("The MTP layers are left out: llama.cpp takes this family's only in a file of their own.")
+        _add_layer(layer, config, config.ratios[layer.index])
+    if has_mtp:
+        _add_mtp(model, config)
+    elif root.leave_out(r"mtp\.") and not model.skips_mtp:
+        remedy = "Write it with --mtp." if root.has("mtp.0.e_proj.") else "These are of a kind that is not converted."
+        model.warnings.append(
+            f"The MTP layers are left out: llama.cpp takes this family's only in a file of their own. {remedy}"
+        )
 
 
-def _set_attention(model: Model, config: DeepSeekV4) -> None:
+def _add_layer(layer: Scope, config: DeepSeekV4, ratio: int) -> None:
+    streams = config.hc_mult
+    for block in ("attn", "ffn"):
+        layer.norm(f"{block}_norm", f"{block}_norm", config.hidden_size)
+        hyper_connections.add_mixer(layer, f"hc_{block}", f"hc_{block}", config, (2 + streams) * streams, scales=3)
+    _add_attention(layer.at("attn"), config, ratio)
+    _add_experts(layer.at("ffn"), config)
+
+
+def _add_mtp(model: Model, config: DeepSeekV4) -> None:
+    """Its mixer of the streams takes the place of the model's, so the two cannot be in one file."""
+    index, hidden = config.num_hidden_layers, config.hidden_size
+    layer = Scope(model, f"blk.{index}.", "mtp.0.", index)
+    mtp.set_layer_count(model, index, declared=1, found=1)
+    _add_layer(layer, config, ratio=0)
+    # llama.cpp takes one matrix over both inputs, side by side.
+    halves = [transpose(layer.read(f"{letter}_proj.weight", hidden, hidden)) for letter in "eh"]
+    layer.put("nextn.eh_proj.weight", transpose(concatenate(halves)), Role.MATMUL)
+    layer.norm("nextn.enorm", "enorm", hidden)
+    layer.norm("nextn.hnorm", "hnorm", hidden)
+    layer.norm("nextn.shared_head_norm", "norm", hidden)
+    hyper_connections.add_mixer(model.root.at("mtp.0"), "output_hc", "hc_head", config, config.hc_mult, scales=1)
+    model.also_in_mtp_head = tuple(name for name in model.tensors if name.startswith("output_hc_"))
+
+
+def _set_attention(model: Model, config: DeepSeekV4, has_mtp: bool) -> None:
     ratios = config.ratios
     model.require(len(ratios) == config.num_hidden_layers, "fewer compress_ratios than layers")
     model.require(set(ratios) <= set(_RATIOS.values()), "compression by another ratio than 4 or 128")
@@ -178,13 +214,13 @@ def _set_attention(model: Model, config: DeepSeekV4) -> None:
             "attention.sliding_window": config.sliding_window,
             "attention.output_group_count": config.o_groups,
             "attention.output_lora_rank": config.o_lora_rank,
-            "attention.compress_ratios": ratios,
+            "attention.compress_ratios": [*ratios, 0] if has_mtp else ratios,
             "attention.compress_rope_freq_base": config.compress_rope_theta,
         }
     )
 
 
-def _set_routing(model: Model, config: DeepSeekV4) -> None:
+def _set_routing(model: Model, config: DeepSeekV4, has_mtp: bool) -> None:
     later_layers = (config.mlp_layer_types or [])[config.hash_layers :]
     model.require("hash_moe" not in later_layers, "hash routing after a layer with a learned router")
     model.require(config.n_shared_experts and config.norm_topk_prob, "no shared expert, or no norm_topk_prob")
@@ -199,13 +235,14 @@ def _set_routing(model: Model, config: DeepSeekV4) -> None:
             "hash_layer_count": config.hash_layers,
         }
     )
+    layers = config.num_hidden_layers + int(has_mtp)
     for key in ("swiglu_clamp_exp", "swiglu_clamp_shexp"):
-        model.keys[f"deepseek4.{key}"] = array(Kind.FLOAT32, [config.swiglu_limit] * config.num_hidden_layers)
+        model.keys[f"deepseek4.{key}"] = array(Kind.FLOAT32, [config.swiglu_limit] * layers)
 
 
-def _add_attention(block: Scope, config: DeepSeekV4) -> None:
+def _add_attention(block: Scope, config: DeepSeekV4, ratio: int) -> None:
     hidden, rank, size = config.hidden_size, config.q_lora_rank, config.head_size
-    output_rank, ratio = config.o_groups * config.o_lora_rank, config.ratios[block.index]
+    output_rank = config.o_groups * config.o_lora_rank
     assert rank
     block.linear("attn_q_a", "wq_a", rank, hidden)
     block.norm("attn_q_a_norm", "q_norm", rank)

@@ -1,4 +1,4 @@
-"""Gemma 4, dense and MoE, and the text model of Gemma 4 Unified."""
+"""Gemma 4, dense and MoE, the text model of Gemma 4 Unified, and the assistants that draft for them."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from gguf_tools.tensors.operations import rescale
 from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.fields import Count, Flag, Layers, Length, Size
-from ..mapping.blocks import attention, experts, feed_forward, norms
-from ..mapping.blocks.gemma import Gemma, add_per_layer_input, add_per_layer_projection, begin_gemma
+from ..mapping.blocks import attention, drafting, experts, feed_forward, norms
+from ..mapping.blocks.gemma import Gemma, add_per_layer_input, add_per_layer_projection, begin_gemma, drop_tied_head
 from ..mapping.blocks.proportional_rope import add_proportional_factors
 from ..mapping.blocks.rope import rope_of, set_sliding_theta
 from ..mapping.builder import Model, Role, Scope
@@ -87,6 +87,16 @@ class Gemma4Unified(Gemma4):
     hidden_size_per_layer_input: Count | None = 0
 
 
+class Gemma4Assistant(Gemma4):
+    """The keys of transformers' `Gemma4AssistantConfig`, and of the text config in it."""
+
+    # The centroids only spare transformers the logits of unlikely tokens. llama.cpp computes them all.
+    harmless_keys = {"use_ordered_embeddings", "num_centroids", "centroid_intermediate_top_k"}
+
+    backbone_hidden_size: Size
+    hidden_size_per_layer_input: Count | None = 0
+
+
 class _Generation(Document):
     suppress_tokens: list[Count] | None = None
 
@@ -106,20 +116,47 @@ def gemma4(model: Model, config: Gemma4) -> None:
     slides, hidden = config.slides, config.hidden_size
     input_size = config.hidden_size_per_layer_input
     begin_gemma(model, "gemma4", config, slides)
+    _require_shareable_caches(model, config)
     _add_keys(model, config)
     if input_size:
         root, total = model.root, input_size * config.num_hidden_layers
         root.linear("per_layer_token_embd", "embed_tokens_per_layer", config.vocab_size, total, role=Role.EMBEDDING)
         add_per_layer_projection(model, config, input_size)
     for layer in model.layers(config.num_hidden_layers):
-        norms.add_sandwich_norms(layer, hidden)
-        _add_attention(layer.at("self_attn"), config, slides[layer.index])
-        feed_forward.add_gated(layer.at("mlp"), hidden, config.width(layer.index))
-        layer.put("layer_output_scale.weight", layer.read("layer_scalar", 1))
+        _add_dense_layer(layer, config)
         if config.enable_moe_block:
             _add_experts(layer, config.num_experts or 1, hidden, config.moe_intermediate_size or 1)
         if input_size:
             add_per_layer_input(layer, hidden, input_size)
+
+
+@family(Gemma4Assistant, "gemma4_assistant", "Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM")
+def gemma4_assistant(model: Model, config: Gemma4Assistant) -> None:
+    """Map an assistant. Its layers have no K and V, since they attend to the cache of the model that it drafts for."""
+    count, hidden, target_size = config.num_hidden_layers, config.hidden_size, config.backbone_hidden_size
+    config = config.model_copy(update={"num_kv_shared_layers": count})
+    begin_gemma(model, "gemma4-assistant", config, config.slides)
+    drop_tied_head(model, config)
+    model.require(not config.hidden_size_per_layer_input, "per-layer inputs")
+    model.require(not (config.enable_moe_block or config.use_double_wide_mlp), "experts, or use_double_wide_mlp")
+    model.require(hidden != target_size, "a hidden_size equal to backbone_hidden_size")
+    if model.target:
+        drafting.require_same("hidden size", target_size, model.target.hidden_size)
+        drafting.require_same("vocabulary size", config.vocab_size, model.target.vocab_size)
+    _add_keys(model, config)
+    model.set({"embedding_length_out": target_size, "nextn_predict_layers": count})
+    model.root.linear("nextn.pre_projection", "pre_projection", hidden, 2 * target_size)
+    model.root.linear("nextn.post_projection", "post_projection", target_size, hidden)
+    model.root.leave_out(r"masked_embedding\.")
+    for layer in model.layers(count):
+        _add_dense_layer(layer, config)
+
+
+def _add_dense_layer(layer: Scope, config: Gemma4) -> None:
+    norms.add_sandwich_norms(layer, config.hidden_size)
+    _add_attention(layer.at("self_attn"), config, config.slides[layer.index])
+    feed_forward.add_gated(layer.at("mlp"), config.hidden_size, config.width(layer.index))
+    layer.put("layer_output_scale.weight", layer.read("layer_scalar", 1))
 
 
 def _add_keys(model: Model, config: Gemma4) -> None:
@@ -129,7 +166,6 @@ def _add_keys(model: Model, config: Gemma4) -> None:
     full_size = head_sizes[-1]  # the last layer has full attention
     sizes_by_kind = [config.head_size if is_sliding else full_size for is_sliding in slides]
     model.require(head_sizes == sizes_by_kind, "layers of one kind with heads of several sizes")
-    _require_shareable_caches(model, config)
 
     rope = rope_of(config)
     add_proportional_factors(model, rope, full_size)

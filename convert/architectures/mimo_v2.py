@@ -5,13 +5,15 @@ from typing import Annotated, Any
 from gguf import ExpertGatingFuncType
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from gguf_tools.tensors.operations import concatenate
+
 from ..checkpoint.fields import Count, Layers, Length, Positive, Size
 from ..mapping.blocks import attention, embeddings, experts, feed_forward, hyperparameters, layer_lists, mtp, norms
 from ..mapping.blocks.experts import EXPERT_COUNT, GroupedExperts
 from ..mapping.blocks.layer_lists import MlpKinds
 from ..mapping.blocks.ranked_qkv import add_ranked_qkv
 from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
-from ..mapping.builder import Model, Scope
+from ..mapping.builder import Model, Role, Scope
 from ..mapping.family import family
 from ..mapping.in_transformers import InTransformers
 
@@ -132,7 +134,16 @@ def mimo_v2(model: Model, config: MiMoV2) -> None:
         layer.norm("ffn_norm", "pre_mlp_layernorm", hidden)
         layer.norm("layer_output_norm", "final_layernorm", hidden)
         _add_attention(layer.at("self_attn"), config, sliding_kv_heads, has_sinks=True)
+        _fuse_qkv(layer)
         feed_forward.add_gated(layer.at("mlp"), hidden, config.intermediate_size)
+
+
+def _fuse_qkv(layer: Scope) -> None:
+    """llama.cpp loads an MTP layer whose Q, K and V are apart, and then aborts when it drafts with it."""
+    tensors = layer.model.tensors
+    if f"{layer.target}attn_q.weight" in tensors:
+        parts = [tensors.pop(f"{layer.target}attn_{letter}.weight").source for letter in "qkv"]
+        layer.put("attn_qkv.weight", concatenate(parts), Role.MATMUL)
 
 
 def _add_ropes(model: Model, config: MiMoV2) -> None:

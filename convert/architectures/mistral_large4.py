@@ -116,8 +116,8 @@ def mistral_large4(model: Model, config: MistralLarge4) -> None:
         layer.norm("ffn_norm", "ffn_norm", hidden)
         _add_attention(layer.at("attention"), config)
         _add_feed_forward(layer, config)
-    if root.leave_out("mtp_"):
-        model.warnings.append("The MTP layers are left out: llama.cpp takes this family's only in a file of their own.")
+    if root.leave_out("mtp_") and not model.skips_mtp:
+        model.warnings.append("The MTP layers are left out: they are a DSpark draft model, which is not converted.")
 
 
 def _as_divisors(logarithms: Floats) -> Floats:

@@ -131,6 +131,14 @@ def qwen4_exp(model: Model, config: Qwen4Exp) -> None:
         if layer.index == ngram_layer:
             _add_ngrams(layer.at("ple"), config)
         add_qwen_experts(layer.at("mlp"), config)
+    if model.is_mtp_head:
+        _remove_ngram_keys(model)
+
+
+def _remove_ngram_keys(model: Model) -> None:
+    """With them llama.cpp would ask for the table, which the MTP layer does not read."""
+    prefixes = ("qwen4exp.ple.", "qwen4exp.embedding_length_per_layer_input")
+    model.keys = {key: value for key, value in model.keys.items() if not key.startswith(prefixes)}
 
 
 def _add_mtp_parts(model: Model, config: Qwen4Exp) -> Scope:

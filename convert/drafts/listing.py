@@ -8,10 +8,11 @@ from gguf_tools.planning.draft import Draft
 
 from ..loading import Checkpoint
 from ..options import DraftOptions
-from .description import file_name, side_file_name
+from .description import side_file_name
+from .fusion import fused
 from .mapped import MappedModel, map_model
 from .projector import PREFIX, check_projector, map_projector, projector_draft
-from .text_model import text_draft
+from .text_model import text_draft, text_file_name
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,19 @@ def drafts_of(checkpoint: Checkpoint, options: DraftOptions) -> list[NamedDraft]
         return [_projector(checkpoint, options, None)]
     if options.with_mmproj:
         check_projector(checkpoint)  # before the text model's weights are downloaded
-    model = map_model(checkpoint, options, mentions_towers=not options.with_mmproj)
-    name = partial(file_name, model.about, vocab_only=options.vocab_only)
-    drafts = [NamedDraft(text_draft(model, options), name, model)]
+    drafts = [_text_model(checkpoint, options)]
     if options.with_mmproj:
         drafts.append(_projector(checkpoint, options, SideFile(PREFIX, options.mmproj_type)))
     return drafts
+
+
+def _text_model(checkpoint: Checkpoint, options: DraftOptions) -> NamedDraft:
+    is_side_part = options.mtp or options.ple_only
+    mapped = map_model(checkpoint, options, layout=options, mentions_towers=not (options.with_mmproj or is_side_part))
+    model = fused(mapped, options)
+    runs_by_itself = not (is_side_part or checkpoint.is_draft_model)
+    name = partial(text_file_name, model, options)
+    return NamedDraft(text_draft(model, options), name, model if runs_by_itself else None)
 
 
 def _projector(checkpoint: Checkpoint, options: DraftOptions, side: SideFile | None) -> NamedDraft:

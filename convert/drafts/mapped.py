@@ -20,14 +20,16 @@ from ..mapping.blocks.dense_modules import add_dense_modules
 from ..mapping.blocks.pooling import add_pooling
 from ..mapping.blocks.qwen_reranker import add_yes_no_head
 from ..mapping.builder import Mapped, Model, Scores
+from ..mapping.draft_models import Target
 from ..mapping.headless import allow_missing_head, is_bare_class
 from ..mapping.in_transformers import InTransformers
 from ..mapping.text_config import towers_of
 from ..mapping.weights import Taken, Weights
-from ..options import MappingOptions, SourceOptions
+from ..options import LayoutOptions, MappingOptions, SourceOptions
 from ..projectors import kind_of
 from ..tokenizer import Tokenizer
 from .description import Override, describe, fit_name, general_keys, read_override
+from .parts import keep_part, require_mtp_support
 
 _OTHER_MODALITIES = r"((vision|audio)_(tower|model)|visual|(multi_modal|mm)_projector|embed_(vision|audio))\."
 
@@ -59,27 +61,38 @@ class MappedModel:
     warnings: list[str]
 
 
-def map_model(checkpoint: Checkpoint, options: MappingOptions, *, mentions_towers: bool = True) -> MappedModel:
+def map_model(
+    checkpoint: Checkpoint,
+    options: MappingOptions,
+    layout: LayoutOptions | None = None,
+    *,
+    mentions_towers: bool = True,
+) -> MappedModel:
     """Map the config, the tokenizer and the weights. Raises one `Error` that lists all that is wrong with them.
 
-    With `mentions_towers`, a warning tells of any vision or audio tower, which is left out.
+    `layout` may ask for a part of the model, such as its MTP head. With `mentions_towers`, a warning tells of any
+    vision or audio tower, which is left out.
     """
+    layout = layout or LayoutOptions()
     folder, warnings = checkpoint.folder, checkpoint.warnings
     override = read_override(options.metadata) if options.metadata else Override()
     override.name = options.model_name or override.name
     model = _new_model(checkpoint, None)
     checkpoint.family.build(model, checkpoint.config)  # so that a config is refused before weights are downloaded
+    if layout.mtp:
+        require_mtp_support(model)
 
     problems: list[str] = []
     tokenizer = Tokenizer({}, strips_like_phi3=False)
     try:
-        tokenizer = checkpoint.tokenizer(options)
+        if not layout.ple_only:
+            tokenizer = checkpoint.tokenizer(options)
     except Error as error:
         problems.append(str(error))
     # Finding more problems is not worth a download.
     if not options.vocab_only and (folder.is_local or not problems):
         try:
-            model = _with_weights(checkpoint, problems)
+            model = _with_weights(checkpoint, layout, problems)
         except Error as error:
             problems.append(str(error))
     raise_all(folder.label, problems)
@@ -88,13 +101,14 @@ def map_model(checkpoint: Checkpoint, options: MappingOptions, *, mentions_tower
     ranking_keys = separator_keys(model, tokenizer.keys) | add_yes_no_head(model, tokenizer.keys)
     add_pooling(model)
     add_dense_modules(model, wanted=options.sentence_transformers_dense_modules)
+    keep_part(model, layout)
 
     tensors = {} if options.vocab_only else model.tensors
     parameters = sum(mapped.source.rows * mapped.source.row_length for mapped in tensors.values())
     about = describe(folder, parameters, override, warnings)
     fit_name(about, tokenizer.strips_like_phi3, warnings)
     identity = {gguf.Keys.General.ARCHITECTURE: natural(model.architecture), gguf.Keys.General.TYPE: natural("model")}
-    metadata = identity | general_keys(about) | model.keys | tokenizer.keys | ranking_keys
+    metadata = identity | general_keys(about) | model.keys | tokenizer.keys | model.tokenizer_keys | ranking_keys
     source = SourceModel(
         folder,
         checkpoint.family.model_type,
@@ -124,6 +138,10 @@ def open_model(
     """Load and map a model in order to run it, where tokens with no embedding do not matter."""
     opening = SourceOptions(revision=revision, base=base, base_revision=base_revision, remote=remote)
     checkpoint = load(source, opening.replace(architecture=architecture, mistral_format=mistral_format))
+    if checkpoint.is_draft_model:
+        raise Error(
+            f"{checkpoint.folder.label} is a draft model, which does not run by itself. Check its file with gguf-check."
+        )
     options = MappingOptions(drop_extra_tokens=True, sentence_transformers_dense_modules=dense_modules)
     return map_model(checkpoint, options)
 
@@ -139,14 +157,25 @@ def _new_model(checkpoint: Checkpoint, weights: Weights | None, *, skips_mtp: bo
     classes = checkpoint.text_config.get("architectures") or [""]
     model.saved_class = classes[0]
     model.is_bare = is_bare_class(model.saved_class, checkpoint.family)
+    model.target = _as_target(checkpoint.target) if checkpoint.target else None
     return model
 
 
-def _with_weights(checkpoint: Checkpoint, problems: list[str]) -> Model:
+def _as_target(checkpoint: Checkpoint) -> Target:
+    model = _new_model(checkpoint, None)
+    checkpoint.family.build(model, checkpoint.config)
+    keys = {key.removeprefix(f"{model.architecture}."): value.decode() for key, value in model.keys.items()}
+    has_mrope = "rope.dimension_sections" in keys
+    vocab_size = checkpoint.config.vocab_size
+    return Target(model.architecture, keys["block_count"], keys["embedding_length"], vocab_size, has_mrope)
+
+
+def _with_weights(checkpoint: Checkpoint, layout: LayoutOptions, problems: list[str]) -> Model:
     """Map every weight, and add to `problems` those that are missing, wrong or left over."""
     weights = checkpoint.weights
-    model, faults = _mapped(checkpoint, weights, skips_mtp=False)
-    if faults and any(weights.has(prefix) for prefix in mtp_prefixes(weights.tensors)):
+    model, faults = _mapped(checkpoint, weights, skips_mtp=layout.no_mtp, is_mtp_head=layout.mtp)
+    is_mtp_optional = not (layout.mtp or layout.no_mtp)
+    if faults and is_mtp_optional and any(weights.has(prefix) for prefix in mtp_prefixes(weights.tensors)):
         # transformers never loads MTP layers, so tools that prune or quantize a model often leave them unfit for it.
         cause = faults[0].partition(". ")[0].rstrip(".")
         weights = checkpoint.open_weights()
@@ -157,8 +186,11 @@ def _with_weights(checkpoint: Checkpoint, problems: list[str]) -> Model:
     return model
 
 
-def _mapped(checkpoint: Checkpoint, weights: Weights, *, skips_mtp: bool) -> tuple[Model, list[str]]:
+def _mapped(
+    checkpoint: Checkpoint, weights: Weights, *, skips_mtp: bool, is_mtp_head: bool = False
+) -> tuple[Model, list[str]]:
     model = _new_model(checkpoint, weights, skips_mtp=skips_mtp)
+    model.is_mtp_head = is_mtp_head
     checkpoint.family.build(model, checkpoint.config)
     allow_missing_head(model, weights)
     if skips_mtp:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from gguf_tools.common.errors import Error
 from gguf_tools.options import PathLike, PlanOptions
 from gguf_tools.planning.order import Calibrate, Order, order_of
 from gguf_tools.runtimes.targets import Target, target_named
@@ -60,4 +61,6 @@ def outputs_of(
             outputs.append(Output(named, targets_named(named.side.types), PlanOptions(), asked, home))
         else:
             outputs.append(Output(named, targets, options, asked, home))
+    if options.runs_the_model and outputs[0].named.model is None:
+        raise Error("Only a model that runs by itself is calibrated, and this file is not one. Give it an --outtype.")
     return outputs

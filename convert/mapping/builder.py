@@ -14,6 +14,7 @@ from gguf_tools.tensors.operations import apply, take
 from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.folder import Folder
+from .draft_models import Target
 from .weights import Absent, Weights
 
 
@@ -24,7 +25,7 @@ class Role(Enum):
     EMBEDDING = auto()
     FLOAT = auto()  # always F32
     KERNEL = auto()  # of a convolution: F16 in a file of that type, and else F32
-    INDICES = auto()  # always I32
+    INDICES = auto()  # integers, written as they are
 
 
 @dataclass(frozen=True)
@@ -132,8 +133,12 @@ class Model:
     def __init__(self, folder: Folder, weights: Weights | None, *, skips_mtp: bool = False) -> None:
         self.folder, self.weights = folder, weights
         self.skips_mtp = skips_mtp  # any MTP layers in the weights are not to be mapped
+        self.is_mtp_head = False  # only the MTP layers, and what they share with the model, will be written
+        self.also_in_mtp_head: tuple[str, ...] = ()  # what they share, beyond the embedding, the head and its norm
+        self.target: Target | None = None  # the model that a draft model drafts for, if one was given
         self.architecture = ""
         self.keys: Metadata = {}
+        self.tokenizer_keys: Metadata = {}  # these replace the tokenizer's own
         self.tensors: dict[str, Mapped] = {}
         self.warnings: list[str] = []
         self.norms_start_at_zero = False  # the checkpoint stores each norm's weight minus one

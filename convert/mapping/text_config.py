@@ -6,6 +6,7 @@ from typing import Any
 
 from gguf_tools.common.errors import Error
 
+from .draft_models import draft_settings
 from .family import Family
 from .headless import classes_with_head
 from .wrappers import CHANGE_THE_TEXT_MODEL, TEXT_TYPES, TYPE_OF_CLASS, WRAPPERS, Wrapper
@@ -22,6 +23,8 @@ _OTHER_TASK = re.compile(r"For(?!ConditionalGeneration|CausalLM)[A-Z]")
 
 def text_model(config: dict[str, Any]) -> dict[str, Any]:
     """The config of a multimodal checkpoint's text model, with what only the outer one says."""
+    if of_draft_model := draft_settings(config):
+        return of_draft_model
     outer = _without_talker(config)
     inner, wrapper = _text_part(outer), WRAPPERS.get(_class_of(config))
     if inner is None and wrapper is None:

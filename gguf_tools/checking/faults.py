@@ -23,6 +23,11 @@ from ..workers.threads import run_in_order
 _TOKENS = "tokenizer.ggml.tokens"
 _SIZE_KEYS = ("block_count", "context_length", "embedding_length")
 _MOST_LAYERS_LISTED = 1 << 20
+# Each layer may have these fused or apart.
+_FUSED = {
+    "attn_qkv.weight": ["attn_q.weight", "attn_k.weight", "attn_v.weight"],
+    "ffn_gate_up_exps.weight": ["ffn_gate_exps.weight", "ffn_up_exps.weight"],
+}
 
 
 def header_faults(model: GgufModel) -> list[str]:
@@ -57,7 +62,7 @@ def _layers(model: GgufModel) -> Iterator[str]:
     layers: dict[int, set[str]] = defaultdict(set)
     for name in model.tensors:
         if (layer := layer_of(name)) is not None:
-            layers[layer].add(without_layer(name))
+            layers[layer].update(_FUSED.get(without_layer(name), [without_layer(name)]))
     has_layers = layers or any(name.startswith("enc.blk.") for name in model.tensors)
     if not has_layers or _TOKENS not in model.metadata:  # not a whole llama.cpp model
         return
@@ -113,8 +118,9 @@ def _vocabulary(model: GgufModel) -> Iterator[str]:
             yield f"{key} has {model.metadata[key].length} entries for {count} tokens."
     is_padded = hyperparameter(model.metadata, "vocab_size_unpadded") == count  # as Inkling 2's embedding is
     expected_rows = hyperparameter(model.metadata, "vocab_size") if is_padded else count
-    # An encoder's output.weight projects its states, and predicts no tokens.
-    for name in (TOKEN_EMBEDDING,) if architecture_of(model.metadata).is_encoder else (TOKEN_EMBEDDING, OUTPUT):
+    # An encoder's output.weight projects its states, and predicts no tokens. A draft model's has the tokens in d2t.
+    predicts_all = not architecture_of(model.metadata).is_encoder and "d2t" not in model.tensors
+    for name in (TOKEN_EMBEDDING, OUTPUT) if predicts_all else (TOKEN_EMBEDDING,):
         if name in model.tensors and (rows := math.prod(model.tensors[name].shape[:-1])) != expected_rows:
             yield f"{name} has {rows} rows, but there are {count} tokens."
     for key in model.metadata:

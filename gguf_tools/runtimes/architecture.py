@@ -72,6 +72,11 @@ class Architecture:
     own_matmuls: tuple[str, ...] = ()
     # Whether the oldest build that we test applies the scales too.
     old_builds_apply_scales: bool = False
+    # Whether it computes the same from `attn_qkv` and `ffn_gate_up_exps` as from their parts, as logits have shown.
+    takes_fused_qkv: bool = False
+    takes_fused_experts: bool = False
+    gives_layer_inputs: bool = False  # which an EAGLE-3 or a DFlash draft model reads
+    runs_mtp: bool = False  # it drafts with MTP layers, in the model's file or in one of their own
     has_uniform_layers: bool = False  # every layer holds the same weights
     may_have_empty_layers: bool = False
     has_no_rope: bool = False  # so the rows of Q and K may share any order

@@ -31,6 +31,8 @@ def requirements(metadata: Metadata, tensors: Iterable[tuple[str, GgmlType]]) ->
             reasons.append(f"NVFP4 weights: {_OLD} is the oldest build known to run them")
     if _has_irregular_layers(metadata):
         reasons.append(f"full attention in other layers than its interval gives: {_OLD} does not load that")
+    if architecture_name(metadata) == "deepseek2" and hyperparameter(metadata, "nextn_predict_layers"):
+        reasons.append(f"MTP layers on deepseek2: {_OLD} does not load them; hf2gguf --no-mtp leaves them out")
     if PREC_A4_KEY in metadata:
         reasons.append("activation precision tags: older builds ignore them, and use 4-bit activations on Blackwell")
     return reasons

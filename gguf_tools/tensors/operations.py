@@ -166,6 +166,26 @@ def concatenate(parts: Sequence[Source]) -> Source:
     return Concatenated(parts=tuple(parts), **decoded(quantized, "its parts differ in format or scale", shape=shape))
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _ConcatenatedEach(_Stacked):
+    def _spans(self, start: int, stop: int) -> list[tuple[Source, int, int]]:
+        spans = []
+        for matrix in range(start // self.matrix_rows, (stop - 1) // self.matrix_rows + 1):
+            top = matrix * self.matrix_rows
+            for part in self.parts:
+                first, last = max(start - top, 0), min(stop - top, part.matrix_rows)
+                if first < last:
+                    spans.append((part, matrix * part.matrix_rows + first, matrix * part.matrix_rows + last))
+                top += part.matrix_rows
+        return spans
+
+
+def concatenate_each(parts: Sequence[Source]) -> Source:
+    """Like `concatenate`, for stacks: each matrix of the result has the rows of that matrix of every part."""
+    shape = (*parts[0].shape[:-2], sum(part.matrix_rows for part in parts), parts[0].row_length)
+    return _ConcatenatedEach(parts=tuple(parts), **_like(concatenate(parts), shape=shape))
+
+
 def _stacked_packing(packings: list[Packing]) -> Packing:
     """A matrix with no scale gets 1. Input scales cannot be made up, so they are kept only if every part has one."""
     scales: list[float] = []

@@ -8,11 +8,20 @@ import runpy
 import sys
 import traceback
 
+
+def forget_mtp_flags(model_class):
+    """It keeps them on the model's class, where they would outlast the run."""
+    for subclass in model_class.__subclasses__():
+        subclass.mtp_only = subclass.no_mtp = False
+        forget_mtp_flags(subclass)
+
+
 if __name__ == "__main__":
     root, answers = sys.argv[1], sys.stdout
     sys.stdout = sys.stderr
     sys.path[:1] = [root, f"{root}/gguf-py"]
     logging.disable(logging.WARNING)
+    import gguf
     import transformers
     from conversion import base
 
@@ -22,11 +31,17 @@ if __name__ == "__main__":
     prepare = base.TextModel.prepare_metadata
 
     def with_our_tokenizer(self, vocab_only):
-        self.set_vocab = self._set_vocab_gpt2
+        def set_vocab():
+            self.dir_model = self.target_model_dir or self.dir_model
+            self._set_vocab_gpt2()
+
+        self.set_vocab = set_vocab
         prepare(self, vocab_only)
 
     base.TextModel.prepare_metadata = with_our_tokenizer
+    usual_names = gguf.TensorNameMap.block_mappings_cfg
     for line in sys.stdin:
+        gguf.TensorNameMap.block_mappings_cfg = dict(usual_names)  # some architectures change them for good
         folder, *flags = line.strip().split("\t")
         sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", f"{folder}/peer.gguf", *flags]
         try:
@@ -36,3 +51,5 @@ if __name__ == "__main__":
             print("failed", file=answers, flush=True)
         else:
             print("converted", file=answers, flush=True)
+        if {"--mtp", "--no-mtp"} & set(flags):
+            forget_mtp_flags(base.ModelBase)

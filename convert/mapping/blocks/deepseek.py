@@ -6,7 +6,7 @@ from gguf import ExpertGatingFuncType
 from pydantic import Field
 
 from ...checkpoint.fields import Count, Flag, Layers, Length, Positive, Size
-from ..builder import Model, Role, Scope
+from ..builder import Model, Scope
 from . import embeddings, experts, hyperparameters, latent_attention, mtp, norms
 from .experts import EXPERT_COUNT, GroupedExperts
 from .latent_attention import LatentAttention
@@ -65,12 +65,15 @@ class ListsDenseLayers(DeepSeekV3):
 
 
 def add_deepseek(model: Model, config: DeepSeek, gating: ExpertGatingFuncType) -> None:
-    """Map a whole model as llama.cpp's `deepseek2`, without its MTP layers."""
+    """Map a whole model as llama.cpp's `deepseek2`, with any MTP layers that it can run."""
     set_keys(model, "deepseek2", config, gating)
     latent_attention.require_no_lite_size(model, config)
     latent_attention.set_rope(model, rope_of(config), config.qk_rope_head_dim)
     add_weights(model, config, gating)
-    leave_out_mtp(model, config)
+    if config.q_lora_rank:
+        add_mtp_layers(model, config, gating)
+    else:
+        _leave_out_mtp(model, config)
 
 
 def set_keys(model: Model, architecture: str, config: DeepSeek, gating: ExpertGatingFuncType) -> None:
@@ -93,30 +96,29 @@ def add_weights(model: Model, config: DeepSeek, gating: ExpertGatingFuncType, *,
         _add_layer(layer, config, gating)
 
 
-def add_mtp_layers(model: Model, config: DeepSeek) -> list[Scope]:
+def add_mtp_layers(
+    model: Model, config: DeepSeek, gating: ExpertGatingFuncType = ExpertGatingFuncType.SIGMOID
+) -> list[Scope]:
     """Map the MTP layers that are numbered on from the model's own, and return them."""
     count, hidden = config.num_hidden_layers, config.hidden_size
     layers = mtp.layers_after(model, count)
     mtp.set_layer_count(model, count, config.num_nextn_predict_layers, len(layers))
     for layer in layers:
-        _add_layer(layer, config, ExpertGatingFuncType.SIGMOID)
+        _add_layer(layer, config, gating)
         mtp.add_input_projection(layer, hidden)
         layer.norm("nextn.shared_head_norm", "shared_head.norm", hidden)
-        if layer.has("embed_tokens."):
-            layer.linear("nextn.embed_tokens", "embed_tokens", config.vocab_size, hidden, role=Role.EMBEDDING)
-        if layer.has("shared_head.head."):
-            layer.linear("nextn.shared_head_head", "shared_head.head", config.vocab_size, hidden)
+        mtp.add_own_embedding_and_head(layer, config.vocab_size, hidden)
     return layers
 
 
-def leave_out_mtp(model: Model, config: DeepSeek) -> None:
+def _leave_out_mtp(model: Model, config: DeepSeek) -> None:
     """Drop the MTP layers that are numbered on from the model's own, with a warning."""
     count = config.num_hidden_layers
     left_out = []
     for layer in mtp.layers_after(model, count):
         left_out += layer.leave_out(".*")
     if left_out:
-        model.warnings.append("The MTP layers are left out, as llama.cpp's converter leaves them out for this family.")
+        model.warnings.append("The MTP layers are left out, since llama.cpp runs them only with a q_lora_rank.")
     else:
         mtp.set_layer_count(model, count, config.num_nextn_predict_layers, found=0)
 

@@ -1,6 +1,6 @@
 """Multi-token prediction (MTP) layers, which llama.cpp can use for speculative decoding."""
 
-from ..builder import Model, Scope
+from ..builder import Model, Role, Scope
 
 
 def set_layer_count(model: Model, layers: int, declared: int, found: int) -> None:
@@ -25,6 +25,14 @@ def add_input_projection(
     layer.norm("nextn.hnorm", hidden_norm, hidden)
 
 
+def add_own_embedding_and_head(layer: Scope, vocab_size: int, hidden: int) -> None:
+    """Map them from DeepSeek's names, if they are stored. Otherwise llama.cpp takes the model's."""
+    if layer.has("embed_tokens."):
+        layer.linear("nextn.embed_tokens", "embed_tokens", vocab_size, hidden, role=Role.EMBEDDING)
+    if layer.has("shared_head.head."):
+        layer.linear("nextn.shared_head_head", "shared_head.head", vocab_size, hidden)
+
+
 def is_stored_apart(model: Model) -> bool:
     """Whether there is an MTP layer to map under the name `mtp`."""
     return model.root.has("mtp.") and not model.skips_mtp
@@ -42,7 +50,7 @@ def layers_after(model: Model, count: int) -> list[Scope]:
 
 def leave_out(model: Model, pattern: str, declared: int) -> None:
     """Drop the MTP layers, whose names begin with a match of `pattern`. Warn if any are stored or `declared`."""
-    if model.root.leave_out(pattern):
+    if model.root.leave_out(pattern) and not model.skips_mtp:
         model.warnings.append("The MTP layers are left out, so the file cannot draft tokens for itself.")
     else:
         set_layer_count(model, 0, declared, found=0)

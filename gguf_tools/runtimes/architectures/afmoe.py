@@ -7,4 +7,5 @@ ARCHITECTURE = Architecture(
     key_defaults={"expert_gating_func": 2},
     own_keys=("attention.layer_norm_rms_epsilon", "expert_feed_forward_length", "expert_shared_count"),
     applies_scales=True,
+    takes_fused_qkv=True,
 )

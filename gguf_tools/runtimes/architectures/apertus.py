@@ -7,4 +7,5 @@ ARCHITECTURE = Architecture(
     keys_without_prefix=("xielu.alpha_n", "xielu.alpha_p", "xielu.beta", "xielu.eps"),
     applies_scales=True,
     has_uniform_layers=True,
+    takes_fused_qkv=True,
 )

@@ -20,4 +20,5 @@ ARCHITECTURE = Architecture(
         "attention.sliding_window_pattern",
     ),
     applies_scales=True,
+    takes_fused_qkv=True,
 )

@@ -7,4 +7,5 @@ ARCHITECTURE = Architecture(
     key_defaults={"swin_norm": False},
     applies_scales=True,
     has_uniform_layers=True,
+    takes_fused_qkv=True,
 )

@@ -7,4 +7,5 @@ ARCHITECTURE = Architecture(
     applies_scales=True,
     has_uniform_layers=True,
     sliding_layers=SlidingLayers(4),
+    takes_fused_qkv=True,
 )

@@ -16,4 +16,7 @@ ARCHITECTURE = Architecture(
     sliding_layers=SlidingLayers(4, full_layer_is_first=True),
     key_defaults={"expert_gating_func": ExpertGatingFuncType.SIGMOID.value},
     adjust_keys=_one_kind_of_norm,
+    runs_mtp=True,
+    takes_fused_qkv=True,
+    takes_fused_experts=True,
 )

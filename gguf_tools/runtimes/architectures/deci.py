@@ -9,4 +9,5 @@ ARCHITECTURE = Architecture(
     ignores_scales_of=("attn_output.weight", "ffn_gate.weight", "ffn_up.weight", "ffn_down.weight"),
     may_have_empty_layers=True,
     layers_of_70b=80,
+    takes_fused_qkv=True,
 )

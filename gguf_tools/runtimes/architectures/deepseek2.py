@@ -12,4 +12,6 @@ ARCHITECTURE = Architecture(
     ),
     applies_scales=True,
     ignores_scales_of=("attn_q.weight", "output.weight"),
+    runs_mtp=True,
+    takes_fused_experts=True,
 )

@@ -36,4 +36,6 @@ ARCHITECTURE = Architecture(
     ),
     applies_scales=True,
     ignores_scales_of=("output.weight",),
+    runs_mtp=True,
+    gives_layer_inputs=True,
 )

@@ -5,4 +5,5 @@ from ..architecture import Architecture
 ARCHITECTURE = Architecture(
     own_keys=("attention.layer_norm_rms_epsilon", "expert_feed_forward_length", "interleave_moe_layer_step"),
     applies_scales=True,
+    takes_fused_qkv=True,
 )

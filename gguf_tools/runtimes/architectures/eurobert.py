@@ -13,4 +13,5 @@ ARCHITECTURE = Architecture(
     applies_scales=True,
     has_uniform_layers=True,
     is_encoder=True,
+    takes_fused_qkv=True,
 )

@@ -11,4 +11,5 @@ ARCHITECTURE = Architecture(
         "expert_gating_func",
     ),
     applies_scales=True,
+    takes_fused_qkv=True,
 )

@@ -14,4 +14,5 @@ ARCHITECTURE = Architecture(
     applies_scales=True,
     ignores_scales_of=("ffn_gate.weight", "ffn_up.weight", "ffn_down.weight"),
     has_uniform_layers=True,
+    takes_fused_qkv=True,
 )

@@ -17,4 +17,6 @@ ARCHITECTURE = Architecture(
         "attention.rope_pattern",
     ),
     applies_scales=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

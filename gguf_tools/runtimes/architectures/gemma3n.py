@@ -27,4 +27,5 @@ ARCHITECTURE = Architecture(
     key_defaults={"rope.freq_base_swa": 10000.0},
     adjust_keys=_without_fixed_settings,
     has_uniform_layers=True,
+    takes_fused_qkv=True,
 )

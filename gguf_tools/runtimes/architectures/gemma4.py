@@ -14,4 +14,6 @@ ARCHITECTURE = Architecture(
         "attention.value_length_swa",
     ),
     applies_scales=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

@@ -17,4 +17,5 @@ ARCHITECTURE = Architecture(
     own_matmuls=("dense_2.weight", "dense_3.weight"),
     has_uniform_layers=True,
     is_encoder=True,
+    takes_fused_qkv=True,
 )

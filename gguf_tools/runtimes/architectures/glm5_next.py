@@ -50,4 +50,5 @@ ARCHITECTURE = Architecture(
     own_matmuls=_GATES,
     adjust_mix=_adjust_mix,
     adjust_keys=_adjust_keys,
+    runs_mtp=True,
 )

@@ -20,4 +20,5 @@ ARCHITECTURE = Architecture(
     own_matmuls=INDEXER_MATMULS,
     applies_scales=True,
     ignores_scales_of=("output.weight",),
+    runs_mtp=True,
 )

@@ -11,4 +11,6 @@ ARCHITECTURE = Architecture(
         "attention.sliding_window_pattern",
     ),
     applies_scales=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

@@ -16,4 +16,6 @@ ARCHITECTURE = Architecture(
     ignores_scales_of=("ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_down_exps.weight"),
     key_defaults={"rope.scaling.finetuned": True},
     adjust_keys=without_unused_granite_keys,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

@@ -8,4 +8,6 @@ ARCHITECTURE = Architecture(
     key_defaults={"rope.scaling.finetuned": True},
     own_keys=("attention.layer_norm_rms_epsilon", "logit_scale"),
     applies_scales=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

@@ -6,4 +6,6 @@ ARCHITECTURE = Architecture(
     has_uniform_layers=True,
     own_keys=("attention.layer_norm_rms_epsilon",),
     applies_scales=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

@@ -17,4 +17,6 @@ ARCHITECTURE = Architecture(
     adjust_keys=_fold_alpha,
     own_keys=("attention.layer_norm_rms_epsilon",),
     applies_scales=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

@@ -6,4 +6,7 @@ ARCHITECTURE = Architecture(
     key_defaults={"expert_gating_func": 2},
     own_keys=("attention.layer_norm_rms_epsilon", "expert_feed_forward_length"),
     applies_scales=True,
+    runs_mtp=True,
+    takes_fused_qkv=True,
+    takes_fused_experts=True,
 )

@@ -20,4 +20,5 @@ ARCHITECTURE = Architecture(
         "ffn_down_exps.weight",
     ),
     has_no_rope=True,
+    takes_fused_qkv=True,
 )

@@ -36,4 +36,5 @@ ARCHITECTURE = Architecture(
         "ssm_g_b.weight",
     ),
     adjust_keys=_adjust_keys,
+    takes_fused_qkv=True,
 )

@@ -19,4 +19,5 @@ ARCHITECTURE = Architecture(
     },
     own_keys=("attention.layer_norm_rms_epsilon", "leading_dense_block_count", "expert_feed_forward_length"),
     applies_scales=True,
+    takes_fused_qkv=True,
 )

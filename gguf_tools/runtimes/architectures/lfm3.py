@@ -11,4 +11,6 @@ ARCHITECTURE = Architecture(
         "rope.freq_base_swa",
     ),
     applies_scales=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

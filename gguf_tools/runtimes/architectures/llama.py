@@ -8,4 +8,6 @@ ARCHITECTURE = Architecture(
     old_builds_apply_scales=True,
     has_uniform_layers=True,
     layers_of_70b=80,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

@@ -7,4 +7,5 @@ ARCHITECTURE = Architecture(
     key_defaults={"attention.sliding_window": 8192},
     own_keys=("attention.layer_norm_rms_epsilon", "expert_feed_forward_length", "interleave_moe_layer_step"),
     applies_scales=True,
+    takes_fused_qkv=True,
 )

@@ -7,4 +7,6 @@ ARCHITECTURE = Architecture(
     key_defaults={"expert_gating_func": 1, "expert_weights_norm": True},
     own_keys=("attention.layer_norm_rms_epsilon", "expert_feed_forward_length"),
     applies_scales=True,
+    runs_mtp=True,
+    takes_fused_qkv=True,
 )

@@ -18,4 +18,7 @@ ARCHITECTURE = Architecture(
     applies_scales=True,
     key_defaults={"attention.value_scale": 1.0},
     adjust_keys=_adjust_keys,
+    runs_mtp=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

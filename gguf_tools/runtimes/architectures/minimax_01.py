@@ -10,4 +10,6 @@ ARCHITECTURE = Architecture(
     applies_scales=True,
     ignores_scales_of=("attn_gate.weight",),
     key_defaults={"full_attention_interval": 8},
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

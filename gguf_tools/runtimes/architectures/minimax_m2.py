@@ -3,5 +3,8 @@
 from ..architecture import Architecture
 
 ARCHITECTURE = Architecture(
-    own_keys=("attention.layer_norm_rms_epsilon", "expert_feed_forward_length"), applies_scales=True
+    own_keys=("attention.layer_norm_rms_epsilon", "expert_feed_forward_length"),
+    applies_scales=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

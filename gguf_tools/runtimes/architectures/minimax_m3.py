@@ -16,4 +16,6 @@ ARCHITECTURE = Architecture(
     ),
     applies_scales=True,
     needs_flash_attention=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

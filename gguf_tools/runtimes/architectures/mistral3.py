@@ -21,4 +21,5 @@ ARCHITECTURE = Architecture(
     own_keys=("attention.layer_norm_rms_epsilon",),
     applies_scales=True,
     own_matmuls=("ffn_norm_ada_down.weight", "ffn_norm_ada_up.weight"),
+    takes_fused_qkv=True,
 )

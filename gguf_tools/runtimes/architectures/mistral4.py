@@ -1,5 +1,7 @@
 """Mistral Small 4, which llama.cpp loads and runs with the code of `deepseek2`."""
 
+from dataclasses import replace
+
 from . import deepseek2
 
-ARCHITECTURE = deepseek2.ARCHITECTURE
+ARCHITECTURE = replace(deepseek2.ARCHITECTURE, runs_mtp=False)

@@ -17,4 +17,5 @@ ARCHITECTURE = Architecture(
     own_matmuls=INDEXER_MATMULS,
     applies_scales=True,
     ignores_scales_of=("attn_q.weight", "output.weight"),
+    gives_layer_inputs=True,
 )

@@ -7,4 +7,6 @@ ARCHITECTURE = Architecture(
     sliding_layers=SlidingLayers(4),
     applies_scales=True,
     has_uniform_layers=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

@@ -26,4 +26,6 @@ ARCHITECTURE = Architecture(
     applies_scales=True,
     adjust_mix=_with_wide_gates_and_latents,
     has_uniform_layers=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

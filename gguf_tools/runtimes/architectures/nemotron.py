@@ -12,4 +12,5 @@ ARCHITECTURE = Architecture(
     adjust_keys=_without_rms_epsilon,
     applies_scales=True,
     has_uniform_layers=True,
+    takes_fused_qkv=True,
 )

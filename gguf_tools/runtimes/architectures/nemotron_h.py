@@ -14,4 +14,6 @@ ARCHITECTURE = Architecture(
     applies_scales=True,
     has_no_rope=True,
     adjust_keys=one_epsilon,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

@@ -15,4 +15,7 @@ ARCHITECTURE = Architecture(
     has_no_rope=True,
     adjust_keys=one_epsilon,
     key_defaults={"expert_gating_func": 2},
+    runs_mtp=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

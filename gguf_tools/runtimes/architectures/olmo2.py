@@ -3,5 +3,8 @@
 from ..architecture import Architecture, SlidingLayers
 
 ARCHITECTURE = Architecture(
-    sliding_layers=SlidingLayers(4), own_keys=("attention.layer_norm_rms_epsilon",), applies_scales=True
+    sliding_layers=SlidingLayers(4),
+    own_keys=("attention.layer_norm_rms_epsilon",),
+    applies_scales=True,
+    takes_fused_qkv=True,
 )

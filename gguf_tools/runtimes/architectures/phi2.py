@@ -2,4 +2,9 @@
 
 from ..architecture import Architecture
 
-ARCHITECTURE = Architecture(own_keys=("attention.layer_norm_epsilon",), applies_scales=True, has_uniform_layers=True)
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_epsilon",),
+    applies_scales=True,
+    has_uniform_layers=True,
+    takes_fused_qkv=True,
+)

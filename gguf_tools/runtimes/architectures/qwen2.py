@@ -3,5 +3,9 @@
 from ..architecture import Architecture
 
 ARCHITECTURE = Architecture(
-    own_keys=("attention.layer_norm_rms_epsilon",), applies_scales=True, has_uniform_layers=True, layers_of_70b=80
+    own_keys=("attention.layer_norm_rms_epsilon",),
+    applies_scales=True,
+    has_uniform_layers=True,
+    layers_of_70b=80,
+    takes_fused_qkv=True,
 )

@@ -2,4 +2,9 @@
 
 from ..architecture import Architecture
 
-ARCHITECTURE = Architecture(own_keys=("rope.dimension_sections",), applies_scales=True, has_uniform_layers=True)
+ARCHITECTURE = Architecture(
+    own_keys=("rope.dimension_sections",),
+    applies_scales=True,
+    has_uniform_layers=True,
+    takes_fused_qkv=True,
+)

@@ -14,4 +14,8 @@ ARCHITECTURE = Architecture(
         "ssm.group_count",
     ),
     applies_scales=True,
+    runs_mtp=True,
+    takes_fused_qkv=True,
+    takes_fused_experts=True,
+    gives_layer_inputs=True,
 )

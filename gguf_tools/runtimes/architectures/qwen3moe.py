@@ -7,4 +7,6 @@ ARCHITECTURE = Architecture(
     applies_scales=True,
     old_builds_apply_scales=True,
     has_uniform_layers=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

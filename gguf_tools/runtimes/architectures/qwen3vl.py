@@ -7,4 +7,6 @@ ARCHITECTURE = Architecture(
     key_defaults={"n_deepstack_layers": 0},
     applies_scales=True,
     has_uniform_layers=True,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

@@ -43,4 +43,7 @@ ARCHITECTURE = Architecture(
         "ple_value.weight",
     ),
     adjust_keys=_adjust_keys,
+    runs_mtp=True,
+    takes_fused_experts=True,
+    gives_layer_inputs=True,
 )

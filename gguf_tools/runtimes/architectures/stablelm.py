@@ -12,4 +12,5 @@ ARCHITECTURE = Architecture(
     applies_scales=True,
     has_uniform_layers=True,
     adjust_keys=_without_residual_key,
+    takes_fused_qkv=True,
 )

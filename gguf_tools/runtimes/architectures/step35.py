@@ -18,4 +18,6 @@ ARCHITECTURE = Architecture(
     applies_scales=True,
     key_defaults={"expert_gating_func": 2, "swiglu_clamp_exp": 0.0, "swiglu_clamp_shexp": 0.0},
     adjust_keys=_adjust_keys,
+    runs_mtp=True,
+    takes_fused_qkv=True,
 )

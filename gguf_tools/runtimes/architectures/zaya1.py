@@ -16,4 +16,6 @@ ARCHITECTURE = Architecture(
     ),
     applies_scales=True,
     adjust_keys=_adjust_keys,
+    takes_fused_qkv=True,
+    gives_layer_inputs=True,
 )

@@ -1,5 +1,7 @@
+from dataclasses import replace
+
 from ._row import Row
-from ._settings import SLIDING
+from ._settings import SLIDING, TRAILING_MTP
 
 _TIED = {"tie_word_embeddings": True, "logit_scale": 0.25}
 _MOE = _TIED | {
@@ -26,7 +28,8 @@ ROWS = {
     ),
     "cohere2_moe": Row(
         _MOE,
-        peer_differs="scaling.type|layer_norm_epsilon",
+        mtp=replace(TRAILING_MTP, copies={"model.layers.1.": "model.layers.3."}, prefix="model.layers.3."),
+        peer_differs="scaling.type|layer_norm_epsilon|sliding_window_pattern",
         old_keys=(["layer_types", "mlp_layer_types"], {"first_k_dense_replace": 1}),
         refused=[
             {"shared_expert_combination_strategy": "sum"},

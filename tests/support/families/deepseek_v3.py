@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 from gguf_tools.tensors.operations import reshape
 
 from ._row import Row
@@ -8,7 +6,8 @@ from ._settings import LATENT, MSCALED, ROUTED, TRAILING_MTP
 ROWS = {
     "deepseek_v3": Row(
         ROUTED | LATENT | {"q_lora_rank": 64, "rope_parameters": MSCALED, "num_nextn_predict_layers": 0},
-        mtp=replace(TRAILING_MTP, is_written=False),
+        mtp=TRAILING_MTP,
+        peer_differs=r"block_count|blk\.2\.",  # it leaves the MTP layer out
         left_out={"mapping.blocks.latent_attention.transpose": lambda keys: reshape(keys, (4, 64, 32))},
     ),
 }

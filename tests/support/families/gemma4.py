@@ -43,3 +43,5 @@ ROWS = {
         peer_differs="feed_forward_length",
     ),
 }
+# A draft model does not run by itself: see test_draft_models.py.
+WITHOUT_A_ROW = ["gemma4_assistant"]

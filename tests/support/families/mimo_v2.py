@@ -73,7 +73,7 @@ ROWS = {
         build=_build_published,
         expected=_expected,
         mtp=_MTP,
-        # The peer declares three MTP layers, however many there are.
-        peer_differs="block_count|nextn_predict_layers|head_count_kv|sliding_window_pattern",
+        # The peer declares three MTP layers, however many there are, and leaves their Q, K and V apart.
+        peer_differs="block_count|nextn_predict_layers|head_count_kv|sliding_window_pattern|blk.2.attn_[qkv]+.w",
     ),
 }

@@ -1,0 +1,8 @@
+"""EAGLE-3, a draft model."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=("attention.layer_norm_rms_epsilon", "target_layers", "target_hidden_size"),
+    own_matmuls=("fc.weight",),
+)

@@ -1,0 +1,15 @@
+"""Gemma 4's assistant, a draft model that attends to its target's KV cache."""
+
+from ..architecture import Architecture
+
+ARCHITECTURE = Architecture(
+    own_keys=(
+        "attention.sliding_window_pattern",
+        "attention.sliding_window",
+        "attention.layer_norm_rms_epsilon",
+        "attention.key_length_swa",
+        "attention.value_length_swa",
+        "embedding_length_out",
+    ),
+    own_matmuls=("nextn.pre_projection.weight", "nextn.post_projection.weight"),
+)
