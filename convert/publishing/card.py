@@ -8,6 +8,13 @@ from gguf_tools.common.sizes import size_text
 
 from .manifest import Build, Manifest
 
+_PURPOSES = {
+    "mmproj": "The projector, which the model needs to see or hear",
+    "mtp": "The MTP head, which drafts tokens for faster decoding",
+    "lora": "A LoRA adapter",
+}
+_FLAGS = {"mmproj": "--mmproj", "mtp": "--spec-type draft-mtp --model-draft", "lora": "--lora"}
+
 
 def as_text(text: str) -> str:
     """Spell Markdown's and HTML's marks as character references, so that text from a source cannot act as markup."""
@@ -16,17 +23,20 @@ def as_text(text: str) -> str:
 
 def model_card(manifest: Manifest, repo: str | None) -> str:
     """The README.md of a release. With a `repo`, it also shows how to run the model straight from the Hub."""
+    models = [build for build in manifest.builds if build.role == "model"]
+    side_files = [build for build in manifest.builds if build.role != "model"]
     paragraphs = [
         _front_matter(manifest),
         f"# {as_text(manifest.name)} GGUF",
         f"{_origin_sentence(manifest)} {_licence_sentence(manifest)}",
-        _table(manifest.builds),
+        _table(models),
         "Divergence is from the source model, measured in llama.cpp on a short mixed text; lower is better. "
         "`manifest.json` has the source revision, the options and each file's SHA-256.",
+        *(["## Side files", _side_table(side_files, manifest)] if side_files else []),
         "## Runtime",
         _requirements(manifest.builds),
         "## Run it",
-        _commands(manifest.builds[0], repo),
+        _commands(models[0], side_files, repo),
     ]
     return "\n\n".join(paragraphs) + "\n"
 
@@ -75,6 +85,22 @@ def _table_row(build: Build) -> str:
     return f"| {link} | {size_text(build.size_bytes)} | {build.bits_per_weight:.2f} | {divergence} | {agreement} |"
 
 
+def _side_table(builds: list[Build], manifest: Manifest) -> str:
+    lines = ["| File | Size | What it is | Distance from the source |", "|---|---|---|---|"]
+    for build in builds:
+        name, purpose = build.files[0].name, _PURPOSES[build.role]
+        if build.role == "lora":
+            purpose += f", from {as_text(manifest.adapters[build.type.split(':')[1]].name)}"
+        lines.append(f"| [{name}]({name}) | {size_text(build.size_bytes)} | {purpose} | {_distance(build)} |")
+    return "\n".join(lines)
+
+
+def _distance(build: Build) -> str:
+    if build.embedding_error is not None:
+        return f"relative error {build.embedding_error:.2g}"
+    return "not measured" if build.mean_kld is None else f"KL divergence {build.mean_kld:.2g}"
+
+
 def _requirements(builds: list[Build]) -> str:
     items = [f"- {build.label}: {as_text(need)}" for build in builds for need in build.runtime_requirements]
     if not items:
@@ -82,9 +108,12 @@ def _requirements(builds: list[Build]) -> str:
     return "\n".join(["These files need a recent llama.cpp:", "", *dict.fromkeys(items)])
 
 
-def _commands(build: Build, repo: str | None) -> str:
+def _commands(build: Build, side_files: list[Build], repo: str | None) -> str:
     commands = []
     if repo:
         commands += [f"llama-cli -hf {repo}:{build.label}", f"ollama run hf.co/{repo}:{build.label}"]
-    commands.append(f"llama-cli -m {build.files[0].name}")
+    local = f"llama-cli -m {build.files[0].name}"
+    commands.append(local)
+    first_of_each = {each.type.rpartition(":")[0]: each for each in reversed(side_files)}
+    commands += [f"{local} {_FLAGS[each.role]} {each.files[0].name}" for each in reversed(first_of_each.values())]
     return "\n".join(["```sh", *commands, "```"])

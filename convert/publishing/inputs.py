@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gguf_tools.common.errors import Error
 from gguf_tools.common.version import build
 from gguf_tools.options.values import input_file
 
@@ -14,9 +15,18 @@ from ..checkpoint.members import model_files
 from ..checkpoint.opening import open_folder
 from ..lora.folder import AdapterFolder, with_base
 from .manifest import Origin, sha256_of
-from .recipe import RECIPE_OPTIONS, Entry, read_recipe
+from .recipe import RECIPE_OPTIONS, AdapterEntry, Entry, read_recipe
 
 DEFAULT_SPLIT_SIZE = 199 * 10**9  # the Hub recommends files of less than 200 GB
+
+
+@dataclass(frozen=True)
+class PinnedAdapter:
+    """An adapter that is published beside the model, at one revision."""
+
+    source: str
+    origin: Origin
+    reading: dict[str, Any]  # the options that open it, with the model as its base
 
 
 @dataclass(frozen=True)
@@ -30,10 +40,13 @@ class Inputs:
     reading: dict[str, Any]  # the options that say how to open the source
     converting: dict[str, Any]
     recorded: dict[str, Any]  # for the manifest, with no local path
+    adapters: dict[str, PinnedAdapter]  # by the recipe's names
 
-    def fingerprint(self, kind: str) -> str:
+    def fingerprint(self, kind: str, adapter: AdapterEntry | None = None) -> str:
         """A digest of all that the file of this type depends on."""
         origins = [self.origin.model_dump(), self.base.model_dump() if self.base else None]
+        if adapter:
+            origins.append(self.adapters[adapter.name].origin.model_dump())
         return hashlib.sha256(json.dumps([self.name, origins, self.recorded, kind, build()]).encode()).hexdigest()
 
 
@@ -43,6 +56,8 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
     Raises `Error` if the source or a file that the entry names cannot be opened.
     """
     options = {name: value for name, value in entry.conversion_options().items() if value}
+    if entry.mtp:
+        options["no_mtp"] = True
     file_keys = [declaration.name for declaration in RECIPE_OPTIONS if declaration.parse is input_file]
     files = {key: home / options[key] for key in file_keys if key in options}
     digests = {key: f"sha256:{sha256_of(path)}" for key, path in files.items()}  # before anything is downloaded
@@ -55,6 +70,9 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
     # gguf-verify must open the source as the conversion does.
     opening: dict[str, Any] = {key: options[key] for key in ("architecture", "mistral_format") if key in options}
     others = {key: value for key, value in options.items() if key not in opening}
+    if entry.adapter and base_folder:
+        raise Error(f"{entry.source} is itself an adapter, so no other is published for it. Make its base the source.")
+    as_base = {"base": source, "base_revision": given.commit, "remote": remote or entry.remote}
     return Inputs(
         name=entry.name,
         source=source,
@@ -69,7 +87,14 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
         },
         converting={"model_name": entry.name, "split_max_size": DEFAULT_SPLIT_SIZE} | others | files,
         recorded=options | digests,
+        adapters={adapter.name: _pin_adapter(adapter, home, as_base) for adapter in entry.adapter},
     )
+
+
+def _pin_adapter(adapter: AdapterEntry, home: Path, as_base: dict[str, Any]) -> PinnedAdapter:
+    source = _folder_or_id(adapter.source, home)
+    folder = open_folder(source, adapter.revision)
+    return PinnedAdapter(source, _origin(folder), as_base | {"revision": folder.commit})
 
 
 def _folder_or_id(name: str, home: Path) -> str:
@@ -100,7 +125,7 @@ def is_input_of(recipe: Path, path: Path) -> bool:
         options = entry.conversion_options()
         file_keys = [each.name for each in RECIPE_OPTIONS if each.parse is input_file and options.get(each.name)]
         inputs += [recipe.parent / options[key] for key in file_keys]
-        for name in (entry.source, entry.base):
+        for name in (entry.source, entry.base, *(adapter.source for adapter in entry.adapter)):
             if name and (recipe.parent / name).is_dir():
                 inputs += model_files(LocalFolder(recipe.parent / name))
     return path.exists() and any(each.exists() and path.samefile(each) for each in inputs)

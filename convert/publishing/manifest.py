@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from pydantic import Field
 
@@ -11,6 +11,7 @@ from gguf_tools.storage.documents import Document, read_object, validated
 from gguf_tools.storage.inputs import InputFile
 
 NAME = "manifest.json"
+Role: TypeAlias = Literal["model", "mmproj", "mtp", "lora"]
 
 
 class File(Document):
@@ -24,7 +25,8 @@ class File(Document):
 class Build(Document):
     """The file of one type, or its parts."""
 
-    type: str = Field(description="As the recipe names it.")
+    type: str = Field(description="As the recipe names it. A side file's is such as mmproj:f16 or lora:NAME:f16.")
+    role: Role = Field("model", description="The text model, its projector, its MTP head, or an adapter for it.")
     label: str = Field(description="As the file's name has it.")
     fingerprint: str = Field(description="A digest of the source, the options, the type and the converter.")
     files: list[File] = Field(min_length=1)
@@ -33,6 +35,7 @@ class Build(Document):
     checks: list[Literal["gguf-check", "gguf-verify"]] = Field([], description="Those that it has passed.")
     mean_kld: float | None = None
     top1_agreement: float | None = None
+    embedding_error: float | None = Field(None, description="Of a projector, relative to the source's embeddings.")
 
     @property
     def size_bytes(self) -> int:
@@ -60,6 +63,7 @@ class Manifest(Document):
     name: str
     source: Origin
     base: Origin | None = Field(None, description="The model that an adapter was merged into.")
+    adapters: dict[str, Origin] = Field({}, description="Those that have files of their own, by the recipe's names.")
     tool_version: str
     options: dict[str, Any] = Field(description="Those that shape the files. A file is given as its SHA-256.")
     license: dict[str, str] = Field({}, description="The source's license, license_name and license_link.")

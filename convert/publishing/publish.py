@@ -9,8 +9,9 @@ from gguf_tools.common.records import readable
 from gguf_tools.options import PathLike, Progress
 
 from .recipe import Entry, read_recipe
-from .release import Release, Settings, folder_of
+from .release import Release, folder_of
 from .report import ModelReport, PublishReport
+from .settings import Settings
 
 
 def publish(

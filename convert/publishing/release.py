@@ -1,7 +1,6 @@
 """Bring one model's release up to date: build what is stale, check it, and upload it."""
 
 import logging
-from dataclasses import dataclass
 from pathlib import Path
 
 from gguf_tools import check
@@ -10,18 +9,20 @@ from gguf_tools.common.extras import lacking
 from gguf_tools.common.records import readable
 from gguf_tools.common.version import build as tool_version
 from gguf_tools.container.parts import read_model, whole_path
-from gguf_tools.options import Progress
 from gguf_tools.storage.outputs import write_text
 from gguf_tools.writing.report import Report
 
-from ..conversion import convert
+from ..drafts.mapped import PROJECTOR_ADVICE
 from . import manifest
+from .building import convert_group, verify_group
 from .card import model_card
 from .inputs import pin
 from .manifest import Build, File, Manifest, WorkInProgress, read_manifest, read_progress, sha256_of
 from .recipe import Entry
 from .report import BuildReport, ModelReport, State
 from .repository import Repository
+from .settings import Settings
+from .wanted import Group, groups_of
 
 logger = logging.getLogger(__name__)
 
@@ -35,22 +36,6 @@ _LICENSE_KEYS = {
 _VERIFY_NEEDS = ("llama_cpp", "torch", "transformers", "greenlet")
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The arguments of `publish`, which hold for every model of the recipe."""
-
-    out: Path
-    home: Path  # the recipe's folder
-    upload: bool
-    dry_run: bool
-    remote: bool
-    scheduler: str | None
-    device: str
-    threads: int | None
-    progress: Progress | None
-    layer_progress: Progress | None
-
-
 def folder_of(entry: Entry, settings: Settings) -> Path:
     """Where a model's files are built."""
     return settings.out / f"{entry.name}-GGUF"
@@ -60,7 +45,7 @@ class Release:
     """One model of a recipe, on its way to the Hub.
 
     Making one checks write access and pins the source, and raises `Error` if either fails. It changes nothing.
-    `builds`, `found` and `problems` are keyed by the recipe's type names, and `failures` by the digest of a build.
+    `builds`, `found` and `problems` are keyed by `Group.key`, and `failures` by the digest of a build.
     """
 
     def __init__(self, entry: Entry, settings: Settings) -> None:
@@ -75,24 +60,29 @@ class Release:
         self.inputs = pin(entry, settings.home, remote=settings.remote)
         self.builds: dict[str, Build] = {}
         self.license: dict[str, str] = {}
-        self.found: dict[str, State] = dict.fromkeys(entry.types, "missing")
-        self.problems: dict[str, list[str]] = {kind: [] for kind in entry.types}
+        self.groups = groups_of(entry)
+        self.group_of = {group.key(kind): group for group in self.groups for kind in group.types}
+        self.found: dict[str, State] = dict.fromkeys(self.group_of, "missing")
+        self.problems: dict[str, list[str]] = {key: [] for key in self.group_of}
         self.failures: dict[str, list[str]] = {}
 
     def run(self) -> ModelReport:
         """Build what is missing, check it, and publish if all passed. Raises `Error` if building or uploading fails."""
         self._take_stock()
-        missing = [kind for kind in self.entry.types if kind not in self.builds]
-        if missing:
-            self._build(missing, dry_run=True)  # so that a mistake in the recipe leaves nothing behind
+        missing = [
+            (group, [kind for kind in group.types if group.key(kind) not in self.builds]) for group in self.groups
+        ]
+        missing = [(group, kinds) for group, kinds in missing if kinds]
+        for group, kinds in missing:
+            self._build(group, kinds, dry_run=True)  # so that a mistake in the recipe leaves nothing behind
         commit = None
         if self.settings.dry_run:
             self._recall_failures()
         else:
             if self.repository:
                 self.repository.create()  # before building, since only this proves that the token may
-            if missing:
-                self._build(missing, dry_run=False)
+            for group, kinds in missing:
+                self._build(group, kinds, dry_run=False)
             self._check()
             if not any(self.problems.values()):
                 commit = self._publish()
@@ -103,7 +93,7 @@ class Release:
             revision=self.inputs.origin.revision,
             repo=self.repository and self.repository.id,
             commit=commit,
-            builds=[self._report_of(kind) for kind in self.entry.types],
+            builds=[self._report_of(kind) for kind in self.group_of],
             warnings=list(dict.fromkeys(self.warnings)),
         )
 
@@ -124,7 +114,7 @@ class Release:
                     self.license = earlier.license
 
     def _state_of(self, build: Build) -> State:
-        if build.fingerprint != self.inputs.fingerprint(build.type):
+        if build.fingerprint != self.inputs.fingerprint(build.type, self.group_of[build.type].adapter):
             return "missing"
         is_acceptable = self._meets_limit(build) and build.digest not in self.failures
         if self.repository and self.repository.holds(build) and is_acceptable:
@@ -139,37 +129,32 @@ class Release:
 
     def _meets_limit(self, build: Build) -> bool:
         limit = self.entry.max_kld
-        if limit is None:
+        if limit is None or build.role != "model":
             return True
         return "gguf-verify" in build.checks and (build.mean_kld or 0) <= limit
 
-    def _build(self, kinds: list[str], *, dry_run: bool) -> None:
+    def _build(self, group: Group, kinds: list[str], *, dry_run: bool) -> None:
         """Convert to all these types from one read of the source. A dry run makes every check, and writes nothing."""
-        logger.info("%s: %s %s", self.entry.name, "planning" if dry_run else "converting to", ", ".join(kinds))
-        settings = self.settings
-        reports = convert(
-            self.inputs.source,
-            self.folder / f"{self.entry.name}-{{FTYPE}}.gguf",
-            outtype=kinds,
-            **self.inputs.reading,
-            **self.inputs.converting,
-            scheduler=None if "calibrate" in self.inputs.converting else settings.scheduler,
-            device=settings.device,
-            threads=settings.threads,
-            dry_run=dry_run,
-            progress=settings.progress,
-            layer_progress=settings.layer_progress,
-        )
-        for kind, report in zip(kinds, reports, strict=True):
-            self.builds[kind] = self._build_of(kind, report, dry_run=dry_run)
-            self.warnings += report.warnings
-        if len({build.label for build in self.builds.values()}) < len(self.builds):
+        keys = list(map(group.key, kinds))
+        logger.info("%s: %s %s", self.entry.name, "planning" if dry_run else "converting to", ", ".join(keys))
+        reports = convert_group(group, kinds, self.inputs, self.folder, self.settings, dry_run=dry_run)
+        for key, report in zip(keys, reports, strict=True):
+            self.builds[key] = self._build_of(key, report, dry_run=dry_run)
+            self.warnings += self._for_recipes(report.warnings)
+        if len({build.files[0].name for build in self.builds.values()}) < len(self.builds):
             raise Error("auto gives the file name of another type in the recipe. Leave one of the two out.")
         if not dry_run:
-            self.license = _license_of(Path(reports[0].output))
+            if group.role == "model":
+                self.license = _license_of(Path(reports[0].output))
             for name in (manifest.NAME, _CARD):  # they describe files that are now replaced
                 (self.folder / name).unlink(missing_ok=True)
             self._save_progress()
+
+    def _for_recipes(self, warnings: list[str]) -> list[str]:
+        """A conversion's warnings. The one about a tower names a flag, where a recipe has a key."""
+        if self.entry.mmproj:
+            return [warning for warning in warnings if PROJECTOR_ADVICE not in warning]
+        return [warning.replace(PROJECTOR_ADVICE, "add `mmproj = true` to the recipe.") for warning in warnings]
 
     def _build_of(self, kind: str, report: Report, *, dry_run: bool) -> Build:
         paths = list(map(Path, report.files))
@@ -177,10 +162,12 @@ class Release:
             files = [File(name=path.name, size_bytes=report.size_bytes // len(paths), sha256="") for path in paths]
         else:
             files = [File(name=path.name, size_bytes=path.stat().st_size, sha256=sha256_of(path)) for path in paths]
+        group = self.group_of[kind]
         return Build(
             type=kind,
-            label=whole_path(paths[0]).stem.removeprefix(f"{self.entry.name}-"),
-            fingerprint=self.inputs.fingerprint(kind),
+            role=group.role,
+            label=whole_path(paths[0]).stem.removeprefix(group.stem),
+            fingerprint=self.inputs.fingerprint(kind, group.adapter),
             files=files,
             bits_per_weight=round(report.bits_per_weight, 3),
             runtime_requirements=report.runtime_requirements,
@@ -197,16 +184,26 @@ class Release:
             build = self.builds[kind]
             if "gguf-check" not in build.checks:
                 logger.info("%s: checking %s", self.entry.name, path.name)
-                self.problems[kind] = check(path, threads=self.settings.threads).problems
+                text_model = self._text_model() if build.role == "mmproj" else None
+                self.problems[kind] = check(path, text_model=text_model, threads=self.settings.threads).problems
                 build.checks = [] if self.problems[kind] else ["gguf-check"]
         due = {kind: path for kind, path in local.items() if self._needs_verifying(kind)}
         if due and self.can_verify:
-            self._verify(due)
+            for group in self.groups:
+                if paths := {key: path for key, path in due.items() if self.group_of[key] is group}:
+                    self._verify(group, paths)
         elif due:
             self.warnings.append("The files were not run in llama.cpp. Install the `verify` extra for that.")
         self._recall_failures()
         if local:
             self._save_progress()
+
+    def _text_model(self) -> Path | None:
+        """The most precise file of the text model that is on disk, and has no known fault."""
+        keys = [key for key, group in self.group_of.items() if group.role == "model" and not self.problems[key]]
+        builds = [self.builds[key] for key in keys if self.found[key] != "published"]
+        best = max(builds, key=lambda build: build.size_bytes, default=None)
+        return self.folder / best.files[0].name if best else None
 
     def _recall_failures(self) -> None:
         """Where gguf-verify cannot judge a file again, its last verdict stands."""
@@ -225,20 +222,10 @@ class Release:
         build = self.builds[kind]
         return build.digest in self.failures or "gguf-verify" not in build.checks or not self._meets_limit(build)
 
-    def _verify(self, paths: dict[str, Path]) -> None:
-        from ..verifying.verify import verify  # it needs the `verify` extra
-
-        settings = self.settings
-        report = verify(
-            self.inputs.source,
-            list(paths.values()),
-            **self.inputs.reading,
-            max_kld=self.entry.max_kld,
-            device=settings.device,
-            threads=settings.threads,
-            progress=settings.layer_progress,
-        )
-        for kind, verdict in zip(paths, report.files, strict=True):
+    def _verify(self, group: Group, paths: dict[str, Path]) -> None:
+        files = list(paths.values())
+        verdicts = verify_group(group, files, self._text_model(), self.inputs, self.settings, self.entry.max_kld)
+        for kind, verdict in zip(paths, verdicts, strict=True):
             self.problems[kind] = verdict.problems
             build = self.builds[kind]
             build.checks = ["gguf-check", "gguf-verify"] if verdict.passed else ["gguf-check"]
@@ -249,6 +236,8 @@ class Release:
             if verdict.divergence:
                 build.mean_kld = float(f"{verdict.divergence.mean_kld:.4g}")
                 build.top1_agreement = round(verdict.divergence.top1_agreement, 4)
+            if verdict.embedding_error is not None and group.role == "mmproj":
+                build.embedding_error = float(f"{verdict.embedding_error:.4g}")
             self.warnings += verdict.warnings
 
     def _manifest(self) -> Manifest:
@@ -259,7 +248,10 @@ class Release:
             tool_version=tool_version(),
             options=self.inputs.recorded,
             license=self.license,
-            builds=[self.builds[kind] for kind in self.entry.types],
+            adapters={name: adapter.origin for name, adapter in self.inputs.adapters.items()},
+            builds=[
+                self.builds[key] for key in self.group_of if self.builds[key].files[0].sha256
+            ],  # not those only planned
         )
 
     def _save_progress(self) -> None:

@@ -1,0 +1,22 @@
+"""What gguf-publish was asked to do, whatever the recipe says."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf_tools.options import Progress
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `publish`, which hold for every model of the recipe."""
+
+    out: Path
+    home: Path  # the recipe's folder
+    upload: bool
+    dry_run: bool
+    remote: bool
+    scheduler: str | None
+    device: str
+    threads: int | None
+    progress: Progress | None
+    layer_progress: Progress | None
