@@ -167,7 +167,7 @@ def concatenate(parts: Sequence[Source]) -> Source:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _ConcatenatedEach(_Stacked):
+class _ConcatenatedEach(Stacked):
     def _spans(self, start: int, stop: int) -> list[tuple[Source, int, int]]:
         spans = []
         for matrix in range(start // self.matrix_rows, (stop - 1) // self.matrix_rows + 1):
