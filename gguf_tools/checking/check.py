@@ -14,6 +14,8 @@ from .adapter import adapter_faults
 from .contents import activations, role_sizes, text_at, tokenizer_summary
 from .diff import difference
 from .faults import header_faults, key_faults, value_faults
+from .fit import Fit, fit_of
+from .projector import projector_faults
 from .report import CheckReport, Gpu, MmqPrec
 
 
@@ -24,12 +26,13 @@ def check(
     gpu: Gpu = "blackwell",
     mmq_prec: MmqPrec | None = None,
     diff: str | os.PathLike[str] | None = None,
+    text_model: str | os.PathLike[str] | None = None,
     threads: int | None = None,
 ) -> CheckReport:
     """Report what a GGUF file holds, and what a runtime would refuse or misread in it.
 
     The arguments are the options of `gguf-check`. A bad file gives a report that has not `passed`; `Error` is
-    raised only if there is no file to read, or if it cannot be compared with `diff`.
+    raised only if there is no file to read, or if it cannot be compared with `diff` or `text_model`.
     """
     if gpu not in get_args(Gpu) or mmq_prec not in (None, *get_args(MmqPrec)):
         raise Error(f"gpu must be one of {get_args(Gpu)}, and mmq_prec one of {get_args(MmqPrec)}.")
@@ -42,7 +45,8 @@ def check(
     except Error as error:
         return CheckReport(file=label, passed=False, problems=[readable(str(error))], gpu=gpu, mmq_prec=setting)
     problems = header_faults(model) + key_faults(model) + template_faults(model.metadata)
-    problems += adapter_faults(model)
+    fit = Fit([], []) if text_model is None else fit_of(model, read_model(Path(text_model)))
+    problems += adapter_faults(model) + projector_faults(model) + fit.problems
     if data:
         problems += value_faults(model, threads)
     roles = role_sizes(model)
@@ -52,6 +56,9 @@ def check(
         file=label,
         passed=not problems,
         problems=list(map(readable, problems)),
+        warnings=list(map(readable, fit.warnings)),
+        text_model=None if text_model is None else readable(os.fspath(text_model)),
+        fits_text_model=None if text_model is None else not fit.problems,
         data_checked=data,
         architecture=text_at(model, "general.architecture"),
         name=text_at(model, "general.name"),

@@ -72,6 +72,9 @@ class CheckReport(Record):
     file: str
     passed: bool
     problems: list[str]
+    warnings: list[str] = Field([], description="Signs that the file is for another text model. They do not fail it.")
+    text_model: str | None = None
+    fits_text_model: bool | None = Field(None, description="If not, the problems say why. Null with no text_model.")
     data_checked: bool = False
     architecture: str | None = None
     name: str | None = None

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     help="The runtime's override of the tags. Default: GGML_CUDA_MMQ_PREC, else auto.",
 )
 @click.option("--diff", metavar="OTHER.gguf", help="List differing metadata, and each tensor's relative error.")
+@click.option("--text-model", metavar="MODEL.gguf", help="Fail a projector, adapter or MTP head that does not fit it.")
 @flags_of(ThreadOptions)
 @reporting_flags
 def main(as_json: bool, verbose: bool, **options: Any) -> None:
@@ -78,8 +79,14 @@ def _show(report: "CheckReport") -> None:
         _show_difference(report.diff)
     for problem in report.problems[:50]:
         say(f"problem: {problem}")
+    for warning in report.warnings:
+        say(f"warning: {warning}")
+    if report.fits_text_model:
+        say(f"It fits {report.text_model}.")
     if report.passed:
         say("Passed." if report.data_checked else "Passed; the tensors' values were not read.")
+    elif report.fits_text_model is False:
+        say(f"Failed: {len(report.problems)} found. Use it with the text model that it was made for.")
     else:
         say(f"Failed: {len(report.problems)} found. Download or convert the model again.")
 

@@ -23,3 +23,15 @@ def is_in_mtp_layer(metadata: Metadata, name: str) -> bool:
 def is_skipped_by_default(metadata: Metadata, name: str, tensors: Iterable[str]) -> bool:
     """Whether llama.cpp skips this tensor among `tensors`. A file of MTP layers alone is only loaded to draft with."""
     return is_in_mtp_layer(metadata, name) and any(layer_of(other) == 0 for other in tensors)
+
+
+def is_mtp_head(metadata: Metadata, tensors: Iterable[str]) -> bool:
+    """Whether a file has MTP layers and no others."""
+    in_layers = [name for name in tensors if layer_of(name) is not None]
+    return bool(in_layers) and all(is_in_mtp_layer(metadata, name) for name in in_layers)
+
+
+def is_head(metadata: Metadata, tensors: Iterable[str]) -> bool:
+    """Whether a file holds a model's MTP layers and no others."""
+    in_layers = [name for name in tensors if layer_of(name) is not None]
+    return bool(in_layers) and all(is_in_mtp_layer(metadata, name) for name in in_layers)

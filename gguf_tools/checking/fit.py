@@ -1,0 +1,85 @@
+"""Whether a projector, an adapter or an MTP head fits a text model."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..common.errors import Error, some
+from ..container.parts import GgufModel
+from ..container.values import Kind, Metadata
+from ..runtimes.adapters import is_adapter
+from ..runtimes.architectures import architecture_name, hyperparameter
+from ..runtimes.mtp import is_head
+from ..runtimes.projectors import StoredTower, is_projector, towers_of
+from .adapter import misfits
+
+_TOKENS = "tokenizer.ggml.tokens"
+
+
+class Fit(NamedTuple):
+    """With a problem, llama.cpp refuses the pair. With a warning it loads them, but they seem to be no pair."""
+
+    problems: list[str]
+    warnings: list[str]
+
+
+def fit_of(file: GgufModel, text: GgufModel) -> Fit:
+    """Hold a file against the text model that it is to run with. Raises `Error` if either is no such file."""
+    width = _input_width(text.metadata)
+    if width is None or is_adapter(text.metadata) or is_head(text.metadata, text.tensors):
+        raise Error(f"{text.paths[0]} is not a text model. Give --text-model the file that llama.cpp takes with -m.")
+    if is_adapter(file.metadata):
+        return Fit(list(misfits(file, text)), [])
+    if is_head(file.metadata, file.tensors):
+        return Fit(list(_head_misfits(file.metadata, text.metadata)), [])
+    if not is_projector(file.metadata):
+        raise Error(f"{file.paths[0]} is no projector, adapter or MTP head. Leave out --text-model.")
+    towers = towers_of(file.metadata, file.tensors)
+    problems = [
+        f"The {tower.modality} tower's embeddings have {tower.width} values, and the text model takes {width}."
+        for tower in towers
+        if tower.width not in (None, width)
+    ]
+    return Fit(problems, [doubt for tower in towers for doubt in _doubts(tower, text.metadata)])
+
+
+def _input_width(text: Metadata) -> int | None:
+    """A model with DeepStack takes one more embedding, side by side, for each layer that it adds one to."""
+    width = hyperparameter(text, "embedding_length")
+    if type(width) is not int:
+        return None
+    name, layers = architecture_name(text) or "", hyperparameter(text, "n_deepstack_layers")
+    if name.startswith("qwen3vl") and type(layers) is int:
+        return width * (1 + layers)
+    mapping = hyperparameter(text, "deepstack_mapping")
+    if name.startswith("granite") and isinstance(mapping, list):
+        return width * (1 + len({index for index in mapping if type(index) is int and index >= 0}))
+    return width
+
+
+def _doubts(tower: StoredTower, text: Metadata) -> Iterator[str]:
+    record = tower.record
+    if record is None or tower.width is None:
+        yield f"The width of the {tower.modality} tower's embeddings is not known, so it was not compared."
+        return
+    if record.needs_mrope and not hyperparameter(text, "rope.dimension_sections"):
+        yield f"The text model has no M-RoPE, so the embeddings of a {tower.type} tower lose their rows and columns."
+    vocabulary = set(_tokens(text))
+    if missing := [marker for marker in record.markers if marker not in vocabulary]:
+        yield f"libmtmd marks the {tower.modality} input with tokens that the text model lacks: {some(missing)}."
+
+
+def _head_misfits(head: Metadata, text: Metadata) -> Iterator[str]:
+    ours, theirs = architecture_name(head), architecture_name(text)
+    if ours != theirs:
+        yield f"The MTP head is for the architecture {ours}, and the text model is a {theirs}."
+        return
+    width, their_width = (hyperparameter(it, "embedding_length") for it in (head, text))
+    if width != their_width:
+        yield f"The MTP head's embedding_length is {width}, and the text model's {their_width}."
+    if _tokens(head) != _tokens(text):
+        yield "The MTP head has other tokens than the text model."
+
+
+def _tokens(metadata: Metadata) -> list[str]:
+    tokens = metadata.get(_TOKENS)
+    return tokens.decode() if tokens and tokens.is_array_of(Kind.STRING) else []
