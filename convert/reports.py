@@ -62,7 +62,9 @@ class FileVerdict(Record):
     warnings: list[str]
     size_bytes: int
     divergence: Divergence | None = Field(None, description="Null for an encoder, or if the file did not run.")
-    embedding_error: float | None = Field(None, description="For an encoder: the relative RMS error of its states.")
+    embedding_error: float | None = Field(
+        None, description="For an encoder or a projector: the relative RMS error of its embeddings."
+    )
     score_error: float | None = Field(
         None, description="For a reranker: the RMS error of its scores, relative to their RMS where that is over 1."
     )

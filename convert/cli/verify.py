@@ -57,7 +57,8 @@ def main(as_json: bool, verbose: bool, **options: Any) -> None:
         if as_json:
             show_json(report)
         else:
-            say(f"Ran {report.source} on {report.tokens:,} tokens, on {report.device}")
+            if report.tokens:  # none if there are only side files
+                say(f"Ran {report.source} on {report.tokens:,} tokens, on {report.device}")
             for verdict in report.files:
                 _show(verdict, verbose)
     sys.exit(0 if report.passed else CHECK_FAILED)

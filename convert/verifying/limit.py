@@ -18,18 +18,26 @@ _PER_SQUARED_ERROR = 100
 _NOISE_FACTOR = 3
 
 
+def _is_quantized(model: GgufModel) -> bool:
+    return any(tensor.type.is_quantized for tensor in model.tensors.values())
+
+
+def usual_limit(model: GgufModel, squared_error: float) -> float:
+    """The divergence that rounding explains in most models, given the weights' mean squared relative error."""
+    floor = _FLOOR_IF_QUANTIZED if _is_quantized(model) else _FLOOR
+    if any("_exps." in name for name in model.tensors):
+        floor *= _EXPERTS_FACTOR
+    return floor + _PER_SQUARED_ERROR * squared_error
+
+
 def default_limit(model: GgufModel, reference: Reference, squared_error: float, divergence: float) -> float:
     """The most KL divergence that rounding explains, given the weights' mean squared relative error.
 
     Some models are more sensitive than the usual limit allows for. Finding that out costs another run of the source,
     so it is done only if the `divergence` that was measured is over the usual limit.
     """
-    is_quantized = any(tensor.type.is_quantized for tensor in model.tensors.values())
-    floor = _FLOOR_IF_QUANTIZED if is_quantized else _FLOOR
-    if any("_exps." in name for name in model.tensors):
-        floor *= _EXPERTS_FACTOR
-    usual = floor + _PER_SQUARED_ERROR * squared_error
-    can_simulate = is_quantized and reference.prepared is not None and not reference.is_encoder
+    floor, usual = usual_limit(model, 0), usual_limit(model, squared_error)
+    can_simulate = _is_quantized(model) and reference.prepared is not None and not reference.is_encoder
     if divergence <= usual or not can_simulate:
         return usual
 

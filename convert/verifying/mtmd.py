@@ -10,6 +10,7 @@ import numpy as np
 
 from gguf_tools.common.arrays import Bytes, Floats
 
+STREAMED_TYPE = "voxtral_rt"
 _FLASH_ATTENTION_OFF = 0  # with it, attention is computed in 16 bits
 _STREAMING_PAD = b"[STREAMING_PAD]"  # the token that Voxtral Realtime writes while nothing is said
 _END_OF_STREAM = -1
@@ -28,8 +29,8 @@ def embeddings(
 
     llama_cpp.llama_backend_init()
     loading = llama_cpp.llama_model_default_params()
-    only_streams = _only_streams(projector)
-    loading.vocab_only = width is not None and not only_streams
+    is_streamed = _only_streams(projector)
+    loading.vocab_only = width is not None and not is_streamed
     model = llama_cpp.llama_model_load_from_file(os.fsencode(text_model), loading)
     if not model:
         raise ValueError("the text model does not load")
@@ -40,7 +41,7 @@ def embeddings(
     try:
         if not context:
             raise ValueError("the projector does not load")
-        if only_streams:
+        if is_streamed:
             return [_stream(context, model, text_model, each) for each in media]
         return [_encode(context, each, width or llama_cpp.llama_model_n_embd_inp(model)) for each in media]
     finally:
@@ -76,7 +77,7 @@ def _encode(context: Any, medium: Bytes | Floats, width: int) -> Floats:
 def _only_streams(projector: Path) -> bool:
     """Whether this is Voxtral Realtime's projector, which takes no part in a prompt."""
     kind = gguf.GGUFReader(projector).get_field("clip.projector_type")
-    return kind is not None and kind.contents() == "voxtral_rt"
+    return kind is not None and kind.contents() == STREAMED_TYPE
 
 
 def _stream(context: Any, model: Any, text_model: Path, samples: Bytes | Floats) -> Floats:

@@ -1,10 +1,11 @@
 """Call llama.cpp in a child process, because it aborts on some bad files. The child runs `child.py`."""
 
+import os
 import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,7 +18,7 @@ class RuntimeFailure(Error):
     """The child process failed. The message is a clause, such as "it crashed with signal 6: ..."."""
 
 
-def in_child(call: Callable[[], T], *, timeout: float | None = None) -> T:
+def in_child(call: Callable[[], T], *, timeout: float | None = None, environment: Mapping[str, str] | None = None) -> T:
     """Make a call in a new process, and give its result. Both are pickled, so pass a `partial` of a plain function.
 
     Raises `RuntimeFailure` if the call raises, crashes, or takes more than `timeout` seconds.
@@ -26,8 +27,9 @@ def in_child(call: Callable[[], T], *, timeout: float | None = None) -> T:
         request, answer = Path(folder, "request"), Path(folder, "answer")
         request.write_bytes(pickle.dumps(call))
         command = [sys.executable, "-P", "-m", f"{__package__}.child", str(request), str(answer)]
+        variables = {**os.environ, **(environment or {})}
         try:
-            done = subprocess.run(command, capture_output=True, timeout=timeout, check=False)
+            done = subprocess.run(command, env=variables, capture_output=True, timeout=timeout, check=False)
         except subprocess.TimeoutExpired:
             raise RuntimeFailure(f"it did not end within {timeout} s") from None
         if done.returncode == 0 and answer.exists():

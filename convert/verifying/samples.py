@@ -16,7 +16,7 @@ def picture(width: int, height: int) -> Bytes:
     red = np.sin(17 * x * (1 + y) + 5 * y)
     green = np.sin(23 * np.hypot(x - 0.3, y - 0.2))
     blue = np.cos(19 * y * (1.5 - x) - 7 * x * x)
-    return np.round(127.5 + 120 * np.stack([red, green, blue], axis=-1)).astype(np.uint8)
+    return np.asarray(np.round(127.5 + 120 * np.stack([red, green, blue], axis=-1)), np.uint8)
 
 
 def sound(samples: int, sampling_rate: int) -> Floats:

@@ -1,0 +1,72 @@
+"""Judge the files that do not run by themselves: projectors and MTP heads."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from gguf_tools.common.errors import Error
+from gguf_tools.container.parts import GgufModel, read_model
+from gguf_tools.options import PathLike
+from gguf_tools.runtimes.mtp import is_mtp_head
+from gguf_tools.runtimes.projectors import is_projector
+
+from ..drafts.mapped import map_model
+from ..loading import load
+from ..options import LayoutOptions, MappingOptions, SourceOptions
+from ..reports import FileVerdict
+from . import projector
+from .contents import contents_of_file
+from .reference import original_of
+from .structure import Original, compare_structure
+from .verdicts import Demands, Evidence, verdict_on
+
+_NOT_RUN = "An MTP head does not run by itself, so only its keys and tensors were compared with the source's."
+
+
+def judge_side_files(
+    source: PathLike, opening: SourceOptions, paths: Sequence[Path], demands: Demands, folder: Path
+) -> dict[Path, FileVerdict]:
+    """A verdict on each of the files that is a side file. `folder` is for what is needed to run them."""
+    verdicts: dict[Path, FileVerdict] = {}
+    source_file = read_model(Path(source)) if Path(source).is_file() else None
+    if projectors := _among(paths, _is_projector, source_file):
+        if source_file:
+            towers = projector.from_gguf(source_file, folder, demands.threads)
+        else:
+            towers = projector.from_checkpoint(load(source, opening), folder)
+        examine = partial(projector.examine_projector, towers, demands)
+        verdicts |= {path: verdict_on(path, examine, demands) for path in projectors}
+    if heads := _among(paths, _is_head, source_file):
+        if source_file:
+            original = Original(source_file.metadata, contents_of_file(source_file))
+        else:
+            options = MappingOptions(drop_extra_tokens=True)
+            original = original_of(map_model(load(source, opening), options, LayoutOptions(mtp=True)))
+        verdicts |= {path: verdict_on(path, partial(_examine_head, original, demands), demands) for path in heads}
+    return verdicts
+
+
+def _among(paths: Sequence[Path], is_of_kind: Callable[[GgufModel], bool], source: GgufModel | None) -> list[Path]:
+    """The files to judge as one kind. A GGUF source is of one kind, and all files must be of it."""
+    if source:
+        return list(paths) if is_of_kind(source) else []
+
+    def is_such(path: Path) -> bool:
+        try:
+            return is_of_kind(read_model(path))
+        except Error:  # a damaged file is reported in its turn
+            return False
+
+    return list(filter(is_such, paths))
+
+
+def _is_projector(model: GgufModel) -> bool:
+    return is_projector(model.metadata)
+
+
+def _is_head(model: GgufModel) -> bool:
+    return is_mtp_head(model.metadata, model.tensors)
+
+
+def _examine_head(original: Original, demands: Demands, model: GgufModel) -> Evidence:
+    return Evidence(compare_structure(model, original, demands.threads).differences, warnings=[_NOT_RUN])

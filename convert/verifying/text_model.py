@@ -1,0 +1,72 @@
+"""Examine the file of a text model: its keys, tensors and vocabulary, and what llama.cpp computes from it."""
+
+import logging
+import math
+from dataclasses import replace
+from functools import partial
+
+from gguf_tools.container.parts import GgufModel
+from gguf_tools.runtimes.architectures import architecture_of
+from gguf_tools.workers.threads import thread_count
+
+from . import llama
+from .adapter import AdapterFindings
+from .limit import default_limit
+from .outcomes import Outcome, judge_outputs, with_scores
+from .reference import Reference
+from .runtime import RuntimeFailure, in_child
+from .structure import compare_structure
+from .verdicts import Demands, Evidence
+from .vocabulary import Expected, vocabulary_differences
+
+logger = logging.getLogger(__name__)
+
+
+def examine_model(
+    reference: Reference,
+    expected: Expected,
+    demands: Demands,
+    adapter: AdapterFindings | None,
+    activations: bool,
+    model: GgufModel,
+) -> Evidence:
+    """Apply every check to one file, from the cheapest to the dearest. It runs with the `adapter`, if there is one."""
+    logger.info("Comparing the keys and tensors of %s with the source's", model.paths[0])
+    findings = compare_structure(model, reference.original, demands.threads)
+    differences, problems, warnings = list(findings.differences), list(expected.problems), list(expected.warnings)
+
+    logger.info("Running %s in llama.cpp", model.paths[0])
+    threads, flash_attention = thread_count(demands.threads), architecture_of(model.metadata).needs_flash_attention
+    run = llama.Run(model.paths[0], reference.chunks, reference.is_encoder, threads, flash_attention)
+    if adapter:
+        run = replace(run, adapter=adapter.path)
+        problems = adapter.problems_with(model) + problems
+        differences += adapter.differences
+    try:
+        differences += vocabulary_differences(model.paths[0], model.metadata, reference, expected)
+        measures = in_child(partial(llama.compare, run, reference.outputs))
+        scores = None if reference.scores is None else in_child(partial(llama.scores, run))
+    except RuntimeFailure as failure:
+        outcome = Outcome(f"llama.cpp cannot run the file: {failure}.")
+    else:
+        outcome = judge_outputs(measures, model, reference, findings.squared_error, demands.max_kld)
+        if scores is not None:
+            limit = demands.max_kld
+            if limit is None:
+                limit = default_limit(model, reference, findings.squared_error, 0)
+            outcome = with_scores(outcome, scores, reference, math.sqrt(limit))
+
+    study = None
+    if activations:
+        from .activations import study as study_activations  # it needs torch, and a GGUF source does not
+
+        study = study_activations(model, reference)
+        if study is None:
+            warnings.append("The file has no FP4 weights, so --activations has nothing to simulate.")
+    figures = {
+        "divergence": outcome.divergence,
+        "embedding_error": outcome.embedding_error,
+        "score_error": outcome.score_error,
+        "activations": study,
+    }
+    return Evidence(differences, problems, outcome.problem, warnings, figures)

@@ -1,0 +1,68 @@
+"""Turn all that was found in one file into its verdict."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gguf_tools import check
+from gguf_tools.common.records import readable
+from gguf_tools.container.parts import GgufModel, read_model
+
+from ..reports import FileVerdict
+from .differences import Difference, is_accepted
+
+_MOST_SUSPECTS = 10
+
+
+@dataclass(frozen=True)
+class Demands:
+    """The arguments of `verify` that apply to each file."""
+
+    max_kld: float | None
+    accept: tuple[str, ...]
+    threads: int | None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What comparing a file with its source, and running it, has shown."""
+
+    differences: list[Difference]
+    problems: list[str] = field(default_factory=list)  # those that cannot be accepted
+    outcome: str | None = None  # what was wrong with the run
+    warnings: list[str] = field(default_factory=list)
+    measures: dict[str, Any] = field(default_factory=dict)  # further fields of the verdict
+
+
+def verdict_on(path: Path, examine: Callable[[GgufModel], Evidence], demands: Demands) -> FileVerdict:
+    """Apply gguf-check to a file, and then `examine` it, if its header can be read."""
+    label = readable(str(path))
+    checked = check(path, threads=demands.threads)
+    if not checked.parts:
+        return FileVerdict(file=label, passed=False, problems=checked.problems, suspects=[], warnings=[], size_bytes=0)
+
+    found = examine(read_model(path))
+    accepted = [each for each in found.differences if is_accepted(each, demands.accept)]
+    others = [each for each in found.differences if not is_accepted(each, demands.accept)]
+    faults, remarks = [each for each in others if each.is_fault], [each for each in others if not each.is_fault]
+    problems = [*checked.problems, *found.problems, *_texts(faults), *filter(None, [found.outcome])]
+    return FileVerdict(
+        file=label,
+        passed=not problems,
+        problems=list(map(readable, problems)),
+        suspects=list(dict.fromkeys(readable(fault.names[0]) for fault in faults))[:_MOST_SUSPECTS],
+        accepted=_texts(accepted),
+        warnings=[*found.warnings, *_texts(remarks), *_unused(demands.accept, found.differences)],
+        size_bytes=checked.size_bytes,
+        **found.measures,
+    )
+
+
+def _texts(differences: list[Difference]) -> list[str]:
+    return list(dict.fromkeys(readable(difference.text) for difference in differences))
+
+
+def _unused(patterns: Sequence[str], differences: list[Difference]) -> list[str]:
+    unused = [pattern for pattern in patterns if not any(is_accepted(each, [pattern]) for each in differences)]
+    return [f"--accept '{readable(pattern)}' matches nothing that differs from the source." for pattern in unused]
