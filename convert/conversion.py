@@ -26,7 +26,7 @@ _REQUESTS_AT_ONCE = 8  # a thread that waits for the network needs no core
 
 
 @overload
-def convert(  # type: ignore[overload-overlap]
+def convert(
     source: PathLike,
     output: PathLike | None = None,
     *,

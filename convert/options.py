@@ -59,7 +59,8 @@ class PackedOptions(Options):
 
 def _type_names(given: str | Iterable[str]) -> tuple[str, ...]:
     """The types in one or several lists with commas. Raises `Error` for one that is neither a type nor `auto`."""
-    names = [name.strip().lower() for each in values.one_or_several(given) for name in each.split(",")]
+    lists = [given] if isinstance(given, str) else given
+    names = [name.strip().lower() for each in lists for name in each.split(",")]
     return tuple(name if name == "auto" else target_named(name).name for name in names)
 
 

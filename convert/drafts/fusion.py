@@ -89,7 +89,7 @@ def _obstacle(tensors: Mapping[str, Mapped], prefix: str, fusion: _Fusion, optio
 
 def _joined(tensors: Mapping[str, Mapped], prefix: str, fusion: _Fusion) -> dict[str, tuple[str, Mapped]]:
     """For each of a layer's weights and biases that is fused, the name and the tensor that take its place."""
-    joined = {}
+    joined: dict[str, tuple[str, Mapped]] = {}
     for suffix, role, join in ((".weight", Role.MATMUL, concatenate_each), (".bias", Role.FLOAT, _end_to_end)):
         names = [prefix + part + suffix for part in fusion.parts]
         if names[0] in tensors:

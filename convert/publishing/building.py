@@ -62,7 +62,7 @@ def verify_group(
     if group.adapter is None:
         limit = max_kld if group.role == "model" else None
         return verify(inputs.source, paths, **inputs.reading, max_kld=limit, **running).files
-    adapter = inputs.adapters[group.adapter.name]
+    adapter, running["remote"] = inputs.adapters[group.adapter.name], inputs.reading["remote"]
     with tempfile.TemporaryDirectory(dir=paths[0].parent) as scratch:
         base = text_model or convert(inputs.source, scratch, **inputs.reading, threads=settings.threads).output
         return [verify(adapter.source, base, lora=path, **adapter.reading, **running).files[0] for path in paths]

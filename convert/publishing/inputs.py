@@ -72,7 +72,7 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
     others = {key: value for key, value in options.items() if key not in opening}
     if entry.adapter and base_folder:
         raise Error(f"{entry.source} is itself an adapter, so no other is published for it. Make its base the source.")
-    as_base = {"base": source, "base_revision": given.commit, "remote": remote or entry.remote}
+    as_base = {"base": source, "base_revision": given.commit, "architecture": opening.get("architecture")}
     return Inputs(
         name=entry.name,
         source=source,
