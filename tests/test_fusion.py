@@ -90,7 +90,7 @@ def test_packed_weights_are_fused_only_with_no_loss(packer, tmp_path, out):
     else:
         assert {kinds[name] for name in FUSED} == {written_as}
     assert judge.typical_distance(judge.logits(out, tiny.TOKENS), expected) < 0.05 and check(out).problems == []
-    convert(folder, out, outtype="f32", **BOTH)
+    convert(folder, out, outtype="f32", requantize=True, **BOTH)
     assert ggufs.types(out).keys() >= FUSED and judge.distance(judge.logits(out, tiny.TOKENS), expected) < 3e-3
 
 
