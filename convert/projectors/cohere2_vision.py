@@ -1,13 +1,16 @@
 """Command A Vision: SigLIP on square tiles, a pixel shuffle, and a SwiGLU layer."""
 
+from functools import partial
+
 from gguf_tools.storage.documents import Document
 
 from ..checkpoint.fields import Size
 from ..mapping.builder import Role
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
+from ..mapping.towers.pixels import one_tile
 from ..mapping.towers.probes import Picture
-from ..mapping.towers.tiles import TileProcessor, shuffle_factor
+from ..mapping.towers.tiles import SquarePictures, shuffle_factor
 from ..mapping.towers.vit import Vit, add_siglip, vit_keys
 
 _MAX_TILES = 256  # libmtmd loads no file with more
@@ -23,7 +26,7 @@ class _Config(Document):
     alignment_intermediate_size: Size = 36864
 
 
-class _Processor(TileProcessor):
+class _Processor(SquarePictures):
     crop_to_patches: bool = True
     max_patches: Size
 
@@ -32,7 +35,7 @@ class _Processor(TileProcessor):
 def _build(model: Projector, config: _Config) -> None:
     vit, processor = config.vision_config, model.image_processor(_Processor)
     model.require(vit.model_type == "siglip_vision_model", f"a tower of the type {vit.model_type:.80}")
-    processor.require_size(model, vit.image_size)
+    processor.require_side(model, vit.image_size)
     factor = shuffle_factor(model, 1 / config.downsample_factor, vit.image_size // vit.patch_size)
     model.require(factor > 1, "a downsample_factor of 1")
     tiles = processor.max_patches if processor.crop_to_patches else 1
@@ -44,4 +47,4 @@ def _build(model: Projector, config: _Config) -> None:
     mlp, inner_width = model.scope("mm.", "multi_modal_projector"), config.alignment_intermediate_size
     mlp.linear("1", "linear_1", inner_width, vit.hidden_size * factor**2, bias=True)
     mlp.linear("2", "linear_2", model.text_width, inner_width // 2, bias=True)
-    model.probes.append(Picture(vit.image_size, vit.image_size, prepare=processor.one_tile))
+    model.probes.append(Picture(vit.image_size, vit.image_size, prepare=partial(one_tile, processor)))

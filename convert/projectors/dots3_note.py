@@ -14,7 +14,7 @@ from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Keys, Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.patch_grid import RotaryVit, require_usual_rope, spelling
-from ..mapping.towers.pixel_limits import PixelLimits
+from ..mapping.towers.pixel_limits import AreaProcessor
 from ..mapping.towers.probes import Picture, Sound
 from ..mapping.towers.vit import vit_keys
 
@@ -94,7 +94,7 @@ class _Config(Document):
     audio_config: _Audio = Field(default_factory=_Audio)
 
 
-class _ImageProcessor(PixelLimits):
+class _ImageProcessor(AreaProcessor):
     @model_validator(mode="before")
     @classmethod
     def _unnest(cls, stated: dict[str, Any]) -> Any:
@@ -135,7 +135,7 @@ def _add_vision(model: Projector, vit: _Vision) -> None:
         "expert_count_per_layer": counts[: vit.num_hidden_layers],
         "expert_used_count": vit.experts_used,
     }
-    model.add_vision("dots3note_v", processor, {**vit_keys(model, vit), **processor.limit_keys(), **keys})
+    model.add_vision("dots3note_v", processor, {**vit_keys(model, vit), **processor.limits.as_keys(), **keys})
 
     tower = model.scope("v.", "vision_encoder", "vision_tower")
     tower.put("patch_embd.weight", tower.read("patch_embed.proj.weight", width, 3, patch, patch), Role.KERNEL)
@@ -150,7 +150,7 @@ def _add_vision(model: Projector, vit: _Vision) -> None:
     merger.norm("input_norm", "ln_q", width, bias=True)
     merger.linear("0", "mlp.0", merged_width, merged_width, bias=True)
     merger.linear("2", "mlp.2", model.text_width, merged_width, bias=True)
-    model.probes.append(Picture(*processor.unresized(patch * merge)))
+    model.probes.append(Picture(*processor.limits.unresized(patch * merge)))
 
 
 def _add_vision_layer(layer: Scope, vit: _Vision, count: int) -> None:

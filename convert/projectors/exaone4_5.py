@@ -9,7 +9,7 @@ from ..mapping.towers import qwen_vit
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.qwen2_5_vit import NOMINAL_IMAGE_SIZE, WindowedVit, add_norms_and_feed_forward, window_keys
-from ..mapping.towers.qwen_vit import AreaProcessor, MergerNames
+from ..mapping.towers.qwen_vit import MergerNames, QwenProcessor
 
 
 class _Vision(WindowedVit):
@@ -22,13 +22,13 @@ class _Config(Document):
 
 @projector(_Config, "exaone4_5")
 def _build(model: Projector, config: _Config) -> None:
-    vit, processor = config.vision_config, model.image_processor(AreaProcessor)
+    vit, processor = config.vision_config, model.image_processor(QwenProcessor)
     model.require(vit.num_heads % vit.num_key_value_heads == 0, "key-value heads that do not divide the vision heads")
-    limits = processor.limits()  # for this type libmtmd has no limit of its own, and takes none from the user
+    limits = processor.limits  # for this type libmtmd has no limit of its own, and takes none from the user
     keys = {
         **qwen_vit.tower_keys(model, vit, processor, NOMINAL_IMAGE_SIZE),
         **window_keys(model, vit),
-        **qwen_vit.limit_keys(limits),
+        **limits.as_keys(),
         "attention.head_count_kv": vit.num_key_value_heads,
     }
     model.add_vision("exaone4_5", processor, keys)

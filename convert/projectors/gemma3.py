@@ -13,7 +13,7 @@ from ..mapping.builder import Role
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Picture
-from ..mapping.towers.square import SquarePictures
+from ..mapping.towers.tiles import SquarePictures
 from ..mapping.towers.vit import Vit, add_siglip, vit_keys
 
 

@@ -12,9 +12,9 @@ from ..checkpoint.fields import Layers, Positive, Size
 from ..mapping.builder import Role, Scope
 from ..mapping.towers import gemma4
 from ..mapping.towers.builder import Projector
-from ..mapping.towers.fixed import AxialRope, require_defaults
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Picture, Sound
+from ..mapping.towers.settings import Rotary, require_defaults, require_rope
 
 _ROPE_THETA = 100.0
 _UNUSED_IMAGE_SIZE = 224  # libmtmd needs the key
@@ -22,7 +22,8 @@ _LIMITS = ("input_min", "input_max", "output_min", "output_max")
 _SUBSAMPLING = 4  # of the mel bins, by two convolutions
 
 
-class _Vision(AxialRope):
+class _Vision(Rotary):
+    rope_theta: Positive | None = _ROPE_THETA
     hidden_size: Size = 768
     intermediate_size: Size = 3072
     num_hidden_layers: Layers = 16
@@ -97,7 +98,7 @@ def _build(model: Projector, config: _Config) -> None:
 def _add_vision(model: Projector, vit: _Vision) -> None:
     width, patch = vit.hidden_size, vit.patch_size
     pictures = gemma4.read_pictures(model, patch, vit.pooling_kernel_size)
-    vit.require_theta(model, _ROPE_THETA)
+    require_rope(model, vit, _ROPE_THETA, "axial")
     model.require(vit.hidden_activation.startswith("gelu"), f"the activation {vit.hidden_activation:.80}")
     model.set_activation(vit.hidden_activation)
     keys = {

@@ -12,9 +12,9 @@ from ..checkpoint.fields import Positive, Size
 from ..mapping.builder import Role
 from ..mapping.towers import gemma4
 from ..mapping.towers.builder import Projector
-from ..mapping.towers.fixed import require_defaults
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Inputs, Picture, Sound
+from ..mapping.towers.settings import require_defaults
 
 _SAMPLES_PER_TOKEN = 640
 # libmtmd needs these keys, and uses none of them.

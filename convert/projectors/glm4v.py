@@ -9,7 +9,8 @@ from ..mapping.builder import Role, Scope
 from ..mapping.towers import qwen_vit
 from ..mapping.towers.builder import Keys, Projector
 from ..mapping.towers.kind import projector
-from ..mapping.towers.qwen_vit import FRAMES, MERGE, MOST_TOKENS, AreaProcessor, PatchProcessor, PixelLimits, QwenVit
+from ..mapping.towers.pixel_limits import PixelLimits, checked_limits
+from ..mapping.towers.qwen_vit import FRAMES, MERGE, MOST_TOKENS, PatchProcessor, QwenProcessor, QwenVit
 
 _FEWEST_TOKENS = 8  # that libmtmd makes of a picture for the type glm4v
 
@@ -82,8 +83,8 @@ def _glm5(model: Projector, config: _Glm5) -> None:
     vit, processor = config.vision_config, model.image_processor(_Glm5Processor)
     model.require(vit.hidden_act in ("silu", "swish"), f"a clamp on the activation {vit.hidden_act:.80}")
     area = vit.token_side**2
-    limits = qwen_vit.checked_limits(processor.min_image_tokens * area, processor.max_image_tokens * area)
-    keys = {**_keys(model, vit, processor), **qwen_vit.limit_keys(limits), "swiglu_clamp": vit.swiglu_limit}
+    limits = checked_limits(processor.min_image_tokens * area, processor.max_image_tokens * area)
+    keys = {**_keys(model, vit, processor), **limits.as_keys(), "swiglu_clamp": vit.swiglu_limit}
     model.add_vision("glm5v", processor, keys)
     _add_tower_with_qk_norms(model, vit, vit.projection_intermediate_size)
     model.probes.append(qwen_vit.probe(vit, limits))
@@ -95,9 +96,9 @@ def _keys(model: Projector, vit: _Vision, processor: PatchProcessor) -> Keys:
 
 def _begin_glm4v(model: Projector, vit: _Vision) -> None:
     """Set the keys and the probe. For this type libmtmd reads no limits from the file, so the probe meets both sets."""
-    processor = model.image_processor(AreaProcessor)
+    processor = model.image_processor(QwenProcessor)
     model.add_vision("glm4v", processor, _keys(model, vit, processor))
-    stated, area = processor.limits(), vit.token_side**2  # GLM's processor counts the pixels of both frames
+    stated, area = processor.limits, vit.token_side**2  # GLM's processor counts the pixels of both frames
     least = max(stated.least // FRAMES, _FEWEST_TOKENS * area)
     most = min(stated.most // FRAMES, MOST_TOKENS * area)
     model.probes.append(qwen_vit.probe(vit, PixelLimits(least, most)))

@@ -14,7 +14,7 @@ from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.patch_grid import spelling
-from ..mapping.towers.pixel_limits import PixelLimits
+from ..mapping.towers.pixel_limits import AreaProcessor
 from ..mapping.towers.probes import Inputs, Picture, image_features
 from ..mapping.towers.vit import Vit, vit_keys
 
@@ -42,7 +42,7 @@ class _Config(Document):
 
 @projector(_Config, "hunyuan_vl")
 def _build(model: Projector, config: _Config) -> None:
-    vit, processor = config.vision_config, model.image_processor(PixelLimits)
+    vit, processor = config.vision_config, model.image_processor(AreaProcessor)
     width, patch = vit.hidden_size, vit.patch_size
     model.require(vit.hidden_act.startswith("gelu"), f"the activation {vit.hidden_act:.80}")
     model.require(vit.interpolate_mode == "bilinear", f"{vit.interpolate_mode:.80} interpolation of positions")
@@ -51,7 +51,7 @@ def _build(model: Projector, config: _Config) -> None:
         f"llama.cpp resizes the table of positions as if a picture were {_STRETCH} patches longer on each side, and "
         "transformers does not, so their embeddings differ."
     )
-    keys = {**vit_keys(model, vit), **processor.limit_keys(), "spatial_merge_size": _MERGE}
+    keys = {**vit_keys(model, vit), **processor.limits.as_keys(), "spatial_merge_size": _MERGE}
     model.add_vision("hunyuanvl", processor, keys)
 
     tower = model.scope("v.", "vit", "vision_tower")
@@ -63,7 +63,7 @@ def _build(model: Projector, config: _Config) -> None:
     for layer in model.blocks(tower, vit.num_hidden_layers, "layers"):
         _add_layer(layer, width, vit.intermediate_size)
     _add_merger(model, tower.at(spelling(tower, "perceive", "patch_merger")), width)
-    model.probes.append(Picture(*processor.unresized(patch * _MERGE), _features))
+    model.probes.append(Picture(*processor.limits.unresized(patch * _MERGE), _features))
 
 
 def _add_layer(layer: Scope, width: int, inner_width: int) -> None:
@@ -94,11 +94,11 @@ def _features(model: Any, inputs: Inputs) -> Any:
     """transformers' embeddings, with the table of positions stretched as in libmtmd. No size makes the two agree."""
     import torch
 
-    interpolate = torch.nn.functional.interpolate
-
-    def stretched(table: Any, size: tuple[int, int], **options: Any) -> Any:
-        factors = [(int(new) + _STRETCH) / old for new, old in zip(size, table.shape[2:], strict=True)]
-        return interpolate(table, scale_factor=factors, **options)
+    def stretched(table: Any, size: tuple[int, int], **_options: Any) -> Any:
+        # `interpolate` would copy an axis whose length stays the same, whatever its scale_factor.
+        y, x = ((2 * torch.arange(int(length)) + 1) / (int(length) + _STRETCH) - 1 for length in size)
+        centres = torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=-1)[None]
+        return torch.nn.functional.grid_sample(table, centres, padding_mode="border", align_corners=False)
 
     with mock.patch.object(torch.nn.functional, "interpolate", stretched):
         return image_features(model, inputs)

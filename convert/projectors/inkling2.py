@@ -14,16 +14,8 @@ from ..checkpoint.fields import Layers, Positive, Size
 from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
-from ..mapping.towers.patch_grid import (
-    RotaryVit,
-    add_scaled_layer,
-    cut_into_patches,
-    grid_inputs,
-    normalized,
-    padded,
-    require_usual_rope,
-    spelling,
-)
+from ..mapping.towers.patch_grid import RotaryVit, add_scaled_layer, require_usual_rope, spelling
+from ..mapping.towers.pixels import cut_into_patches, grid_inputs, normalized, padded
 from ..mapping.towers.probes import Inputs, Picture
 from ..mapping.towers.processor import Normalization
 from ..mapping.towers.vit import vit_keys

@@ -17,7 +17,8 @@ from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Picture
 from ..mapping.towers.processor import Normalization
-from ..mapping.towers.tiles import GELUS, TileProcessor, shuffle_factor
+from ..mapping.towers.settings import GELUS
+from ..mapping.towers.tiles import SquarePictures, shuffle_factor
 from ..mapping.towers.vit import Vit, vit_keys
 
 _RMS_SHAPE = (3200, 45)  # libmtmd has RMSNorm at this width and depth, which are InternViT-6B's, and else LayerNorm
@@ -54,7 +55,7 @@ class _Config(Document):
     vision_feature_select_strategy: str = "default"
 
 
-class _Processor(TileProcessor):
+class _Processor(SquarePictures):
     # InternVL's processor tiles whatever the image processor's crop_to_patches says.
     min_patches: Size
     max_patches: Size
@@ -80,7 +81,7 @@ class _OriginalConfig(Document):
 @projector(_Config, "internvl")
 def _build(model: Projector, config: _Config) -> None:
     vit, processor = config.vision_config, model.image_processor(_Processor)
-    processor.require_size(model, vit.image_size)
+    processor.require_side(model, vit.image_size)
     model.require(config.projector_hidden_act in GELUS, f"the activation {config.projector_hidden_act:.80}")
     model.require(config.vision_feature_layer == -1, "features from another layer than the last")
     model.require(config.vision_feature_select_strategy == "default", "the class token among the features")

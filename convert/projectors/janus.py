@@ -9,7 +9,7 @@ from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Picture
-from ..mapping.towers.tiles import TileProcessor
+from ..mapping.towers.tiles import SquarePictures
 from ..mapping.towers.vit import Vit, vit_keys
 
 
@@ -33,8 +33,8 @@ class _Config(Document):
 def _build(model: Projector, config: _Config) -> None:
     width, patch = config.vision_config.hidden_size, config.vision_config.patch_size
     vit = config.vision_config.model_copy(update={"intermediate_size": int(width * config.vision_config.mlp_ratio)})
-    processor = model.image_processor(TileProcessor)
-    processor.require_size(model, vit.image_size)
+    processor = model.image_processor(SquarePictures)
+    processor.require_side(model, vit.image_size)
     model.require(not vit.use_qk_norm, "use_qk_norm")
     model.require(vit.depth == 2, f"an aligner of {vit.depth} layers")
     model.add_vision("janus_pro", processor, vit_keys(model, vit))

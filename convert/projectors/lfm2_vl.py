@@ -15,9 +15,10 @@ from ..checkpoint.fields import Positive, Size
 from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Keys, Projector
 from ..mapping.towers.kind import projector
+from ..mapping.towers.pixels import cut_into_patches, normalized
 from ..mapping.towers.probes import Inputs, Picture
-from ..mapping.towers.processor import Normalization
-from ..mapping.towers.tiles import GELUS, RESIZE_ALGORITHMS, normalized
+from ..mapping.towers.processor import RESIZE_ALGORITHMS, Normalization
+from ..mapping.towers.settings import GELUS
 from ..mapping.towers.vit import Vit, add_encoder_layer, vit_keys
 
 _TOKEN_RANGE = (64, 256)  # of a picture that is not tiled, unless libmtmd's caller gives another
@@ -123,7 +124,7 @@ def _as_patches(processor: _Processor, patch: int, picture: Bytes) -> Inputs:
     import torch
 
     rows, columns = picture.shape[0] // patch, picture.shape[1] // patch
-    patches = normalized(processor, picture).reshape(rows, patch, columns, patch, 3).transpose(1, 2)
+    patches = torch.tensor(cut_into_patches(normalized(picture, processor), patch)).permute(0, 2, 3, 1)
     return {
         "pixel_values": patches.reshape(1, rows * columns, -1),
         "spatial_shapes": torch.tensor([[rows, columns]]),

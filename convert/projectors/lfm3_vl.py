@@ -1,39 +1,34 @@
 """LFM3-VL: gated convolutions and attention at the picture's own shape, a 2 x 2 merge, and two linear layers."""
 
-import math
-
 import numpy as np
-from pydantic import AliasChoices, AliasPath, Field
+from pydantic import Field
 
 from gguf_tools.storage.documents import Document
 from gguf_tools.tensors.operations import reshape, take
 from gguf_tools.tensors.sources import constant
 
-from ..checkpoint.fields import Layers, Length, Positive, Size
+from ..checkpoint.fields import Layers, Positive, Size
 from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Keys, Projector
 from ..mapping.towers.kind import projector
+from ..mapping.towers.pixel_limits import AreaProcessor
 from ..mapping.towers.probes import Picture
-from ..mapping.towers.processor import Normalization
-from ..mapping.towers.tiles import RESIZE_ALGORITHMS
+from ..mapping.towers.processor import RESIZE_ALGORITHMS
+from ..mapping.towers.settings import Rotary, require_rope
 
 # These are fixed in libmtmd.
 _ROPE_THETA, _MERGE, _KERNEL, _MAX_TOKENS = 1e6, 2, 3, 4096
 _UNUSED_IMAGE_SIZE = 512  # libmtmd needs the key
 
 
-class _Rope(Document):
-    rope_theta: Positive = _ROPE_THETA
-
-
-class _Vision(Document):
+class _Vision(Rotary):
     hidden_size: Size = 1024
     intermediate_size: Size = 2560
     in_channels: Size = 3
     patch_size: Size = 16
     spatial_merge_size: Size = 2
     temporal_patch_size: Size = 2
-    rope_parameters: _Rope | None = None
+    rope_theta: Positive | None = _ROPE_THETA
     num_hidden_layers: Layers = 14
     num_attention_heads: Size = 16
     num_key_value_heads: Size = 8
@@ -55,10 +50,8 @@ class _Config(Document):
     projector_bias: bool = True
 
 
-class _Processor(Normalization):
+class _Processor(AreaProcessor):
     resample: int = 3
-    min_pixels: Length = Field(validation_alias=AliasChoices("min_pixels", AliasPath("size", "shortest_edge")))
-    max_pixels: Length = Field(validation_alias=AliasChoices("max_pixels", AliasPath("size", "longest_edge")))
 
 
 @projector(_Config, "lfm3_vl")
@@ -81,15 +74,12 @@ def _build(model: Projector, config: _Config) -> None:
     if not config.projector_bias:  # libmtmd needs them
         mlp.put("0.bias", constant("linear_1.bias", np.zeros(inner_width)))
         mlp.put("2.bias", constant("linear_2.bias", np.zeros(model.text_width)))
-    token = vit.patch_size * _MERGE
-    rows = max(4, math.ceil(math.sqrt(processor.min_pixels) / token))
-    model.probes.append(Picture((rows + 1) * token, rows * token))
+    model.probes.append(Picture(*processor.limits.unresized(vit.patch_size * _MERGE)))
 
 
 def _check(model: Projector, config: _Config, processor: _Processor) -> None:
     vit = config.vision_config
-    theta = (vit.rope_parameters or _Rope()).rope_theta
-    model.require(theta == _ROPE_THETA, f"a rope_theta of {theta:g} in the tower")
+    require_rope(model, vit, _ROPE_THETA, "axial")
     model.require(vit.in_channels == 3, f"pictures with {vit.in_channels} channels")
     model.require(vit.spatial_merge_size == _MERGE, f"a spatial_merge_size of {vit.spatial_merge_size}")
     model.require(vit.temporal_patch_size <= 2, f"a temporal_patch_size of {vit.temporal_patch_size}")
@@ -100,8 +90,8 @@ def _check(model: Projector, config: _Config, processor: _Processor) -> None:
     model.require(config.projector_hidden_act == "gelu", f"the activation {config.projector_hidden_act:.80}")
     is_known_filter = RESIZE_ALGORITHMS.get(processor.resample) in ("bilinear", "bicubic")
     model.require(is_known_filter, f"PIL's resampling filter {processor.resample}")
-    most_pixels = min(processor.max_pixels, _MAX_TOKENS * (vit.patch_size * _MERGE) ** 2)
-    model.require(processor.min_pixels <= most_pixels, f"pictures of at least {processor.min_pixels} pixels")
+    least = processor.limits.least
+    model.require(least <= _MAX_TOKENS * (vit.patch_size * _MERGE) ** 2, f"pictures of at least {least} pixels")
 
 
 def _keys(vit: _Vision, processor: _Processor) -> Keys:
@@ -115,8 +105,7 @@ def _keys(vit: _Vision, processor: _Processor) -> Keys:
         "attention.head_count_kv": vit.num_key_value_heads,
         "attention.layer_norm_epsilon": vit.norm_eps,
         "spatial_merge_size": _MERGE,
-        "image_min_pixels": processor.min_pixels,
-        "image_max_pixels": processor.max_pixels,
+        **processor.limits.as_keys(),
         "image_resize_algo": RESIZE_ALGORITHMS[processor.resample],
     }
 

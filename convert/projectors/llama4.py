@@ -1,6 +1,7 @@
 """Llama 4: a ViT with a class token and 2D RoPE on square tiles, a pixel shuffle, and three linear layers."""
 
 import math
+from functools import partial
 from typing import Any
 
 from pydantic import Field
@@ -11,30 +12,24 @@ from ..checkpoint.fields import Layers, Positive, Size
 from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
+from ..mapping.towers.patch_grid import RotaryVit, require_usual_rope
+from ..mapping.towers.pixels import one_tile
 from ..mapping.towers.probes import Inputs, Picture, rows_of
-from ..mapping.towers.tiles import TileProcessor, shuffle_factor
-from ..mapping.towers.vit import Vit, vit_keys
+from ..mapping.towers.tiles import SquarePictures, shuffle_factor
+from ..mapping.towers.vit import vit_keys
 
-_ROPE_THETA = 10000.0  # fixed in libmtmd
 # transformers has these whatever the config says.
 _FIXED = {"hidden_act": "gelu", "layer_norm_eps": 1e-5}
 
 
-class _Rope(Document):
-    rope_theta: Positive | None = None
-
-
-class _Vision(Vit):
+class _Vision(RotaryVit):
     intermediate_size: Size = 5632
     num_hidden_layers: Layers = 34
     num_attention_heads: Size = 16
     image_size: Size = 448
-    patch_size: Size = 14
     pixel_shuffle_ratio: Positive = 0.5
     projector_input_dim: Size = 4096
     projector_output_dim: Size = 4096
-    rope_theta: Positive = _ROPE_THETA
-    rope_parameters: _Rope | None = None
 
 
 class _Config(Document):
@@ -43,10 +38,9 @@ class _Config(Document):
 
 @projector(_Config, "llama4")
 def _build(model: Projector, config: _Config) -> None:
-    vit, processor = config.vision_config.model_copy(update=_FIXED), model.image_processor(TileProcessor)
-    processor.require_size(model, vit.image_size)
-    theta = (vit.rope_parameters or _Rope()).rope_theta or vit.rope_theta
-    model.require(theta == _ROPE_THETA, f"a rope_theta of {theta:g} in the tower")
+    vit, processor = config.vision_config.model_copy(update=_FIXED), model.image_processor(SquarePictures)
+    processor.require_side(model, vit.image_size)
+    require_usual_rope(model, vit)
     factor = shuffle_factor(model, vit.pixel_shuffle_ratio, vit.image_size // vit.patch_size)
     model.add_vision("llama4", processor, {**vit_keys(model, vit), "projector.scale_factor": factor})
 
@@ -68,7 +62,7 @@ def _build(model: Projector, config: _Config) -> None:
         "llama.cpp gives Llama 4 the embeddings of a tile column by column, and transformers row by row. No file can "
         "mend that, so expect worse answers about where things are in a picture."
     )
-    model.probes.append(Picture(vit.image_size, vit.image_size, _features, processor.one_tile))
+    model.probes.append(Picture(vit.image_size, vit.image_size, _features, partial(one_tile, processor)))
 
 
 def _add_layer(layer: Scope, width: int, inner_width: int) -> None:

@@ -16,7 +16,7 @@ from ..mapping.towers.kind import projector
 from ..mapping.towers.llava import LlavaHead, later_layers
 from ..mapping.towers.pixtral import Names, PixtralConfig, add_pixtral
 from ..mapping.towers.probes import Inputs, Picture, call_with, image_features, rows_of
-from ..mapping.towers.square import SquarePictures
+from ..mapping.towers.tiles import SquarePictures
 from ..mapping.towers.vit import Vit, add_encoder_layer, vit_keys
 
 _CLIP, _SIGLIP, _PIXTRAL = "clip_vision_model", "siglip_vision_model", "pixtral"

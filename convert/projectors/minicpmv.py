@@ -16,9 +16,9 @@ from ..checkpoint.fields import Size
 from ..mapping.builder import Scope
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
+from ..mapping.towers.pixels import cut_into_patches, normalized
 from ..mapping.towers.probes import Inputs, Picture, call_with
 from ..mapping.towers.processor import Normalization
-from ..mapping.towers.tiles import normalized
 from ..mapping.towers.vit import Vit, add_siglip, vit_keys
 from ..tokenizer.files import read_files
 
@@ -172,5 +172,5 @@ def _one_slice(processor: _Processor, patch: int, picture: Bytes) -> Inputs:
     import torch
 
     rows, columns = picture.shape[0] // patch, picture.shape[1] // patch
-    patches = normalized(processor, picture).reshape(rows, patch, columns, patch, 3).permute(4, 1, 0, 2, 3)
+    patches = torch.tensor(cut_into_patches(normalized(picture, processor), patch)).permute(1, 2, 0, 3)
     return {"pixel_values": patches.reshape(1, 3, patch, -1), "target_sizes": torch.tensor([[rows, columns]])}

@@ -13,17 +13,11 @@ from ..checkpoint.fields import Layers, Positive, Size
 from ..mapping.builder import Role
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
-from ..mapping.towers.patch_grid import (
-    RotaryVit,
-    cut_into_patches,
-    grid_inputs,
-    normalized,
-    require_usual_rope,
-    spelling,
-    warn_of_token_limit,
-)
+from ..mapping.towers.patch_grid import RotaryVit, require_usual_rope, spelling
+from ..mapping.towers.pixels import cut_into_patches, grid_inputs, normalized
 from ..mapping.towers.probes import Inputs, Picture
 from ..mapping.towers.processor import Normalization
+from ..mapping.towers.settings import warn_of_token_limit
 from ..mapping.towers.vit import add_encoder_layer, vit_keys
 
 _MERGE = _FRAMES = 2

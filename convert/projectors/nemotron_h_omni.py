@@ -16,7 +16,7 @@ from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.nemo import SAMPLING_RATE, NemoFeatures, add_spectrogram
-from ..mapping.towers.patches import patches_of
+from ..mapping.towers.pixels import cut_into_patches, normalized
 from ..mapping.towers.probes import Inputs, Picture, Sound, call_with, rows_of
 from ..mapping.towers.processor import Normalization
 from ..mapping.towers.settings import require_settings
@@ -176,8 +176,9 @@ def _patches(processor: _Processor, picture: Any) -> Inputs:
     """What transformers' processor makes of a picture that needs no resizing."""
     import torch
 
-    patches = patches_of(picture, processor, processor.patch_size)
-    return {"pixel_values": patches.flatten(0, 1), "image_grid_hw": torch.tensor([patches.shape[:2]])}
+    patches = torch.tensor(cut_into_patches(normalized(picture, processor), processor.patch_size))
+    grid = [side // processor.patch_size for side in picture.shape[:2]]
+    return {"pixel_values": patches.flatten(1), "image_grid_hw": torch.tensor([grid])}
 
 
 def _image_features(model: Any, inputs: Inputs) -> Any:

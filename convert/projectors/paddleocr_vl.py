@@ -8,7 +8,7 @@ from ..checkpoint.fields import Layers, Size
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.patch_grid import RotaryVit, require_usual_rope
-from ..mapping.towers.pixel_limits import PixelLimits
+from ..mapping.towers.pixel_limits import AreaProcessor
 from ..mapping.towers.probes import Picture
 from ..mapping.towers.vit import add_siglip, vit_keys
 
@@ -30,12 +30,12 @@ class _Config(Document):
 
 @projector(_Config, "paddleocr_vl")
 def _build(model: Projector, config: _Config) -> None:
-    vit, processor = config.vision_config, model.image_processor(PixelLimits)
+    vit, processor = config.vision_config, model.image_processor(AreaProcessor)
     require_usual_rope(model, vit)
     model.require(vit.spatial_merge_size == _MERGE, f"merging patches by {vit.spatial_merge_size}")
     # libmtmd uses the tower's activation after it too, where the model always has GELU.
     model.require(vit.hidden_act.startswith("gelu"), f"the activation {vit.hidden_act:.80}")
-    model.add_vision("paddleocr", processor, {**vit_keys(model, vit), **processor.limit_keys()})
+    model.add_vision("paddleocr", processor, {**vit_keys(model, vit), **processor.limits.as_keys()})
 
     tower = model.scope("v.", "visual.vision_model")
     add_siglip(model, tower, vit)
@@ -46,4 +46,4 @@ def _build(model: Projector, config: _Config) -> None:
     merger.linear("1", "linear_1", merged_width, merged_width, bias=True)
     merger.linear("2", "linear_2", model.text_width, merged_width, bias=True)
     # Where the table of positions shrinks, libmtmd smooths it and transformers does not.
-    model.probes.append(Picture(*processor.unresized(vit.patch_size * _MERGE, shortest=vit.image_size)))
+    model.probes.append(Picture(*processor.limits.unresized(vit.patch_size * _MERGE, shortest=vit.image_size)))

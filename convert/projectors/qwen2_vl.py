@@ -9,7 +9,7 @@ from ..mapping.towers import qwen_vit
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.qwen2_5_vit import NOMINAL_IMAGE_SIZE, WindowedVit, add_qwen2_5_vision
-from ..mapping.towers.qwen_vit import AreaProcessor, MergerNames, QwenVit
+from ..mapping.towers.qwen_vit import MergerNames, QwenProcessor, QwenVit
 
 
 class _Vision(QwenVit):
@@ -34,10 +34,10 @@ def _qwen2_vl(model: Projector, config: _Qwen2VL) -> None:
     width = config.vision_config.hidden_size
     inner_width = int(width * config.vision_config.mlp_ratio)
     vit = config.vision_config.model_copy(update={"intermediate_size": inner_width})
-    processor = model.image_processor(AreaProcessor)
+    processor = model.image_processor(QwenProcessor)
     limits = qwen_vit.capped_limits(processor, vit)
     keys = qwen_vit.tower_keys(model, vit, processor, NOMINAL_IMAGE_SIZE)
-    model.add_vision("qwen2vl_merger", processor, {**keys, **qwen_vit.limit_keys(limits)})
+    model.add_vision("qwen2vl_merger", processor, {**keys, **limits.as_keys()})
 
     tower = model.scope("v.", "visual")
     qwen_vit.add_patches(tower, vit, bias=False)

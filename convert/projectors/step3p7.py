@@ -5,22 +5,15 @@ from functools import partial
 import numpy as np
 from pydantic import AliasChoices, Field
 
-from gguf_tools.common.arrays import Bytes
 from gguf_tools.storage.documents import Document
 
 from ..checkpoint.fields import Layers, Positive, Size
 from ..mapping.builder import Role
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
-from ..mapping.towers.patch_grid import (
-    RotaryVit,
-    add_paired_qkv,
-    add_scaled_layer,
-    normalized,
-    require_usual_rope,
-    spelling,
-)
-from ..mapping.towers.probes import Inputs, Picture
+from ..mapping.towers.patch_grid import RotaryVit, add_paired_qkv, add_scaled_layer, require_usual_rope, spelling
+from ..mapping.towers.pixels import one_tile
+from ..mapping.towers.probes import Picture
 from ..mapping.towers.processor import Normalization
 from ..mapping.towers.vit import vit_keys
 
@@ -92,10 +85,4 @@ def _build(model: Projector, config: _Config) -> None:
         after.put(f"{index}.bias", convolution.read("bias", 2 * inputs))
     projection = spelling(after, "vit_large_projector", "multi_modal_projector")
     after.linear("model.fc", projection, model.text_width, 4 * width)
-    model.probes.append(Picture(side, side, prepare=partial(_prepare, processor)))
-
-
-def _prepare(processor: _Processor, picture: Bytes) -> Inputs:
-    import torch
-
-    return {"pixel_values": torch.tensor(normalized(picture, processor)).permute(2, 0, 1)[None]}
+    model.probes.append(Picture(side, side, prepare=partial(one_tile, processor)))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from gguf_tools.common.arrays import Floats
+from gguf_tools.common.arrays import Bytes, Floats
 from gguf_tools.storage.documents import Document
 from gguf_tools.tensors.operations import combine, reshape, take
 
@@ -14,16 +14,18 @@ from ...checkpoint.fields import Layers, Positive, Size
 from ..blocks.attention import paired_order
 from ..builder import Role, Scope
 from .builder import Projector
-from .patches import patches_of
+from .patch_grid import RotaryVit, require_usual_rope
+from .pixels import cut_into_patches, grid_inputs, normalized
 from .probes import Inputs, Picture
 from .processor import Normalization
-from .settings import Rotary, require_rope, require_settings
+from .settings import require_settings, warn_of_token_limit
+from .vit import vit_keys
 
 _MERGE, _MAX_TOKENS = 2, 4096
 _FULL_EVERY = 4  # layers, and the last
 
 
-class _Vision(Rotary):
+class _Vision(RotaryVit):
     hidden_size: Size = 1536
     intermediate_size: Size = 8960
     num_hidden_layers: Layers = 50
@@ -31,7 +33,6 @@ class _Vision(Rotary):
     hidden_act: str = "gelu"
     layer_norm_eps: Positive = 1e-5
     layer_types: list[str] | None = None
-    patch_size: Size = 14
     patch_temporal: int = Field(default=2, ge=1, le=64)
     pos_emb_height: Size = 32
     pos_emb_width: Size = 32
@@ -57,20 +58,8 @@ def add_muse_vision(model: Projector, config: MuseConfig) -> None:
     vision, processor = config.vision_config, model.image_processor(_Processor)
     _require_supported(model, config, processor)
     width, patch, grid = vision.hidden_size, vision.patch_size, vision.pos_emb_height
-    model.add_vision(
-        "muse-glimmer",
-        processor,
-        {
-            "image_size": grid * patch * _MERGE,
-            "patch_size": patch,
-            "embedding_length": width,
-            "feed_forward_length": vision.intermediate_size,
-            "block_count": vision.num_hidden_layers,
-            "attention.head_count": vision.num_attention_heads,
-            "attention.layer_norm_epsilon": vision.layer_norm_eps,
-            "spatial_merge_size": _MERGE,
-        },
-    )
+    keys = {"image_size": grid * patch * _MERGE, "spatial_merge_size": _MERGE}
+    model.add_vision("muse-glimmer", processor, {**vit_keys(model, vision), **keys})
     tower = model.scope("v.", "vision_tower")
     _add_patches(tower.at("patch_embedder"), vision)
     tower.norm("pre_ln", "ln_pre", width, bias=True)
@@ -86,11 +75,7 @@ def add_muse_vision(model: Projector, config: MuseConfig) -> None:
         f"In a picture with a side over {grid * patch} pixels, transformers fades the position embeddings at the "
         "border and llama.cpp does not, so the embeddings differ there."
     )
-    if processor.max_image_tokens != _MAX_TOKENS:
-        model.warnings.append(
-            f"The processor gives a picture at most {processor.max_image_tokens} tokens, and llama.cpp {_MAX_TOKENS}. "
-            f"Run it with --image-max-tokens {processor.max_image_tokens}."
-        )
+    warn_of_token_limit(model, processor.max_image_tokens, _MAX_TOKENS)
     cells = max(grid // _MERGE, 2)
     cell = patch * _MERGE
     model.probes.append(Picture(cells * cell, (cells - 1) * cell, _features, partial(_patches, processor, vision)))
@@ -103,8 +88,7 @@ def _require_supported(model: Projector, config: MuseConfig, processor: _Process
     require_settings(model, vision, layer_norm_eps=1e-5)
     require_settings(model, vision, hidden_act="gelu", merge_size=_MERGE, pos_emb_width=vision.pos_emb_height)
     require_settings(model, processor, patch_size=vision.patch_size, merge_size=_MERGE)
-    require_rope(model, vision, theta=1e4, rope_type="axial")
-    model.require(vision.hidden_size % (4 * vision.num_attention_heads) == 0, "heads that 2D RoPE cannot divide")
+    require_usual_rope(model, vision)
     are_full = [number % _FULL_EVERY == 0 or number == layers for number in range(1, layers + 1)]
     usual = ["full_attention" if is_full else "window_attention" for is_full in are_full]
     model.require(vision.layer_types in (None, usual), "full attention in other layers than each fourth and the last")
@@ -138,16 +122,15 @@ def _add_layer(layer: Scope, vision: _Vision) -> None:
     layer.linear("ffn_down", "mlp.fc2", width, vision.intermediate_size, bias=True)
 
 
-def _patches(processor: _Processor, vision: _Vision, picture: Any) -> Inputs:
+def _patches(processor: _Processor, vision: _Vision, picture: Bytes) -> Inputs:
     """What transformers' processor makes of a picture that needs no resizing."""
-    import torch
-
-    patches = patches_of(picture, processor, vision.patch_size)
-    repeated = patches.flatten(0, 1).repeat(1, vision.patch_temporal)
-    return {"pixel_values": repeated, "grid_thw": torch.tensor([[1, *patches.shape[:2]]])}
+    values = normalized(picture, processor)
+    frames = np.stack([cut_into_patches(values, vision.patch_size)] * vision.patch_temporal, axis=1)
+    return grid_inputs(frames.reshape(len(frames), -1), values, vision.patch_size)
 
 
 def _features(model: Any, inputs: Inputs) -> Any:
     """The embeddings before their last norm, which llama.cpp applies in the text model."""
     towers = model.base_model
-    return towers.vision_projection(towers.vision_adapter(towers.vision_tower(**inputs).last_hidden_state))
+    patches = towers.vision_tower(inputs["pixel_values"], inputs["image_grid_thw"]).last_hidden_state
+    return towers.vision_projection(towers.vision_adapter(patches))

@@ -20,19 +20,18 @@ from ...tokenizer.files import read_files
 from ..blocks.attention import paired_order
 from ..builder import Role, Scope
 from .builder import Projector
-from .fixed import AxialRope
 from .llava import LlavaHead, later_layers
+from .patch_grid import RotaryVit, require_usual_rope
 from .probes import Inputs, Picture, image_features
 from .processor import NESTED_FILE, Normalization
-from .vit import Vit, vit_keys
+from .vit import vit_keys
 
 _EPSILON = 1e-5  # of every norm in the tower, whatever the config says
-_ROPE_THETA = 10000.0
 _BREAK = "[IMG_BREAK]"
 _PROBE_COLUMNS, _PROBE_ROWS = 12, 9  # in tokens
 
 
-class PixtralVit(Vit, AxialRope):
+class PixtralVit(RotaryVit):
     """A `vision_config` of the type pixtral."""
 
     hidden_size: Size = 1024
@@ -40,6 +39,7 @@ class PixtralVit(Vit, AxialRope):
     num_hidden_layers: Layers = 24
     num_attention_heads: Size = 16
     image_size: Size = 1024
+    patch_size: Size = 16
     hidden_act: str = "gelu"
 
 
@@ -88,7 +88,7 @@ def add_pixtral(model: Projector, config: PixtralConfig, projector_type: str, na
     depth, *others = config.depths(model, vit.num_hidden_layers)
     model.require(not others, "several layers in vision_feature_layer")
     config.require_gelu(model)
-    vit.require_theta(model, _ROPE_THETA)
+    require_usual_rope(model, vit)
     keys = {
         "block_count": depth,
         "attention.layer_norm_epsilon": _EPSILON,
@@ -96,7 +96,6 @@ def add_pixtral(model: Projector, config: PixtralConfig, projector_type: str, na
         "preproc_image_size": processor.size.longest_edge,
     }
     model.add_vision(projector_type, processor, {**vit_keys(model, vit), **keys})
-    model.require(width // vit.num_attention_heads % 4 == 0, "a tower whose head size is no multiple of 4")
 
     tower = model.scope("v.", names.tower)
     tower.put(

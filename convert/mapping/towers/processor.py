@@ -17,6 +17,7 @@ D = TypeVar("D", bound=Document)
 
 IMAGE_PROCESSOR, FEATURE_EXTRACTOR = "image_processor", "feature_extractor"
 NESTED_FILE, FLAT_FILE = "processor_config.json", "preprocessor_config.json"
+RESIZE_ALGORITHMS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by PIL's number for the filter
 _OTHER_NAMES = {FEATURE_EXTRACTOR: "audio_processor"}
 _LEVELS = 255  # libmtmd always divides a pixel by this
 

@@ -4,7 +4,7 @@ from ...checkpoint.fields import Count, Size
 from ..builder import Scope
 from . import qwen_vit
 from .builder import Keys, Projector
-from .qwen_vit import AreaProcessor, MergerNames, QwenVit
+from .qwen_vit import MergerNames, QwenProcessor, QwenVit
 
 NOMINAL_IMAGE_SIZE = 560  # libmtmd wants the key, though these towers have no size of their own
 _WINDOW_SIZE = 112  # in pixels; libmtmd reads no other
@@ -36,10 +36,10 @@ def add_norms_and_feed_forward(layer: Scope, vit: WindowedVit) -> None:
 
 def add_qwen2_5_vision(model: Projector, vit: WindowedVit, projector_type: str) -> None:
     """The whole tower, with its keys and its probe."""
-    processor = model.image_processor(AreaProcessor)
+    processor = model.image_processor(QwenProcessor)
     limits = qwen_vit.capped_limits(processor, vit)
     keys = qwen_vit.tower_keys(model, vit, processor, NOMINAL_IMAGE_SIZE)
-    model.add_vision(projector_type, processor, {**keys, **window_keys(model, vit), **qwen_vit.limit_keys(limits)})
+    model.add_vision(projector_type, processor, {**keys, **window_keys(model, vit), **limits.as_keys()})
 
     tower = model.scope("v.", "visual")
     qwen_vit.add_patches(tower, vit, bias=False)

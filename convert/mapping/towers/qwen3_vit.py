@@ -7,7 +7,7 @@ from ...checkpoint.fields import Count, Layers, Size
 from ..builder import Scope
 from . import qwen_vit
 from .builder import Projector
-from .qwen_vit import MERGE, AreaProcessor, MergerNames, QwenVit
+from .qwen_vit import MERGE, MergerNames, QwenProcessor, QwenVit
 
 
 class Qwen3Vit(QwenVit):
@@ -33,9 +33,9 @@ def add_qwen3_vision(model: Projector, vit: Qwen3Vit, names: MergerNames, deepst
     model.require(side**2 == vit.num_position_embeddings, "learned positions that do not form a square")
     has_merger = [index in deepstack for index in range(vit.depth)]
     model.require(sum(has_merger) == len(deepstack), "deepstack_visual_indexes that repeat, or name no layer")
-    processor = model.image_processor(AreaProcessor)
+    processor = model.image_processor(QwenProcessor)
     limits = qwen_vit.capped_limits(processor, vit)
-    keys = {**qwen_vit.tower_keys(model, vit, processor, side * vit.patch_size), **qwen_vit.limit_keys(limits)}
+    keys = {**qwen_vit.tower_keys(model, vit, processor, side * vit.patch_size), **limits.as_keys()}
     model.add_vision("qwen3vl_merger", processor, {**keys, "is_deepstack_layers": has_merger})
 
     tower = model.scope("v.", "visual")

@@ -4,31 +4,25 @@ It takes a picture of any size, cuts patches from two frames at once, turns Q an
 square of four patches into one embedding.
 """
 
-import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from pydantic import Field
 
-from gguf_tools.common.errors import Error
-from gguf_tools.storage.documents import Document
 from gguf_tools.tensors.operations import reshape, take
 
-from ...checkpoint.fields import Layers, Length, Size
+from ...checkpoint.fields import Layers, Size
 from ..builder import Role, Scope
 from .builder import Keys, Projector
+from .pixel_limits import AreaProcessor, PixelLimits
 from .probes import Inputs, Picture, rows_of
 from .processor import Normalization
-from .settings import Rotary, require_rope, require_settings
+from .settings import USUAL_THETA, Rotary, require_rope, require_settings
 from .vit import Vit, vit_keys
 
 MERGE = 2  # patches along each side of an embedding
 FRAMES = 2  # in a patch; a picture is given twice
 MOST_TOKENS = 4096  # that libmtmd makes of a picture, unless the file or the user says otherwise
-_ROPE_THETA = 10000.0
-_PROBE_TOKENS = 63  # a picture of about 9 x 7 embeddings has whole and partial attention windows
-_MOST_PIXELS = 2**31 - 1  # libmtmd counts them in an int
 
 
 class QwenVit(Rotary):
@@ -51,13 +45,6 @@ class QwenVit(Rotary):
         return self.patch_size * MERGE
 
 
-class PixelLimits(NamedTuple):
-    """A picture is resized until its number of pixels is between these."""
-
-    least: int
-    most: int
-
-
 class PatchProcessor(Normalization):
     """What all these towers' image processors state."""
 
@@ -65,56 +52,22 @@ class PatchProcessor(Normalization):
     merge_size: Size
 
 
-class _Areas(Document):
-    shortest_edge: Length | None = None  # despite their names, both are numbers of pixels
-    longest_edge: Length | None = None
-
-
-class AreaProcessor(PatchProcessor):
+class QwenProcessor(PatchProcessor, AreaProcessor):
     """An image processor that keeps a picture's area between two limits."""
 
-    min_pixels: Length | None = None
-    max_pixels: Length | None = None
-    size: _Areas | None = Field(default_factory=_Areas)
 
-    def limits(self) -> PixelLimits:
-        """The older keys win, as in transformers. Raises `Error` if a limit is not stated, or the two conflict."""
-        size = self.size or _Areas()
-        least, most = self.min_pixels or size.shortest_edge, self.max_pixels or size.longest_edge
-        if not least or not most:
-            raise Error(
-                "The image processor's config lacks min_pixels and max_pixels, or size.shortest_edge and "
-                "size.longest_edge, and a guess could spoil every input. Copy the processor's files from the model "
-                "that this one was made from."
-            )
-        return checked_limits(least, most)
-
-
-def checked_limits(least: int, most: int) -> PixelLimits:
-    """The limits as libmtmd can hold them. Raises `Error` if no picture meets both."""
-    most = min(most, _MOST_PIXELS)
-    if least > most:
-        raise Error(f"The image processor's config asks for at least {least} pixels and at most {most}. Correct it.")
-    return PixelLimits(least, most)
-
-
-def capped_limits(processor: AreaProcessor, vit: QwenVit) -> PixelLimits:
+def capped_limits(processor: QwenProcessor, vit: QwenVit) -> PixelLimits:
     """The processor's limits, but no more than libmtmd's own maximum, which a user can raise when running.
 
     Qwen's processors allow four times as much. With that, one photograph would need over 10 GB for attention alone.
     """
-    least, most = processor.limits()
+    least, most = processor.limits
     return PixelLimits(least, min(most, max(least, MOST_TOKENS * vit.token_side**2)))
-
-
-def limit_keys(limits: PixelLimits) -> Keys:
-    """The keys that bound a picture's area."""
-    return {"image_min_pixels": limits.least, "image_max_pixels": limits.most}
 
 
 def tower_keys(model: Projector, vit: QwenVit, processor: PatchProcessor, image_size: int, eps: float = 1e-6) -> Keys:
     """The keys that all these towers have. Raises `Error` for a setting that libmtmd has fixed at another value."""
-    require_rope(model, vit, _ROPE_THETA, "axial")
+    require_rope(model, vit, USUAL_THETA, "axial")
     require_settings(model, vit, spatial_merge_size=MERGE, temporal_patch_size=FRAMES)
     model.require(vit.hidden_size % (4 * vit.num_heads) == 0, "vision heads whose size is no multiple of 4")
     model.require(
@@ -191,11 +144,7 @@ def add_merger(tower: Scope, vit: QwenVit, names: MergerNames, *, norm_bias: boo
 
 def probe(vit: QwenVit, limits: PixelLimits) -> Picture:
     """A picture that is not square, and that needs no resizing if the limits leave room for one."""
-    least, most = math.ceil(limits.least / vit.token_side**2), limits.most // vit.token_side**2
-    tokens = max(1, min(max(_PROBE_TOKENS, least), most))
-    rows = max(1, math.isqrt(tokens * 4 // 5))
-    columns = tokens // rows if tokens // rows * rows >= least else math.ceil(tokens / rows)
-    return Picture(columns * vit.token_side, rows * vit.token_side, _features)
+    return Picture(*limits.unresized(vit.token_side), _features)
 
 
 def _features(model: Any, inputs: Inputs) -> Any:

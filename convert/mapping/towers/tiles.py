@@ -1,50 +1,41 @@
-"""What towers share that cut a picture into square tiles, and then merge neighbouring patches."""
+"""What the towers share that take squares of one size: a whole picture, or the tiles that it is cut into."""
 
 import math
-from typing import Any
 
-from gguf_tools.common.arrays import Bytes
 from gguf_tools.storage.documents import Document
 
 from ...checkpoint.fields import Size
 from .builder import Projector
-from .probes import Inputs
 from .processor import Normalization
 
-GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
-RESIZE_ALGORITHMS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by PIL's number for the filter
+
+class _Sides(Document):
+    height: Size | None = None
+    width: Size | None = None
+    shortest_edge: Size | None = None
 
 
-class _TileSize(Document):
-    height: Size
-    width: Size
+class SquarePictures(Normalization):
+    """A processor whose `size` is that of the tower. Old files give a size as one number."""
+
+    size: Size | _Sides
+    crop_size: Size | _Sides | None = None
+    do_center_crop: bool | None = True
+
+    @property
+    def sides(self) -> set[int]:
+        """Each length that it resizes or crops to."""
+        return _lengths(self.size) | (_lengths(self.crop_size) if self.crop_size and self.do_center_crop else set())
+
+    def require_side(self, model: Projector, side: int) -> None:
+        """Refuse a processor that resizes or crops to anything but `side` pixels."""
+        model.require(self.sides == {side}, f"pictures of {sorted(self.sides)} pixels in a tower for {side}")
 
 
-class TileProcessor(Normalization):
-    """An image processor whose `size` is that of a tile."""
-
-    size: _TileSize
-
-    def require_size(self, model: Projector, side: int) -> None:
-        """Refuse tiles of another size than the tower's, which is the one that libmtmd cuts."""
-        width, height = self.size.width, self.size.height
-        model.require(width == height == side, f"tiles of {width} x {height} pixels in a tower for {side}")
-
-    def one_tile(self, picture: Bytes) -> Inputs:
-        """What the processor makes of a picture that is exactly one tile."""
-        return {"pixel_values": normalized(self, picture).permute(2, 0, 1)[None]}
-
-
-def normalized(pixels: Normalization, picture: Bytes) -> Any:
-    """A picture as a tensor of height x width x 3, rescaled and normalized as transformers does it."""
-    import torch
-
-    values = torch.tensor(picture, dtype=torch.float32)
-    if pixels.do_rescale:
-        values = values * pixels.rescale_factor
-    if pixels.do_normalize:
-        values = (values - torch.tensor(pixels.image_mean)) / torch.tensor(pixels.image_std)
-    return values
+def _lengths(size: int | _Sides) -> set[int]:
+    if isinstance(size, int):
+        return {size}
+    return {length for length in (size.height, size.width, size.shortest_edge) if length}
 
 
 def shuffle_factor(model: Projector, ratio: float, patches_per_side: int) -> int:
