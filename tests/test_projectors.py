@@ -1,25 +1,31 @@
 """Each kind of tower: the embeddings that libmtmd computes from our file, against transformers'."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from gguf_tools import check
-from hf2gguf import convert
+from hf2gguf import Error, convert
 from hf2gguf.drafts.projector import map_projector
 from hf2gguf.loading import load
 from hf2gguf.mapping.towers.probes import Picture
 from hf2gguf.options import MappingOptions, SourceOptions
 from hf2gguf.projectors import all_kinds
 from hf2gguf.running.towers import load_towers, tower_embeddings
-from hf2gguf.verifying.samples import medium_for
+from hf2gguf.verifying.samples import medium_for, picture
 from support import ggufs, judge, projectors, wrapped
+from support.commands import ROOT
 
 # libmtmd rounds a convolution's input, and GELU's, to 16 bits.
 LIMIT = 5e-3
 # Where the picture is resampled, or the sound is padded, a value here and there is rounded otherwise.
 RESAMPLED_LIMIT = 2e-2
-USUAL = ("idefics3", "smolvlm square layers")
+USUAL = ("idefics3", "smolvlm square layers", "gemma4", "mistral3", "qwen3_vl")
+# transformers cannot build the second, which test_tower_layouts.py holds against its port and the peer.
+WITH_A_TEST_OF_THEIR_OWN = {"gemma3n", "internvl_chat"}
 
 
 def resized(probes, size):
@@ -29,11 +35,11 @@ def resized(probes, size):
 
 
 def test_every_kind_has_a_row():
-    assert set(all_kinds()) == {name.split()[0] for name in projectors.ROWS}
+    assert set(all_kinds()) == {name.split()[0] for name in projectors.ROWS} | WITH_A_TEST_OF_THEIR_OWN
 
 
 @pytest.mark.parametrize("name", projectors.sample(*USUAL))
-def test_libmtmd_computes_what_transformers_does(name, tmp_path, out):
+def test_libmtmd_computes_what_transformers_does(name, tmp_path, out, record_property):
     folder = projectors.build(name, tmp_path)
     text, projector = (
         report.output for report in convert(folder, out, outtype="f32", with_mmproj=True, mmproj_type="f32")
@@ -48,7 +54,9 @@ def test_libmtmd_computes_what_transformers_does(name, tmp_path, out):
     for probe, rows in zip(probes, found, strict=True):
         expected = tower_embeddings(whole, checkpoint.folder, probe, medium_for(probe))
         assert rows.shape == expected.shape, probe
-        assert judge.distance(rows, expected) < (LIMIT if probe in mapped.probes else RESAMPLED_LIMIT), probe
+        error = judge.distance(rows, expected)
+        record_property(f"{'' if probe in mapped.probes else 'resized '}{type(probe).__name__.lower()}", error)
+        assert error < (LIMIT if probe in mapped.probes else RESAMPLED_LIMIT), probe
         if probe in mapped.probes:  # gguf-verify loads the towers alone, and must see the same
             assert (
                 judge.distance(tower_embeddings(towers, checkpoint.folder, probe, medium_for(probe)), expected) < 1e-5
@@ -64,3 +72,17 @@ def test_the_tensors_and_types_are_the_peers(name, peer, tmp_path, out):
     peers = peer(folder, "--mmproj", "--outtype", "f16")
     assert ggufs.types(out) == ggufs.types(peers)
     assert [it.name for it in check(out, diff=peers).diff.tensors if it.note or it.relative_error > 1e-6] == []
+
+
+@pytest.mark.sweep
+def test_libmtmd_computes_what_timm_does_for_gemma_3n(tmp_path, out, record_property):
+    folder, expected = tmp_path / "model", tmp_path / "expected.npy"
+    subprocess.run([sys.executable, "-P", ROOT / "tests/support/gemma3n_tower.py", folder, expected], check=True)
+    text, projector = convert(folder, out, outtype="f32", with_mmproj=True, mmproj_type="f32")
+    (rows,) = judge.projected(projector.output, text.output, [picture(512, 512)])
+    record_property("picture", error := judge.distance(rows, np.load(expected)))
+    assert error < LIMIT
+
+    checkpoint = load(folder, SourceOptions())
+    with pytest.raises(Error, match="pip install timm"):  # this process has none
+        load_towers(checkpoint.whole_config, map_projector(checkpoint, MappingOptions()).model.weights)

@@ -51,9 +51,14 @@ class _Omni3(Document):
 @projector(_Omni25, "qwen2_5_omni")
 def _qwen2_5_omni(model: Projector, config: _Omni25) -> None:
     model.root.leave_out(_SPEAKING_PARTS)
-    add_qwen2_5_vision(model, config.thinker_config.vision_config, "qwen2.5o")
+    _qwen2_5_thinker(model, config.thinker_config)
 
-    audio, tower = config.thinker_config.audio_config, model.scope("a.", "audio_tower")
+
+@projector(_Thinker25, "qwen2_5_omni_thinker")
+def _qwen2_5_thinker(model: Projector, config: _Thinker25) -> None:
+    add_qwen2_5_vision(model, config.vision_config, "qwen2.5o")
+
+    audio, tower = config.audio_config, model.scope("a.", "audio_tower")
     qwen_audio.add_encoder(model, tower, audio, "qwen2.5o", key_bias=False)
     add_convolutions(tower, audio.num_mel_bins, audio.hidden_size)
     model.root.linear("mm.a.fc", "audio_tower.proj", audio.output_dim, audio.hidden_size, bias=True)
@@ -75,10 +80,15 @@ def _whole_chunk(extractor: Any, samples: Any) -> Inputs:
 @projector(_Omni3, "qwen3_omni_moe")
 def _qwen3_omni(model: Projector, config: _Omni3) -> None:
     model.root.leave_out(_SPEAKING_PARTS)
-    vit = config.thinker_config.vision_config
+    _qwen3_thinker(model, config.thinker_config)
+
+
+@projector(_Thinker3, "qwen3_omni_moe_thinker")
+def _qwen3_thinker(model: Projector, config: _Thinker3) -> None:
+    vit = config.vision_config
     add_qwen3_vision(model, vit, MergerNames(), vit.deepstack_visual_indexes)
 
-    audio, tower = config.thinker_config.audio_config, model.scope("a.", "audio_tower")
+    audio, tower = config.audio_config, model.scope("a.", "audio_tower")
     width, out_width = audio.hidden_size, audio.output_dim
     qwen_audio.add_qwen3_encoder(model, tower, audio)
     model.root.linear("mm.a.mlp.1", "audio_tower.proj1", width, width, bias=True)

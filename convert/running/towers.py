@@ -32,7 +32,7 @@ _NOT_NEEDED = re.compile(r"word_timestamp_|vision_model\.(summary_idxs|encoder\.
 def load_towers(config: dict[str, Any], weights: Weights) -> Any:
     """transformers' model in float32, with the weights that were taken, and its text model left out.
 
-    Raises `Error` if transformers has no such model, or needs a weight that was not taken.
+    Raises `Error` if transformers has no such model, or needs a missing library or a weight that was not taken.
     """
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_without_foreign_keys(config)))
@@ -45,9 +45,11 @@ def load_towers(config: dict[str, Any], weights: Weights) -> Any:
             ) from error
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
     loader = transformers.PreTrainedModel.from_pretrained.__func__  # some classes' own looks for more files
-    model, loading = loader(
-        _without_text(model_class(settings), weights), None, config=settings, state_dict=_state(weights), **options
-    )
+    kind = _without_text(model_class(settings), weights)
+    try:
+        model, loading = loader(kind, None, config=settings, state_dict=_state(weights), **options)
+    except ImportError as error:  # Gemma 3n's tower is timm's
+        raise Error(f"transformers cannot build this model's towers. {' '.join(str(error).split())}") from error
     left_out = set(weights.tensors) - set(weights.taken)  # such as layers after the last that the projector uses
     of_towers = [name for name in loading["missing_keys"] if set(name.split(".")).isdisjoint(_TEXT_MODULES)]
     missing = [name for name in of_towers if not (_is_among(name, left_out) or _NOT_NEEDED.search(name))]

@@ -4,6 +4,8 @@ from ._qwen import AUDIO, DEEPSTACK, QWEN3_AUDIO, SIZES, SOUNDS, WINDOWED, proce
 from ._row import Row
 from ._sound import tame_convolutions, whisper_features
 
+_NO_THINKER = "the peer does not know a thinker that was saved alone"
+
 
 def _thinker(vision, audio, text):
     return {"thinker_config": {"vision_config": vision, "audio_config": audio, "text_config": tiny.SHAPE | text}}
@@ -26,5 +28,19 @@ ROWS = {
         _thinker(DEEPSTACK, QWEN3_AUDIO, qwen3.ROWS["qwen3_omni_moe_text"].settings),
         processor(8) | whisper_features(80),
         more_sizes=SIZES + SOUNDS,
+        unlike_peer="the peer renames the vision tower's tensors, and then cannot map them",
+    ),
+    "qwen2_5_omni_thinker": Row(
+        {"vision_config": WINDOWED, "audio_config": AUDIO | {"n_window": 1500}},
+        processor(14) | whisper_features(80),
+        text=qwen2.SECTIONS,
+        adjust=tame_convolutions,
+        unlike_peer=_NO_THINKER,
+    ),
+    "qwen3_omni_moe_thinker": Row(
+        {"vision_config": DEEPSTACK, "audio_config": QWEN3_AUDIO},
+        processor(8) | whisper_features(80),
+        text=qwen3.ROWS["qwen3_omni_moe_text"].settings,
+        unlike_peer=_NO_THINKER,
     ),
 }
