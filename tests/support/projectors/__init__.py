@@ -1,6 +1,7 @@
 """The rows that drive the tests of projectors: one module here for each file of convert/projectors."""
 
 import importlib
+import json
 import pkgutil
 import shutil
 from functools import cache
@@ -33,3 +34,18 @@ def _built(name, root):
 def build(name, tmp_path):
     """A copy of the row's tiny model."""
     return shutil.copytree(_built(name, tmp_path.parent), tmp_path / "model")
+
+
+def edited(name, tmp_path, settings):
+    """A copy of the row's model with other settings. A key's dots lead into the config, or into the processor's."""
+    folder = build(name, tmp_path)
+    for key, value in settings.items():
+        *parents, last = key.split(".")
+        is_processors = key.startswith(("image_processor.", "feature_extractor."))
+        path = folder / ("processor_config.json" if is_processors else "config.json")
+        whole = part = json.loads(path.read_text())
+        for parent in parents:
+            part = part[parent]
+        part[last] = value
+        path.write_text(json.dumps(whole))
+    return folder

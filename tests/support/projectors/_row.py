@@ -9,6 +9,7 @@ import torch
 from .. import tiny, wrapped
 
 VIT = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+DEEP_VIT = VIT | {"num_hidden_layers": 4}  # the peer numbers a head's layers only as far as the tower has layers
 PIXELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
 
 

@@ -1,6 +1,6 @@
-from ._row import PIXELS, VIT, Row
+from ._row import DEEP_VIT, PIXELS, Row
 
-_VISION = VIT | {"model_type": "siglip_vision_model", "image_size": 48, "patch_size": 8, "vision_use_head": False}
+_VISION = DEEP_VIT | {"model_type": "siglip_vision_model", "image_size": 48, "patch_size": 8, "vision_use_head": False}
 
 ROWS = {
     "cohere2_vision": Row(

@@ -1,6 +1,6 @@
-from ._row import PIXELS, VIT, Row
+from ._row import DEEP_VIT, PIXELS, Row
 
-_VISION = VIT | {"image_size": 32, "patch_size": 8, "attention_bias": True}
+_VISION = DEEP_VIT | {"image_size": 32, "patch_size": 8, "attention_bias": True}
 _TILES = {"size": {"height": 32, "width": 32}, "crop_to_patches": True, "min_patches": 1, "max_patches": 6}
 _PROCESSOR = {"image_processor": PIXELS | _TILES | {"image_processor_type": "GotOcr2ImageProcessor"}}
 _UNLIKE = "the peer converts only the original layout"

@@ -6,6 +6,9 @@ _TEXT = {"intermediate_size_mlp": 256, "head_dim": 32, "num_local_experts": 2}
 
 ROWS = {
     "llama4": Row(
-        {"vision_config": _VISION}, {"image_processor": PIXELS | {"size": {"height": 32, "width": 32}}}, _TEXT
+        {"vision_config": _VISION},
+        {"image_processor": PIXELS | {"size": {"height": 32, "width": 32}}},
+        _TEXT,
+        unlike_peer="the peer names each layer's second norm as Gemma 4's norm after attention",
     )
 }

@@ -2,7 +2,7 @@ from ..families.qwen2 import SECTIONS
 from ._qwen import SIZES, WINDOWED, processor
 from ._row import Row
 
-_VISION = {"depth": 2, "embed_dim": 64, "mlp_ratio": 3, "num_heads": 2, "hidden_size": 128, "patch_size": 8}
+_VISION = {"depth": 3, "embed_dim": 64, "mlp_ratio": 3, "num_heads": 2, "hidden_size": 128, "patch_size": 8}
 # Where a config has both generations of the limits, the older win.
 _OLD_LIMITS = {"min_pixels": 5000, "max_pixels": 15000, "size": {"shortest_edge": 256, "longest_edge": 100000}}
 

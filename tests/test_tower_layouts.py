@@ -1,13 +1,15 @@
-"""What the rows of test_projectors.py do not show of Gemma's and Pixtral's towers: other formats, and refusals."""
+"""Towers in layouts that transformers does not save, and the parts of a projector that the text model shares."""
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from gguf_tools import check
 from hf2gguf import Error, convert
 from hf2gguf.drafts.projector import map_projector
 from hf2gguf.loading import load
@@ -42,6 +44,21 @@ ENCODER |= {"num_channels": 3, "image_size": 96, "patch_size": 4, "rope_theta": 
 MERGER = {"mm_projector_id": "patch_merge", "spatial_merge_size": 2, "add_pre_mm_projector_layer_norm": True}
 # For a row, what params.json says of its encoder.
 ENCODERS = {"mistral3": ENCODER | MERGER | {"adapter_bias": False, "max_image_size": 72}, "llava pixtral": ENCODER}
+INTERNVLS_NAMES = {
+    "vision_tower": "vision_model",
+    "encoder.layer.": "encoder.layers.",
+    "patch_embeddings.projection": "patch_embedding",
+    "cls_token": "class_embedding",
+    "position_embeddings": "position_embedding",
+    "attention.projection_layer": "attn.proj",
+    "attention.q_proj": "attn.qkv",
+    "layernorm_before": "norm1",
+    "layernorm_after": "norm2",
+    "lambda_": "ls",
+    "multi_modal_projector.layer_norm": "mlp1.0",
+    "multi_modal_projector.linear_1": "mlp1.1",
+    "multi_modal_projector.linear_2": "mlp1.3",
+}
 
 
 def as_mistral_saves_it(source, folder, encoder):
@@ -124,37 +141,77 @@ def test_a_tokenizer_with_no_break_is_refused(tmp_path, out):
         convert(folder, out, mmproj=True)
 
 
+def to_original_internvl(folder):
+    stored, tensors = load_file(folder / "model.safetensors"), {}
+    for name, tensor in stored.items():
+        if ".attention.k_proj" in name or ".attention.v_proj" in name:
+            continue
+        if ".attention.q_proj" in name:
+            tensor = torch.cat([stored[name.replace("q_proj", f"{letter}_proj")] for letter in "qkv"])
+        for port, original in INTERNVLS_NAMES.items():
+            name = name.replace(port, original)
+        tensors[name] = tensor
+    save_file(tensors, folder / "model.safetensors")
+    port = json.loads((folder / "config.json").read_text())
+    vision = {"architectures": ["InternVisionModel"], "qkv_bias": True, "qk_normalization": False}
+    config = {
+        "model_type": "internvl_chat",
+        "architectures": ["InternVLChatModel"],
+        "llm_config": port["text_config"] | {"architectures": ["Qwen2ForCausalLM"]},
+        "vision_config": port["vision_config"] | vision | {"image_size": 32, "patch_size": 8},
+        "downsample_ratio": 0.5,
+        "ps_version": "v2",
+        "dynamic_image_size": True,
+        "max_dynamic_patch": 6,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def to_original_qwen3_asr(folder):
+    def renamed(name):
+        name = name.replace("multi_modal_projector.linear_", "audio_tower.proj")
+        return "thinker." + name.removeprefix("model.").replace("language_model.", "model.")
+
+    tiny.edit_tensors(folder, lambda tensors: {renamed(name): tensor for name, tensor in tensors.items()})
+    port = json.loads((folder / "config.json").read_text())
+    port["audio_config"]["num_hidden_layers"] = port["audio_config"]["encoder_layers"]
+    thinker = {key: port.pop(key) for key in ("audio_config", "text_config")}
+    (folder / "config.json").write_text(json.dumps(port | {"thinker_config": thinker}))
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("name", "place", "value", "message"),
-    [
-        ("gemma3", "mm_tokens_per_image", 16, "36 patches pooled into 16"),
-        ("gemma3", "image_processor.size", {"height": 48, "width": 64}, r"\[48, 64\] pixels"),
-        ("gemma4", "vision_config.rope_parameters", {"rope_theta": 1e4}, "rope_theta of 10000"),
-        ("gemma4", "vision_config.hidden_activation", "silu", "activation silu"),
-        ("gemma4", "image_processor.pooling_kernel_size", 2, "pooling_kernel_size"),
-        ("gemma4", "audio_config.attention_context_right", 2, "attention_context_right = 2"),
-        ("gemma4", "feature_extractor.preemphasis", 0.97, "preemphasis = 0.97"),
-        ("gemma4", "feature_extractor.feature_size", 80, "80 mel bins"),
-        ("gemma4 audio alone", "audio_config", None, "no vision_config or audio_config"),
-        ("gemma4_unified", "feature_extractor.audio_samples_per_token", 320, "320 samples"),
-        ("gemma4_unified", "feature_extractor.sampling_rate", 24000, "24000 Hz"),
-        ("mistral3", "vision_feature_layer", [-2, -1], "several layers"),
-        ("mistral3", "projector_hidden_act", "silu", "projector_hidden_act silu"),
-        ("mistral3", "text_config.rms_norm_eps", 0.01, "rms_norm_eps of 0.01"),
-        ("llava", "vision_feature_layer", [-1, -2], "vision_feature_layer"),
-        ("llava", "vision_feature_layer", 4, "vision_feature_layer 4 of 3"),
-        ("llava", "vision_feature_select_strategy", "full", "strategy full"),
-        ("llava", "vision_config.model_type", "dinov2", "dinov2"),
-        ("llava", "image_processor.crop_size", 24, r"\[24, 32\] pixels"),
-    ],
+    ("name", "to_original"), [("internvl", to_original_internvl), ("qwen3_asr", to_original_qwen3_asr)]
 )
-def test_what_libmtmd_would_compute_otherwise_is_refused(name, place, value, message, tmp_path, out):
+def test_an_original_layout_gives_the_file_of_the_port_and_of_the_peer(name, to_original, peer, tmp_path, out):
     folder = projectors.build(name, tmp_path)
-    part, _, key = place.rpartition(".")
-    path = folder / ("processor_config.json" if part in ("image_processor", "feature_extractor") else "config.json")
-    settings = json.loads(path.read_text())
-    (settings[part] if part else settings)[key] = value
-    path.write_text(json.dumps(settings))
-    with pytest.raises(Error, match=message):
-        convert(folder, out, mmproj=True)
+    convert(folder, ports := tmp_path / "port.gguf", outtype="f16", mmproj=True)
+    to_original(folder)
+    convert(folder, out, outtype="f16", mmproj=True)
+    assert {key: it for key, it in ggufs.keys(ports).items() if "clip" in key}.items() <= ggufs.keys(out).items()
+    for other in (ports, peer(folder, "--mmproj", "--outtype", "f16")):
+        assert ggufs.types(out) == ggufs.types(other)
+        assert [it.name for it in check(out, diff=other).diff.tensors if it.note or it.relative_error > 1e-6] == []
+
+
+@pytest.mark.sweep
+def test_granites_text_layers_take_the_q_formers_in_the_projectors_order(tmp_path, out):
+    _, projector = convert(projectors.build("granite4_vision", tmp_path), out, outtype="f32", with_mmproj=True)
+    assert ggufs.keys(out)["granite.deepstack_mapping"] == [-1, 1, 2, 3, 4, 5]
+    assert ggufs.keys(Path(projector.output))["clip.vision.projector.spatial_offsets"] == [-1, 0, -1, 1, 3, 2]
+
+
+@pytest.mark.sweep
+def test_an_early_lfm2_vl_counts_a_layer_that_it_does_not_store(tmp_path, out):
+    folder = projectors.edited("lfm2_vl", tmp_path, {"vision_config.num_hidden_layers": 5, "vision_feature_layer": -2})
+    convert(folder, out, mmproj=True)
+    assert ggufs.keys(out)["clip.vision.block_count"] == 4
+
+
+@pytest.mark.sweep
+def test_the_published_processor_of_dots3_gives_the_same_file(tmp_path):
+    folder = projectors.build("dots3_note", tmp_path)
+    saved = convert(folder, tmp_path / "mmproj-saved.gguf", mmproj=True).output
+    (folder / "processor_config.json").unlink()
+    published = convert(folder, tmp_path / "mmproj-published.gguf", mmproj=True).output
+    assert Path(published).read_bytes() == Path(saved).read_bytes()
