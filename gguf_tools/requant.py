@@ -22,6 +22,7 @@ from .planning.reasons import Action, Cause, Reason
 from .runtimes import adapters
 from .runtimes.architectures import architecture_of
 from .runtimes.matmuls import profiles_for
+from .runtimes.projectors import towers_of
 from .runtimes.targets import Target, target_named
 from .storage.targets import fill_folder, fill_template, names_folder
 from .tensors.from_gguf import scale_names, sources_of, with_scale
@@ -92,6 +93,8 @@ def _draft_of(model: GgufModel, options: SelectionOptions) -> Draft:
     if not options.profiles:
         own_matmuls = architecture_of(model.metadata).own_matmuls
         included |= {name for name in sources if without_layer(name) in own_matmuls}
+        for tower in towers_of(model.metadata, model.tensors):
+            included |= set(filter(tower.has_own_matmul, sources))
         if adapters.is_adapter(model.metadata):  # a router's pair stays as it is, as the router does
             included |= {name for name in sources if adapters.is_factor(name) and "ffn_gate_inp" not in name}
     excluded = _matching_any("--keep", options.keep, model)

@@ -9,6 +9,7 @@ from ..container import types
 from ..container.parts import GgufModel
 from ..container.values import Kind, Value
 from ..runtimes.projectors import RECORDS, TYPE_KEY, StoredTower, audio, is_projector, towers_of
+from ..runtimes.projectors.graphs import TAKES_MERGED_PATCHES, USED_TENSORS
 from ..runtimes.projectors.tower import Tower
 
 _MAKES_SOUND_KEY = "clip.has_gen_audio_encoder"
@@ -44,7 +45,6 @@ _ALLOWED: dict[str, Sequence[Any]] = {
     "num_mel_bins": range(1, 257),
 }
 _SAME_LENGTH = (("feature_layer", "projector.spatial_offsets"), ("patch_sizes", "depths"), ("hidden_sizes", "depths"))
-_IN_ORDER = (("image_min_pixels", "image_max_pixels"), ("preproc_min_tiles", "preproc_max_tiles"))
 
 
 def projector_faults(model: GgufModel) -> list[str]:
@@ -125,9 +125,12 @@ def _values(tower: StoredTower, record: Tower) -> Iterator[str]:
     for one, other in _SAME_LENGTH:
         if one in record.own_keys and len(tower.get(one)) != len(tower.get(other)):
             yield f"{tower.key(one)} and {tower.key(other)} differ in length."
-    for least, most in _IN_ORDER:
-        if tower.get(least, 0) > tower.get(most, _ANY_SIZE.stop):
-            yield f"{tower.key(least)} is more than {tower.key(most)}."
+    token_area = (tower.get("patch_size", 1) * 2) ** 2
+    pixels = [tokens * token_area for tokens in record.token_limits or ()] or (0, _ANY_SIZE.stop)
+    for name, defaults in (("image_{}_pixels", pixels), ("preproc_{}_tiles", (0, _ANY_SIZE.stop))):
+        least, most = name.format("min"), name.format("max")
+        if (low := tower.get(least, defaults[0])) > (high := tower.get(most, defaults[1])):
+            yield f"libmtmd takes {tower.key(least)} as {low}, which is more than {tower.key(most)}, {high}."
 
 
 def _in_words(allowed: Sequence[Any]) -> str:
@@ -142,6 +145,11 @@ def _tensors(tower: StoredTower, record: Tower) -> Iterator[str]:
     raw = [tensor for name, tensor in tower.tensors.items() if name and re.fullmatch(record.f32_tensors, name)]
     if wrong := [tensor.name for tensor in raw if tensor.type != types.F32]:
         yield f"libmtmd takes these only as F32: {some(wrong)}."
+    if tower.type in TAKES_MERGED_PATCHES and (merger := tower.tensors.get(TAKES_MERGED_PATCHES[tower.type])):
+        merged = tower.get("embedding_length") * tower.get("projector.scale_factor", 1) ** 2
+        if merger.shape[-1:] != (merged,):
+            keys = f"{tower.key('embedding_length')} and {tower.key('projector.scale_factor')}"
+            yield f"{merger.name} has the shape {list(merger.shape)}, but {keys} give it {merged} inputs."
 
 
 def _needed(tower: StoredTower, record: Tower) -> Iterator[str]:
@@ -149,8 +157,10 @@ def _needed(tower: StoredTower, record: Tower) -> Iterator[str]:
         yield record.output
     if tower.modality == "vision" and record.has_patch_embedding:
         yield "v.patch_embd.weight"
-    yield from (name for name in record.tensors if "{}" not in name)
-    for key, names in {"block_count": record.tensors, **record.stacks}.items():
+    own = record.tensors + USED_TENSORS[tower.modality].get(tower.type, ())
+    yield from (name for name in own if "{}" not in name)
+    yield from (f"{module}.fc2.weight" for module in tower.deepstack)
+    for key, names in {"block_count": own, **record.stacks}.items():
         yield from (name.format(index) for index in _indices(tower, key) for name in names if "{}" in name)
     if record.has_standard_layers:
         for index in _indices(tower, "block_count"):

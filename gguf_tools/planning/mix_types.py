@@ -9,6 +9,7 @@ from ..container.types import Q3_K, Q4_K, Q5_K, Q8_0, GgmlType
 from ..container.values import Metadata
 from ..runtimes.architectures import architecture_name, architecture_of, hyperparameter
 from ..runtimes.mixes import Mix, Place
+from ..runtimes.projectors import is_projector
 from ..tensors.names import EMBEDDINGS, OUTPUT, layer_of
 
 _HOLDS_VALUES = re.compile(r"attn_(v|qkv|qkv_gate|kv_b)\.weight")
@@ -84,6 +85,8 @@ def _for_values(mix: Mix, model: _Model, place: Place) -> GgmlType:
 
 
 def _model_of(metadata: Metadata, mix: Mix) -> _Model:
+    if is_projector(metadata):  # llama-quantize reads none of its sizes
+        return _Model(layers=0, experts=0, queries_per_key=0, is_70b=False)
     layers, experts = _count(metadata, "block_count"), _count(metadata, "expert_count")
     if not layers:
         raise Error(

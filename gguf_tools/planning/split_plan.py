@@ -9,6 +9,7 @@ from ..container.header import ALIGNMENT_KEY, padded
 from ..container.parts import COUNT_KEY, NUMBER_KEY, TENSORS_KEY, part_path
 from ..container.values import Kind, scalar
 from ..options import SplitOptions
+from ..runtimes.projectors import is_projector
 from .plan import Plan, PlannedTensor
 
 _PART_HEADER_BYTES = 256  # more than the split.* keys and the padding take
@@ -19,7 +20,7 @@ _MAX_PARTS = 0xFFFF
 def split_plan(plan: Plan, whole: Path, options: SplitOptions, part_of: Mapping[str, int] | None) -> dict[Path, Plan]:
     """The plan of each file, in order; `whole` is the path if there is only one. `part_of` overrides the limits.
 
-    Raises `Error` if that makes more parts than GGUF can number.
+    Raises `Error` if that makes more parts than GGUF can number, or splits a projector.
     """
     starts_empty = options.no_tensor_first_split and bool(plan.tensors)
     groups = _by_limits(plan, options, starts_empty) if part_of is None else _as_input(plan, part_of)
@@ -27,6 +28,8 @@ def split_plan(plan: Plan, whole: Path, options: SplitOptions, part_of: Mapping[
         groups.insert(0, [])
     if len(groups) == 1:
         return {whole: plan}
+    if is_projector(plan.metadata):
+        raise Error("libmtmd reads a projector from one file. Leave out the options that split it.")
     if len(groups) > _MAX_PARTS:
         raise Error(f"That would make {len(groups)} parts, and GGUF allows {_MAX_PARTS}. Make the parts larger.")
     parts = {}

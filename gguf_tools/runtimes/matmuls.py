@@ -13,9 +13,10 @@ from ..common.errors import Error
 from ..container.values import Metadata
 from ..storage.documents import Document, read_object, validated
 from ..storage.inputs import InputFile
+from .projectors import is_projector
 
 _FOLDER = Path(__file__).parent / "profiles"
-_ON_REQUEST = {"llama.cpp-vision"}
+_FOR_PROJECTORS = "llama.cpp-vision"
 
 
 class Profile(Document):
@@ -52,7 +53,9 @@ def profiles_for(metadata: Metadata, asked: Sequence[str | os.PathLike[str]]) ->
     """
     if asked:
         return [_named(os.fspath(name)) for name in asked]
-    usual = [profile for name, profile in built_in().items() if name not in _ON_REQUEST]
+    if is_projector(metadata):
+        return [built_in()[_FOR_PROJECTORS]]
+    usual = [profile for name, profile in built_in().items() if name != _FOR_PROJECTORS]
     return [profile for profile in usual if profile.needs_key is None or profile.needs_key in metadata]
 
 

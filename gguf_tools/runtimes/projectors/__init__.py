@@ -13,7 +13,7 @@ from .tower import Tower
 
 TYPE_KEY = "clip.projector_type"
 RECORDS = {"vision": vision.TOWERS, "audio": audio.TOWERS}
-_DEEPSTACK = re.compile(r"v\.deepstack\.\d+\.fc1\.weight")
+_DEEPSTACK = re.compile(r"(v\.deepstack\.\d+)\.fc1\.weight")
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ class StoredTower:
             return vision.MLP_WITH_NORMS
         if record and self.type.startswith("minicpm") and self.get("projector.scale_factor", 4) == 4:
             return record.but(tensors=record.tensors + vision.WINDOW_MERGER)
+        if record and self.type in ("pixtral", "lightonocr") and self.get("spatial_merge_size", 1) != 1:
+            return record.but(tensors=record.tensors + vision.PIXTRAL_MERGER)
+        if record and self.type == "vibevoice_asr" and isinstance(stages := self.get("patch_sizes"), list):
+            last = tuple(name.format(len(stages)) for name in record.stacks["patch_sizes"])  # it follows the stages
+            return record.but(tensors=record.tensors + last)
         return record
 
     @property
@@ -61,8 +66,13 @@ class StoredTower:
         if output is None or not output.shape:
             return None
         width = output.shape[-1] if record.is_output_transposed or len(output.shape) == 1 else output.shape[-2]
-        deepstack = sum(map(bool, map(_DEEPSTACK.fullmatch, self.tensors))) if self.type == "qwen3vl_merger" else 0
-        return width * (1 + deepstack)
+        return width * (1 + len(self.deepstack))
+
+    @property
+    def deepstack(self) -> list[str]:
+        """The modules that each give one more embedding, from the middle of the tower."""
+        matches = map(_DEEPSTACK.fullmatch, self.tensors) if self.type == "qwen3vl_merger" else ()
+        return [match[1] for match in matches if match]
 
     def has_own_matmul(self, name: str) -> bool:
         """Whether this is a matmul weight that only some projector types have, or use as one."""

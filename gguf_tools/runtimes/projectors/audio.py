@@ -25,9 +25,12 @@ TOWERS = {
         tensors=weights("a.conv1d.0 a.conv1d.1 a.input_projection")
         + weights("ffn_norm conv_pw1 conv_dw conv_pw2 ffn_norm_1 ffn_up_1 ffn_down_1", _LAYER),
         f32_tensors=r"(a|mm\.a)\..*\.(in|out)put_(min|max)",
+        own_matmuls=r"a\.blk\.\d+\.conv_pw[12]\.weight",
         markers=_GEMMA_MARKERS,
     ),
-    "gemma4ua": Tower(output="mm.a.input_projection.weight", markers=_GEMMA_MARKERS),
+    "gemma4ua": Tower(
+        output="mm.a.input_projection.weight", allowed={"num_mel_bins": range(2**31)}, markers=_GEMMA_MARKERS
+    ),
     "glma": _WHISPER.but(own_keys=_STACK, tensors=(*_WHISPER.tensors, *biased("mm.a.norm_pre"), "v.boi", "v.eoi")),
     "granite_speech": Tower(
         output="a.proj_linear.weight",
@@ -43,6 +46,7 @@ TOWERS = {
             *q_former("a.proj_blk.0."),
             *q_former("a.proj_blk.1."),
         ),
+        own_matmuls=r"a\.input_projection\.weight",
     ),
     "higgs_audio": _WHISPER.but(tensors=_WHISPER.tensors + biased("a.downsample.conv"), markers=_QWEN_MARKERS),
     "lfm2a": Tower(output="a.position_embd.weight", is_output_transposed=True),
@@ -84,6 +88,7 @@ TOWERS = {
             + weights("a.spk.blk.{}.attn_qkv")
         },
         f32_tensors=_FILTERS,
+        own_matmuls=r"a\.(spk\.)?input_projection\.weight",
     ),
     "parakeet": Tower(
         output="mm.a.mlp.2.weight",
@@ -92,7 +97,7 @@ TOWERS = {
         tensors=(
             *biased("0 2 3 5 6", "a.conv1d."),
             *biased("a.pre_encode.out"),
-            *weights("0 1 3", "mm.model.mlp."),
+            *("a.mel_filters", "a.window", *weights("0 1 3", "mm.model.mlp.")),
             *weights("linear_pos conv_pw1 conv_dw conv_pw2 ffn_up_1 ffn_down_1", _LAYER),
             *biased("conv_norm ffn_norm ffn_norm_1 norm_conv", _LAYER),
             *(_LAYER + name for name in ("pos_bias_u", "pos_bias_v", "conv_norm_mean", "conv_norm_var")),
@@ -100,7 +105,11 @@ TOWERS = {
         f32_tensors=_FILTERS,
     ),
     "qwen2a": Tower(output="mm.a.fc.weight", tensors=_STEM + biased("mm.a.fc"), markers=_QWEN_MARKERS),
-    "qwen3a": _WHISPER.but(tensors=_STEM_2D + biased("1 2", _MLP), markers=("<|audio_start|>", "<|audio_end|>")),
+    "qwen3a": _WHISPER.but(
+        tensors=_STEM_2D + biased("1 2", _MLP),
+        markers=("<|audio_start|>", "<|audio_end|>"),
+        own_matmuls=r"a\.conv_out\.weight",
+    ),
     "ultravox": _VOXTRAL.but(tensors=_VOXTRAL.tensors + weights("mm.a.norm_pre mm.a.norm_mid")),
     "vibevoice_asr": Tower(
         output="mm.a.mlp.1.weight",

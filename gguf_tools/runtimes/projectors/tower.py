@@ -14,7 +14,8 @@ class Tower:
     is_output_transposed: bool = False
     own_keys: tuple[str, ...] = ()  # those that it does not load without, beyond the keys of every tower
     allowed: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # the only values that it takes for a key
-    # It refuses a file without one of these, or crashes on it. In a name, `{}` stands for each layer's number.
+    token_limits: tuple[int, int] | None = None  # of a picture, where `image_min_pixels` or its maximum is not given
+    # It refuses a file without one of these. In a name, `{}` stands for each layer's number.
     tensors: tuple[str, ...] = ()
     # Further stacks of layers: their tensors, by the key whose value or length counts them.
     stacks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

@@ -5,7 +5,6 @@ from .tower import Tower, biased, q_former, weights
 _SCALE, _MERGE = "projector.scale_factor", "spatial_merge_size"
 _PIXELS = ("image_min_pixels", "image_max_pixels")
 _KV_HEADS = "attention.head_count_kv"
-_LAYER = "v.blk.{}."
 _POSITIONS = weights("v.position_embd")
 _NEWLINE = ("v.image_newline",)
 _QWEN_MARKERS = ("<|vision_start|>", "<|vision_end|>")
@@ -17,7 +16,7 @@ _MLP_0_2 = Tower(output="mm.2.weight", tensors=biased("mm.0 mm.2"))
 _MLP_1_2 = Tower(output="mm.2.weight", tensors=biased("mm.1 mm.2"))
 _NORMED_0_2 = _MLP_0_2.but(tensors=biased("mm.input_norm mm.0 mm.2"))
 _NORMED_1_2 = _MLP_1_2.but(tensors=biased("mm.input_norm mm.1 mm.2"))
-_QWEN = _MLP_0_2.but(allowed={_MERGE: (2,)}, markers=_QWEN_MARKERS, needs_mrope=True)
+_QWEN = _MLP_0_2.but(allowed={_MERGE: (2,)}, token_limits=(8, 4096), markers=_QWEN_MARKERS, needs_mrope=True)
 _MINICPM = Tower(
     output="mm.down.weight",
     allowed={_SCALE: (2, 4)},
@@ -107,6 +106,7 @@ TOWERS = {
     ),
     "hunyuanvl": Tower(
         output="mm.model.fc.weight",
+        token_limits=(256, 16384),
         tensors=(
             *biased("mm.0 mm.2 mm.model.fc"),
             *weights("mm.pre_norm mm.post_norm"),
@@ -189,6 +189,7 @@ TOWERS = {
 TOWERS["qwen2.5o"] = TOWERS["qwen2.5vl_merger"]
 # libmtmd takes an `mlp` file for this if it has mm.3, as Yi-VL's has.
 MLP_WITH_NORMS = Tower(output="mm.3.weight", tensors=biased("mm.0 mm.1 mm.3 mm.4"))
+PIXTRAL_MERGER = weights("mm.input_norm mm.patch_merger")
 # A MiniCPM tower that merges 4 x 4 patches does half of that between its layers.
 WINDOW_MERGER = biased("ln1 ds_ln", "v.vit_merger.") + weights(
     "attn_q attn_k attn_v attn_out ds_ffn_up ds_ffn_down", "v.vit_merger."
