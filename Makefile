@@ -3,6 +3,7 @@ BIN := .venv/bin
 PEER := .cache/llama.cpp
 TOOLS := .cache/tools
 MISTRAL := .cache/mistral
+TIMM := .cache/timm
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
 .PHONY: demo quick test sweep mutations lint bench schemas
@@ -17,7 +18,7 @@ quick: .venv/.quick
 test: .venv/.dev $(PEER) $(MISTRAL) $(TOOLS)/bin/llama-imatrix
 	$(BIN)/pytest -n 2 $(ARGS)
 
-sweep: .venv/.dev $(PEER) $(MISTRAL) $(TOOLS)/bin/llama-imatrix
+sweep: .venv/.dev $(PEER) $(MISTRAL) $(TIMM) $(TOOLS)/bin/llama-imatrix
 	$(BIN)/pytest -n 2 -m sweep $(ARGS)
 
 mutations: .venv/.dev
@@ -62,6 +63,10 @@ $(PEER): | .venv/.dev
 # Apart from the environment: tests/support/mistral.py says why.
 $(MISTRAL): | .venv/.dev
 	$(BIN)/pip install --quiet --no-deps --target $@ mistral-common==1.13.1
+
+# Apart too, since it asks for a torchvision that does not fit this torch.
+$(TIMM): | .venv/.dev
+	$(BIN)/pip install --quiet --no-deps --target $@ timm==1.0.32
 
 # llama.cpp's command-line tools, at a build that also stands for the older runtimes that users have.
 $(TOOLS)/bin/llama-imatrix:
