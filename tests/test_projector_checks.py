@@ -98,7 +98,8 @@ def test_a_missing_key_fails_if_libmtmd_refuses_it(name, tmp_path, out):
         problems = check(ggufs.without(pair.projector, out, key), data=False).problems
         if not pair.loads(out):
             refused.append(key)
-            assert key in str(problems)
+            # MiniCPM's default scale_factor asks for a second merger.
+            assert key in str(problems) or "Missing tensors: v.vit_merger" in str(problems)
         elif problems:
             assert pair.run(out) is None, key
     assert len(refused) > 6

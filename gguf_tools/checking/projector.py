@@ -10,7 +10,7 @@ from ..container.parts import GgufModel
 from ..container.values import Kind, Value
 from ..runtimes.projectors import RECORDS, TYPE_KEY, StoredTower, audio, is_projector, towers_of
 from ..runtimes.projectors.graphs import TAKES_MERGED_PATCHES, USED_TENSORS
-from ..runtimes.projectors.tower import Tower
+from ..runtimes.projectors.tower import POSITIVE, Tower
 
 _MAKES_SOUND_KEY = "clip.has_gen_audio_encoder"
 _EPSILON = "attention.layer_norm_epsilon"
@@ -36,7 +36,7 @@ _KINDS = {
 _SWITCHES = ("clip.has_vision_encoder", "clip.has_audio_encoder", _MAKES_SOUND_KEY, "clip.use_gelu", "clip.use_silu")
 _ANY_SIZE = range(2**31)
 _ALLOWED: dict[str, Sequence[Any]] = {
-    "embedding_length": range(1, 2**31),
+    "embedding_length": POSITIVE,
     "image_size": range(8193),
     "patch_size": range(1, 65536),
     "projector.scale_factor": range(1, 65536),
@@ -118,6 +118,8 @@ def _values(tower: StoredTower, record: Tower) -> Iterator[str]:
         yield f"{tower.key('image_grid_pinpoints')} is not a list of pairs."
     if (deepest := max(tower.get("feature_layer", ()), default=0)) > layers:
         yield f"{tower.key('feature_layer')} has layer {deepest}, but block_count is {layers}."
+    if tower.type.startswith("minicpm") and any(at not in range(layers) for at in tower.get("wa_layer_indexes", ())):
+        yield f"{tower.key('wa_layer_indexes')} is outside the {layers} layers."
     if "depths" in record.own_keys and sum(tower.get("depths")) != layers:
         yield f"{tower.key('depths')} does not add up to the block_count, {layers}."
     if "wa_pattern_mode" in record.own_keys and len(tower.get("wa_pattern_mode")) != layers:

@@ -1,6 +1,6 @@
 """libmtmd's audio towers, by projector type."""
 
-from .tower import Tower, biased, q_former, weights
+from .tower import POSITIVE, Tower, biased, q_former, weights
 
 _STACK = ("projector.stack_factor",)
 _LAYER, _MLP = "a.blk.{}.", "mm.a.mlp."
@@ -65,7 +65,7 @@ TOWERS = {
     "muse-spark-audio": Tower(
         output="mm.a.fc.weight",
         own_keys=("conv_kernel_size", "hidden_sizes", "patch_sizes", "depths"),
-        allowed={"num_mel_bins": (1,)},
+        allowed={"num_mel_bins": (1,), "conv_kernel_size": POSITIVE},
         tensors=weights("a.pre_ln a.post_ln a.conv1d.{}.norm")
         + biased("mm.a.fc a.conv1d.{} a.blk.{}.ffn_up a.blk.{}.ffn_down"),
         stacks={"patch_sizes": biased("a.patch.{}") + weights("a.patch.{}.norm")},
@@ -76,7 +76,10 @@ TOWERS = {
     "nemotron_transcribe": Tower(
         output="mm.a.fc.weight",
         own_keys=("subsampling_factor", "rope_dims", "spk.block_count", "spk.head_count"),
-        allowed={"subsampling_factor": (8,)},
+        allowed={
+            "subsampling_factor": (8,),
+            **dict.fromkeys(("attention.head_count", "rope_dims", "spk.block_count", "spk.head_count"), POSITIVE),
+        },
         tensors=(
             *weights("a.input_projection a.spk.input_projection"),
             *biased("pre_ln post_ln head.proj head.upsample head.fc1 head.fc2", "a.spk."),

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+POSITIVE = range(1, 2**31)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tower:

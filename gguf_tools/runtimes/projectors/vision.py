@@ -1,6 +1,6 @@
 """libmtmd's vision towers, by projector type."""
 
-from .tower import Tower, biased, q_former, weights
+from .tower import POSITIVE, Tower, biased, q_former, weights
 
 _SCALE, _MERGE = "projector.scale_factor", "spatial_merge_size"
 _PIXELS = ("image_min_pixels", "image_max_pixels")
@@ -16,7 +16,9 @@ _MLP_0_2 = Tower(output="mm.2.weight", tensors=biased("mm.0 mm.2"))
 _MLP_1_2 = Tower(output="mm.2.weight", tensors=biased("mm.1 mm.2"))
 _NORMED_0_2 = _MLP_0_2.but(tensors=biased("mm.input_norm mm.0 mm.2"))
 _NORMED_1_2 = _MLP_1_2.but(tensors=biased("mm.input_norm mm.1 mm.2"))
-_QWEN = _MLP_0_2.but(allowed={_MERGE: (2,)}, token_limits=(8, 4096), markers=_QWEN_MARKERS, needs_mrope=True)
+_QWEN = _MLP_0_2.but(
+    allowed={_MERGE: (2,), "block_count": POSITIVE}, token_limits=(8, 4096), markers=_QWEN_MARKERS, needs_mrope=True
+)
 _MINICPM = Tower(
     output="mm.down.weight",
     allowed={_SCALE: (2, 4)},
@@ -40,7 +42,7 @@ _GLM = Tower(
     tensors=weights("mm.model.fc mm.up mm.gate mm.post_norm") + biased("mm.patch_merger"),
     markers=("<|begin_of_image|>", "<|end_of_image|>"),
 )
-_LFM2 = _MLP_1_2.but(allowed={"image_resize_algo": ("bilinear", "bicubic", "lanczos")})
+_LFM2 = _MLP_1_2.but(allowed={"image_resize_algo": ("bilinear", "bicubic", "lanczos"), "preproc_min_tiles": POSITIVE})
 _PIXTRAL = Tower(output="mm.2.weight", tensors=weights("mm.1"))
 _DOTS = _MLP_0_2.but(tensors=_NORMED_0_2.tensors + weights("mm.post_norm"), markers=("<|img|>", "<|endofimg|>"))
 _NEMOTRON = Tower(output="mm.model.mlp.3.weight", tensors=weights("0 1", "mm.model.mlp."))
@@ -94,6 +96,7 @@ TOWERS = {
     "granite4_vision": Tower(
         output=None,
         own_keys=("feature_layer", "projector.spatial_offsets", "projector.query_side", "projector.window_side"),
+        allowed={"projection_dim": POSITIVE, "image_size": range(1, 8193)},
         tensors=_NEWLINE,
         stacks={
             "feature_layer": (
@@ -134,7 +137,7 @@ TOWERS = {
     "lfm2": _LFM2.but(markers=(*_IMAGE_MARKERS, "<|img_thumbnail|>")),
     "lfm3vl": _NORMED_0_2.but(
         own_keys=("image_resize_algo", _MERGE, _KV_HEADS, *_PIXELS),
-        allowed={"image_resize_algo": ("bilinear", "bicubic"), _MERGE: (2,)},
+        allowed={"image_resize_algo": ("bilinear", "bicubic"), _MERGE: (2,), "image_min_pixels": POSITIVE},
         markers=_QWEN_MARKERS,
     ),
     "lightonocr": _PIXTRAL.but(markers=("<|im_start|>", "<|im_end|>")),
