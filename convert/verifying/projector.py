@@ -16,7 +16,7 @@ from gguf_tools.container.parts import GgufModel
 from gguf_tools.container.values import Kind, Metadata, array, natural
 from gguf_tools.planning.plan import Plan
 from gguf_tools.runtimes.architectures import NAME_KEY, hyperparameter
-from gguf_tools.runtimes.projectors import towers_of
+from gguf_tools.runtimes.projectors import StoredTower, towers_of
 from gguf_tools.workers.threads import thread_count
 from gguf_tools.writing.write_plan import write_plans
 
@@ -38,7 +38,8 @@ logger = logging.getLogger(__name__)
 # For Pixtral's breaks libmtmd multiplies unset memory by zero, which may give NaN. glibc then clears it first.
 _CLEARED_MEMORY = {"MALLOC_PERTURB_": "255"}
 # Between two GGUF files any size will do, since libmtmd prepares the input for both.
-_ANY_INPUT: dict[str, Probe] = {"vision": Picture(448, 448), "audio": Sound(48_000, 16_000)}
+_PATCHES_TO_A_SIDE = 24
+_ANY_SOUND = Sound(48_000, 16_000)
 _NOT_RUN = "This projector runs only with its text model, so it was not run. Give the checkpoint as the source."
 
 
@@ -68,18 +69,21 @@ def from_checkpoint(checkpoint: Checkpoint, folder: Path) -> Towers:
     ]
     if not all(np.isfinite(rows).all() for rows in embeddings):
         raise Error("The source's towers give NaN or infinity in transformers. Download or export it again.")
-    text_model = _write_text_model(checkpoint, folder) if _only_streams(mapped.metadata) else _write_vocabulary(folder)
+    is_streamed = _only_streams(mapped.metadata)
+    text_model = _write_text_model(checkpoint, folder) if is_streamed else _write_vocabulary(mapped.metadata, folder)
     tensors = contents_of_source({name: each.source for name, each in mapped.tensors.items()})
     return Towers(Original(mapped.metadata, tensors), text_model, media, embeddings)
 
 
 def from_gguf(source: GgufModel, folder: Path, threads: int | None) -> Towers:
     """Run another projector in libmtmd. Raises `Error` if it cannot be run."""
-    original, vocabulary = Original(source.metadata, contents_of_file(source)), _write_vocabulary(folder)
+    original, vocabulary = (
+        Original(source.metadata, contents_of_file(source)),
+        _write_vocabulary(source.metadata, folder),
+    )
     if _only_streams(source.metadata):
         return Towers(original, vocabulary, [], [])
-    probes = [probe for name, probe in _ANY_INPUT.items() if hyperparameter(source.metadata, f"has_{name}_encoder")]
-    media = list(map(medium_for, probes))
+    media = [medium_for(_any_input(tower)) for tower in towers_of(source.metadata, source.tensors)]
     try:
         return Towers(original, vocabulary, media, _run(source, vocabulary, media, threads))
     except RuntimeFailure as failure:
@@ -112,6 +116,14 @@ def examine_projector(towers: Towers, demands: Demands, model: GgufModel) -> Evi
     return Evidence(findings.differences, outcome=outcome, measures={"embedding_error": error})
 
 
+def _any_input(tower: StoredTower) -> Probe:
+    if tower.modality == "audio":
+        return _ANY_SOUND
+    patch = tower.get("patch_size")
+    side = _PATCHES_TO_A_SIDE * (patch if type(patch) is int and 0 < patch <= 64 else 16)
+    return Picture(side, side)
+
+
 def _only_streams(metadata: Metadata) -> bool:
     return bool(hyperparameter(metadata, "projector_type") == mtmd.STREAMED_TYPE)
 
@@ -124,12 +136,13 @@ def _run(model: GgufModel, text_model: Path, media: list[Bytes | Floats], thread
     return in_child(call, environment=_CLEARED_MEMORY)
 
 
-def _write_vocabulary(folder: Path) -> Path:
+def _write_vocabulary(projector: Metadata, folder: Path) -> Path:
     """libmtmd tokenizes the text around an input. No embedding depends on it, so a vocabulary of bytes will do."""
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     kinds = [TokenType.UNKNOWN, TokenType.CONTROL, TokenType.CONTROL, *[TokenType.BYTE] * 256]
+    needs_mrope = hyperparameter(projector, "projector_type") == "hunyuanvl"  # libmtmd counts its tokens by their grid
     metadata = {
-        NAME_KEY: natural("llama"),
+        NAME_KEY: natural("qwen2vl" if needs_mrope else "llama"),
         Keys.Tokenizer.MODEL: natural("llama"),
         Keys.Tokenizer.LIST: array(Kind.STRING, tokens),
         Keys.Tokenizer.TOKEN_TYPE: array(Kind.INT32, kinds),
