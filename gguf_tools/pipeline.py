@@ -42,7 +42,8 @@ def produce(orders: Sequence[Order], inputs: Inputs, options: RunOptions) -> lis
                 log.info("Reading the weights for global scales or calibration")
                 models = [model for order in orders for model in order.plans(run)]
             log.info("Writing %s", ", ".join(str(next(iter(model.parts))) for model in models))
-            write_plans([model.parts for model in models], run, options.progress, _obsolete(models, inputs.paths))
+            parts, obsolete = [model.parts for model in models], _obsolete(models, inputs.paths)
+            write_plans(parts, run, options.progress, obsolete, workers_write=not options.scheduler)
     seconds = time.perf_counter() - inputs.started
     return [report_of(model, inputs.label, dry_run=options.dry_run, seconds=seconds) for model in models]
 

@@ -1,18 +1,23 @@
 """The only way into the encoders and decoders. Sizes are checked here, because the kernels do not check them."""
 
 import importlib
+import math
 import threading
 from functools import cache
 from types import ModuleType
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..common.arrays import Bytes, Floats
+from ..common.arrays import Bf16, Bytes, Floats
+from ..common.buffers import reused
 from ..container import types
 from ..container.types import GgmlType
 from . import types_in
 from .encoder import TILE_VALUES, BlockEncoder, Encoder, Levels
 
+_LANES = 16
 _IMPORTING = threading.RLock()
 # The bits of 2^40. Below it, the sums of squares in a search for scales stay finite.
 _SEARCH_LIMIT = (127 + 40) << 23
@@ -30,13 +35,13 @@ _E8M0_MAY_OVERFLOW = 0xFD  # from this MXFP4 scale up, the largest codes are bey
 
 @cache
 def load_module(name: str) -> ModuleType:
-    """Import a module from a worker. numba's circular imports can fail when two threads enter them at once."""
+    """Import a module from a worker. Circular imports can fail when two threads enter them at once."""
     with _IMPORTING:
         return importlib.import_module(name)
 
 
 def kernels(name: str) -> ModuleType:
-    """The module of this name in `kernels`. The first call imports numba."""
+    """The module of this name in `kernels`. The first call loads LLVM."""
     return load_module(f"{__package__}.kernels.{name}")
 
 
@@ -52,10 +57,13 @@ def levels_of(kind: GgmlType) -> Levels | None:
     return encoder.levels if isinstance(encoder, BlockEncoder) else None
 
 
-def encode(kind: GgmlType, values: Floats, importance: Floats | None = None, targets: Floats | None = None) -> Bytes:
+def encode(
+    kind: GgmlType, values: Floats | Bf16, importance: Floats | None = None, targets: Floats | None = None
+) -> Bytes:
     """Encode rows. Raises OverflowError if a value is not finite, or too large for the type.
 
     `importance` weighs the error of each column. The scales always come from `values`, and the codes from `targets`.
+    Values may be given as the words of BF16, which gives the same bytes as their floats, and saves a pass over them.
     """
     rows, length = values.shape
     if length % kind.block:
@@ -64,15 +72,17 @@ def encode(kind: GgmlType, values: Floats, importance: Floats | None = None, tar
         raise ValueError(f"the targets have the shape {targets.shape}, and the values {values.shape}")
 
     encoder = encoder_of(kind)
+    if values.dtype == np.uint16 and not isinstance(encoder, BlockEncoder):
+        values = decode(types.BF16, values.view(np.uint8))
     flat = _whole_tiles(values)
     limit = _SEARCH_LIMIT if isinstance(encoder, BlockEncoder) else _INFINITY_BITS[types.F32]
-    if flat.size and not _below(flat.view(np.uint32), limit):
+    if flat.size and not _below(flat.view(f"u{flat.itemsize}"), limit >> (32 - 8 * flat.itemsize)):
         raise OverflowError(kind.name)
 
-    out = np.empty(kind.bytes_for(flat.size), np.uint8)
+    out: Bytes = reused(kind.bytes_for(flat.size), np.uint8)
     if isinstance(encoder, BlockEncoder):
         flat_targets = flat if targets is None else _whole_tiles(targets)
-        weights = None if importance is None else _whole_tiles(np.broadcast_to(importance, values.shape))
+        weights = None if importance is None else _weight_tiles(importance, values.shape, encoder.sub_block)
         fits = encoder.encode(flat, flat_targets, weights, out)
     else:
         fits = encoder.encode(flat, out)
@@ -81,11 +91,20 @@ def encode(kind: GgmlType, values: Floats, importance: Floats | None = None, tar
     return out[: kind.bytes_for(values.size)].reshape(rows, kind.bytes_for(length))
 
 
-def _whole_tiles(values: Floats) -> Floats:
-    """Flatten, and pad with zeros. numba would compile another kernel for an unaligned or read-only array."""
-    flat = np.require(values, np.float32, ["C", "A", "W"]).reshape(-1)
+def _whole_tiles(values: NDArray[Any]) -> NDArray[Any]:
+    """Flatten, and pad with zeros."""
+    flat = np.require(values, np.uint16 if values.dtype == np.uint16 else np.float32, ["C", "A"]).reshape(-1)
     padding = -flat.size % TILE_VALUES
     return np.pad(flat, (0, padding)) if padding else flat
+
+
+def _weight_tiles(importance: Floats, shape: tuple[int, ...], sub_block: int) -> Floats:
+    """Weights laid out as tiles are. Those that all rows share are given only until they repeat."""
+    rows, length = shape
+    if importance.size == length:
+        rows = min(rows, TILE_VALUES // math.gcd(TILE_VALUES, length))
+    flat = _whole_tiles(np.broadcast_to(importance, (rows, length)))
+    return flat.reshape(-1, _LANES, sub_block).swapaxes(1, 2).flatten()
 
 
 def decode(kind: GgmlType, blocks: Bytes) -> Floats:
@@ -93,7 +112,7 @@ def decode(kind: GgmlType, blocks: Bytes) -> Floats:
     rows, size = blocks.shape
     if size % kind.size:
         raise ValueError(f"{size} bytes are not whole {kind.name} blocks")
-    blocks = np.require(blocks, np.uint8, ["C", "A", "W"])
+    blocks = np.require(blocks, np.uint8, ["C", "A"])
     if kind in types_in("decoders"):
         values = load_module(f"{__package__}.decoders.{kind.name.lower()}").decode(blocks.reshape(-1))
     else:

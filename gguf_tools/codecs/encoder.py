@@ -24,8 +24,9 @@ class BlockKernel(Protocol):
     def __call__(self, values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
         """Find scales for `values`, then round `targets` with those scales into `out`.
 
-        `weights`, if given, weigh the squared error of each value. `targets` are the values themselves, unless error
-        feedback has moved them. Returns false if a value is too large for the type.
+        `weights`, if given, weigh the squared error of each value; `tiles.weights_of_tile` finds those of a tile.
+        `targets` are the values themselves, unless error feedback has moved them. Both may be BF16 words, so they are
+        read only with `fill` and `load`. Returns false if a value is too large for the type.
         """
         ...
 
@@ -48,6 +49,7 @@ class BlockEncoder:
 
     encode: BlockKernel
     levels: Levels | None
+    sub_block: int = 32  # the values in one lane of a tile
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from ..common.arrays import Bytes
+from ..common.buffers import reused
 from ..common.errors import Error
 from ..common.system_errors import cause_and_remedy
 
@@ -64,14 +65,14 @@ class InputFile:
 
     def read(self, offset: int, size: int) -> Bytes:
         """`size` bytes from `offset` on. Raises Error if the file has changed or cannot be read."""
-        data = np.empty(size, np.uint8)
+        data: Bytes = reused(size, np.uint8)
         with self._opened() as file:
             self._fill(file, offset, data)
         return data
 
     def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
         """`count` pieces of `size` bytes that begin `stride` bytes apart, one to a row. Raises as `read` does."""
-        pieces = np.empty((count, size), np.uint8)
+        pieces: Bytes = reused((count, size), np.uint8)
         with self._opened() as file:
             if stride - size > _GAP_WORTH_A_CALL:
                 for index, piece in enumerate(pieces):
@@ -127,7 +128,6 @@ class InMemory:
 
     def read(self, offset: int, size: int) -> Bytes:
         """A copy of `size` bytes from `offset` on."""
-        # A copy, because numba compiles a second kernel for read-only arrays.
         return np.frombuffer(self.data, np.uint8, size, offset).copy()
 
     def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:

@@ -38,6 +38,18 @@ def write_bytes(target: Path, data: bytes) -> None:
             temporary.unlink(missing_ok=True)
 
 
+def write_range(path: Path, offset: int, data: memoryview) -> None:
+    """Write all of `data` into a file that exists. Any number of threads may write their own ranges of one file."""
+    with FileIO(path, "r+b") as file:
+        _write_all(file, offset, data)
+
+
+def _write_all(file: FileIO, offset: int, data: memoryview) -> None:
+    file.seek(offset)
+    while data:
+        data = data[file.write(data) :]
+
+
 class _Handles:
     """Keeps few files open, and flushes behind the writes, so that the disk works while the cores do."""
 
@@ -104,13 +116,14 @@ class Output:
     magic: bytes = b""  # the start of the header, held back until the rest is on disk
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
-        """Write all of `data` at `offset`. Only one thread may write."""
+        """Write all of `data` at `offset`. Only one thread may call this; workers have `write_range`."""
         file = self.handles.opened(self.temporary)
-        rest = memoryview(data)
-        file.seek(offset)
-        while rest:
-            rest = rest[file.write(rest) :]
+        _write_all(file, offset, memoryview(data))
         self.handles.wrote(file, len(data))
+
+    def wrote(self, size: int) -> None:
+        """Count bytes that a worker has written to the temporary file, so that they are flushed in their turn."""
+        self.handles.wrote(self.handles.opened(self.temporary), size)
 
     def write_header(self, header: bytes) -> None:
         """Write the start of the file. Its magic number comes last of all, so what a killed run leaves never loads."""

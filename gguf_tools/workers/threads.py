@@ -13,8 +13,8 @@ from ..common.errors import Error
 
 J = TypeVar("J", bound=Callable[[], Any])
 
-# Bounds memory on machines with very many cores.
-_MAX_JOBS_IN_FLIGHT = 32
+# Bounds the results that wait for their turn, on machines with very many cores.
+_MAX_JOBS_IN_FLIGHT = 256
 # Enough that no thread goes idle while a slow job holds up the results behind it.
 JOBS_PER_THREAD = 4
 

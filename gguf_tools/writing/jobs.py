@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..codecs.coding import all_finite, encode, is_finite
-from ..common.arrays import Bytes, Floats
+from ..codecs.coding import all_finite, decode, encode, is_finite
+from ..common.arrays import Bf16, Bytes, Floats
 from ..common.errors import Error
 from ..container import types
 from ..planning.importance import column_weights
 from ..planning.plan import PlannedTensor
-from ..tensors.sources import row_spans
+from ..tensors.sources import Source, row_spans
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,15 @@ class Job:
                 pieces.append(self._copy(tensor))
                 continue
             if values is None:
-                with np.errstate(all="ignore"):
-                    values = tensor.source.floats(self.start, self.stop)
+                values = self._values(tensor.source)
             pieces.append(self._encode(tensor, values))
         return pieces
+
+    def _values(self, source: Source) -> Floats | Bf16:
+        if _is_read_as_bf16(self.forms):
+            return source.blocks(self.start, self.stop).view(np.uint16)
+        with np.errstate(all="ignore"):
+            return source.floats(self.start, self.stop)
 
     def _copy(self, tensor: PlannedTensor) -> Bytes:
         blocks = (tensor.encoded or tensor.source).blocks(self.start, self.stop)
@@ -65,7 +70,7 @@ class Job:
             raise _not_finite(tensor)
         return blocks
 
-    def _encode(self, tensor: PlannedTensor, values: Floats) -> Bytes:
+    def _encode(self, tensor: PlannedTensor, values: Floats | Bf16) -> Bytes:
         matrix = self.start // tensor.source.matrix_rows
         sums = self._sums(tensor)
         weights = None if sums is None else column_weights(sums)
@@ -74,18 +79,31 @@ class Job:
         return encode_rows(tensor, values, weights)
 
 
+def _is_read_as_bf16(forms: tuple[PlannedTensor, ...]) -> bool:
+    """Whether the encoders can take the source's own words, which spares widening them first."""
+    packing = forms[0].source.packing
+    is_bf16 = packing is not None and packing.type == types.BF16 and packing.scale is None
+    return is_bf16 and not any(tensor.divisors for tensor in forms)
+
+
 def jobs_of(forms: tuple[PlannedTensor, ...]) -> list[Job]:
     """Cut the source that all `forms` share into jobs."""
     held_as = forms[0].type if all(tensor.copied for tensor in forms) else types.F32
+    if held_as == types.F32 and _is_read_as_bf16(forms):
+        held_as = types.BF16
     by_matrix = any(tensor.importance or tensor.divisors for tensor in forms)
     return [Job(forms, start, stop) for start, stop in row_spans(forms[0].source, held_as, by_matrix=by_matrix)]
 
 
-def encode_rows(tensor: PlannedTensor, values: Floats, weights: Floats | None, targets: Floats | None = None) -> Bytes:
+def encode_rows(
+    tensor: PlannedTensor, values: Floats | Bf16, weights: Floats | None, targets: Floats | None = None
+) -> Bytes:
     """Encode rows as the tensor's type, as `coding.encode` does. Raises `Error`, naming the tensor, if it cannot."""
     try:
         return encode(tensor.type, values, weights, targets)
     except OverflowError:
+        if values.dtype == np.uint16:
+            values = decode(types.BF16, values.view(np.uint8))
         if not all_finite(values):
             raise _not_finite(tensor) from None
         wider = "f32" if tensor.type == types.BF16 else "bf16"

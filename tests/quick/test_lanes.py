@@ -1,11 +1,11 @@
 """Each lane primitive, compiled, against numpy."""
 
-import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gguf_tools.codecs.kernels import lanes
+from gguf_tools.codecs.kernels import lanes, pairs
+from gguf_tools.codecs.kernels.jit import kernel
 from gguf_tools.codecs.kernels.lanes import WIDTH
 
 NAN, INF = np.nan, np.inf
@@ -48,7 +48,7 @@ EXPECTED = {
 OTHERS = ["fma", "max_of_halves", "sum_of_halves"]
 
 
-@numba.njit(error_model="numpy")
+@kernel
 def compute(inputs, out):
     a, b, c = lanes.load(inputs, 0), lanes.load(inputs, WIDTH), lanes.load(inputs, 2 * WIDTH)
     running = a
@@ -86,12 +86,12 @@ def compute(inputs, out):
         lanes.store(out, index * WIDTH, result)
 
 
-@numba.njit
+@kernel
 def move(floats, sixteen_bytes, eight_bytes, tile):
     """Every offset is odd, so that nothing may count on alignment."""
     lanes.store_bytes(sixteen_bytes, 3, lanes.load(floats, 1))
     lanes.store_8_bytes(eight_bytes, 3, lanes.load(floats, 1))
-    lanes.transpose_8x8(floats, 5, 11, tile, 7)
+    lanes.transpose_16x16(floats, 5, 19, tile, 7)
 
 
 def computed(a, b=0, c=0):
@@ -103,7 +103,7 @@ def computed(a, b=0, c=0):
 
 
 def moved(floats):
-    outputs = np.full(24, 99, np.uint8), np.full(24, 99, np.uint8), np.full(9 * WIDTH, -1, np.float32)
+    outputs = np.full(24, 99, np.uint8), np.full(24, 99, np.uint8), np.full(17 * WIDTH, -1, np.float32)
     move(np.float32(floats), *outputs)
     return outputs
 
@@ -142,14 +142,44 @@ def test_each_half_is_reduced_by_itself():
 
 def test_signed_and_unsigned_bytes_are_stored_and_nothing_beside_them():
     numbers = np.array([-128, 255, -1, 0, 1, 127, 128, 200, -127, 254, 15, 16, -16, 64, 77, 3])
-    sixteen, eight, _ = moved(np.pad(numbers, (1, 100)))
+    sixteen, eight, _ = moved(np.pad(numbers, (1, 400)))
     assert_array_equal(sixteen, np.pad(numbers % 256, (3, 5), constant_values=99))
     assert_array_equal(eight, np.pad(numbers[:8] % 256, (3, 13), constant_values=99))
 
 
 def test_a_square_is_transposed_into_a_tile_and_nothing_beside_it():
-    floats = np.arange(100)
-    square = floats[5 : 5 + 8 * 11].reshape(8, 11)[:, :8]
-    expected = np.full((9, WIDTH), -1)
-    expected[:8, 7:15] = square.T
-    assert_array_equal(moved(floats)[2], expected.reshape(-1))
+    floats = np.arange(400)
+    square = floats[5 : 5 + 16 * 19].reshape(16, 19)[:, :16]
+    assert_array_equal(moved(floats)[2], np.pad(square.T.reshape(-1), (7, 9), constant_values=-1))
+
+
+def test_bf16_is_read_as_its_floats():
+    floats = np.arange(400, dtype=np.float32) % 251 - 125
+    outputs = [np.zeros_like(each) for each in moved(floats)]
+    move((floats.view(np.uint32) >> 16).astype(np.uint16), *outputs)
+    assert_array_equal(outputs[0][3:19], moved(floats)[0][3:19])
+    assert_array_equal(outputs[2][7:-9], moved(floats)[2][7:-9])
+
+
+@kernel
+def compute_pairs(inputs, out):
+    a = pairs.pair(lanes.load(inputs, 0), lanes.load(inputs, WIDTH))
+    b = pairs.pair(lanes.load(inputs, 2 * WIDTH), lanes.load(inputs, 3 * WIDTH))
+    limited = pairs.within(a, pairs.pair(-9.0, -9.0), pairs.pair(700.0, 700.0))
+    products = pairs.as_floats(pairs.add_products(a, b, lanes.splat(0.0)))
+    for index, result in enumerate((pairs.plus(a, b), pairs.times(a, b), pairs.scaled(a, b), limited, products)):
+        lanes.store(out, index * WIDTH, result)
+
+
+def test_pairs_equal_numpys_integers():
+    numbers = np.random.default_rng(0).integers(-2000, 2000, (2, 2, WIDTH))
+    compute_pairs(numbers.astype(np.float32), out := np.empty((5, WIDTH), np.float32))
+    a, b = numbers.swapaxes(1, 2)
+    expected = np.stack([a + b, a * b, a * b >> 16, np.clip(a, -9, 700)]).astype(np.int16)
+    assert_array_equal(out[:4].view(np.int16).reshape(expected.shape), expected)
+    assert_array_equal(out[4], (a * b).sum(axis=1))
+
+
+def test_a_kernel_refuses_an_array_with_gaps():
+    with pytest.raises(ValueError, match="contiguous"):
+        compute_pairs(np.zeros(200, np.float32)[::2], np.empty(5 * WIDTH, np.float32))

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import pickle
 import resource
 import shutil
 import subprocess
@@ -161,35 +160,33 @@ def test_override_kv_takes_single_values(model, out, given):
 
 
 KERNEL = """
+import sys, numpy
 from gguf_tools.codecs.kernels.jit import kernel
 @kernel
-def double(x):
-    return 2 * x
-print(double(1), double(1.25), sum(double.stats.cache_hits.values()))
+def double(x, out):
+    out[0] = 2 * x
+for x in (1, 1.25):
+    double(x, out := numpy.zeros(1))
+    print(out[0])
+print("numba" in sys.modules)
 """
 
 
 def test_a_bad_kernel_cache_costs_a_recompile_and_heals(tmp_path):
     (tmp_path / "kernel.py").write_text(KERNEL)
 
-    def hits(**options):
+    def compiles(**options):
         environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
         printed = subprocess.check_output([sys.executable, tmp_path / "kernel.py"], env=environment, **options).split()
-        assert printed[:2] == [b"2", b"2.5"]
-        return int(printed[2])
+        assert printed[:2] == [b"2.0", b"2.5"]
+        return printed[2] == b"True"
 
     def full():
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
 
-    assert (hits(preexec_fn=full), hits()) == (0, 0)
-    (index,), (first, second) = tmp_path.rglob("*.nbi"), sorted(tmp_path.rglob("*.nbc"))
-    checksum, code = pickle.loads(first.read_bytes())
-    for file, damaged in [
-        (index, b""),
-        (first, first.read_bytes()[:100]),
-        (first, pickle.dumps((checksum, code.replace(b"ELF", b"elf")))),
-        (first, second.read_bytes()),
-    ]:
-        file.write_bytes(damaged)
-        assert hits() < 2
-    assert hits() == 2
+    assert compiles(preexec_fn=full) and compiles()
+    first, second = sorted((tmp_path / "cache").iterdir())
+    for damaged in (first.read_bytes()[:100], first.read_bytes().replace(b"ELF", b"elf"), second.read_bytes()):
+        first.write_bytes(damaged)
+        assert compiles()
+    assert not compiles()

@@ -3,9 +3,9 @@
 from ...common.arrays import Bytes, Floats
 from ..encoder import BlockEncoder
 from ..kernels.jit import kernel
-from ..kernels.lanes import WIDTH, fma, lane, load, store_bytes
+from ..kernels.lanes import WIDTH, fma, lane, load, scratch, store_bytes
 from ..kernels.signed import CURVED, IQ4_REACHES, best_step, iq4_code
-from ..kernels.tiles import fill, new_tile, reciprocal, round_to_f16, store_f16, trials
+from ..kernels.tiles import fill, reciprocal, round_to_f16, store_f16, trials, weights_of_tile
 
 _BLOCK_BYTES = 18
 
@@ -13,11 +13,11 @@ _BLOCK_BYTES = 18
 @kernel
 def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
     """Write IQ4_NL blocks, as `BlockKernel` describes."""
-    tile, weight_tile = new_tile(values), new_tile(weights)
+    tile = scratch()
     reaches = IQ4_REACHES[: trials(weights, 6, 11)]
     for start in range(0, len(values), 32 * WIDTH):
         fill(tile, values, start, 32)
-        fill(weight_tile, weights, start, 32)
+        weight_tile = weights_of_tile(weights, start)
         steps = round_to_f16(best_step(tile, weight_tile, 32, CURVED, reaches))
         gains = reciprocal(steps)
         for block in range(WIDTH):

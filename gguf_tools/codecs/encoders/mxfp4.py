@@ -6,8 +6,20 @@ from ...common.arrays import Bytes, Floats
 from ..encoder import BlockEncoder
 from ..kernels.fp4 import FP4_LEVELS, fp4_code, fp4_error
 from ..kernels.jit import kernel
-from ..kernels.lanes import WIDTH, fma, lane, load, maximum, minimum, power_of_two_below, splat, store_bytes, where
-from ..kernels.tiles import extremes, fill, new_tile
+from ..kernels.lanes import (
+    WIDTH,
+    fma,
+    lane,
+    load,
+    maximum,
+    minimum,
+    power_of_two_below,
+    scratch,
+    splat,
+    store_bytes,
+    where,
+)
+from ..kernels.tiles import extremes, fill, weights_of_tile
 
 _BLOCK_BYTES = 17
 _SMALLEST_SCALE = 2.0**-100  # keeps 1 / scale finite for a block of zeros
@@ -16,10 +28,10 @@ _SMALLEST_SCALE = 2.0**-100  # keeps 1 / scale finite for a block of zeros
 @kernel
 def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
     """Write MXFP4 blocks, as `BlockKernel` describes."""
-    tile, weight_tile = new_tile(values), new_tile(weights)
+    tile = scratch()
     for start in range(0, len(values), 32 * WIDTH):
         fill(tile, values, start, 32)
-        fill(weight_tile, weights, start, 32)
+        weight_tile = weights_of_tile(weights, start)
         low, high = extremes(tile, 32)
         # The usual scale sends the largest size to between 4 and 8. Twice and half of it are tried too.
         usual = maximum(power_of_two_below(maximum(high, -low)) * 0.25, _SMALLEST_SCALE)

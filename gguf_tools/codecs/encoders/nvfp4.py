@@ -16,12 +16,13 @@ from ..kernels.lanes import (
     maximum,
     minimum,
     power_of_two_below,
+    scratch,
     splat,
     store_8_bytes,
     swap_halves,
     where,
 )
-from ..kernels.tiles import extremes, fill, max_in_block, new_tile
+from ..kernels.tiles import extremes, fill, max_in_block, weights_of_tile
 
 _BLOCK_BYTES = 36
 _REACH = 6.3  # how far past the largest code, 6, a value may be sent
@@ -53,10 +54,10 @@ def _search(tile: Floats, weights: Floats | None, peak: Lanes) -> Lanes:
 @kernel
 def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
     """Write NVFP4 blocks, as `BlockKernel` describes."""
-    tile, weight_tile = new_tile(values), new_tile(weights)
+    tile = scratch()
     for start in range(0, len(values), 256):
         fill(tile, values, start, 16)
-        fill(weight_tile, weights, start, 16)
+        weight_tile = weights_of_tile(weights, start)
         low, high = extremes(tile, 16)
         peaks = maximum(high, -low)
         if lane(max_in_block(peaks, 16), 0) > _REACH * _LARGEST:
@@ -74,4 +75,4 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     return True
 
 
-ENCODER = BlockEncoder(encode, levels=FP4_LEVELS)
+ENCODER = BlockEncoder(encode, levels=FP4_LEVELS, sub_block=16)

@@ -4,8 +4,8 @@ from ...common.arrays import Bytes, Floats
 from ..encoder import BlockEncoder, even_levels
 from ..kernels.affine import codes_at, two_levels
 from ..kernels.jit import kernel
-from ..kernels.lanes import fma, lane, splat, store_bytes
-from ..kernels.tiles import fill, new_tile, reciprocal, store_f16
+from ..kernels.lanes import fma, lane, scratch, splat, store_bytes
+from ..kernels.tiles import fill, reciprocal, store_f16, weights_of_tile
 
 _BLOCK_BYTES = 84
 _CODES_AT = 16
@@ -18,10 +18,10 @@ _TOP_SCALE = 15.0
 @kernel
 def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
     """Write Q2_K blocks, as `BlockKernel` describes."""
-    tile, weight_tile = new_tile(values), new_tile(weights)
+    tile = scratch()
     for start in range(0, len(values), 256):
         fill(tile, values, start, 16)
-        fill(weight_tile, weights, start, 16)
+        weight_tile = weights_of_tile(weights, start)
         d, dmin, scales, minimums = two_levels(tile, weight_tile, 16, _TOP, _TOP_SCALE)
         at = start // 256 * _BLOCK_BYTES
         gains = reciprocal(d * scales)
@@ -41,4 +41,4 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     return True
 
 
-ENCODER = BlockEncoder(encode, levels=even_levels(4))
+ENCODER = BlockEncoder(encode, levels=even_levels(4), sub_block=16)

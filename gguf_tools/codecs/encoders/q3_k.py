@@ -5,9 +5,21 @@ import numpy as np
 from ...common.arrays import Bytes, Floats
 from ..encoder import BlockEncoder, even_levels
 from ..kernels.jit import helper, kernel
-from ..kernels.lanes import Lanes, floor, fma, lane, load, splat, store_8_bytes, store_bytes, swap_halves, where
+from ..kernels.lanes import (
+    Lanes,
+    floor,
+    fma,
+    lane,
+    load,
+    scratch,
+    splat,
+    store_8_bytes,
+    store_bytes,
+    swap_halves,
+    where,
+)
 from ..kernels.signed import two_levels
-from ..kernels.tiles import fill, nearest_code, new_tile, reciprocal, store_f16, trials
+from ..kernels.tiles import fill, nearest_code, reciprocal, store_f16, trials, weights_of_tile
 
 _BLOCK_BYTES = 110
 _LOW_BITS_AT = 32
@@ -31,11 +43,11 @@ def _store_scales(out: Bytes, at: int, scales: Lanes) -> None:
 @kernel
 def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
     """Write Q3_K blocks, as `BlockKernel` describes."""
-    tile, weight_tile = new_tile(values), new_tile(weights)
+    tile = scratch()
     reaches = _REACHES[: trials(weights, 5, len(_REACHES))]
     for start in range(0, len(values), 256):
         fill(tile, values, start, 16)
-        fill(weight_tile, weights, start, 16)
+        weight_tile = weights_of_tile(weights, start)
         d, scales = two_levels(tile, weight_tile, 16, 4.0, reaches)
         at, gains = start // 256 * _BLOCK_BYTES, reciprocal(d * scales)
         if not store_f16(out, at + _D_AT, lane(d, 0)):
@@ -56,4 +68,4 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     return True
 
 
-ENCODER = BlockEncoder(encode, levels=even_levels(8))
+ENCODER = BlockEncoder(encode, levels=even_levels(8), sub_block=16)

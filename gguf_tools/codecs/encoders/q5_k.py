@@ -4,8 +4,8 @@ from ...common.arrays import Bytes, Floats
 from ..encoder import BlockEncoder, even_levels
 from ..kernels.affine import codes_at, store_scales, two_levels
 from ..kernels.jit import kernel
-from ..kernels.lanes import WIDTH, floor, fma, splat, store_bytes
-from ..kernels.tiles import fill, new_tile, reciprocal
+from ..kernels.lanes import WIDTH, floor, fma, scratch, splat, store_bytes
+from ..kernels.tiles import fill, reciprocal, weights_of_tile
 
 _BLOCK_BYTES = 176
 _FIFTH_BITS_AT = 16
@@ -17,10 +17,10 @@ _TOP_SCALE = 63.0
 @kernel
 def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
     """Write Q5_K blocks, as `BlockKernel` describes."""
-    tile, weight_tile = new_tile(values), new_tile(weights)
+    tile = scratch()
     for start in range(0, len(values), 32 * WIDTH):
         fill(tile, values, start, 32)
-        fill(weight_tile, weights, start, 32)
+        weight_tile = weights_of_tile(weights, start)
         d, dmin, scales, minimums = two_levels(tile, weight_tile, 32, _TOP, _TOP_SCALE)
         gains, depths = reciprocal(d * scales), dmin * minimums
         for half in range(2):  # a tile holds two super-blocks

@@ -5,18 +5,18 @@ import numpy as np
 from ...common.arrays import Bytes, Floats
 from ..encoder import BlockEncoder, even_levels
 from ..kernels.jit import helper, kernel
-from ..kernels.lanes import Lanes, floor, fma, lane, load, maximum, minimum, splat, store_bytes, where
+from ..kernels.lanes import Lanes, floor, fma, lane, load, maximum, minimum, scratch, splat, store_bytes, where
 from ..kernels.signed import best_step, error_at, refitted
 from ..kernels.tiles import (
     extremes,
     fill,
     max_in_block,
     nearest_code,
-    new_tile,
     reciprocal,
     round_up_to_f16,
     store_f16,
     trials,
+    weights_of_tile,
 )
 
 _BLOCK_BYTES = 210
@@ -62,10 +62,10 @@ def _split_codes(values: Floats, start: int, gains: Lanes, sub_block: int) -> tu
 @kernel
 def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
     """Write Q6_K blocks, as `BlockKernel` describes."""
-    tile, weight_tile = new_tile(values), new_tile(weights)
+    tile = scratch()
     for start in range(0, len(values), 256):
         fill(tile, values, start, 16)
-        fill(weight_tile, weights, start, 16)
+        weight_tile = weights_of_tile(weights, start)
         d, scales = _search(tile, weight_tile)
         at, gains = start // 256 * _BLOCK_BYTES, reciprocal(d * scales)
         if not store_f16(out, at + _D_AT, lane(d, 0)):
@@ -85,4 +85,4 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     return True
 
 
-ENCODER = BlockEncoder(encode, levels=even_levels(64))
+ENCODER = BlockEncoder(encode, levels=even_levels(64), sub_block=16)

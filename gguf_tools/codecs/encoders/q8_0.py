@@ -5,9 +5,9 @@ import numpy as np
 from ...common.arrays import Bytes, Floats
 from ..encoder import BlockEncoder, even_levels
 from ..kernels.jit import helper, kernel
-from ..kernels.lanes import WIDTH, Lanes, lane, load, maximum, minimum, splat, store_bytes, where
+from ..kernels.lanes import WIDTH, Lanes, lane, load, maximum, minimum, scratch, splat, store_bytes, where
 from ..kernels.signed import error_at
-from ..kernels.tiles import extremes, fill, nearest_code, new_tile, reciprocal, round_up_to_f16, store_f16
+from ..kernels.tiles import extremes, fill, nearest_code, reciprocal, round_up_to_f16, store_f16, weights_of_tile
 
 _BLOCK_BYTES = 34
 # Rounding d up moves the largest value down by under an eighth of a code, so this centres it on 127.
@@ -28,13 +28,13 @@ def _weighted_steps(tile: Floats, weights: Floats, step: Lanes) -> Lanes:
 @kernel
 def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) -> bool:
     """Write Q8_0 blocks, as `BlockKernel` describes."""
-    tile, weight_tile = new_tile(values), new_tile(weights)
+    tile = scratch()
     for start in range(0, len(values), 32 * WIDTH):
         fill(tile, values, start, 32)
         low, high = extremes(tile, 32)
         steps = round_up_to_f16(maximum(high, -low) * (1 / _REACH))
         if weights is not None:
-            fill(weight_tile, weights, start, 32)
+            weight_tile = weights_of_tile(weights, start)
             steps = _weighted_steps(tile, weight_tile, steps)
         gains = reciprocal(steps)
         for block in range(WIDTH):

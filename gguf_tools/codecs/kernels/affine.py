@@ -1,10 +1,13 @@
 """The search for types with a scale and a minimum: weight = step * code + base, for codes from 0 to `top`."""
 
+from typing import TypeAlias
+
 import numpy as np
 
 from ...common.arrays import Bytes, Floats
+from .coarse import reach_of, rounded_sums, take_in
 from .jit import helper
-from .lanes import WIDTH, Lanes, floor, fma, lane, load, maximum, minimum, splat, where
+from .lanes import WIDTH, Lanes, floor, fma, lane, load, maximum, minimum, scratch, splat, where
 from .tiles import (
     extremes,
     max_in_block,
@@ -18,6 +21,13 @@ from .tiles import (
     weight_at,
 )
 
+# A coarse copy's lowest value, places per value, values per place, and its sums of weights and of weighted places.
+Coarse: TypeAlias = tuple[Lanes, Lanes, Lanes, Lanes, Lanes]
+# Of one way of rounding, the weighted sums of 1, code, code * code, miss, miss * code and miss * miss.
+Fit: TypeAlias = tuple[Lanes, Lanes, Lanes, Lanes, Lanes, Lanes]
+import os
+RER=bool(int(os.environ.get("RER",1)));PASSES=int(os.environ.get("PASSES",2))
+
 # Each trial places a sub-block's lowest value this far from code 0, and its highest this far from the top code.
 _SPANS = np.array(
     [
@@ -26,96 +36,133 @@ _SPANS = np.array(
     ],
     np.float32,
 )
+_PLAIN_TRIALS = int(os.environ.get("TR",7))
+_NARROWEST = 1e-20
 _NOISE = 1e-5  # the share of a float32 sum that may be rounding error
 _RIDGE = 1.0001  # keeps a least-squares fit solvable when its two unknowns have the same effect
 
 
 @helper
-def best_line(
-    tile: Floats, weights: Floats | None, length: int, top: float, highest_base: float
+def _line_of(
+    codes: Lanes, squares: Lanes, products: Lanes, mass: Lanes, total: Lanes, even_step: Lanes, highest_base: Lanes
 ) -> tuple[Lanes, Lanes, Lanes]:
-    """Round in several ways, fit a line to each by least squares, and keep the best.
+    """The step, the base and the mean code of the least-squares line, from weighted sums."""
+    per_mass = reciprocal(mass)
+    mean_code = codes * per_mass
+    spread = squares - mean_code * codes
+    # Where all codes are equal, the spread is only rounding noise.
+    step = where(spread > squares * _NOISE, maximum((products - mean_code * total) / spread, 0.0), even_step)
+    base = total * per_mass - step * mean_code
+    step = where(base > highest_base, maximum((products - highest_base * codes) * reciprocal(squares), 0.0), step)
+    return step, minimum(base, highest_base), mean_code
 
-    Returns each sub-block's step, its base, which is at most `highest_base`, and its mean code.
+
+@helper
+def _best_sums(
+    coarse: Floats, weights: Floats | None, length: int, top: float, mass: Lanes, total: Lanes
+) -> tuple[Lanes, Lanes, Lanes]:
+    """Round in several ways, and keep the sums of that whose line explains the most."""
+    per_mass, reach = reciprocal(mass), reach_of(top)
+    best, best_codes, best_squares, best_products = splat(-1.0), splat(0.0), splat(0.0), splat(0.0)
+    for trial in range(trials(weights, _PLAIN_TRIALS, len(_SPANS))):
+        first, last = _SPANS[trial, 0], top + _SPANS[trial, 1]
+        gain = (last - first) * (1 / reach)
+        codes, squares, products = rounded_sums(coarse, weights, length, top, splat(gain), splat((first + 0.5) / gain))
+        mean_code = codes * per_mass
+        shared = fma(-mean_code, total, products)
+        explained = shared * shared / maximum(fma(-mean_code, codes, squares), 0.5)
+        better = explained > best
+        best, best_codes = maximum(explained, best), where(better, codes, best_codes)
+        best_squares, best_products = where(better, squares, best_squares), where(better, products, best_products)
+    return best_codes, best_squares, best_products
+
+
+@helper
+def _true_line(
+    tile: Floats, weights: Floats, length: int, top: float, step: Lanes, base: Lanes, highest_base: float
+) -> tuple[Lanes, Lanes, Lanes]:
+    """Round with a line and fit it again, by the true weights, whose range the coarse ones cannot hold."""
+    gain = reciprocal(step)
+    shift = -base * gain
+    mass = total = codes = squares = products = splat(0.0)
+    for element in range(length):
+        x, weight = load(tile, element * WIDTH), load(weights, element * WIDTH)
+        code = nearest_code(fma(x, gain, shift), 0.0, top)
+        weighted = weight * code
+        mass, total, codes = mass + weight, fma(weight, x, total), codes + weighted
+        squares, products = fma(weighted, code, squares), fma(weighted, x, products)
+    return _line_of(codes, squares, products, mass, total, step, splat(highest_base))
+
+
+@helper
+def best_line(
+    tile: Floats, coarse: Floats, weights: Floats | None, length: int, top: float, highest_base: float, again: bool
+) -> tuple[Lanes, Lanes, Lanes, Coarse]:
+    """Round in several ways, fit a line to the best by least squares, then round with that and fit once more.
+
+    Returns each sub-block's step, its base, which is at most `highest_base`, its mean code, and its `coarse` copy's
+    frame.
     """
     low, high = extremes(tile, length)
     low = minimum(low, highest_base)
-    per_range = reciprocal(high - low)
-    total = mass = splat(0.0)
-    for element in range(length):
-        total = fma(weight_at(weights, element), load(tile, element * WIDTH), total)
-        mass = mass + weight_at(weights, element)
-    per_mass = reciprocal(mass)
+    span = maximum(maximum(high - low, abs(low) * (1 / 1024)), _NARROWEST)
+    unit, per_unit = reach_of(top) / span, span * (1 / reach_of(top))
+    mass, total = take_in(coarse, tile, weights, length, top, low, unit)
 
-    step = base = mean_code = splat(0.0)
-    best, count = splat(-np.inf), trials(weights, 7, len(_SPANS))
-    for trial in range(count + 1):
-        if trial < count:
-            first, last = _SPANS[trial, 0], top + _SPANS[trial, 1]
-            gain = per_range * (last - first)
-            shift = first - low * gain
-        else:  # round once more, with the best line so far
-            gain = reciprocal(step)
-            shift = -base * gain
-        codes = squares = products = splat(0.0)
-        for element in range(length):
-            x = load(tile, element * WIDTH)
-            code = nearest_code(fma(x, gain, shift), 0.0, top)
-            weighted = weight_at(weights, element) * code
-            codes = codes + weighted
-            squares = fma(weighted, code, squares)
-            products = fma(weighted, x, products)
-        new_mean = codes * per_mass
-        spread = squares - new_mean * codes
-        # Where all codes are equal, the spread is only rounding noise.
-        new_step = where(
-            spread > squares * _NOISE,
-            maximum((products - new_mean * total) * reciprocal(spread), 0.0),
-            (high - low) * (1 / top),
-        )
-        new_base = total * per_mass - new_step * new_mean
-        new_step = where(new_base > highest_base, products * reciprocal(squares), new_step)
-        new_base = minimum(new_base, highest_base)
-        # The error is the sum of squares less this, so the largest is the best.
-        explained = new_step * products + new_base * total
-        better = explained > best
-        best = where(better, explained, best)
-        mean_code = where(better, new_mean, mean_code)
-        step = where(better, new_step, step)
-        base = where(better, new_base, base)
-    return step, base, mean_code
+    even_step, highest = splat(reach_of(top) / top), minimum((highest_base - low) * unit, 1e9)
+    codes, squares, products = _best_sums(coarse, weights, length, top, mass, total)
+    step, base, mean_code = _line_of(codes, squares, products, mass, total, even_step, highest)
+    if weights is None and again:
+        codes, squares, products = rounded_sums(coarse, weights, length, top, reciprocal(step), fma(step, 0.5, -base))
+        step, base, mean_code = _line_of(codes, squares, products, mass, total, even_step, highest)
+    is_flat = high <= low
+    step, base = where(is_flat, 0.0, step * per_unit), where(is_flat, low, fma(base, per_unit, low))
+    base = minimum(base, highest_base)
+    if weights is not None:
+        step, base, mean_code = _true_line(tile, weights, length, top, step, base, highest_base)
+    return step, base, mean_code, (low, unit, per_unit, mass, total)
 
 
 @helper
-def _error(tile: Floats, weights: Floats | None, length: int, step: Lanes, depth: Lanes, top: float) -> Lanes:
-    """The weighted squared error of each sub-block, when its base is -`depth`."""
+def _misses(tile: Floats, weights: Floats, length: int, top: float, step: Lanes, depth: Lanes) -> Fit:
+    """Round with a line whose base is -`depth`, by the true weights."""
     gain = reciprocal(step)
-    error = splat(0.0)
+    mass = codes = squares = misses = products = error = splat(0.0)
     for element in range(length):
-        x = load(tile, element * WIDTH) + depth
-        miss = fma(nearest_code(x * gain, 0.0, top), -step, x)
-        error = fma(weight_at(weights, element) * miss, miss, error)
-    return error
+        x, weight = load(tile, element * WIDTH) + depth, load(weights, element * WIDTH)
+        code = nearest_code(x * gain, 0.0, top)
+        miss = fma(code, -step, x)
+        weighted_code, weighted_miss = weight * code, weight * miss
+        mass, codes, squares = mass + weight, codes + weighted_code, fma(weighted_code, code, squares)
+        misses, products = misses + weighted_miss, fma(weighted_miss, code, products)
+        error = fma(weighted_miss, miss, error)
+    return mass, codes, squares, misses, products, error
 
 
 @helper
-def _refitted(
-    tile: Floats, weights: Floats | None, length: int, top: float, d: Lanes, dmin: Lanes, scales: Lanes, minimums: Lanes
-) -> tuple[Lanes, Lanes]:
+def _coarse_misses(coarse: Floats, frame: Coarse, length: int, top: float, step: Lanes, depth: Lanes) -> Fit:
+    """As `_misses` with no weights, from the coarse copy. The error lacks a constant."""
+    low, unit, per_unit, mass, total = frame
+    step, base = step * unit, (-depth - low) * unit
+    codes, squares, products = rounded_sums(coarse, None, length, top, reciprocal(step), fma(step, 0.5, -base))
+    misses = total - fma(step, codes, base * mass)
+    by_codes = products - fma(step, squares, base * codes)
+    error = -fma(step, by_codes + products, base * (misses + total))
+    return mass, codes, squares, misses * per_unit, by_codes * per_unit, error * per_unit * per_unit
+
+
+@helper
+def _deepened(fit: Fit, change: Lanes) -> Fit:
+    """The fit of the same codes when the base is lower by `change`."""
+    mass, codes, squares, misses, products, error = fit
+    new_misses = fma(change, mass, misses)
+    return mass, codes, squares, new_misses, fma(change, codes, products), fma(change, misses + new_misses, error)
+
+
+@helper
+def _refitted(fit: Fit, length: int, d: Lanes, dmin: Lanes, scales: Lanes, minimums: Lanes) -> tuple[Lanes, Lanes]:
     """Fit d and dmin again to the rounded scales, so that their rounding spares the weights that matter most."""
-    if weights is None:
-        return d, dmin
-    gain = reciprocal(d * scales)
-    mass = codes = squares = misses = products = splat(0.0)
-    for element in range(length):
-        x = fma(dmin, minimums, load(tile, element * WIDTH))
-        weight = weight_at(weights, element)
-        code = nearest_code(x * gain, 0.0, top)
-        miss = weight * fma(code, -d * scales, x)
-        mass = mass + weight
-        codes = fma(weight, code, codes)
-        squares = fma(weight * code, code, squares)
-        misses, products = misses + miss, fma(miss, code, products)
+    mass, codes, squares, misses, products, _ = fit
     per_squares = reciprocal(sum_in_block(squares * scales * scales, length))
     cross = sum_in_block(codes * scales * minimums, length)
     own = sum_in_block(mass * minimums * minimums, length)
@@ -135,26 +182,44 @@ def two_levels(
 
     Returns d, dmin, and each sub-block's scale and minimum, which are whole numbers up to `most`.
     """
-    step, base, mean_code = best_line(tile, weights, length, top, 0.0)
+    coarse = scratch()
+    step, base, mean_code, frame = best_line(tile, coarse, weights, length, top, 0.0, RER)
     d = round_up_to_f16(max_in_block(step, length) * (1 / most))
     dmin = round_up_to_f16(max_in_block(abs(base), length) * (1 / most))
 
-    per_dmin = reciprocal(dmin)
-    scale_below = floor(step * reciprocal(d))
-    scales = minimums = splat(0.0)
-    least = splat(np.inf)
-    for trial in range(4):  # the scale rounded down and up, each with the minimum rounded down and up
-        scale = minimum(scale_below + (trial >> 1), most)
+    per_dmin, scale_below, zero = reciprocal(dmin), floor(step * reciprocal(d)), splat(0.0)
+    scales = minimums = zero
+    best = zero, zero, zero, zero, zero, splat(np.inf)
+    for trial in range(PASSES):  # the scale rounded down and up
+        scale = minimum(scale_below + (trial & 1), most)
         # A rounded scale tilts the line; turning it about its mean keeps the fit.
         depth = (d * scale - step) * mean_code - base
-        offset = nearest_code(floor(depth * per_dmin) + (trial & 1), 0.0, most)
-        error = _error(tile, weights, length, d * scale, dmin * offset, top)
-        better = error < least
-        least = minimum(error, least)
-        scales = where(better, scale, scales)
-        minimums = where(better, offset, minimums)
-    d, dmin = _refitted(tile, weights, length, top, d, dmin, scales, minimums)
+        offset = nearest_code(depth * per_dmin if PASSES == 2 else floor(depth * per_dmin) + (trial >> 1), 0.0, most)
+        if weights is None:
+            fit = _coarse_misses(coarse, frame, length, top, d * scale, dmin * offset)
+        else:
+            fit = _misses(tile, weights, length, top, d * scale, dmin * offset)
+        # These codes may fit better with another minimum.
+        moved = nearest_code(fma(-fit[3] * reciprocal(fit[0]), per_dmin, offset), 0.0, most)
+        fit = _deepened(fit, (moved - offset) * dmin)
+        better = fit[5] < best[5]
+        scales, minimums = where(better, scale, scales), where(better, moved, minimums)
+        best = _either(better, fit, best)
+    d, dmin = _refitted(best, length, d, dmin, scales, minimums)
     return d, dmin, scales, minimums
+
+
+@helper
+def _either(mask: Lanes, first: Fit, second: Fit) -> Fit:
+    """The first fit in the lanes where the comparison `mask` holds, and the second in the others."""
+    return (
+        first[0],
+        where(mask, first[1], second[1]),
+        where(mask, first[2], second[2]),
+        where(mask, first[3], second[3]),
+        where(mask, first[4], second[4]),
+        where(mask, first[5], second[5]),
+    )
 
 
 @helper

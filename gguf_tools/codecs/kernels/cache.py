@@ -1,55 +1,83 @@
-"""numba's cache of compiled kernels, made so that no fault of its files costs more than a recompile."""
+"""Machine code: keep it on disk, and load it. No fault of the files costs more than a recompile."""
 
 import contextlib
-import pickle
-import zlib
-from typing import Any
+import hashlib
+import os
+import secrets
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from numba.core.caching import FunctionCache
-from numba.core.serialize import dumps
+import llvmlite
+import platformdirs
+from llvmlite import binding as llvm
+
+_CHECKSUM_BYTES = 32
+_ENGINES: list[Any] = []  # an engine frees its code when it is collected
 
 
-class _CheckedFiles:
-    """Wraps the index and data files of one kernel. Damaged machine code would crash, or give wrong bytes."""
+class MachineCode(NamedTuple):
+    """An object file, and the name of its function."""
 
-    def __init__(self, files: Any) -> None:
-        self._files = files
+    symbol: str
+    object_file: bytes
 
-    def load(self, key: Any) -> Any:
-        """The entry for a signature and a CPU; None if there is no sound one."""
-        try:
-            stored = self._files.load(key)
-            if stored is None:
-                return None
-            checksum, payload = stored
-            if zlib.crc32(payload) == checksum:
-                stored_key, entry = pickle.loads(payload)
-                if stored_key == key:  # a damaged index may point to another signature's file
-                    return entry
-        except Exception:  # a damaged pickle can raise anything
-            pass
-        self.flush()  # so that the recompiled kernel can be saved
-        return None
+    def address(self) -> int:
+        """Load the code into this process, for good."""
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(self.object_file))
+        engine.finalize_object()
+        _ENGINES.append(engine)
+        return int(engine.get_function_address(self.symbol))
 
-    def save(self, key: Any, entry: Any) -> None:
-        """Store an entry with its key and a checksum."""
-        payload = dumps((key, entry))
-        self._files.save(key, (zlib.crc32(payload), payload))
 
-    def flush(self) -> None:
-        """Empty the index, if it can be written."""
+def load(name: str) -> MachineCode | None:
+    """The code that was saved under this name for this CPU and these sources; None if there is no sound one."""
+    for path in _paths(name):
         with contextlib.suppress(OSError):
-            self._files.flush()
+            content = path.read_bytes()
+            checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+            if checksum == _checksum(path, payload):  # damaged code would crash, or give wrong bytes
+                symbol, _, object_file = payload.partition(b"\n")
+                return MachineCode(symbol.decode(), object_file)
+    return None
 
 
-class KernelCache(FunctionCache):  # type: ignore[misc]
-    """The cache of one function. Making it raises RuntimeError if there is no folder that can be written."""
+def save(name: str, code: MachineCode) -> None:
+    """Keep code in the first folder that can be written, if there is one."""
+    payload = code.symbol.encode() + b"\n" + code.object_file
+    for path in _paths(name):
+        temporary = path.with_suffix(f".{secrets.token_hex(4)}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            temporary.write_bytes(_checksum(path, payload) + payload)
+            temporary.replace(path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+        else:
+            return
 
-    def __init__(self, function: Any) -> None:
-        super().__init__(function)
-        self._cache_file: Any = _CheckedFiles(self._cache_file)
 
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        """Keep a compiled kernel, unless the cache is full, read-only or damaged beyond repair."""
-        with contextlib.suppress(Exception):
-            super().save_overload(signature, compiled)
+def _checksum(path: Path, payload: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + payload).digest()
+
+
+def _paths(name: str) -> list[Path]:
+    """Where numba would keep it: in the folder that its variable names, or beside the sources, or in the user's."""
+    file_name = hashlib.sha256(_circumstances() + name.encode()).hexdigest()[:32] + ".kernel"
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        return [Path(chosen, file_name)]
+    return [Path(__file__).parent / "__pycache__" / file_name, platformdirs.user_cache_path("hf2gguf") / file_name]
+
+
+@cache
+def _circumstances() -> bytes:
+    """All that the code depends on: the sources of every kernel and helper, the compiler, and the CPU."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py"))]
+    cpu = [llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()]
+    overrides = [os.environ.get(name) for name in ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES")]
+    return hashlib.sha256(b"".join(sources) + repr([llvmlite.__version__, cpu, overrides]).encode()).digest()

@@ -3,12 +3,12 @@
 import numpy as np
 
 from ...common.arrays import Floats
-from .jit import kernel
+from .jit import dense, kernel
+from .lanes import scratch
 
 _STRIP = 256  # rows at a time, so that a block's errors stay in the CPU's cache
 
 
-@kernel
 def round_block(
     values: Floats, carried: Floats, shares: Floats, lows: Floats, spans: Floats, levels: Floats, is_even: bool
 ) -> Floats:
@@ -16,9 +16,26 @@ def round_block(
 
     `carried` is the correction from earlier blocks, and `shares[i, j]` how much of column i's error column j takes.
     """
-    rounded, top = np.empty_like(values), np.float32(len(levels) - 1)
-    errors = np.zeros((len(values), _STRIP), np.float32)
-    target = np.zeros(_STRIP, np.float32)
+    rounded, errors = np.empty(values.shape, np.float32), np.zeros((len(values), _STRIP), np.float32)
+    _round_block(*map(dense, (values, carried, shares, lows, spans, levels)), is_even, errors, rounded)
+    return rounded
+
+
+@kernel
+def _round_block(
+    values: Floats,
+    carried: Floats,
+    shares: Floats,
+    lows: Floats,
+    spans: Floats,
+    levels: Floats,
+    is_even: bool,
+    errors: Floats,
+    rounded: Floats,
+) -> None:
+    top, target = np.float32(len(levels) - 1), scratch()
+    for row in range(_STRIP):
+        target[row] = 0
     for first in range(0, values.shape[1], _STRIP):
         count = min(_STRIP, values.shape[1] - first)
         for column in range(len(values)):
@@ -44,4 +61,3 @@ def round_block(
                         level = levels[at] if 2 * place > levels[at - 1] + levels[at] else level
                 out[row] = low[row] + span[row] * level
                 errors[column, row] = own[row] - out[row]
-    return rounded

@@ -1,39 +1,107 @@
-"""Compile functions with numba, with the settings that every kernel shares."""
+"""Mark the functions that are compiled to machine code, and call that code.
 
-import contextlib
+numba compiles a kernel once for each set of argument types. Later runs load the machine code from `cache`, and never
+import numba, which would cost half a second and 100 MB before the first job.
+"""
+
+import ctypes
+import functools
+import threading
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
-import numba
+import numpy as np
+from numpy.typing import NDArray
 
-from .cache import KernelCache
+from . import cache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# No fastmath: it would let the bytes that we write depend on the CPU.
-_OPTIONS = {"nogil": True, "error_model": "numpy"}
+
+class ArrayKind(NamedTuple):
+    """The type of an array argument."""
+
+    dtype: str
+    axes: int
 
 
-def _sources_digest() -> str:
-    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
-    return f"{zlib.crc32(b''.join(path.read_bytes() for path in sources)):08x}"
+Signature: TypeAlias = tuple[ArrayKind | str, ...]  # the strings are "none", "bool", "int" and "float"
 
-
-_DIGEST = _sources_digest()
+HELPERS: list[Callable[..., Any]] = []  # those that the compiler has not been told of yet
+_LOADING = threading.RLock()
+_SCALARS = {"none": ctypes.c_void_p, "bool": ctypes.c_uint8, "int": ctypes.c_int64, "float": ctypes.c_double}
 
 
 def kernel(function: F) -> F:
-    """Compile on first call and keep the result on disk. There are no bounds checks: callers validate sizes."""
-    # numba's cache watches only the kernel's own file, so the name carries the state of the helpers too.
-    function.__qualname__ += f"_{_DIGEST}"
-    compiled = numba.njit(**_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError, OSError):  # neither the install folder nor the user's cache is writable
-        compiled._cache = KernelCache(function)
-    return cast(F, compiled)
+    """Compile on first call, and run without the GIL. There are no bounds checks: callers validate sizes.
+
+    It takes numbers, None and C-contiguous arrays, and returns a bool or nothing. It cannot allocate, so results go
+    into an array that it is given, and `lanes.scratch` gives it room to work in.
+    """
+    entries: dict[Signature, Any] = {}
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> bool:
+        signature = tuple(map(_kind_of, arguments))
+        if signature not in entries:
+            with _LOADING:
+                if signature not in entries:
+                    entries[signature] = _entry(function, signature)
+        result, error = ctypes.c_uint64(), ctypes.c_void_p()
+        if entries[signature](ctypes.byref(result), ctypes.byref(error), *_flattened(arguments)) > 0:
+            raise ValueError(f"the kernel {function.__module__}.{function.__name__} refused its arguments")
+        return bool(result.value & 1)
+
+    return cast(F, call)
 
 
 def helper(function: F) -> F:
-    """Compile a function that only kernels call."""
-    return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
+    """Mark a function that only kernels call. It is compiled into each of them."""
+    HELPERS.append(function)
+    return function
+
+
+def dense(array: NDArray[Any]) -> NDArray[Any]:
+    """The array as a kernel can take it. It is copied only if it is not contiguous or not aligned."""
+    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def _kind_of(argument: Any) -> ArrayKind | str:
+    if isinstance(argument, np.ndarray):
+        if not (argument.flags.c_contiguous and argument.flags.aligned):
+            raise ValueError("a kernel takes only contiguous, aligned arrays")
+        return ArrayKind(argument.dtype.str, argument.ndim)
+    if argument is None:
+        return "none"
+    if isinstance(argument, bool | np.bool_):
+        return "bool"
+    return "int" if isinstance(argument, int | np.integer) else "float"
+
+
+def _flattened(arguments: tuple[Any, ...]) -> list[Any]:
+    """numba passes an array as its owner and its parent (both none), size, item size, address, shape, strides."""
+    words = []
+    for each in arguments:
+        if isinstance(each, np.ndarray):
+            words += [0, 0, each.size, each.itemsize, each.ctypes.data, *each.shape, *each.strides]
+        else:
+            words.append(each.item() if isinstance(each, np.generic) else each)
+    return words
+
+
+def _entry(function: Callable[..., Any], signature: Signature) -> Any:
+    """The compiled function, in numba's calling convention: it returns a status, and its result through a pointer."""
+    source = Path(function.__code__.co_filename).read_bytes()
+    name = f"{function.__module__}.{function.__qualname__}{signature}{zlib.crc32(source)}"
+    code = cache.load(name)
+    if code is None:
+        from .compiler import compile_kernel
+
+        code = compile_kernel(function, signature)
+        cache.save(name, code)
+    words: list[Any] = [ctypes.c_void_p, ctypes.c_void_p]
+    for kind in signature:
+        words += [ctypes.c_ssize_t] * (5 + 2 * kind.axes) if isinstance(kind, ArrayKind) else [_SCALARS[kind]]
+    return ctypes.CFUNCTYPE(ctypes.c_int32, *words)(code.address())

@@ -9,9 +9,9 @@ import numpy as np
 from ...common.arrays import Bytes, Floats
 from .affine import best_line, codes_at
 from .jit import helper
-from .lanes import WIDTH, Lanes, as_bits, fma, lane, load, store_bytes, where
+from .lanes import WIDTH, Lanes, as_bits, fma, lane, load, scratch, store_bytes, where
 from .signed import best_step
-from .tiles import fill, nearest_code, new_tile, reciprocal, round_to_f16, store_f16, trials
+from .tiles import fill, nearest_code, reciprocal, round_to_f16, store_f16, trials, weights_of_tile
 
 # How far past the lowest level each trial sends the value of largest size.
 _BEYOND = np.array([0, -0.4, 0.4, -0.8, -1.2, 0.8, -0.2, 0.2, -0.6, -1.0, 0.6, -1.6, 1.1, -2.1], np.float32)
@@ -32,14 +32,15 @@ def _store_codes(out: Bytes, at: int, first: Lanes, second: Lanes, bits: int) ->
 @helper
 def encode_signed(values: Floats, targets: Floats, weights: Floats | None, out: Bytes, bits: int) -> bool:
     """The kernel of Q4_0 and Q5_0, where weight = step * (code - half), for codes of 4 or 5 `bits`."""
-    tile = new_tile(values)
-    weight_tile = new_tile(weights)
+    tile = scratch()
     half = float(1 << (bits - 1))
     block_bytes = 2 + 4 * bits
-    reaches = (-half - _BEYOND[: trials(weights, 4, len(_BEYOND))]).astype(np.float32)
+    reaches = scratch()[: trials(weights, 4, len(_BEYOND))]
+    for trial in range(len(reaches)):
+        reaches[trial] = -half - _BEYOND[trial]
     for start in range(0, len(values), 32 * WIDTH):
         fill(tile, values, start, 32)
-        fill(weight_tile, weights, start, 32)
+        weight_tile = weights_of_tile(weights, start)
         steps = round_to_f16(best_step(tile, weight_tile, 32, half, reaches))
         gains = reciprocal(steps)
         for block in range(WIDTH):
@@ -57,14 +58,13 @@ def encode_signed(values: Floats, targets: Floats, weights: Floats | None, out: 
 @helper
 def encode_affine(values: Floats, targets: Floats, weights: Floats | None, out: Bytes, bits: int) -> bool:
     """The kernel of Q4_1 and Q5_1, where weight = step * code + base, for codes of 4 or 5 `bits`."""
-    tile = new_tile(values)
-    weight_tile = new_tile(weights)
+    tile, coarse = scratch(), scratch()
     top = float((1 << bits) - 1)
     block_bytes = 4 + 4 * bits
     for start in range(0, len(values), 32 * WIDTH):
         fill(tile, values, start, 32)
-        fill(weight_tile, weights, start, 32)
-        step, base, _ = best_line(tile, weight_tile, 32, top, np.inf)
+        weight_tile = weights_of_tile(weights, start)
+        step, base, _, _ = best_line(tile, coarse, weight_tile, 32, top, np.inf, True)
         steps, bases = round_to_f16(step), round_to_f16(base)
         gains = reciprocal(steps)
         for block in range(WIDTH):

@@ -4,7 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...common.arrays import Bytes, Indices
-from .jit import helper, kernel
+from ...common.buffers import reused
+from .jit import dense, helper, kernel
+from .lanes import pair_nibbles
 
 # Unsigned indices spare numba its check for negative ones, which would keep the loops from vectorizing.
 _U64 = np.uint64
@@ -21,50 +23,60 @@ def spread(nibbles: np.uint32) -> np.uint64:
     return _U64((x | x << _U64(4)) & _U64(0x0F0F0F0F0F0F0F0F))
 
 
-@kernel
 def nvfp4(codes: Bytes, scales: Bytes) -> Bytes:
     """NVFP4 blocks, from 32 bytes of codes, low nibble first, and 4 scales for each block."""
-    words, scale_words = codes.view(np.uint32), scales.view(np.uint32)
-    out = np.empty(len(scale_words) * _NVFP4_WORDS, np.uint32)
-    paired = np.empty(1024, np.uint64)
-    paired_words = paired.view(np.uint32)
-    for first in range(0, len(scales), len(paired)):
-        groups = min(len(paired), len(scales) - first)
-        some_words, some_scales = words[2 * first :], scales[first:]
-        for group in range(groups):
-            # ggml's scales have no sign, so a negative one moves into the codes.
-            signs = _U64(0x8888888888888888) if some_scales[group] > 0x80 else _U64(0)
-            paired[group] = (spread(some_words[2 * group]) | spread(some_words[2 * group + 1]) << _U64(4)) ^ signs
-        some_out = out[first // 4 * _NVFP4_WORDS :]
-        some_scale_words = scale_words[first // 4 :]
-        for block in range(groups // 4):
-            some_out[_NVFP4_WORDS * block] = some_scale_words[block] & 0x7F7F7F7F
-            for word in range(8):
-                some_out[_NVFP4_WORDS * block + 1 + word] = paired_words[8 * block + word]
-    return out.view(np.uint8)
+    out: Bytes = reused(len(scales) * _NVFP4_WORDS, np.uint8)
+    _nvfp4(codes, scales.view(np.uint32), out, out.view(np.uint32))
+    return out
 
 
 @kernel
+def _nvfp4(codes: Bytes, scales: NDArray[np.uint32], out: Bytes, out_words: NDArray[np.uint32]) -> None:
+    for block in range(len(scales)):
+        at, four = _U64(_NVFP4_WORDS * block), scales[block]
+        out_words[at] = four & 0x7F7F7F7F
+        pair_nibbles(codes, 32 * block, out, 4 * at + _U64(4))
+        if four & 0x80808080:  # ggml's scales have no sign, so a negative one moves into the codes
+            for word in range(8):
+                if (four >> (word // 2 * 8)) & 0xFF > 0x80:
+                    out_words[at + _U64(1 + word)] ^= 0x88888888
+
+
 def mxfp4(codes: Bytes, scales: Bytes) -> Bytes:
     """MXFP4 blocks, from 16 bytes of codes, low nibble first, and a scale for each block."""
-    words = codes.view(np.uint32)
-    out = np.empty(len(scales) * _MXFP4_BYTES, np.uint8)
+    out: Bytes = reused(len(scales) * _MXFP4_BYTES, np.uint8)
+    _mxfp4(codes.view(np.uint32), scales, out)
+    return out
+
+
+@kernel
+def _mxfp4(words: NDArray[np.uint32], scales: Bytes, out: Bytes) -> None:
     for block in range(len(scales)):
         out[_MXFP4_BYTES * block] = scales[block]
         for half in range(2):
             paired = spread(words[4 * block + half]) | spread(words[4 * block + 2 + half]) << _U64(4)
             for byte in range(8):
                 out[_U64(_MXFP4_BYTES * block + 1 + 8 * half + byte)] = paired >> _U64(8 * byte)
-    return out
+
+
+def integers(codes: Bytes, fields: NDArray[np.uint16], group_of_block: Indices, as_nibbles: bool) -> Bytes:
+    """Blocks of Q4_0, Q4_1 or Q8_0, from a code in each byte and the f16 `fields` of each row and group."""
+    size = fields.shape[2] + (8 if as_nibbles else 16)
+    out = reused(len(fields) * len(group_of_block) * size, np.uint16)
+    _integers(codes.view(np.uint64), dense(fields), dense(group_of_block), as_nibbles, out)
+    return out.view(np.uint8)
 
 
 @kernel
-def integers(codes: Bytes, fields: NDArray[np.uint16], group_of_block: Indices, as_nibbles: bool) -> Bytes:
-    """Blocks of Q4_0, Q4_1 or Q8_0, from a code in each byte and the f16 `fields` of each row and group."""
+def _integers(
+    words: NDArray[np.uint64],
+    fields: NDArray[np.uint16],
+    group_of_block: Indices,
+    as_nibbles: bool,
+    out: NDArray[np.uint16],
+) -> None:
     rows, _, count = fields.shape
     size = count + (8 if as_nibbles else 16)
-    words = codes.view(np.uint64)
-    out = np.empty(rows * len(group_of_block) * size, np.uint16)
     for row in range(rows):
         for block in range(len(group_of_block)):
             index = row * len(group_of_block) + block
@@ -76,4 +88,3 @@ def integers(codes: Bytes, fields: NDArray[np.uint16], group_of_block: Indices, 
                     word |= words[_U64(4 * index + part + 2)] << _U64(4)
                 for quarter in range(4):
                     out[_U64(index * size + count + 4 * part + quarter)] = word >> _U64(16 * quarter)
-    return out.view(np.uint8)

@@ -3,8 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numba.core import types
-from numba.extending import overload
 
 from ...common.arrays import Bytes, Floats
 from .jit import helper
@@ -21,7 +19,7 @@ from .lanes import (
     splat,
     sum_of_halves,
     swap_halves,
-    transpose_8x8,
+    transpose_16x16,
     where,
 )
 
@@ -33,25 +31,19 @@ _F16_REBIAS = 112 << 10  # float32's exponent bias is 127, and f16's is 15
 _NEGLIGIBLE = 1e-12
 
 
-def new_tile(values: Floats | None) -> Any:
-    """Room for a tile; or None if there are no `values`, so that the compiler drops all that would use it."""
-    raise NotImplementedError("only compiled code calls it")
-
-
-@overload(new_tile)
-def _new_tile_by_type(values):  # type: ignore[no-untyped-def]
-    if values is types.none:
-        return lambda values: None
-    return lambda values: np.empty(32 * WIDTH, np.float32)
-
-
 @helper
-def fill(tile: Floats | None, values: Floats | None, start: int, length: int) -> None:
+def fill(tile: Floats, values: Floats, start: int, length: int) -> None:
     """Take in the 16 sub-blocks of `length` values that begin at `start`."""
-    if values is not None:
-        for half in range(2):
-            for element in range(0, length, 8):
-                transpose_8x8(values, start + half * 8 * length + element, length, tile, element * WIDTH + half * 8)
+    for element in range(0, length, WIDTH):
+        transpose_16x16(values, start + element, length, tile, element * WIDTH)
+
+
+def weights_of_tile(weights: Floats | None, start: int) -> Any:
+    """The weights of the tile that begins at `start`, from those that `coding` has laid out as tiles.
+
+    It is None if there are none, so that the compiler drops all that would use them.
+    """
+    raise NotImplementedError("only compiled code calls it, and `compiler.py` defines it for that")
 
 
 @helper

@@ -6,21 +6,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...common.arrays import Bytes, Indices
-from .jit import kernel
+from ...common.buffers import reused
+from .jit import dense, kernel
 from .repack import spread
 
 _U64 = np.uint64
 
 
-@kernel
 def along_rows(stream: Bytes, bits: int) -> Bytes:
     """Eight codes from every `bits` bytes."""
-    out = np.empty(len(stream) // bits, np.uint64)
+    out = reused(len(stream) // bits, np.uint64)
+    _along_rows(stream, bits, out)
+    return out.view(np.uint8)
+
+
+@kernel
+def _along_rows(stream: Bytes, bits: int, out: NDArray[np.uint64]) -> None:
     if bits == 4:
         words = stream.view(np.uint32)
         for i in range(len(out)):
             out[i] = spread(words[i])
-        return out.view(np.uint8)
+        return
     # Eight codes are pulled apart in three steps: into fours, twos and ones. Each mask keeps the lower of a pair.
     four = _U64((1 << 4 * bits) - 1)
     two = _U64((1 << 2 * bits) - 1) * _U64(0x0000000100000001)
@@ -32,17 +38,21 @@ def along_rows(stream: Bytes, bits: int) -> Bytes:
         x = (x & four) | (x >> _U64(4 * bits) << _U64(32))
         x = (x & two) | ((x >> _U64(2 * bits) & two) << _U64(16))
         out[i] = (x & one) | ((x >> _U64(bits) & one) << _U64(8))
-    return out.view(np.uint8)
 
 
-@kernel
 def across_rows(words: NDArray[Any], positions: Indices, bits: int, flip: int) -> Bytes:
     """Each column of `words` is a stream, and output row i takes the bits at `positions[i]` of every one.
 
     The bits that are set in `flip` are inverted in every code.
     """
+    out: Bytes = reused((len(positions), words.shape[1]), np.uint8)
+    _across_rows(dense(words), dense(positions), bits, flip, out)
+    return out
+
+
+@kernel
+def _across_rows(words: NDArray[Any], positions: Indices, bits: int, flip: int, out: Bytes) -> None:
     width, mask = 8 * words.itemsize, np.uint8((1 << bits) - 1)
-    out = np.empty((len(positions), words.shape[1]), np.uint8)
     for row in range(len(positions)):
         first = positions[row] // width
         shift = np.uint32(positions[row] % width)
@@ -53,4 +63,3 @@ def across_rows(words: NDArray[Any], positions: Indices, bits: int, flip: int) -
             high = words[first + 1]
             for i in range(len(codes)):
                 codes[i] ^= np.uint8(high[i] << (width - shift)) & mask
-    return out
