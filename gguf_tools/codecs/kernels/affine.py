@@ -25,8 +25,6 @@ from .tiles import (
 Coarse: TypeAlias = tuple[Lanes, Lanes, Lanes, Lanes, Lanes]
 # Of one way of rounding, the weighted sums of 1, code, code * code, miss, miss * code and miss * miss.
 Fit: TypeAlias = tuple[Lanes, Lanes, Lanes, Lanes, Lanes, Lanes]
-import os
-RER=bool(int(os.environ.get("RER",1)));PASSES=int(os.environ.get("PASSES",2))
 
 # Each trial places a sub-block's lowest value this far from code 0, and its highest this far from the top code.
 _SPANS = np.array(
@@ -36,7 +34,7 @@ _SPANS = np.array(
     ],
     np.float32,
 )
-_PLAIN_TRIALS = int(os.environ.get("TR",7))
+_PLAIN_TRIALS = 7
 _NARROWEST = 1e-20
 _NOISE = 1e-5  # the share of a float32 sum that may be rounding error
 _RIDGE = 1.0001  # keeps a least-squares fit solvable when its two unknowns have the same effect
@@ -96,7 +94,7 @@ def _true_line(
 
 @helper
 def best_line(
-    tile: Floats, coarse: Floats, weights: Floats | None, length: int, top: float, highest_base: float, again: bool
+    tile: Floats, coarse: Floats, weights: Floats | None, length: int, top: float, highest_base: float
 ) -> tuple[Lanes, Lanes, Lanes, Coarse]:
     """Round in several ways, fit a line to the best by least squares, then round with that and fit once more.
 
@@ -112,7 +110,7 @@ def best_line(
     even_step, highest = splat(reach_of(top) / top), minimum((highest_base - low) * unit, 1e9)
     codes, squares, products = _best_sums(coarse, weights, length, top, mass, total)
     step, base, mean_code = _line_of(codes, squares, products, mass, total, even_step, highest)
-    if weights is None and again:
+    if weights is None:
         codes, squares, products = rounded_sums(coarse, weights, length, top, reciprocal(step), fma(step, 0.5, -base))
         step, base, mean_code = _line_of(codes, squares, products, mass, total, even_step, highest)
     is_flat = high <= low
@@ -183,18 +181,18 @@ def two_levels(
     Returns d, dmin, and each sub-block's scale and minimum, which are whole numbers up to `most`.
     """
     coarse = scratch()
-    step, base, mean_code, frame = best_line(tile, coarse, weights, length, top, 0.0, RER)
+    step, base, mean_code, frame = best_line(tile, coarse, weights, length, top, 0.0)
     d = round_up_to_f16(max_in_block(step, length) * (1 / most))
     dmin = round_up_to_f16(max_in_block(abs(base), length) * (1 / most))
 
     per_dmin, scale_below, zero = reciprocal(dmin), floor(step * reciprocal(d)), splat(0.0)
     scales = minimums = zero
     best = zero, zero, zero, zero, zero, splat(np.inf)
-    for trial in range(PASSES):  # the scale rounded down and up
+    for trial in range(4):  # the scale and the minimum, each rounded down and up
         scale = minimum(scale_below + (trial & 1), most)
         # A rounded scale tilts the line; turning it about its mean keeps the fit.
         depth = (d * scale - step) * mean_code - base
-        offset = nearest_code(depth * per_dmin if PASSES == 2 else floor(depth * per_dmin) + (trial >> 1), 0.0, most)
+        offset = nearest_code(floor(depth * per_dmin) + (trial >> 1), 0.0, most)
         if weights is None:
             fit = _coarse_misses(coarse, frame, length, top, d * scale, dmin * offset)
         else:

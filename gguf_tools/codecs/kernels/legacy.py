@@ -64,7 +64,7 @@ def encode_affine(values: Floats, targets: Floats, weights: Floats | None, out: 
     for start in range(0, len(values), 32 * WIDTH):
         fill(tile, values, start, 32)
         weight_tile = weights_of_tile(weights, start)
-        step, base, _, _ = best_line(tile, coarse, weight_tile, 32, top, np.inf, True)
+        step, base, _, _ = best_line(tile, coarse, weight_tile, 32, top, np.inf)
         steps, bases = round_to_f16(step), round_to_f16(base)
         gains = reciprocal(steps)
         for block in range(WIDTH):
