@@ -63,7 +63,8 @@ def compiled(function: Callable[..., Any], signature: jit.Signature) -> Any:
 def compile_kernel(function: Callable[..., Any], signature: jit.Signature) -> MachineCode:
     """The machine code of a kernel for these types of argument."""
     (result,) = compiled(function, signature).overloads.values()
-    assert result.signature.return_type in (types.boolean, types.none), "a kernel returns a bool or nothing"
+    returned = types.unliteral(result.signature.return_type)
+    assert returned in (types.boolean, types.none), "a kernel returns a bool or nothing"
     outside = _OUTSIDE_FUNCTION.findall(result.library.get_llvm_str())
     assert not outside, f"{function.__name__} calls {outside}, which only numba's runtime has"
     _, _, (object_file, _) = result.library.serialize_using_object_code()
