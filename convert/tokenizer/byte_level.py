@@ -45,7 +45,8 @@ def merge_lines(merges: object, ids: dict[str, int]) -> list[str]:
     for merge in merges:
         try:
             left, right = merge.split(" ") if type(merge) is str else merge
-            is_sound = left in ids and right in ids and left + right in ids and " " not in left + right
+            joined = left + right
+            is_sound = left in ids and right in ids and joined in ids and " " not in joined
         except (TypeError, ValueError):
             is_sound = False
         if not is_sound:

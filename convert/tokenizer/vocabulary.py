@@ -92,8 +92,9 @@ class Vocabulary:
 
     def hide_markers(self, is_marker: Callable[[str], bool]) -> None:
         """Make control tokens of the added ones like <|user|> that `is_marker` picks. The others stay printed."""
+        printed = {at for at, kind in self.types.items() if kind == TokenType.USER_DEFINED}
         for text, at in self.ids.items():
-            if self.types.get(at) == TokenType.USER_DEFINED and _LOOKS_SPECIAL.fullmatch(text) and is_marker(text):
+            if at in printed and _LOOKS_SPECIAL.fullmatch(text) and is_marker(text):
                 self.mark_special(text)
 
     def fit(self, rows: int, drop_extra: bool, warnings: list[str]) -> None:
@@ -122,9 +123,9 @@ class Vocabulary:
     def encode(self, rows: int) -> Metadata:
         """The GGUF keys, with the token list padded to `rows`. Raises `Error` if two tokens are spelled alike."""
         texts: list[str | None] = [None] * rows
-        types = [TokenType.UNUSED] * rows
+        types, normal = [TokenType.UNUSED] * rows, TokenType.NORMAL
         for text, at in self.ids.items():
-            types[at] = self.types.get(at, TokenType.NORMAL)
+            types[at] = self.types.get(at, normal)
             texts[at] = self.spell(text, types[at]) if self.spell else text
         tokens = [self._filler(at) if text is None else text for at, text in enumerate(texts)]
         keys: KeyValues = {Keys.Tokenizer.MODEL: self.algorithm.value, **self.keys}

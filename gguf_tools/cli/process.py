@@ -68,4 +68,4 @@ def exit_on_failure(verbose: bool) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-        gc.freeze()  # or Python would spend a fifth of a second on numba's objects as it exits
+        gc.freeze()  # or Python would spend a fifth of a second on the objects of numba or torch as it exits

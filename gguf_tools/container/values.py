@@ -101,9 +101,17 @@ def encode_text(text: str) -> bytes:
     return _LENGTH.pack(len(raw)) + raw
 
 
+def _encode_texts(texts: Sequence[str]) -> bytes:
+    """As `encode_text` for each, with no Python call for each of a vocabulary's very many strings."""
+    encoded = [text.encode("utf-8", "surrogateescape") for text in texts]
+    fields = [b""] * (2 * len(encoded))
+    fields[::2], fields[1::2] = map(_LENGTH.pack, map(len, encoded)), encoded
+    return b"".join(fields)
+
+
 def _encode(kind: Kind, items: Sequence[Any]) -> bytes:
     if kind == Kind.STRING:
-        return b"".join(map(encode_text, items))
+        return _encode_texts(items)
     return struct.pack(f"<{len(items)}{STRUCT_CODES[kind]}", *items)
 
 
