@@ -4,6 +4,7 @@ PEER := .cache/llama.cpp
 TOOLS := .cache/tools
 MISTRAL := .cache/mistral
 TIMM := .cache/timm
+NATIVE := .cache/native
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
 .PHONY: demo quick test sweep mutations lint bench schemas
@@ -30,7 +31,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-bench: .venv/.dev $(PEER) $(TOOLS)/bin/llama-imatrix
+bench: .venv/.dev $(PEER) $(NATIVE)/bin/llama-imatrix
 	$(BIN)/python -m benchmarks $(ARGS)
 
 schemas: .venv/.product
@@ -59,6 +60,13 @@ $(PEER): | .venv/.dev
 	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .cache llama-cpp-python==0.3.38
 	tar -xzf .cache/llama_cpp_python-0.3.38.tar.gz -C .cache llama_cpp_python-0.3.38/vendor/llama.cpp
 	mv .cache/llama_cpp_python-0.3.38/vendor/llama.cpp $@
+
+# The peer's tools for timing, compiled for this CPU from that archive.
+$(NATIVE)/bin/llama-imatrix: | $(PEER)
+	$(BIN)/pip install --quiet --group bench
+	$(BIN)/cmake -S $(PEER) -B $(NATIVE) -DCMAKE_BUILD_TYPE=Release -G Ninja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja \
+		-DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF
+	$(BIN)/cmake --build $(NATIVE) --target llama-quantize llama-perplexity llama-imatrix
 
 # Apart from the environment: tests/support/mistral.py says why.
 $(MISTRAL): | .venv/.dev

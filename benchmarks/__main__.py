@@ -1,18 +1,26 @@
 """Usage: python -m benchmarks [GROUP ...]. Prints one Markdown row for each measurement; exits 3 on a missed target."""
 
+import compileall
 import sys
 
-from . import calibrating, cluster, converting, formats, limits, quantizing
+import gguf_tools
+import hf2gguf
+
+from . import calibrating, cluster, converting, encoders, formats, limits, machine, quantizing
 from .measure import WORK, missed
 
 GROUPS = {
     "start": converting.start,
     "convert": converting.convert,
+    "repack": machine.repack,
+    "serial": machine.serial,
     "projector": converting.projector,
     "memory": converting.memory,
     "formats": formats.formats,
     "limits": limits.limits,
     "mixes": quantizing.mixes,
+    "mix-quality": quantizing.mix_quality,
+    "encoders": encoders.encoders,
     "quantize": quantizing.quantize,
     "threads": quantizing.threads,
     "weighted": quantizing.weighted,
@@ -26,6 +34,8 @@ GROUPS = {
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(GROUPS):
         sys.exit(f"No group {', '.join(unknown)}. Choose from {', '.join(GROUPS)}.")
+    for package in (gguf_tools, hf2gguf):  # as pip does on installing; a checkout may have no bytecode
+        compileall.compile_dir(package.__path__[0], quiet=1)
     WORK.mkdir(parents=True, exist_ok=True)
     for name in sys.argv[1:] or GROUPS:
         print(f"\n## {name}", flush=True)

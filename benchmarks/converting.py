@@ -1,6 +1,6 @@
 """Start-up, conversion and memory."""
 
-from . import inputs
+from . import inputs, machine
 from .measure import MEMORY_LIMIT_MB, OUT, WORK, beside_copying, ours, peer_convert, row
 
 
@@ -8,6 +8,7 @@ def start() -> None:
     for work, arguments, limit in (("--help", [], 0.3), ("--dry-run", [inputs.smol(), OUT], 1.5)):
         run = ours("hf2gguf", *arguments, work, repeats=5)
         row(f"hf2gguf {work}", run, met=run.seconds < limit)
+    machine.start()
 
 
 def convert() -> None:
@@ -17,15 +18,6 @@ def convert() -> None:
     ratios = f"{peer.seconds / run.seconds:.1f}x the peer", f"{run.seconds / copy.seconds:.2f} of copying"
     met = run.seconds <= 1.3 * copy.seconds and run.megabytes < MEMORY_LIMIT_MB
     row("SmolLM2-1.7B to BF16", run, peer, copy, *ratios, met=met)
-
-    with inputs.synthetic(inputs.nvfp4, inputs.NVFP4_CONFIG, layers=30) as folder:
-        shards = sorted(folder.glob("*.safetensors"))
-        run, copy = beside_copying(shards, "hf2gguf", folder, OUT)
-        peer = peer_convert(folder, OUT)
-        size = sum(shard.stat().st_size for shard in shards)
-    ratios = f"{peer.seconds / run.seconds:.1f}x the peer", f"{run.seconds / copy.seconds:.2f} of copying"
-    met = (4 * run.seconds <= peer.seconds or run.seconds <= 1.3 * copy.seconds) and run.megabytes < MEMORY_LIMIT_MB
-    row(f"NVFP4 checkpoint, {size / 1e9:.1f} GB", run, peer, copy, *ratios, met=met)
 
 
 def projector() -> None:

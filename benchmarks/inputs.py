@@ -67,10 +67,14 @@ NVFP4_CONFIG = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["l
 
 @contextlib.contextmanager
 def synthetic(
-    linear: Callable[[int, int], Parts], quantization: dict[str, Any] | None, layers: int, hidden: int = 4096
+    linear: Callable[[int, int], Parts],
+    quantization: dict[str, Any] | None,
+    layers: int,
+    hidden: int = 4096,
+    within: Path = WORK,
 ) -> Iterator[Path]:
     """A Llama with SmolLM2's tokenizer, one shard to a layer. At the default size a layer has 218 million weights."""
-    folder, base, width = WORK / "synthetic", smol("135M"), hidden * 7 // 2
+    folder, base, width = within / "synthetic", smol("135M"), hidden * 7 // 2
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     for name in _TOKENIZER:

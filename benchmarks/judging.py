@@ -37,6 +37,12 @@ def importance_matrix(size: str, chunks: int) -> tuple[Path, float]:
     return path, time.perf_counter() - started
 
 
+def any_importance_matrix() -> Path:
+    """One for the 1.7B, for work whose time does not depend on how good it is."""
+    path = WORK / "imatrix-1.7B-2.gguf"
+    return path if path.exists() else importance_matrix("1.7B", chunks=2)[0]
+
+
 def divergence(size: str, model: Path, chunks: int) -> tuple[float, float]:
     """The mean KL divergence from the BF16 file, and its standard error."""
     base = ("--kl-divergence-base", WORK / f"logits-{size}-{chunks}.bin")

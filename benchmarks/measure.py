@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gguf_tools.workers.threads import usable_cores
@@ -19,6 +19,7 @@ WORK = CACHE / "bench"
 OUT = WORK / "out.gguf"
 THREADS = usable_cores()
 MEMORY_LIMIT_MB = 500
+_ONE_PIPE = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 missed: list[str] = []
 
 
@@ -26,14 +27,24 @@ missed: list[str] = []
 class Run:
     seconds: float
     megabytes: float
+    cpu_seconds: float = 0  # in user code and in the kernel
 
     def __str__(self) -> str:
-        return f"{self.seconds:.2f} s" + (f", {self.megabytes:.0f} MB" if self.megabytes else "")
+        times = f"{self.seconds:.2f} s ({self.cpu_seconds:.1f} s of CPU)"
+        return times + (f", {self.megabytes:.0f} MB" if self.megabytes else "")
+
+
+def installed(command: str) -> Path:
+    return Path(sys.executable).parent / command
+
+
+def _children_seconds() -> float:
+    return os.times().children_user + os.times().children_system
 
 
 def timed(*command: object, memory: str = "VmHWM") -> Run:
     os.sync()  # so that no run pays for the writes of the one before
-    peak = 0
+    peak, cpu_before = 0, _children_seconds()
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
@@ -46,31 +57,49 @@ def timed(*command: object, memory: str = "VmHWM") -> Run:
         if process.returncode:
             log.seek(0)
             raise ChildProcessError(f"{command} failed:\n{log.read().decode(errors='replace')[-2000:]}")
-    return Run(seconds, peak * 1024 / 1e6)
+    return Run(seconds, peak * 1024 / 1e6, _children_seconds() - cpu_before)
+
+
+def seconds_until(word: str, command: str, *arguments: object, repeats: int = 7) -> float:
+    """The median time until a command prints a line that begins with `word`."""
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        with subprocess.Popen([installed(command), *map(str, arguments)], **_ONE_PIPE) as process:
+            assert process.stdout
+            next(line for line in process.stdout if line.startswith(word))
+            times.append(time.perf_counter() - started)
+            process.communicate()
+    return statistics.median(times)
 
 
 def median(runs: list[Run]) -> Run:
-    return Run(statistics.median(run.seconds for run in runs), max(run.megabytes for run in runs))
+    seconds, cpu_seconds = (
+        statistics.median(each) for each in zip(*((it.seconds, it.cpu_seconds) for it in runs), strict=True)
+    )
+    return Run(seconds, max(run.megabytes for run in runs), cpu_seconds)
 
 
-def ours(command: str, *arguments: object, repeats: int = 3) -> Run:
+def ours(command: str, *arguments: object, repeats: int = 3, out: Path = OUT) -> Run:
     """The median, so that a first run which compiles kernels or reads a cold file does not count."""
     runs = []
     for _ in range(repeats):
-        if OUT in arguments[1:]:
-            OUT.unlink(missing_ok=True)
-        runs.append(timed(Path(sys.executable).parent / command, *arguments))
+        if out in arguments[1:]:
+            out.unlink(missing_ok=True)
+        runs.append(timed(installed(command), *arguments))
     return median(runs)
 
 
-def beside_copying(files: list[Path], command: str, *arguments: object, repeats: int = 5) -> tuple[Run, Run]:
+def beside_copying(
+    files: list[Path], command: str, *arguments: object, repeats: int = 5, out: Path = OUT
+) -> tuple[Run, Run]:
     """Ours and a flushed copy, by turns, because a disk's speed drifts."""
-    pairs = [(ours(command, *arguments, repeats=1), _copy(files)) for _ in range(repeats)]
-    return median([run for run, _ in pairs]), Run(median([copy for _, copy in pairs]).seconds, 0)
+    pairs = [(ours(command, *arguments, repeats=1, out=out), _copy(files, out.parent)) for _ in range(repeats)]
+    return median([run for run, _ in pairs]), replace(median([copy for _, copy in pairs]), megabytes=0)
 
 
-def _copy(files: list[Path]) -> Run:
-    folder = WORK / "copy"
+def _copy(files: list[Path], within: Path) -> Run:
+    folder = within / "copy"
     folder.mkdir()
     try:
         return timed("sh", "-c", 'cp --reflink=never "$@" "$0" && sync "$0"/*', folder, *files)
@@ -85,12 +114,19 @@ def peer_convert(folder: Path, output: Path, *options: str) -> Run:
 
 
 def peer_quantize(source: Path, output: Path, kind: str, *options: object) -> Run:
-    return timed(peer_tool("llama-quantize"), *options, source, output, kind, THREADS, memory="RssAnon")
+    """With the time to flush its file, which ours includes too."""
+    output.unlink(missing_ok=True)
+    run = timed(peer_tool("llama-quantize"), *options, source, output, kind, THREADS, memory="RssAnon")
+    started = time.perf_counter()
+    with output.open("rb") as file:
+        os.fsync(file.fileno())
+    return replace(run, seconds=run.seconds + time.perf_counter() - started)
 
 
 def peer_tool(name: str) -> str:
-    found = shutil.which(name) or shutil.which(name, path=CACHE / "tools/bin")
-    return found or sys.exit(f"{name} is not on PATH. Install llama.cpp, for example from conda-forge.")
+    """From the native build. Packaged ones leave out this CPU's instructions, which would flatter us."""
+    found = shutil.which(name, path=CACHE / "native/bin")
+    return found or sys.exit(f"{name} is not built. Run the benchmarks with `make bench`.")
 
 
 def row(work: str, *cells: object, met: bool | None = None) -> None:

@@ -6,16 +6,12 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from gguf_tools.codecs import encodable_type
-from gguf_tools.codecs.coding import encode
 from gguf_tools.container.parts import read_model
-from gguf_tools.container.types import GgmlType
-from gguf_tools.planning.importance import column_weights, read_importance
+from gguf_tools.planning.importance import read_importance
 from gguf_tools.tensors.from_gguf import true_sources
-from tests.support.judge import ggml_encode
 
 from . import inputs
-from .judging import divergence, importance_matrix
+from .judging import any_importance_matrix, divergence
 from .measure import MEMORY_LIMIT_MB, OUT, WORK, beside_copying, median, ours, peer_convert, peer_quantize, row, timed
 
 _THEIRS = WORK / "theirs.gguf"
@@ -84,25 +80,9 @@ def threads() -> None:
 
 
 def weighted() -> None:
-    matrix, _ = importance_matrix("1.7B", chunks=2)
+    matrix = any_importance_matrix()
     for kind in ("q2_k", "q4_k", "q5_k"):
         _compare(kind, _TARGETS[kind], matrix)
-    for kind in ("q3_k", "q6_k", "iq4_nl", "iq4_xs", *_NEAR_COPYING):
-        _compare_sampled(encodable_type(kind), matrix)
-
-
-def _compare_sampled(kind: GgmlType, matrix: Path) -> None:
-    """The weighted error alone, with ggml's encoder called on some rows, since whole runs would take an hour."""
-    originals, errors = true_sources(read_model(inputs.smol_bf16())), []
-    for name, entry in read_importance(matrix).sums.items():
-        truth, sums = originals[name].floats(0, _SAMPLED_ROWS), entry.floats(0, 1)[0]
-        both = encode(kind, truth, column_weights(sums)), ggml_encode(kind, truth, sums / np.median(sums))
-        decoded = (gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind.id)) for blocks in both)
-        mine, theirs = (np.linalg.norm((values - truth) * np.sqrt(sums)) for values in decoded)
-        errors.append(mine / theirs)
-    row(
-        f"{kind.name}, importance matrix", f"error {np.mean(errors):.3f}, worst {max(errors):.3f}", met=max(errors) <= 1
-    )
 
 
 def simple() -> None:
@@ -113,23 +93,40 @@ def simple() -> None:
         # By tensor, because it has no plain MXFP4 or NVFP4.
         peer = peer_quantize(source, _THEIRS, "q8_0", "--tensor-type", f"weight={kind}", "--token-embedding-type", kind)
         errors, is_closer = _errors_of()
-        is_fast = 3 * run.seconds <= peer.seconds or run.seconds <= 1.3 * copy.seconds
+        is_fast = 3 * run.seconds <= peer.seconds or run.seconds <= 0.5 * copy.seconds
         ratios = f"{peer.seconds / run.seconds:.1f}x", f"{run.seconds / copy.seconds:.2f} of copying"
-        row(kind.upper(), run, peer, *ratios, errors, met=is_fast and is_closer and run.megabytes < MEMORY_LIMIT_MB)
+        row(
+            kind.upper(),
+            run,
+            peer,
+            f"a copy: {copy}",
+            *ratios,
+            errors,
+            met=is_fast and is_closer and run.megabytes < MEMORY_LIMIT_MB,
+        )
 
 
 def mixes() -> None:
-    between = WORK / "between.gguf"
+    """The peer converts to BF16, and then quantizes. Both must give each tensor the same type."""
+    between, matrix = WORK / "between.gguf", any_importance_matrix()
+    command = "hf2gguf", inputs.smol(), OUT, "--outtype", "q4_k_m"
+    turns = [(ours(*command, "--imatrix", matrix, repeats=1), ours(*command, repeats=1)) for _ in range(5)]
+    weighted, run = (median(list(runs)) for runs in zip(*turns, strict=True))
+    first = peer_convert(inputs.smol(), between, "--outtype", "bf16")
+    second = peer_quantize(between, _THEIRS, "q4_k_m")
+    between.unlink()
+    kinds = [{name: it.type for name, it in read_model(path).tensors.items()} for path in (OUT, _THEIRS)]
+    speed, (errors, is_closer) = (first.seconds + second.seconds) / run.seconds, _errors_of()
+    met = kinds[0] == kinds[1] and speed >= 30 and is_closer
+    row("Checkpoint to Q4_K_M", run, f"{first} then {second}", f"{speed:.1f}x", errors, met=met)
+    slowdown = weighted.seconds / run.seconds
+    row("The same with an importance matrix", weighted, f"{slowdown:.2f} times as long", met=slowdown <= 1.5)
+
+
+def mix_quality() -> None:
     for kind in ("q4_k_m", "q3_k_m"):
-        run = ours("hf2gguf", inputs.smol(), OUT, "--outtype", kind)
-        if kind == "q4_k_m":
-            first = peer_convert(inputs.smol(), between, "--outtype", "bf16")
-        second = peer_quantize(between, _THEIRS, kind)
-        kinds = [{name: it.type for name, it in read_model(path).tensors.items()} for path in (OUT, _THEIRS)]
-        speed = (first.seconds + second.seconds) / run.seconds
-        met = kinds[0] == kinds[1] and (speed >= 10 or kind != "q4_k_m")
-        row(f"Checkpoint to {kind.upper()}", run, f"{first} then {second}", f"{speed:.1f}x", met=met)
+        ours("hf2gguf", inputs.smol(), OUT, "--outtype", kind, repeats=1)
+        peer_quantize(inputs.smol_bf16(), _THEIRS, kind)
         (mine, my_noise), (theirs, their_noise) = (divergence("1.7B", path, chunks=4) for path in (OUT, _THEIRS))
         figures = f"{mine:.4f} ± {my_noise:.4f}", f"{theirs:.4f} ± {their_noise:.4f}"
         row(f"KL divergence of {kind.upper()}", *figures, met=mine <= theirs + np.hypot(my_noise, their_noise))
-    between.unlink()

@@ -5,7 +5,7 @@ import numpy as np
 from ...common.arrays import Bytes, Floats
 from ..encoder import BlockEncoder, even_levels
 from ..kernels.jit import helper, kernel
-from ..kernels.lanes import Lanes, floor, fma, lane, load, maximum, minimum, scratch, splat, store_bytes, where
+from ..kernels.lanes import WIDTH, Lanes, floor, fma, lane, load, maximum, minimum, scratch, splat, store_bytes, where
 from ..kernels.signed import best_step, error_at, refitted
 from ..kernels.tiles import (
     extremes,
@@ -16,6 +16,7 @@ from ..kernels.tiles import (
     round_up_to_f16,
     store_f16,
     trials,
+    weight_at,
     weights_of_tile,
 )
 
@@ -25,8 +26,21 @@ _SCALES_AT = 192
 _D_AT = 208
 _PEAK_SCALE = 120  # the widest sub-block starts here, which leaves its trials room below 128
 _RISING_TRIALS = 12
+_CLIPPING_TRIALS = 4  # from there on the scale is over 32 / 31.5 of the tightest, so that no value is clipped
+_WHOLE = 1.5 * 2.0**23  # next to this number a float32 steps by 1, so adding it rounds
 # The levels that the fitted trials send a sub-block's value of largest size to.
 _REACHES = np.array([-32, -31.2, -32.8, -30.4, 31, 30.2], np.float32)
+
+
+@helper
+def _unclipped_error(tile: Floats, weights: Floats | None, step: Lanes) -> Lanes:
+    """As `error_at`, in about half the steps, for a step so wide that every value has a code."""
+    gain, error = reciprocal(step), splat(0.0)
+    for element in range(16):
+        x = load(tile, element * WIDTH)
+        miss = fma(fma(x, gain, _WHOLE) - _WHOLE, -step, x)
+        error = fma(weight_at(weights, element) * miss, miss, error)
+    return error
 
 
 @helper
@@ -45,7 +59,10 @@ def _search(tile: Floats, weights: Floats | None) -> tuple[Lanes, Lanes]:
     for trial in range(trials(weights, _RISING_TRIALS, _RISING_TRIALS + 2)):
         wanted = (first + trial) * sign if trial < _RISING_TRIALS else fitted + (trial - _RISING_TRIALS)
         scale = nearest_code(wanted, -128.0, 127.0)
-        error = error_at(tile, weights, 16, 32.0, d * scale)
+        if _CLIPPING_TRIALS <= trial < _RISING_TRIALS:
+            error = _unclipped_error(tile, weights, d * scale)
+        else:
+            error = error_at(tile, weights, 16, 32.0, d * scale)
         scales = where(error < least, scale, scales)
         least = minimum(error, least)
     return refitted(tile, weights, 16, 32.0, d, scales), scales
