@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
@@ -10,9 +11,10 @@ from gguf_tools.options import PathLike, PlanOptions, files_named
 from gguf_tools.options.declaration import parse_options
 from gguf_tools.pipeline import Inputs, produce
 from gguf_tools.writing.report import Report
+from gguf_tools.writing.resuming import resuming
 
 from .checkpoint.folder import LocalFolder
-from .checkpoint.members import model_files
+from .checkpoint.members import model_files, versions_of
 from .drafts.adapter import adapter_draft
 from .drafts.outputs import Output, targets_named
 from .loading import load
@@ -72,5 +74,7 @@ def convert_adapter(
     home = given.path if type(given) is LocalFolder else Path()  # never the Hub's cache
     wanted = Output(adapter_draft(checkpoint, parsed), targets_named(kinds), PlanOptions(), output, home)
     inputs = Inputs(os.fspath(adapter), [*model_files(checkpoint.folder), *files_named(parsed)], started)
-    reports = produce([wanted.order()], inputs, parsed)
+    order = wanted.order()
+    with resuming(order.path_for(kinds[0]), partial(versions_of, checkpoint.folder), kinds, parsed) as saved:
+        reports = produce([order], inputs, parsed, saved)
     return reports[0] if isinstance(outtype, str) else reports

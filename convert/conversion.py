@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal, overload
 
 from gguf_tools.common.errors import Error
@@ -14,7 +15,9 @@ from gguf_tools.pipeline import Inputs, produce
 from gguf_tools.runtimes.targets import Target
 from gguf_tools.workers.threads import usable_cores
 from gguf_tools.writing.report import Report
+from gguf_tools.writing.resuming import resuming
 
+from .checkpoint.members import versions_of
 from .drafts.outputs import outputs_of, targets_named
 from .loading import load, with_target
 from .options import ConvertOptions
@@ -70,6 +73,9 @@ def convert(
         check_plans(outputs, inputs.paths, parsed)
 
     with ExitStack() as stack:
+        first = outputs[0].path_for(targets[0].name if targets[0] else None)
+        types = [target and target.name for target in targets]
+        saved = stack.enter_context(resuming(first, partial(versions_of, checkpoint.folder), types, parsed))
         orders = []
         for each in outputs:
             named = each.named
@@ -82,7 +88,7 @@ def convert(
             orders.append(order)
         if parsed.has_budget:  # only now is the type known that may be in the file's name
             check_types_file(orders[0].plans()[0].path, inputs.paths)
-        reports = produce(orders, inputs, parsed)
+        reports = produce(orders, inputs, parsed, saved)
     if parsed.has_budget and not parsed.dry_run:
         from .calibrating.conversion import with_types_file
 

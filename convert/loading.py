@@ -13,8 +13,8 @@ from gguf_tools.storage.documents import validated
 from .architectures import UnknownArchitecture, family_named, family_of
 from .checkpoint.folder import Folder
 from .checkpoint.inventory import read_tensors
-from .checkpoint.mistral import PARAMS, config_from_params, read_consolidated, with_vision_encoder
 from .checkpoint.members import model_files
+from .checkpoint.mistral import PARAMS, config_from_params, read_consolidated, with_vision_encoder
 from .checkpoint.mlx import from_mlx
 from .checkpoint.opening import open_folder
 from .formats import detect_format

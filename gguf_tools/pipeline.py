@@ -11,6 +11,7 @@ from .common.errors import Error
 from .container.parts import PART_NAME
 from .options import RunOptions, WorkerOptions
 from .planning.order import Order, PlannedModel
+from .storage.saved_work import SavedWork
 from .storage.targets import check_space, check_target, check_writable, explained, is_among, real_path
 from .workers.cluster import on_cluster
 from .workers.threads import Runner, on_threads
@@ -29,7 +30,9 @@ class Inputs:
     started: float  # by `time.perf_counter`
 
 
-def produce(orders: Sequence[Order], inputs: Inputs, options: RunOptions) -> list[Report]:
+def produce(
+    orders: Sequence[Order], inputs: Inputs, options: RunOptions, saved: SavedWork | None = None
+) -> list[Report]:
     """Write the files of all orders from one read of the source, and return a report for each target, in order.
 
     Raises `Error` if it cannot. No output is replaced until all are complete.

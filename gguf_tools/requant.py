@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
@@ -29,6 +30,7 @@ from .tensors.from_gguf import scale_names, sources_of, with_scale
 from .tensors.names import is_embedding, without_layer
 from .tensors.sources import Stored
 from .writing.report import Report
+from .writing.resuming import file_versions, resuming
 
 _TYPE_IN_NAME = re.compile(
     r"[-_.](b?f16|f32|fp16|[it]?q\d(_[a-z0-9]{1,3}){1,2}|(nv|mx)fp4(_moe)?|f8_e4m3)$", re.IGNORECASE
@@ -81,7 +83,12 @@ def requantize(
         order = _with_work(order, model)
     if adapters.is_adapter(model.metadata):
         _check_adapter(order)
-    reports = produce([order], Inputs(str(path), [*model.paths, *files_named(parsed)], started), parsed)
+    inputs = Inputs(str(path), [*model.paths, *files_named(parsed)], started)
+    labels = [target.name for target in targets if target]
+    with resuming(
+        path_for(labels[0] if labels else None), partial(file_versions, model.paths), labels, parsed
+    ) as saved:
+        reports = produce([order], inputs, parsed, saved)
     return reports if isinstance(type, list) else reports[0]
 
 

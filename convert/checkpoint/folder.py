@@ -18,6 +18,7 @@ class Folder(ABC):
     is_local = False
     streams_weights = False  # its safetensors files are read over HTTP, and are never on disk
     commit: str | None = None  # if it is from the Hub
+    sides: tuple["Folder", ...] = ()  # if it is several folders seen as one
 
     def __init__(self, label: str, model_id: str) -> None:
         self.label = label  # what messages call it

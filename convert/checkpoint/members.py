@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 
 from gguf_tools.container.header import MAGIC
+from gguf_tools.writing.resuming import file_versions
 
 from .folder import Folder, LocalFolder
 
@@ -25,6 +26,16 @@ def model_files(folder: Folder) -> list[Path]:
     for home in homes:
         files += filter(_belongs_to_a_model, [*home.glob("*"), *home.glob("*/*")])
     return files
+
+
+def versions_of(folder: Folder) -> dict[str, str]:
+    """What tells this source from any other: a commit on the Hub, or the state of each file on disk that was read."""
+    if isinstance(folder, LocalFolder):
+        return file_versions(path for path in folder.opened if path.is_relative_to(folder.path))
+    versions = {folder.label: folder.commit} if folder.commit else {}
+    for side in folder.sides:
+        versions |= versions_of(side)
+    return versions
 
 
 def _belongs_to_a_model(path: Path) -> bool:

@@ -25,6 +25,7 @@ class AdapterFolder(Folder):
         super().__init__(f"{adapter.label} on {base.label}", adapter.model_id)
         self.adapter = adapter
         self.base = base
+        self.sides = adapter, base
         self.is_local = base.is_local
         adapter.opened = base.opened = self.opened  # one list, whichever side a file is opened through
         self._has_tokenizer = any(map(adapter.has, _VOCABULARIES))

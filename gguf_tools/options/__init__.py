@@ -149,6 +149,7 @@ class RunOptions(WorkerOptions):
     """How the plans are carried out. `progress` is called with the bytes written and the total."""
 
     dry_run: bool = option(False, "Show each tensor's type, size and reason; write nothing.")
+    resume: bool = option(False, "Record finished work, and go on from what an interrupted run recorded.")
     progress: Progress | None = option(None, None)
 
 

@@ -24,13 +24,19 @@ def _prefix(final: Path) -> str:
     return f".gguf-{zlib.crc32(os.fsencode(whole_name)):08x}-"
 
 
+def resume_folder(final: Path) -> Path:
+    """Where runs with `--resume` keep their work on `final`."""
+    return final.parent / f"{_prefix(final)}resume"
+
+
 def create_locked(final: Path) -> tuple[Path, FileIO]:
     """Make an empty file beside `final`. Other runs leave it alone for as long as it is open."""
     while True:
         path = final.parent / f"{_prefix(final)}{secrets.token_hex(6)}.partial"
         file = FileIO(path, "xb")
         try:
-            _lock(file)
+            if sys.platform != "win32":  # there the handle is enough, and a lock would bar the other writers
+                lock(file)
         except BlockingIOError:  # another run took it for abandoned before we had the lock
             file.close()
             continue
@@ -64,12 +70,20 @@ def _remove_unless_held(path: Path) -> None:
             path.unlink()
         else:
             with FileIO(path, "r+b") as file:
-                _lock(file)
+                lock(file)
                 path.unlink()
 
 
-def _lock(file: FileIO) -> None:
-    if sys.platform != "win32":
+def lock(file: FileIO) -> None:
+    """Hold a file until it is closed. Raises BlockingIOError if another does, and OSError if there are no locks."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        try:
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        except PermissionError as error:
+            raise BlockingIOError from error
+    else:
         import fcntl
 
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

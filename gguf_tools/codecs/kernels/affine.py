@@ -18,7 +18,6 @@ from .tiles import (
     store_f16,
     sum_in_block,
     trials,
-    weight_at,
 )
 
 # A coarse copy's lowest value, places per value, values per place, and its sums of weights and of weighted places.

@@ -1,0 +1,56 @@
+"""Say what a run is, so that a later one can tell whether it may go on from this one's work."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from ..common.version import build
+from ..options import RunOptions, files_named
+from ..options.declaration import declarations
+from ..storage.inputs import InputFile
+from ..storage.saved_work import Fingerprint, SavedWork
+from ..storage.targets import real_path
+
+# These change no byte, like all of `RunOptions`. The source's own version stands for those that name it.
+_IRRELEVANT = {"layer_progress", "remote", "revision", "base", "base_revision"}
+
+
+@contextlib.contextmanager
+def resuming(
+    first_output: Path, source: Callable[[], Mapping[str, str]], types: Sequence[str | None], options: RunOptions
+) -> Iterator[SavedWork | None]:
+    """The saved work of a run, or None without `--resume`. It is deleted if the block ends with no exception.
+
+    `source` gives a version for each file or repository that the run reads.
+    """
+    if not options.resume or options.dry_run:
+        yield None
+        return
+    saved = SavedWork(first_output, Fingerprint(source(), _settings(types, options), build()))
+    try:
+        yield saved
+    except BaseException as stop:
+        if kept := saved.close(is_finished=False):
+            stop.add_note(f"The work so far is kept in {', '.join(map(str, kept))}. Run the same command to go on.")
+        raise
+    saved.close(is_finished=True)
+
+
+def file_versions(paths: Iterable[Path]) -> dict[str, str]:
+    """The size and time of each file, since reading weights for a digest would cost as much as converting them."""
+    return {str(real_path(file.path)): f"{file.size} {file.modified}" for file in map(InputFile.at, set(paths))}
+
+
+def _settings(types: Sequence[str | None], options: RunOptions) -> dict[str, str]:
+    ignored = _IRRELEVANT | {each.name for each in declarations(RunOptions)}
+    settings = {"the types": repr(list(types))}
+    for each in declarations(type(options)):
+        if each.name not in ignored:
+            flag = each.flags[0] if each.flags else f"--{each.name.replace('_', '-')}"
+            value = getattr(options, each.name)
+            settings[flag] = repr(list(value.items())) if isinstance(value, Mapping) else str(value)
+    for path in filter(Path.is_file, files_named(options)):
+        with path.open("rb") as file:
+            settings[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()
+    return settings
