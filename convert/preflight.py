@@ -91,7 +91,7 @@ def check_plans(outputs: Sequence[Output], inputs: Sequence[Path], options: Conv
         weights = sum(tensor.weights for tensor in models[0].plan.tensors)
         budget = options.target_size or int((options.target_bpw or 0) * weights / 8)
         if not options.dry_run:
-            check_space({models[0].path: min(budget, models[0].plan.size)})
+            check_space({models[0].path: min(budget, models[0].plan.size)}, resuming=options.resume)
     elif options.calibrate:
         from .calibrating.conversion import require_work
 

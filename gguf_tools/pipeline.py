@@ -11,10 +11,11 @@ from .common.errors import Error
 from .container.parts import PART_NAME
 from .options import RunOptions, WorkerOptions
 from .planning.order import Order, PlannedModel
-from .storage.saved_work import SavedWork
+from .storage.saved_work import SavedWork, discard_saved_work
 from .storage.targets import check_space, check_target, check_writable, explained, is_among, real_path
 from .workers.cluster import on_cluster
 from .workers.threads import Runner, on_threads
+from .writing.ledger import remembering
 from .writing.report import Report, report_of
 from .writing.write_plan import write_plans
 
@@ -35,18 +36,25 @@ def produce(
 ) -> list[Report]:
     """Write the files of all orders from one read of the source, and return a report for each target, in order.
 
-    Raises `Error` if it cannot. No output is replaced until all are complete.
+    Raises `Error` if it cannot. No output is replaced until all are complete. With `saved`, finished work
+    is recorded there, and what it holds already is not done again.
     """
     # First without reading a weight, so that a refusal does not wait for a pass over them.
     models = check_orders(orders, inputs.paths, options)
     if not options.dry_run:
+        if saved:
+            for model in models:  # so that a second run is refused before it has done any work
+                saved.folder_beside(next(iter(model.parts)))
         with _workers(options) as run:
             if any(order.needs_weights for order in orders):
                 log.info("Reading the weights for global scales or calibration")
-                models = [model for order in orders for model in order.plans(run)]
+                measure = remembering(run, saved.folder) if saved else run
+                models = [model for order in orders for model in order.plans(measure)]
             log.info("Writing %s", ", ".join(str(next(iter(model.parts))) for model in models))
             parts, obsolete = [model.parts for model in models], _obsolete(models, inputs.paths)
-            write_plans(parts, run, options.progress, obsolete, workers_write=not options.scheduler)
+            write_plans(parts, run, options.progress, obsolete, saved)
+        if not saved:
+            discard_saved_work(path for model in models for path in model.parts)
     seconds = time.perf_counter() - inputs.started
     return [report_of(model, inputs.label, dry_run=options.dry_run, seconds=seconds) for model in models]
 
@@ -65,7 +73,7 @@ def check_orders(
         for model in models:
             check_writable(next(iter(model.parts)))
         if sizes_are_final:
-            check_space(sizes)
+            check_space(sizes, resuming=options.resume)
     return models
 
 

@@ -24,6 +24,7 @@ def convert_group(
     """Write the group's file in each of these types, from one read. A dry run makes every check, and writes nothing."""
     output = folder / f"{group.stem}{{FTYPE}}.gguf"
     running: dict[str, Any] = {"threads": settings.threads, "dry_run": dry_run, "progress": settings.progress}
+    running["resume"] = True
     if group.adapter:
         adapter = inputs.adapters[group.adapter.name]
         return convert_adapter(adapter.source, output, outtype=kinds, **adapter.reading, **running)

@@ -10,6 +10,7 @@ from gguf_tools.common.records import readable
 from gguf_tools.common.version import build as tool_version
 from gguf_tools.container.parts import read_model, whole_path
 from gguf_tools.storage.outputs import write_text
+from gguf_tools.storage.saved_work import discard_saved_work_in
 from gguf_tools.writing.report import Report
 
 from ..drafts.mapped import PROJECTOR_ADVICE
@@ -83,6 +84,7 @@ class Release:
                 self.repository.create()  # before building, since only this proves that the token may
             for group, kinds in missing:
                 self._build(group, kinds, dry_run=False)
+            discard_saved_work_in(self.folder)  # of types that the recipe no longer has
             self._check()
             if not any(self.problems.values()):
                 commit = self._publish()

@@ -5,7 +5,7 @@ import logging
 from .terminal import say
 
 _PREFIXES = {logging.WARNING: "warning: ", logging.ERROR: "error: "}
-# What the commands themselves log. The library logs only its steps: its warnings are in the reports.
+# What the commands themselves log. The library logs its steps, and the warnings that cannot wait for its report.
 log = logging.getLogger(__name__)
 
 

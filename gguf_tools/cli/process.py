@@ -29,6 +29,11 @@ def _terminate(number: int, _frame: FrameType | None) -> None:
     raise _Terminated(number)
 
 
+def _notes(error: BaseException) -> str:
+    """What was added to an exception on its way up, such as where the work so far is kept."""
+    return " ".join(getattr(error, "__notes__", ()))
+
+
 def warn(warnings: Iterable[str]) -> None:
     """Log each warning once."""
     from .log import log
@@ -51,7 +56,7 @@ def exit_on_failure(verbose: bool) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as stop:
-        say("Interrupted. No file was left half written.", stderr=True)
+        say(f"Interrupted. {_notes(stop) or 'No file was left half written.'}", stderr=True)
         # At once: a normal exit would wait for threads that are compiling, flushing or downloading.
         os._exit(128 + (stop.args[0] if isinstance(stop, _Terminated) else signal.SIGINT))
     except (BrokenPipeError, click.UsageError):
@@ -64,6 +69,8 @@ def exit_on_failure(verbose: bool) -> Iterator[None]:
             log.error("%s%s", f"{error.filename}: " if error.filename else "", cause_and_remedy(error))
         else:
             log.error("unexpected %r. Please report it, with the output of --verbose.", error)
+        if notes := _notes(error):
+            say(notes, stderr=True)
         sys.exit(FAILED)
     finally:
         for number, handler in previous.items():

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from io import BufferedWriter, FileIO
 from pathlib import Path
 
+from .ranges import open_to_write, write_all
 from .renaming import replace_all
 from .targets import check_space, explained, real_path
 from .temporaries import create_locked, follower_of, remove_abandoned
@@ -38,19 +39,7 @@ def write_bytes(target: Path, data: bytes) -> None:
             temporary.unlink(missing_ok=True)
 
 
-def write_range(path: Path, offset: int, data: memoryview) -> None:
-    """Write all of `data` into a file that exists. Any number of threads may write their own ranges of one file."""
-    with FileIO(path, "r+b") as file:
-        _write_all(file, offset, data)
-
-
-def _write_all(file: FileIO, offset: int, data: memoryview) -> None:
-    file.seek(offset)
-    while data:
-        data = data[file.write(data) :]
-
-
-class _Handles:
+class Handles:
     """Keeps few files open, and flushes behind the writes, so that the disk works while the cores do."""
 
     def __init__(self, most_open: int) -> None:
@@ -67,7 +56,7 @@ class _Handles:
             if len(self._open) >= self._most_open:
                 self.flush()  # a failed write may be reported only to the handle that made it
                 self.close_files()
-            self._open[path] = FileIO(path, "r+b")
+            self._open[path] = open_to_write(path)
         return self._open[path]
 
     def wrote(self, file: FileIO, size: int) -> None:
@@ -81,6 +70,19 @@ class _Handles:
     def flush(self) -> None:
         """Wait until all that was written is on disk."""
         self._start_flush().result()
+
+    def once_flushed(self, action: Callable[[], None]) -> None:
+        """Have `action` called when all that was written so far is on disk; never, if a flush has failed."""
+        earlier, files = self._flushing, self._unflushed
+
+        def flush_and_act() -> None:
+            if earlier:
+                earlier.result()
+            _flush(files)
+            action()
+
+        self._flushing = self._pool.submit(flush_and_act)
+        self._unflushed = set()
 
     def close_files(self) -> None:
         """Close every handle. A later write opens its file again."""
@@ -112,13 +114,13 @@ class Output:
 
     final: Path
     temporary: Path
-    handles: _Handles
+    handles: Handles
     magic: bytes = b""  # the start of the header, held back until the rest is on disk
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
-        """Write all of `data` at `offset`. Only one thread may call this; workers have `write_range`."""
+        """Write all of `data` at `offset`. Only one thread may call this; workers have `ranges.py`."""
         file = self.handles.opened(self.temporary)
-        _write_all(file, offset, memoryview(data))
+        write_all(file, offset, memoryview(data))
         self.handles.wrote(file, len(data))
 
     def wrote(self, size: int) -> None:
@@ -128,39 +130,34 @@ class Output:
     def write_header(self, header: bytes) -> None:
         """Write the start of the file. Its magic number comes last of all, so what a killed run leaves never loads."""
         self.magic = header[:_MAGIC_BYTES]
+        self.write_at(0, bytes(_MAGIC_BYTES))  # an earlier run may have been killed at its very end
         self.write_at(_MAGIC_BYTES, memoryview(header)[_MAGIC_BYTES:])
 
 
 @contextlib.contextmanager
-def atomic_outputs(models: Sequence[Mapping[Path, int]], obsolete: Sequence[Path] = ()) -> Iterator[dict[Path, Output]]:
+def atomic_outputs(
+    models: Sequence[Mapping[Path, int]], obsolete: Sequence[Path] = (), lasting: Mapping[Path, Path] | None = None
+) -> Iterator[tuple[dict[Path, Output], Handles]]:
     """Open an Output for each path, and rename them all into place if the block ends with no exception.
 
     `models` gives, for each model, the size of each of its parts. No target is touched until all files are complete,
-    and only then are the `obsolete` files removed. Raises Error if the disk is too small or a write fails.
+    and only then are the `obsolete` files removed. With `lasting`, each path is written to the file that it gives,
+    which stays after a failure. Raises Error if the disk is too small or a write fails.
     """
     sizes = {path: size for parts in models for path, size in parts.items()}
-    check_space(sizes)
+    check_space(sizes, resuming=bool(lasting))
     with explained(next(iter(sizes))), contextlib.ExitStack() as cleanup:
         locks = cleanup.enter_context(contextlib.ExitStack())
-        temporaries: dict[Path, Path] = {}
-        cleanup.callback(_remove, temporaries.values(), locks)
-        handles = cleanup.enter_context(contextlib.closing(_Handles(_OPEN_PARTS_OF_A_MODEL * len(models))))
-        outputs = {}
-        for parts in models:
-            leaders: dict[Path, Path] = {}  # by folder, since links may scatter the parts
-            for number, (path, size) in enumerate(parts.items()):
-                final = real_path(path)
-                if final.parent in leaders:
-                    temporaries[final] = follower_of(leaders[final.parent], number)
-                    temporaries[final].touch(exist_ok=False)
-                else:
-                    final.parent.mkdir(parents=True, exist_ok=True)
-                    temporaries[final], lock = create_locked(final)
-                    locks.enter_context(lock)
-                    leaders[final.parent] = temporaries[final]
-                os.truncate(temporaries[final], size)
-                outputs[path] = Output(final, temporaries[final], handles)
-        yield outputs
+        temporaries = dict(lasting or {})
+        if lasting:
+            cleanup.callback(_erase_magic, lasting.values())
+        else:
+            cleanup.callback(_remove, temporaries.values(), locks)
+            for parts in models:
+                _create_temporaries(parts, temporaries, locks)
+        handles = cleanup.enter_context(contextlib.closing(Handles(_OPEN_PARTS_OF_A_MODEL * len(models))))
+        outputs = {path: Output(real_path(path), temporaries[path], handles) for path in sizes}
+        yield outputs, handles
         handles.flush()
         for output in outputs.values():
             output.write_at(0, output.magic)
@@ -168,7 +165,29 @@ def atomic_outputs(models: Sequence[Mapping[Path, int]], obsolete: Sequence[Path
         handles.close_files()
         if sys.platform == "win32":  # Windows cannot rename an open file; elsewhere the locks must outlast this
             locks.close()
-        replace_all(temporaries, obsolete)
+        replace_all({output.final: output.temporary for output in outputs.values()}, obsolete)
+
+
+def _create_temporaries(parts: Mapping[Path, int], made: dict[Path, Path], locks: contextlib.ExitStack) -> None:
+    leaders: dict[Path, Path] = {}  # by folder, since links may scatter the parts
+    for number, (path, size) in enumerate(parts.items()):
+        final = real_path(path)
+        if final.parent in leaders:
+            made[path] = follower_of(leaders[final.parent], number)
+            made[path].touch(exist_ok=False)
+        else:
+            final.parent.mkdir(parents=True, exist_ok=True)
+            made[path], lock = create_locked(final)
+            locks.enter_context(lock)
+            leaders[final.parent] = made[path]
+        os.truncate(made[path], size)
+
+
+def _erase_magic(temporaries: Iterable[Path]) -> None:
+    """Files that could not be renamed must not load."""
+    for path in temporaries:
+        with contextlib.suppress(OSError), open_to_write(path) as file:
+            write_all(file, 0, memoryview(bytes(_MAGIC_BYTES)))
 
 
 def _remove(temporaries: Iterable[Path], locks: contextlib.ExitStack) -> None:

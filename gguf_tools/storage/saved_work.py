@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..common.errors import Error, some
 from .journal import append_entry, flush_folder, read_entries
 from .targets import explained, real_path
-from .temporaries import lock, resume_folder
+from .temporaries import RESUME_FOLDERS, lock, resume_folder
 
 _log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class SavedWork:
         return folder
 
     def close(self, *, is_finished: bool) -> list[Path]:
-        """Let go of the folders, and return those that are kept: the ones with work in them, unless it `is_finished`."""
+        """Let go of the folders, and return those that stay: any with work in it, unless the run `is_finished`."""
         kept = []
         for folder, held in self._locks.items():
             with held, contextlib.suppress(OSError):  # it must not hide the failure that is being reported
@@ -104,7 +104,16 @@ class SavedWork:
 
 def discard_saved_work(outputs: Iterable[Path]) -> None:
     """Delete what interrupted runs kept for outputs that are now complete. A running one's work is left alone."""
-    for folder in {resume_folder(real_path(output)) for output in outputs}:
+    _discard({resume_folder(real_path(output)) for output in outputs})
+
+
+def discard_saved_work_in(folder: Path) -> None:
+    """Likewise for all outputs in a folder, also those that are no longer wanted."""
+    _discard(folder.glob(RESUME_FOLDERS))
+
+
+def _discard(folders: Iterable[Path]) -> None:
+    for folder in folders:
         with contextlib.suppress(OSError):
             if folder.is_dir():
                 with _locked(folder) as held:

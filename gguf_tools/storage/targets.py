@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..common.errors import Error
 from ..common.system_errors import cause_and_remedy
-from .temporaries import remove_abandoned
+from .temporaries import remove_abandoned, resume_folder
 
 
 def fill_template(output: Path, type_name: str) -> Path:
@@ -89,8 +89,11 @@ def check_writable(target: Path) -> None:
         tempfile.TemporaryFile(dir=folder).close()
 
 
-def check_space(sizes: Mapping[Path, int]) -> None:
-    """Raise `Error` unless each disk has room for its files, once what killed runs left there is removed."""
+def check_space(sizes: Mapping[Path, int], *, resuming: bool = False) -> None:
+    """Raise `Error` unless each disk has room for its files, once what killed runs left there is removed.
+
+    A run that is `resuming` either fills the partial files of an earlier one or deletes them, so they count as room.
+    """
     by_disk: dict[int, list[Path]] = defaultdict(list)
     for target in sizes:
         with explained(target):
@@ -100,8 +103,25 @@ def check_space(sizes: Mapping[Path, int]) -> None:
         needed = sum(sizes[target] for target in targets)
         with explained(targets[0]):
             free = shutil.disk_usage(existing_folder(targets[0])).free
+        folders = {resume_folder(real_path(target)) for target in targets}
+        saved = {folder: size for folder in folders if (size := _partial_bytes(folder))}
+        remedy = "Free some space, or write to another disk."
+        if resuming:
+            needed -= sum(saved.values())
+        elif saved:
+            remedy += (
+                f" An interrupted run keeps {sum(saved.values())} bytes in {min(saved)}: add --resume to use them."
+            )
         if free < needed:
             raise Error(
-                f"Too little disk space for {targets[0]}: it needs {needed} bytes, and {free} are free. "
-                "Free some space, or write to another disk."
+                f"Too little disk space for {targets[0]}: it needs {needed} bytes, and {free} are free. {remedy}"
             )
+
+
+def _partial_bytes(folder: Path) -> int:
+    """The disk space of the partial files in a folder. Where files can have holes, only what was written takes any."""
+    total = 0
+    with contextlib.suppress(OSError):
+        for status in map(Path.stat, folder.glob("*.partial")):
+            total += min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
+    return total

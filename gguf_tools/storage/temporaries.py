@@ -17,6 +17,8 @@ from pathlib import Path
 
 _log = logging.getLogger(__name__)
 
+RESUME_FOLDERS = ".gguf-????????-resume"
+
 
 def _prefix(final: Path) -> str:
     """A digest stands for the name, which may be too long to extend. It is the same however the model is split."""

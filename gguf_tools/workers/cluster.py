@@ -1,24 +1,34 @@
-"""Run jobs on a Dask cluster. Workers read the source themselves, and send back only what is to be written."""
+"""Run jobs on a Dask cluster. Workers read the source themselves."""
 
+import concurrent.futures
 import contextlib
 import logging
-from collections.abc import Generator, Iterable, Iterator
+import pickle
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic
 
 from ..common.errors import Error
 from ..common.extras import require_extra
 from ..common.version import build
-from .threads import JOBS_PER_THREAD, Runner, S, in_order
+from .threads import JOBS_PER_THREAD, J, S
 
 _log = logging.getLogger(__name__)
 
 # A task costs the scheduler about half as much as a job costs a worker, so jobs travel together.
 _MAX_JOBS_IN_TASK = 16
-# These two bound the driver's memory.
+# These two bound the driver's memory, where tasks send their bytes back.
 _MAX_TASK_BYTES = 8 << 20
 _MAX_TASKS_IN_FLIGHT = 32
 _SECONDS_TO_CONNECT = 30
+# Workers report to the scheduler every few seconds. Dask itself waits five minutes for one, and for ever for the last.
+_SECONDS_OF_SILENCE: float = 30
+_SECONDS_TO_ANSWER: float = 5
+_SECONDS_BETWEEN_LOOKS: float = 2
+_TO_GO_ON = "A run with --resume keeps its work, and can go on there or on one machine."
 
 
 @dataclass(frozen=True)
@@ -29,12 +39,12 @@ class _Task(Generic[S]):
         return [job() for job in self.jobs]
 
 
-def tasks_of(jobs: Iterable[S]) -> Iterator[_Task[S]]:
-    """Group jobs, in order, into tasks of a bounded length and result size."""
+def tasks_of(jobs: Iterable[S], scale: int = 1) -> Iterator[_Task[S]]:
+    """Group jobs, in order, into tasks of a bounded length and result size. `scale` multiplies both bounds."""
     group: list[S] = []
     size = 0
     for job in jobs:
-        is_full = len(group) == _MAX_JOBS_IN_TASK or size + job.result_bytes > _MAX_TASK_BYTES
+        is_full = len(group) == scale * _MAX_JOBS_IN_TASK or size + job.result_bytes > scale * _MAX_TASK_BYTES
         if group and is_full:
             yield _Task(group)
             group, size = [], 0
@@ -44,8 +54,117 @@ def tasks_of(jobs: Iterable[S]) -> Iterator[_Task[S]]:
         yield _Task(group)
 
 
+class Cluster:
+    """A Runner on Dask. It raises Error if the scheduler or the last worker is lost."""
+
+    def __init__(self, client: Any, address: str) -> None:
+        self._client = client
+        self._address = address
+        self._executor = client.get_executor(pure=False)
+
+    def __call__(self, jobs: Iterable[S]) -> Generator[tuple[S, Any], None, None]:
+        """Yield each job with its result, in the order given."""
+        with contextlib.closing(self.run_tasks(tasks_of(jobs), results_are_large=True)) as finished:
+            for task, results in finished:
+                yield from zip(task.jobs, results, strict=True)
+
+    def run_tasks(self, tasks: Iterable[J], *, results_are_large: bool) -> Generator[tuple[J, Any], None, None]:
+        """Likewise, but each is a task of its own. The scheduler gives the tasks of a lost worker to the others."""
+        from distributed.protocol.pickle import dumps
+
+        window = JOBS_PER_THREAD * max(sum(worker["nthreads"] for worker in self._workers().values()), 1)
+        if results_are_large:
+            window = min(window, _MAX_TASKS_IN_FLIGHT)
+        running: deque[tuple[J, concurrent.futures.Future[Any]]] = deque()
+        try:
+            for task in tasks:
+                # As bytes, which Dask passes on. It would search objects, and unpickle them in the scheduler.
+                running.append((task, self._submit(dumps(task))))
+                if len(running) >= window:
+                    yield running[0][0], self._result(running[0][1])
+                    running.popleft()
+            while running:
+                yield running[0][0], self._result(running[0][1])
+                running.popleft()
+        finally:
+            for _, future in running:
+                future.cancel()
+
+    def addresses(self) -> list[str]:
+        """Those of the workers."""
+        return list(self._workers())
+
+    def on_each_worker(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Call a function on all workers at once. A worker that fails, or does not answer in time, is passed over."""
+
+        def call() -> None:
+            with contextlib.suppress(Exception):  # a lost scheduler is reported by the next task
+                self._client.run(function, *arguments, on_error="ignore")
+
+        caller = threading.Thread(target=call, daemon=True)  # since `run` takes no time limit
+        caller.start()
+        caller.join(_SECONDS_OF_SILENCE / 2)
+
+    def _submit(self, task: bytes) -> concurrent.futures.Future[Any]:
+        try:
+            future: concurrent.futures.Future[Any] = self._executor.submit(_run_pickled, task, build())
+        except Exception as error:
+            if self._client.status == "running":
+                raise
+            raise self._lost_scheduler() from error
+        return future
+
+    def _result(self, future: concurrent.futures.Future[Any]) -> Any:
+        import distributed
+
+        heard, heard_at, answered = 0.0, time.monotonic(), True
+        while not future.done() and not concurrent.futures.wait([future], _SECONDS_BETWEEN_LOOKS).done:
+            if self._client.status != "running":
+                raise self._lost_scheduler()
+            try:
+                latest = max((worker["last_seen"] for worker in self._workers(_SECONDS_TO_ANSWER).values()), default=0)
+                answered = True
+            except Error:
+                latest, answered = heard, False
+            if latest > heard:  # by the scheduler's clock, which need not agree with ours
+                heard, heard_at = latest, time.monotonic()
+            elif time.monotonic() - heard_at > _SECONDS_OF_SILENCE:
+                raise self._lost_workers() if answered else self._lost_scheduler()
+        if future.cancelled():
+            raise self._lost_scheduler()
+        try:
+            return future.result()
+        except distributed.KilledWorker as error:
+            raise Error(
+                "A job killed several Dask workers in turn. Give each more memory, and see their logs."
+            ) from error
+
+    def _workers(self, seconds: float = _SECONDS_TO_CONNECT) -> dict[str, dict[str, Any]]:
+        """What the scheduler knows of each worker. The client's own methods for this have no time limit."""
+        try:
+            identity = self._client.sync(self._client.scheduler.identity, callback_timeout=seconds)
+        except (OSError, RuntimeError, AttributeError) as error:  # a client that has closed has no `scheduler`
+            raise self._lost_scheduler() from error
+        return dict(identity["workers"])
+
+    def _lost_scheduler(self) -> Error:
+        return Error(f"Lost the Dask scheduler at {self._address}. Start it again. {_TO_GO_ON}")
+
+    def _lost_workers(self) -> Error:
+        return Error(
+            f"Lost the last Dask worker: none has answered for {_SECONDS_OF_SILENCE:.0f} s. See their logs, and start "
+            f"some with `dask worker {self._address}`. {_TO_GO_ON}"
+        )
+
+
+def _run_pickled(task: bytes, driver_build: str) -> Any:
+    if build() != driver_build:  # this worker joined after the others were checked
+        raise _other_builds({build()}, driver_build)
+    return pickle.loads(task)()
+
+
 @contextlib.contextmanager
-def on_cluster(address: str) -> Iterator[Runner]:
+def on_cluster(address: str) -> Iterator[Cluster]:
     """A Runner on the cluster whose scheduler is at `address`.
 
     Raises Error if it cannot be reached, has no workers, or has workers with another build of hf2gguf.
@@ -57,23 +176,13 @@ def on_cluster(address: str) -> Iterator[Runner]:
         client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
     except (OSError, ValueError) as error:
         raise Error(f"Cannot reach a Dask scheduler at {address}. Start one with `dask scheduler`.") from error
-
-    def run(jobs: Iterable[S]) -> Generator[tuple[S, Any], None, None]:
-        threads = max(sum(client.nthreads().values()), 1)
-        window = min(JOBS_PER_THREAD * threads, _MAX_TASKS_IN_FLIGHT)
-        try:
-            # The scheduler gives the jobs of a lost worker to the others.
-            for task, results in in_order(client.get_executor(pure=False), tasks_of(jobs), window):
-                yield from zip(task.jobs, results, strict=True)
-        except distributed.KilledWorker as error:
-            raise Error(
-                "A job killed several Dask workers in turn. Give each more memory, and see their logs."
-            ) from error
-
-    with client:
+    try:
         _check_workers(client)
         _log.info("Joined the Dask cluster at %s, which has %d workers", address, len(client.nthreads()))
-        yield run
+        yield Cluster(client, address)
+    finally:
+        with contextlib.suppress(OSError, concurrent.futures.CancelledError):  # a lost scheduler does not answer
+            client.close(timeout=_SECONDS_TO_ANSWER)
 
 
 def _check_workers(client: Any) -> None:
@@ -86,6 +195,8 @@ def _check_workers(client: Any) -> None:
     except ImportError:
         builds = {"none"}
     if builds != {build()}:  # another encoder might give other bytes
-        raise Error(
-            f"The Dask workers have hf2gguf {', '.join(sorted(builds))}, not {build()}. Install the same on all."
-        )
+        raise _other_builds(builds, build())
+
+
+def _other_builds(builds: set[str], wanted: str) -> Error:
+    return Error(f"The Dask workers have hf2gguf {', '.join(sorted(builds))}, not {wanted}. Install the same on all.")

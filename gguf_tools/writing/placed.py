@@ -1,27 +1,80 @@
-"""A job that writes its own bytes. The plan knows every offset, so nothing need pass through one thread."""
+"""A job that knows where its bytes go. The plan has every offset, so nothing need pass through one thread."""
 
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
-from ..storage.outputs import write_range
+from ..common.arrays import Bytes
+from ..planning.plan import PlannedTensor
+from ..storage.outputs import Output
+from ..storage.ranges import Piece, ThreadWriter
+from ..workers.threads import Runner
 from .jobs import Job
+
+Places: TypeAlias = dict[PlannedTensor, list[tuple[Path, int]]]  # where each tensor begins, in each file that has it
+
+
+class Extent(NamedTuple):
+    """Where one of a job's results goes."""
+
+    result: int
+    path: Path
+    offset: int
+    size: int
 
 
 @dataclass(frozen=True)
 class PlacedJob:
-    """A job, and for each of its forms the files and offsets where that tensor begins."""
+    """A job, with an extent for each file that needs each of its results."""
 
     job: Job
-    places: tuple[tuple[tuple[Path, int], ...], ...]
+    extents: list[Extent]
+    size: int  # of all its extents
 
     @property
     def result_bytes(self) -> int:
-        """The size of all that it writes."""
+        """The size of what it returns. A result that several files need is there once."""
         return self.job.result_bytes
 
+    def __call__(self) -> list[Bytes]:
+        """The job's results. Raises `Error` as the job does."""
+        return self.job()
+
+    def pieces(self, results: list[Bytes]) -> list[Piece]:
+        """The results in their places."""
+        return [Piece(path, offset, results[result].reshape(-1).data) for result, path, offset, _ in self.extents]
+
+
+def placed(job: Job, places: Places) -> PlacedJob:
+    """Work out where the results of a job go."""
+    extents, total = [], 0
+    for result, tensor in enumerate(job.forms):
+        row_bytes = tensor.type.bytes_for(tensor.source.row_length)
+        size = (job.stop - job.start) * row_bytes
+        for path, offset in places[tensor]:
+            extents.append(Extent(result, path, offset + job.start * row_bytes, size))
+            total += size
+    return PlacedJob(job, extents, total)
+
+
+@dataclass(frozen=True)
+class _Writing:
+    job: PlacedJob
+    writer: ThreadWriter
+    result_bytes: int = 0
+
     def __call__(self) -> None:
-        """Raises `Error` as the job does, and OSError if a write fails."""
-        for tensor, piece, places in zip(self.job.forms, self.job(), self.places, strict=True):
-            within = self.job.start * tensor.type.bytes_for(tensor.source.row_length)
-            for path, offset in places:
-                write_range(path, offset + within, piece.reshape(-1).data)
+        self.writer.write(self.job.pieces(self.job()))
+
+
+def write_on_threads(
+    jobs: Iterable[PlacedJob], files: Mapping[Path, Output], run: Runner
+) -> Generator[PlacedJob, None, None]:
+    """Yield each job, in order, once it has written its bytes. After this is closed, no thread writes."""
+    with closing(ThreadWriter()) as writer, closing(run(_Writing(job, writer) for job in jobs)) as finished:
+        for writing, _ in finished:
+            for extent in writing.job.extents:
+                files[extent.path].wrote(extent.size)
+            yield writing.job
