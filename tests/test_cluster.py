@@ -1,20 +1,27 @@
+import logging
 import os
 import signal
+import subprocess
+from io import FileIO
+from pathlib import Path
 from types import SimpleNamespace
 
 import distributed
 import pytest
 
+from gguf_tools.storage.outputs import Output
 from gguf_tools.workers.cluster import on_cluster, tasks_of
 from hf2gguf import Error, convert
 from support import tiny
-from support.commands import run
+from support.commands import line, run
+from support.killing import finished, killed
+
+SETTINGS = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
 
 
 @pytest.fixture
 def cluster():
-    settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with distributed.LocalCluster(**settings, silence_logs=50) as started, distributed.Client(started) as client:
+    with distributed.LocalCluster(**SETTINGS, silence_logs=50) as started, distributed.Client(started) as client:
         yield client
 
 
@@ -62,3 +69,72 @@ def test_jobs_travel_together_within_the_memory_bound(megabytes, lengths):
     tasks = list(tasks_of(jobs))
     assert [len(task.jobs) for task in tasks] == lengths
     assert [job for task in tasks for job in task.jobs] == jobs
+
+
+@pytest.fixture
+def small_tasks(monkeypatch):
+    """As `killed` has them."""
+    monkeypatch.setattr("gguf_tools.tensors.sources.JOB_BYTES", 64 << 10)
+    monkeypatch.setattr("gguf_tools.workers.cluster._MAX_JOBS_IN_TASK", 1)
+    monkeypatch.setattr("gguf_tools.storage.ranges.PAGE", 4096)
+
+
+@pytest.mark.parametrize("folder_is", ["shared", "not there", "another of that name"])
+def test_who_writes(mixed, out, tmp_path, small_tasks, monkeypatch, caplog, folder_is):
+    """The workers are threads here, so that they can be shown another disk."""
+    whole = Path(convert(mixed, tmp_path / "whole.gguf", outtype="f32").output).read_bytes()
+    through_driver, write_at = [], Output.write_at
+
+    def counted(output, offset, data):
+        through_driver.append(len(data))
+        write_at(output, offset, data)
+
+    monkeypatch.setattr(Output, "write_at", counted)
+    monkeypatch.setattr(logging.getLogger("gguf_tools"), "handlers", [caplog.handler])
+    if folder_is != "shared":
+        other = tmp_path / "other" if folder_is == "another of that name" else tmp_path / "no/such"
+        monkeypatch.setattr("gguf_tools.writing.from_cluster.open_to_write", lambda _: FileIO(other, "w"))
+    with distributed.LocalCluster(**SETTINGS, processes=False, protocol="tcp", silence_logs=50) as started:
+        convert(mixed, out, outtype="f32", scheduler=started.scheduler_address)
+    assert out.read_bytes() == whole and list(out.parent.iterdir()) == [out]
+    assert ("all bytes pass through this machine" in caplog.text) == (folder_is != "shared")
+    share = sum(through_driver) / len(whole)
+    assert share < 0.2 if folder_is == "shared" else share > 0.99
+
+
+@pytest.mark.sweep
+def test_the_driver_is_killed_again_and_again(cluster, mixed, out, tmp_path):
+    arguments = "hf2gguf.cli.convert", mixed, out, "--resume", "--scheduler", cluster.scheduler.address
+    for share in (0.2, 0.5, 0.8):
+        killed(share, *arguments)
+    assert finished(*arguments) >= 0.8 and list(out.parent.iterdir()) == [out]
+    assert out.read_bytes() == Path(convert(mixed, tmp_path / "whole.gguf").output).read_bytes()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
+@pytest.mark.parametrize("lost", ["worker", "scheduler"])
+def test_a_lost_cluster_is_an_error_and_the_work_goes_on_without_it(mixed, out, tmp_path, small_tasks, lost, stop):
+    """A stopped process is like a machine that has lost its power: it does not even hang up."""
+    found, processes, shares = tmp_path / "scheduler.json", {}, []
+
+    def lose(done, total):
+        if done > total / 4:
+            processes[lost].send_signal(stop)
+
+    try:
+        for role, flags in (("scheduler", ["--port", 0]), ("worker", ["--nthreads", 1, "--no-nanny"])):
+            flags += ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+            command = line("dask", role, "--scheduler-file", found, *flags)
+            processes[role] = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+        with distributed.Client(scheduler_file=found, set_as_default=False) as client:
+            address = client.scheduler.address
+        with pytest.raises(Error, match=f"Lost the (last )?Dask {lost}"):
+            convert(mixed, out, outtype="f32", scheduler=address, resume=True, progress=lose)
+    finally:
+        for process in processes.values():
+            process.kill()
+            process.wait()
+    convert(mixed, out, outtype="f32", resume=True, progress=lambda done, total: shares.append(done / total))
+    assert 1 / 4 < shares[0] < 1
+    assert out.read_bytes() == Path(convert(mixed, tmp_path / "whole.gguf", outtype="f32").output).read_bytes()
