@@ -21,14 +21,35 @@ def _driver_seconds() -> float:
     return os.times().children_user + os.times().children_system
 
 
+def _hide_the_folder() -> None:
+    """On a worker: fail the driver's probe, as one on a machine with no shared disk would."""
+    from gguf_tools.writing import from_cluster
+
+    vars(from_cluster)["open_to_write"] = lambda path: (path.parent / "not shared" / path.name).open("r+b")
+
+
+def _measure(label: str, client: distributed.Client, *flags: str) -> None:
+    def tasks_run() -> int:
+        return sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+
+    def workers_seconds() -> float:
+        return sum(client.run(time.process_time).values())
+
+    arguments = "hf2gguf", inputs.smol(), OUT, "--outtype", "q4_k_m", "--scheduler", client.scheduler.address, *flags
+    counters = _driver_seconds, _scheduler_seconds, workers_seconds, tasks_run
+    before = [counter() for counter in counters]
+    run = ours(*arguments, repeats=_REPEATS)
+    driver, scheduler, workers, tasks = (
+        (counter() - start) / _REPEATS for counter, start in zip(counters, before, strict=True)
+    )
+    costs = f"driver {driver:.2f} s of CPU", f"scheduler {scheduler:.2f} s", f"workers {workers:.2f} s"
+    row(f"Checkpoint to Q4_K_M, {label}", run, f"{tasks:.0f} tasks", *costs, met=run.megabytes < MEMORY_LIMIT_MB)
+
+
 def cluster() -> None:
     settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with distributed.LocalCluster(**settings) as started, distributed.Client(started) as client:
-        arguments = "hf2gguf", inputs.smol(), OUT, "--outtype", "q4_k_m", "--scheduler", started.scheduler.address
-        scheduler, driver = _scheduler_seconds(), _driver_seconds()
-        run = ours(*arguments, repeats=_REPEATS)
-        scheduler, driver = _scheduler_seconds() - scheduler, _driver_seconds() - driver
-        tasks = sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
-    costs = f"driver {driver / _REPEATS:.2f} s of CPU", f"scheduler {scheduler / _REPEATS:.2f} s of CPU"
-    met = run.megabytes < MEMORY_LIMIT_MB
-    row("Checkpoint to Q4_K_M, two workers", run, f"{tasks // _REPEATS} tasks", *costs, met=met)
+        _measure("two workers that write", client)
+        _measure("the same with --resume", client, "--resume")
+        client.run(_hide_the_folder)
+        _measure("two workers that send their bytes back", client)
