@@ -2,7 +2,7 @@
 
 import sys
 
-from . import calibrating, cluster, converting, formats, limits, quantizing
+from . import calibrating, cluster, converting, fetched, formats, limits, quantizing
 from .measure import WORK, missed
 
 GROUPS = {
@@ -11,6 +11,7 @@ GROUPS = {
     "projector": converting.projector,
     "memory": converting.memory,
     "formats": formats.formats,
+    "fetched": fetched.fetched,
     "limits": limits.limits,
     "mixes": quantizing.mixes,
     "quantize": quantizing.quantize,

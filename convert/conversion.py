@@ -59,6 +59,8 @@ def convert(
     if parsed.scheduler:  # the workers do not have this machine's download cache
         parsed = parsed.replace(remote=True)
     checkpoint = with_target(load(source, parsed), parsed.target_model_dir)
+    if parsed.dry_run and not parsed.runs_the_model and not checkpoint.weights_folder.is_local:
+        checkpoint.folder.is_only_planned = checkpoint.weights_folder.is_only_planned = True
     if parsed.remote and not checkpoint.folder.is_local and not parsed.threads and not parsed.calibrate:
         parsed = parsed.replace(threads=max(usable_cores(), _REQUESTS_AT_ONCE))
 

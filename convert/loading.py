@@ -13,8 +13,8 @@ from gguf_tools.storage.documents import validated
 from .architectures import UnknownArchitecture, family_named, family_of
 from .checkpoint.folder import Folder
 from .checkpoint.inventory import read_tensors
-from .checkpoint.mistral import PARAMS, config_from_params, read_consolidated, with_vision_encoder
 from .checkpoint.members import model_files
+from .checkpoint.mistral import PARAMS, config_from_params, read_consolidated, with_vision_encoder
 from .checkpoint.mlx import from_mlx
 from .checkpoint.opening import open_folder
 from .formats import detect_format
@@ -66,6 +66,11 @@ class Checkpoint:
         """The folder that the user named."""
         return self.adapter.folder.adapter if self.adapter else self.folder
 
+    @property
+    def weights_folder(self) -> Folder:
+        """The folder that holds the weights: for an adapter, its base."""
+        return self.adapter.folder.base if self.adapter else self.folder
+
     @cached_property
     def weights(self) -> Weights:
         """The tensors, with any adapter merged in. Only headers are read. Raises `Error` for a missing or bad file."""
@@ -73,7 +78,7 @@ class Checkpoint:
 
     def open_weights(self) -> Weights:
         """Like `weights`, but anew, with none of them taken yet."""
-        holder = self.adapter.folder.base if self.adapter else self.folder
+        holder = self.weights_folder
         source_format = detect_format(holder, self.whole_config)
         if self.is_mistral_format:
             return self._consolidated_weights(source_format)

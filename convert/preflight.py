@@ -65,7 +65,7 @@ def is_worth_a_rehearsal(checkpoint: Checkpoint, output: PathLike | None, files:
     A rehearsal costs a few requests for each shard, so a plain conversion onto a roomy disk goes without.
     Raises `Error` if the default folder cannot be written.
     """
-    if checkpoint.folder.is_local or options.vocab_only:
+    if checkpoint.folder.is_local or options.vocab_only or checkpoint.weights_folder.is_only_planned:
         return False
     path = _provisional_path(output, "auto")
     if output is None and not checkpoint.given_folder.is_local and not options.dry_run:

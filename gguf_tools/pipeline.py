@@ -11,6 +11,7 @@ from .common.errors import Error
 from .container.parts import PART_NAME
 from .options import RunOptions, WorkerOptions
 from .planning.order import Order, PlannedModel
+from .storage.held import HELD
 from .storage.targets import check_space, check_target, check_writable, explained, is_among, real_path
 from .workers.cluster import on_cluster
 from .workers.threads import Runner, on_threads
@@ -38,12 +39,13 @@ def produce(orders: Sequence[Order], inputs: Inputs, options: RunOptions) -> lis
     models = check_orders(orders, inputs.paths, options)
     if not options.dry_run:
         with _workers(options) as run:
-            if any(order.needs_weights for order in orders):
+            if any(order.needs_a_pass(on_cluster=bool(options.scheduler)) for order in orders):
                 log.info("Reading the weights for global scales or calibration")
                 models = [model for order in orders for model in order.plans(run)]
             log.info("Writing %s", ", ".join(str(next(iter(model.parts))) for model in models))
             parts, obsolete = [model.parts for model in models], _obsolete(models, inputs.paths)
             write_plans(parts, run, options.progress, obsolete, workers_write=not options.scheduler)
+    HELD.clear()
     seconds = time.perf_counter() - inputs.started
     return [report_of(model, inputs.label, dry_run=options.dry_run, seconds=seconds) for model in models]
 

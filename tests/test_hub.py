@@ -37,7 +37,8 @@ def test_only_the_needed_files_are_downloaded_and_they_serve_offline(hub, folder
 def test_a_failure_gives_its_cause(hub, clean, out, request_, status, code, message):
     hub.add("org/tiny", clean)
     hub.fail(request_, status, code=code)
-    assert message in run("hf2gguf", "org/tiny", out, env=hub.env, code=1).stderr
+    stderr = run("hf2gguf", "org/tiny", out, env=hub.env | {retries.PATIENCE_VARIABLE: "0.1"}, code=1).stderr
+    assert message in stderr and ("Trying again" in stderr) == (status in (429, 503))
 
 
 def test_offline_with_nothing_cached(hub, out):
@@ -115,19 +116,20 @@ def test_a_streamed_file_is_validated(hub, folder, out):
     [
         (429, {"RateLimit": '"api";r=0;t=55'}, [55, 55]),
         (429, {"RateLimit": '"api";r=0;t=55', "Retry-After": "7"}, [7, 7]),
-        (429, {"Retry-After": "9999"}, [310, 310]),
+        (429, {"Retry-After": "9999"}, [310, 290]),
         (503, {"RateLimit": '"api";r=9;t=55'}, [0.5, 1]),
         (404, {"Retry-After": "7"}, []),
     ],
 )
 def test_retries_wait_as_told_and_log_no_url(hub, monkeypatch, caplog, status, headers, waits):
     slept = []
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=slept.append))
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=slept.append, monotonic=lambda: 0))
     hub.fail("GET", status, headers=headers)
     with caplog.at_level("INFO", "hf2gguf"), pytest.raises(huggingface_hub.errors.HfHubHTTPError, match="secret"):
         retries.retried(lambda: hf_raise_for_status(huggingface_hub.get_session().get(f"{hub.url}/a?sig=secret")), 3)
     assert slept == waits
-    assert [record.getMessage() for record in caplog.records if record.name == retries.__name__] == [
-        f"Attempt {number} of 3 failed (HTTP {status}); trying again in {wait} s"
-        for number, wait in enumerate(waits, 1)
+    messages = [record.getMessage() for record in caplog.records if record.name == retries.__name__]
+    assert [message.partition(", and")[0] for message in messages] == [
+        f"A request to the Hub failed (HTTP {status}). Trying again in {wait} s" for wait in waits
     ]
+    assert "secret" not in "".join(messages)

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 from gguf_tools import Error
 from hf2gguf import convert, publish
 from hf2gguf.checkpoint.hub import folder as hub_folder
-from hf2gguf.checkpoint.hub import remote, retries, timeouts
+from hf2gguf.checkpoint.hub import ranges, retries, timeouts
 from hf2gguf.publishing import release
 from support.hub import READ_TOKEN, TOKEN, commit_of
 
@@ -31,6 +31,7 @@ def served(hub, folder, monkeypatch):
     (folder / "README.md").write_text("---\nlicense: mit\n---\n")
     hub.add("org/tiny", folder)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setenv(retries.PATIENCE_VARIABLE, "15")
     monkeypatch.setattr(constants, "ENDPOINT", hub.url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.env["HF_HUB_CACHE"])
@@ -123,11 +124,38 @@ def test_a_file_that_fails_midway_is_not_done_without(served, name, status, out)
         convert("org/tiny", out)
 
 
+@pytest.mark.parametrize(
+    ("request_", "streamed"),
+    [("api/models", False), ("config.json", False), ("safetensors", False), ("GET .*safetensors", True)],
+)
+def test_a_run_outlasts_an_outage_of_nine_minutes(served, monkeypatch, caplog, request_, streamed, out):
+    def sleep(seconds):
+        slept.append(seconds)
+        if sum(slept) > 540:
+            served.faults.clear()
+
+    slept = []
+    monkeypatch.delenv(retries.PATIENCE_VARIABLE)
+    monkeypatch.setattr(retries.time, "sleep", sleep)
+    monkeypatch.setattr(retries.logger, "handlers", [caplog.handler])
+    served.fail(request_, 503)
+    convert("org/tiny", out, remote=streamed)
+    assert out.exists() and sum(slept) > 540
+    assert any(it.levelname == "WARNING" and "(HTTP 503). Trying again" in it.getMessage() for it in caplog.records)
+
+
+def test_a_retry_time_that_is_no_number_is_refused(served, monkeypatch, out):
+    monkeypatch.setenv(retries.PATIENCE_VARIABLE, "10m")
+    with pytest.raises(Error, match="HF2GGUF_RETRY_SECONDS is '10m'"):
+        convert("org/tiny", out)
+
+
 @pytest.fixture
 def impatient(monkeypatch):
+    monkeypatch.setenv(retries.PATIENCE_VARIABLE, "2")
     monkeypatch.setattr(timeouts, "SECONDS", 0.2)
     monkeypatch.setattr(hub_folder, "_LOOKUP_SECONDS", 0.2)
-    monkeypatch.setattr(remote, "_TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(ranges, "_TIMEOUT_SECONDS", 0.2)
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.2)
 

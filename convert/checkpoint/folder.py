@@ -17,6 +17,7 @@ class Folder(ABC):
 
     is_local = False
     streams_weights = False  # its safetensors files are read over HTTP, and are never on disk
+    is_only_planned = False  # set for a dry run of a Hub model, which streams what it can
     commit: str | None = None  # if it is from the Hub
 
     def __init__(self, label: str, model_id: str) -> None:

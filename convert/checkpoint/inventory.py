@@ -102,7 +102,7 @@ def read_weight_file(folder: Folder, name: str) -> list[RawTensor]:
     file = folder.file(name)
     if not name.endswith(".safetensors"):
         return read_pickle(file)
-    if folder.streams_weights:
+    if file.is_remote:
         return parse_safetensors(file)
     return read_safetensors(file)
 

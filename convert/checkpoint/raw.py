@@ -11,8 +11,9 @@ from gguf_tools.codecs.coding import decode
 from gguf_tools.codecs.minifloats import E8M0
 from gguf_tools.common.arrays import Bytes, Floats
 from gguf_tools.container.types import BY_NAME
+from gguf_tools.storage.held import shared_reads
 from gguf_tools.storage.inputs import StridedStorage
-from gguf_tools.tensors.sources import Packing, Source
+from gguf_tools.tensors.sources import Packing, Position, Source
 
 # By safetensors' names. Floats that numpy lacks are read as their bits.
 NUMPY_TYPES: dict[str, np.dtype[Any]] = {
@@ -79,6 +80,12 @@ class RawTensor:
         """A view with one byte to a row, whatever the dtype."""
         return RawTensor(self.name, "U8", (self.size, 1), self.storage, self.offset)
 
+    def position(self, row: int) -> Position:
+        """Where a row begins."""
+        within = row % self.shape[-2] if self.is_transposed else 0
+        elements = (row - within) * math.prod(self.shape[-1:]) + within
+        return self.storage.name, self.offset + elements * NUMPY_TYPES[self.dtype].itemsize
+
     def rows(self, start: int, stop: int) -> NDArray[Any]:
         """Read rows `start` to `stop` as a matrix, in the numpy type that `NUMPY_TYPES` gives."""
         dtype, length = NUMPY_TYPES[self.dtype], math.prod(self.shape[-1:])
@@ -92,8 +99,10 @@ class RawTensor:
         out = np.empty((stop - start, length), dtype)
         for top in range(start - start % height, stop, height):
             first, last = max(start, top), min(stop, top + height)
-            offset = self.offset + (top * length + first - top) * size
-            columns = self.storage.read_strided(offset, (last - first) * size, height * size, length).view(dtype)
+            column = (first - top) * size
+            offset = self.offset + top * length * size + column
+            pieces = self.storage.read_strided(offset, (last - first) * size, height * size, length, column)
+            columns = pieces.view(dtype)
             for at in range(0, length, 64):  # in strips, which stay in the CPU's cache
                 out[first - start : last - start, at : at + 64] = columns[at : at + 64].T
         return out
@@ -105,12 +114,14 @@ class RawTensor:
         return decode(BY_NAME[self.dtype], self.rows(start, stop).view(np.uint8))
 
     def whole(self) -> NDArray[Any]:
-        """Read all of the tensor, in its own shape and undecoded."""
-        return self.rows(0, math.prod(self.shape[:-1])).reshape(self.shape)
+        """Read all of the tensor, in its own shape and undecoded. It is held, since each job of a weight asks."""
+        with shared_reads():
+            return self.rows(0, math.prod(self.shape[:-1])).reshape(self.shape)
 
     def floats(self) -> Floats:
-        """Read all of the tensor, in its own shape and as float32."""
-        return self.float_rows(0, math.prod(self.shape[:-1])).reshape(self.shape)
+        """Read all of the tensor, in its own shape and as float32. It is held, as by `whole`."""
+        with shared_reads():
+            return self.float_rows(0, math.prod(self.shape[:-1])).reshape(self.shape)
 
     def numbers(self) -> list[float]:
         """Read all of a small tensor, as a flat list."""
@@ -132,3 +143,7 @@ class _RawSource(Source):
     def blocks(self, start: int, stop: int) -> Bytes:
         """The stored bytes of the rows."""
         return self.raw.rows(start, stop).view(np.uint8)
+
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.raw.position(row)

@@ -66,6 +66,7 @@ def parse_safetensors(file: InputFile) -> list[RawTensor]:
     file.require_size(end)
     if file.size > end:
         raise _damaged(file, f"it should hold {end} bytes, but holds {file.size}")
+    file.note_tensors((tensor.name, tensor.offset, tensor.size) for tensor in tensors)
     return tensors
 
 

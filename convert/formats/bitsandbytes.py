@@ -9,7 +9,7 @@ from pydantic import Field
 from gguf_tools.codecs.coding import kernels
 from gguf_tools.common.arrays import Floats
 from gguf_tools.storage.documents import Document, parse_json, validated
-from gguf_tools.tensors.sources import Source
+from gguf_tools.tensors.sources import Position, Source
 
 from ..checkpoint.raw import FLOATS, NUMPY_TYPES, RawTensor
 from .base import Format
@@ -136,3 +136,7 @@ class _FourBits(Source):
         values: Floats = kernels("rescale").from_nibbles(blocks, self.table.floats(), scales.ravel())
         skipped = start * length - first * self.block
         return values.reshape(-1)[skipped : skipped + (stop - start) * length].reshape(-1, length)
+
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.pairs.position(row * self.row_length // 2)

@@ -13,8 +13,9 @@ import numpy as np
 
 from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
+from gguf_tools.storage.held import shared_reads
 from gguf_tools.tensors.operations import decoded
-from gguf_tools.tensors.sources import Source
+from gguf_tools.tensors.sources import Position, Source
 
 from ..checkpoint.names import canonical, spellings
 from ..checkpoint.raw import FLOATS, RawTensor
@@ -173,7 +174,8 @@ class _PlusUpdate(Source):
         for top in range(start - start % height, stop, height):
             first, last = max(start, top), min(stop, top + height)
             rows = self.fused_rows[first - top : last - top]
-            up, down = self._factors(self.first_expert + top // height, rows)
+            with shared_reads(self.update.b.size):  # every expert's columns are spread over all of B
+                up, down = self._factors(self.first_expert + top // height, rows)
             values[first - start : last - start] += low_rank_product(up * np.float32(self.strength), down)
         return values
 
@@ -185,3 +187,7 @@ class _PlusUpdate(Source):
         if self.is_turned:
             return own_a.T[np.array(rows)], b.floats()[:, expert::count].T
         return b.float_rows(rows[0], rows[-1] + 1)[:: rows.step, expert::count], own_a
+
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.source.position(row)

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from ..common.errors import some
 from ..container.values import Kind, Metadata, scalar
 from ..options import KeyOptions
@@ -11,11 +9,11 @@ from ..runtimes.jinja import template_faults
 from ..runtimes.precision import overridden, read_tags, write_tags
 from ..runtimes.targets import Target
 from ..tensors.names import scale_name
-from ..tensors.sources import constant
 from .draft import Choice, Draft
 from .file_type import file_type_of
 from .importance import KEY_PREFIX
 from .override_keys import override_keys
+from .peaks import scale_source
 from .plan import (
     FILE_TYPE_KEY,
     QUANTIZATION_VERSION,
@@ -67,10 +65,10 @@ def _with_scales(draft: Draft, choice: Choice, encoded: list[PlannedTensor]) -> 
     new_scales = {}
     for tensor in encoded:
         if tensor.divisors:
-            name, values = scale_name(tensor.name), np.array(tensor.divisors, np.float32)
-            if own := remaining.pop(name, None):  # a parameter of the model, as in Gemma 4
-                values *= own.source.floats(0, own.source.rows).reshape(-1)
-            new_scales[tensor.name] = kept(name, constant(name, values), Reason(Cause.SCALE))
+            name = scale_name(tensor.name)
+            own = remaining.pop(name, None)  # a parameter of the model, as in Gemma 4
+            source = scale_source(name, tensor.divisors, own.source if own else None)
+            new_scales[tensor.name] = kept(name, source, Reason(Cause.SCALE))
     tensors = []
     for name, default in remaining.items():
         tensors.append(choice.get(name, default))

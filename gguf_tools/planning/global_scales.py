@@ -1,4 +1,4 @@
-"""The scale that brings each matrix within reach of NVFP4's group scales. Finding it takes a pass over the weights."""
+"""Give global scales to the weights that are encoded as NVFP4."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,10 +11,8 @@ from ..runtimes.mtp import is_skipped_by_default
 from ..tensors.sources import Source, row_spans
 from ..workers.threads import Runner
 from .draft import Choice, Draft
+from .peaks import ScalesOnDemand, peak_of, scale_for
 from .plan import PlannedTensor
-
-# The search tries group scales up to about a quarter of the largest value, and E4M3 ends at 448.
-_LARGEST_SCALED = 4 * 448
 
 
 @dataclass(frozen=True)
@@ -28,18 +26,17 @@ class _Peak:
     result_bytes: int = 8
 
     def __call__(self) -> float:
-        with np.errstate(all="ignore"):
-            values = self.source.floats(self.start, self.stop)
-        return float(max(values.max(), -values.min()))
+        return peak_of(self.source, self.start, self.stop)
 
 
 def with_global_scales(draft: Draft, choices: Sequence[Choice], run: Runner | None) -> list[Choice]:
     """Give a global scale to each weight that is encoded as NVFP4, where llama.cpp applies one.
 
-    With no `run` nothing is read and every scale is 1, which gives a plan of the right shape and size.
+    With `run` they are measured now, in a pass of their own. Without, nothing is read until a job needs a scale.
     """
     sources = weights_to_scale(draft, choices)
-    scales = _measured(sources, run) if run else {name: (1.0,) * it.matrices for name, it in sources.items()}
+    scales: Mapping[str, tuple[float, ...] | ScalesOnDemand]
+    scales = _measured(sources, run) if run else {name: ScalesOnDemand(source) for name, source in sources.items()}
 
     def scaled(tensor: PlannedTensor) -> PlannedTensor:
         return replace(tensor, divisors=scales.get(tensor.name)) if _is_new_nvfp4(tensor) else tensor
@@ -71,10 +68,4 @@ def _measured(sources: Mapping[str, Source], run: Runner) -> dict[str, tuple[flo
     for job, peak in run(jobs):
         matrix = job.start // job.source.matrix_rows
         peaks[job.name][matrix] = np.fmax(peaks[job.name][matrix], peak)  # NaN is reported when it is encoded
-    return {name: _scales_for(matrix_peaks) for name, matrix_peaks in peaks.items()}
-
-
-def _scales_for(peaks: np.ndarray) -> tuple[float, ...]:
-    """Powers of two, so that dividing by them rounds nothing."""
-    exponents = np.ceil(np.log2(np.clip(peaks, 2.0**-60, 2.0**60) / _LARGEST_SCALED))
-    return tuple(np.exp2(exponents).tolist())
+    return {name: tuple(scale_for([peak]) for peak in matrix_peaks) for name, matrix_peaks in peaks.items()}

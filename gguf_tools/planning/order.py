@@ -39,16 +39,15 @@ class Order:
     importance: Importance | None
     calibrate: Calibrate | None
 
-    @property
-    def needs_weights(self) -> bool:
-        """Whether the final plans depend on the values of the weights."""
-        return bool(self.calibrate or weights_to_scale(self.draft, self.choices))
+    def needs_a_pass(self, *, on_cluster: bool) -> bool:
+        """Whether the weights must be read before the jobs run. A cluster's workers cannot share a global scale."""
+        return bool(self.calibrate or (on_cluster and weights_to_scale(self.draft, self.choices)))
 
     def plans(self, run: Runner | None = None) -> list[PlannedModel]:
         """The output of each target. Raises `Error` for a tag, a key or a split that the options cannot have.
 
-        With `run`, global scales are measured and weights are calibrated. Without, no weight is read, and the plans
-        are right in all but those values.
+        With `run`, global scales are measured and weights are calibrated. Without, no weight is read or calibrated,
+        and the jobs measure the scales.
         """
         choices = with_global_scales(self.draft, self.choices, run)
         if run and self.calibrate:

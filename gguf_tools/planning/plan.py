@@ -11,6 +11,7 @@ from ..container.types import GgmlType
 from ..container.values import Metadata
 from ..tensors.names import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
 from ..tensors.sources import Source
+from .peaks import ScalesOnDemand
 from .reasons import Action, Cause, Reason
 
 FILE_TYPE_KEY = "general.file_type"
@@ -29,7 +30,7 @@ class PlannedTensor:
     reason: Reason = field(compare=False)
     copied: bool  # the source's blocks are written as they are; otherwise its true values are encoded
     importance: Source | None = None  # a row for each of its matrices
-    divisors: tuple[float, ...] | None = None  # the new global scale of each matrix
+    divisors: tuple[float, ...] | ScalesOnDemand | None = None  # the new global scale of each matrix
     encoded: Source | None = None  # its blocks, if calibration has made them already
 
     @property

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 
@@ -15,14 +15,16 @@ from ..common.arrays import Bytes
 from ..common.buffers import reused
 from ..common.errors import Error
 from ..common.system_errors import cause_and_remedy
-
-# Reading through a gap of this size costs about as much as one more system call.
-_GAP_WORTH_A_CALL = 16 << 10
-_SLAB_BYTES = 256 << 10
+from .held import HELD, LARGEST_HELD, LARGEST_HELD_FROM_DISK, hints
 
 
 class Storage(Protocol):
     """Where a tensor's bytes lie."""
+
+    @property
+    def name(self) -> str:
+        """What tells it from a model's other files."""
+        ...
 
     def read(self, offset: int, size: int) -> Bytes:
         """`size` bytes from `offset` on, as a flat array."""
@@ -32,8 +34,11 @@ class Storage(Protocol):
 class StridedStorage(Storage, Protocol):
     """Storage that can also read the same columns of many rows."""
 
-    def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
-        """`count` pieces of `size` bytes that begin `stride` bytes apart, one to a row."""
+    def read_strided(self, offset: int, size: int, stride: int, count: int, column: int = 0) -> Bytes:
+        """`count` pieces of `size` bytes that begin `stride` bytes apart, one to a row.
+
+        `column` is how far into its row of the stored matrix each piece begins.
+        """
         ...
 
 
@@ -44,6 +49,12 @@ class InputFile:
     path: Path
     size: int
     modified: int
+    is_remote: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        """What tells it from a model's other files."""
+        return self.path.name
 
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"path": self.path.absolute()}  # a worker has another working folder
@@ -65,28 +76,64 @@ class InputFile:
 
     def read(self, offset: int, size: int) -> Bytes:
         """`size` bytes from `offset` on. Raises Error if the file has changed or cannot be read."""
+        wanted, hinted = range(offset, offset + size), hints()
+        around = self._worth_reading(wanted)
+        whole = max(hinted.shared or 0, size)
+        most = LARGEST_HELD if self.is_remote else 0 if hinted.is_for_remote_only else LARGEST_HELD_FROM_DISK
+        is_shared = hinted.shared is not None and whole <= most
+        if not size or not (is_shared or around != wanted or HELD.has_any(self, wanted.start, wanted.stop)):
+            return self._read(offset, size)
+        data: Bytes = reused(size, np.uint8)
+        _copy_from(HELD.cover(self, wanted, around, whole, self._read), offset, data)
+        return data
+
+    def read_strided(self, offset: int, size: int, stride: int, count: int, column: int = 0) -> Bytes:
+        """`count` pieces of `size` bytes that begin `stride` bytes apart, one to a row. Raises as `read` does.
+
+        Each begins `column` bytes into a row of the stored matrix, which is held for the jobs of its other columns.
+        """
+        rows: Bytes = reused((count, size), np.uint8)
+        if not rows.size:
+            return rows
+        if count * stride > LARGEST_HELD:
+            self._read_columns(offset, stride, rows)
+            return rows
+        matrix = range(offset - column, min(offset - column + count * stride, self.size))
+        if offset + (count - 1) * stride + size > matrix.stop:
+            raise self._changed()
+        pieces = HELD.cover(self, matrix, self._worth_reading(matrix), len(matrix), self._read)
+        done = 0
+        for start, data in pieces:
+            first = min(max(-((offset - start) // stride), done), count)
+            last = min((start + len(data) - size - offset) // stride + 1, count)
+            for row in range(done, first):  # it straddles two pieces
+                _copy_from(pieces, offset + row * stride, rows[row])
+            if first < last:
+                at = offset + first * stride - start
+                rows[first:last] = np.ndarray((last - first, size), np.uint8, data.data, at, (stride, 1))
+            done = max(first, last)
+        for row in range(done, count):
+            _copy_from(pieces, offset + row * stride, rows[row])
+        return rows
+
+    def note_tensors(self, tensors: Iterable[tuple[str, int, int]]) -> None:
+        """Learn the name, offset and size of each tensor, in their order. A file on disk has no use for them."""
+
+    def _worth_reading(self, wanted: range) -> range:
+        """The range with any neighbours that should come in the same read."""
+        return wanted
+
+    def _read(self, offset: int, size: int) -> Bytes:
         data: Bytes = reused(size, np.uint8)
         with self._opened() as file:
             self._fill(file, offset, data)
         return data
 
-    def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
-        """`count` pieces of `size` bytes that begin `stride` bytes apart, one to a row. Raises as `read` does."""
-        pieces: Bytes = reused((count, size), np.uint8)
+    def _read_columns(self, offset: int, stride: int, rows: Bytes) -> None:
+        """Fill `rows` from a matrix that is too large to hold."""
         with self._opened() as file:
-            if stride - size > _GAP_WORTH_A_CALL:
-                for index, piece in enumerate(pieces):
-                    self._fill(file, offset + index * stride, piece)
-                return pieces
-            # The gaps are small, so read through them, a slab of rows at a time.
-            slab_rows = max(_SLAB_BYTES // stride, 1)
-            slab = np.empty((slab_rows, stride), np.uint8)
-            for first in range(0, count, slab_rows):
-                rows = min(slab_rows, count - first)
-                length = (rows - 1) * stride + size  # the file may end with the last piece
-                self._fill(file, offset + first * stride, slab.reshape(-1)[:length])
-                pieces[first : first + rows] = slab[:rows, :size]
-        return pieces
+            for index, row in enumerate(rows):
+                self._fill(file, offset + index * stride, row)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[FileIO]:
@@ -120,16 +167,25 @@ class InputFile:
             )
 
 
+def _copy_from(pieces: list[tuple[int, Bytes]], offset: int, target: Bytes) -> None:
+    """Fill `target` with the bytes from `offset` on, given the offset and bytes of each piece."""
+    for start, data in pieces:
+        first, last = max(start, offset), min(start + len(data), offset + len(target))
+        if first < last:
+            target[first - offset : last - offset] = data[first - start : last - start]
+
+
 @dataclass(frozen=True)
 class InMemory:
     """Storage for bytes that are already in memory."""
 
     data: bytes
+    name: ClassVar[str] = ""
 
     def read(self, offset: int, size: int) -> Bytes:
         """A copy of `size` bytes from `offset` on."""
         return np.frombuffer(self.data, np.uint8, size, offset).copy()
 
-    def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
+    def read_strided(self, offset: int, size: int, stride: int, count: int, column: int = 0) -> Bytes:
         """A copy of `count` pieces of `size` bytes that begin `stride` bytes apart, one to a row."""
         return np.ndarray((count, size), np.uint8, self.data, offset, (stride, 1)).copy()

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -10,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..common.arrays import Bytes, Floats, Indices
-from .sources import Packing, Source
+from ..storage.held import shared_reads
+from .sources import Packing, Position, Source
 
 Rows = TypeVar("Rows", bound=NDArray[Any])
 
 _MAX_ROWS_READ_PER_ROW = 4
+_ROWS_READ_PER_ROW_WORTH_SHARING = 1.25
 # The ".0." in the name of a first expert: the last number in it, so not the layer's.
 _FIRST_EXPERT = re.compile(r"\.0\.(?!.*\.\d+\.)")
 
@@ -52,10 +55,20 @@ class TakenRows(Source):
         matrix, row = np.divmod(np.arange(start, stop), self.matrix_rows)
         wanted = matrix * self.source.matrix_rows + self.indices[row]
         first, last = int(wanted.min()), int(wanted.max()) + 1
-        if last - first <= _MAX_ROWS_READ_PER_ROW * len(wanted):
+        if last - first <= _ROWS_READ_PER_ROW_WORTH_SHARING * len(wanted):
             return read(first, last)[wanted - first]  # type: ignore[no-any-return]
+        if last - first <= _MAX_ROWS_READ_PER_ROW * len(wanted):
+            with shared_reads():  # the rows between are another job's, as where gate and up are interleaved
+                return read(first, last)[wanted - first]  # type: ignore[no-any-return]
         middle = (start + stop) // 2  # far-flung rows: read less at a time
-        return np.concatenate([self._gather(read, start, middle), self._gather(read, middle, stop)])  # type: ignore[return-value]
+        with shared_reads():
+            halves = [self._gather(read, start, middle), self._gather(read, middle, stop)]
+        return np.concatenate(halves)  # type: ignore[return-value]
+
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        matrix, within = divmod(row, self.matrix_rows)
+        return self.source.position(matrix * self.source.matrix_rows + int(self.indices[within]))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -69,13 +82,23 @@ class TakenColumns(Source):
         """Rows as blocks of the packing's type."""
         assert self.packing
         kind = self.packing.type
-        table = self.source.blocks(start, stop).reshape(stop - start, -1, kind.size)
+        with self._sharing():
+            table = self.source.blocks(start, stop).reshape(stop - start, -1, kind.size)
         wanted_blocks = self.indices[:: kind.block] // kind.block
         return table.take(wanted_blocks, axis=1).reshape(stop - start, -1)
 
     def floats(self, start: int, stop: int) -> Floats:
         """The true values of rows."""
-        return self.source.floats(start, stop).take(self.indices, axis=1)
+        with self._sharing():
+            return self.source.floats(start, stop).take(self.indices, axis=1)
+
+    def _sharing(self) -> AbstractContextManager[None]:
+        """Columns that are left out are likely another tensor's."""
+        return shared_reads() if self.row_length < self.source.row_length else nullcontext()
+
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.source.position(row)
 
 
 def take(source: Source, axis: int, indices: Indices) -> Source:
@@ -118,6 +141,11 @@ class Stacked(Source):
         rows = self.parts[0].rows
         touched = range(start // rows, (stop - 1) // rows + 1)
         return [(self.parts[i], max(start - i * rows, 0), min(stop - i * rows, rows)) for i in touched]
+
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        part, first, _ = self._spans(row, row + 1)[0]
+        return part.position(first)
 
 
 def _joined(pieces: list[Rows]) -> Rows:
@@ -221,6 +249,10 @@ class Reshaped(Source):
         values = self.source.floats(first_row, end_row).reshape(-1)
         return values[skipped : skipped + end_value - first_value].reshape(-1, self.row_length)
 
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.source.position(row * self.row_length // self.source.row_length)
+
 
 def reshape(source: Source, shape: tuple[int, ...]) -> Source:
     """Give the same values another shape. It stays packed if its rows, and any matrices with scales, stay whole."""
@@ -243,9 +275,14 @@ class Transposed(Source):
         """The true values of rows."""
         height, length = self.matrix_rows, self.row_length
         first, last = start // height, (stop - 1) // height + 1
-        matrices = self.source.floats(first * length, last * length).reshape(-1, length, height)
+        with shared_reads():
+            matrices = self.source.floats(first * length, last * length).reshape(-1, length, height)
         rows = matrices.swapaxes(1, 2).reshape(-1, length)
         return rows[start - first * height : stop - first * height]
+
+    def position(self, row: int) -> Position | None:
+        """Where the row's matrix begins."""
+        return self.source.position(row // self.matrix_rows * self.row_length)
 
 
 def transpose(source: Source) -> Source:
@@ -265,6 +302,10 @@ class Applied(Source):
         """The true values of rows."""
         return self.function(self.source.floats(start, stop))
 
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.source.position(row)
+
 
 def apply(source: Source, function: Callable[[Floats], Floats]) -> Source:
     """Map each value. Jobs are pickled, so `function` cannot be a lambda."""
@@ -279,6 +320,10 @@ class _Combined(Source):
     def floats(self, start: int, stop: int) -> Floats:
         return self.function(*(source.floats(start, stop) for source in self.sources))
 
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.sources[0].position(row)
+
 
 def combine(function: Callable[..., Floats], *sources: Source) -> Source:
     """Map the values that sources of one shape have at each place to one. `function` cannot be a lambda."""
@@ -291,6 +336,10 @@ class _Rescaled(Source):
 
     def blocks(self, start: int, stop: int) -> Bytes:
         return self.source.blocks(start, stop)
+
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.source.position(row)
 
 
 def rescale(source: Source, factors: Floats) -> Source:
@@ -311,6 +360,10 @@ class ScaledRows(Source):
     def floats(self, start: int, stop: int) -> Floats:
         """The true values of rows."""
         return self.source.floats(start, stop) * self.factors[start:stop, None]
+
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.source.position(row)
 
 
 def scale_rows(source: Source, factors: Floats) -> Source:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +16,8 @@ from ..storage.inputs import InMemory, Storage
 # Large enough to hide Python's overhead, small enough to stay in the CPU's cache.
 JOB_BYTES = 4 << 20
 _TINY_MATRIX_BYTES = 4096
+
+Position: TypeAlias = tuple[str, int]  # a file's name, and an offset in it
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,17 @@ class Source:
         """Whether the input stored it quantized, even if it can now only be decoded."""
         return self.packing.type.is_quantized if self.packing else self.why_decoded is not None
 
+    @property
+    def matrix_bytes(self) -> int:
+        """About what one matrix takes in the input. One that is decoded counts as 16-bit."""
+        return self.matrix_rows * (
+            self.packing.type.bytes_for(self.row_length) if self.packing else 2 * self.row_length
+        )
+
+    def position(self, row: int) -> Position | None:
+        """Where most of a row is stored; None if that is not known. It decides only the order of jobs."""
+        return None
+
     def blocks(self, start: int, stop: int) -> Bytes:
         """Rows as blocks of the packing's type, with its scale left out."""
         raise NotImplementedError
@@ -94,6 +108,10 @@ class Stored(Source):
         """Read rows from the storage."""
         size = self.packing.type.bytes_for(self.row_length)
         return self.storage.read(self.offset + start * size, (stop - start) * size).reshape(stop - start, size)
+
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.storage.name, self.offset + row * self.packing.type.bytes_for(self.row_length)
 
 
 def constant(origin: str, values: ArrayLike) -> Source:

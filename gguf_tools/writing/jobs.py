@@ -11,6 +11,7 @@ from ..common.errors import Error
 from ..container import types
 from ..planning.importance import column_weights
 from ..planning.plan import PlannedTensor
+from ..storage.held import reads_in_stored_order
 from ..tensors.sources import Source, row_spans
 
 
@@ -47,15 +48,22 @@ class Job:
 
     def __call__(self) -> list[Bytes]:
         """The blocks of each form. Raises `Error` for a value that is not finite, or too large for its type."""
+        with reads_in_stored_order():
+            return self._pieces()
+
+    def _pieces(self) -> list[Bytes]:
         values = None
+        matrix = self.start // self.forms[0].source.matrix_rows
+        # First, since measuring a scale reads the whole matrix, and holds it for its jobs.
+        divisors = [tensor.divisors[matrix] if tensor.divisors else None for tensor in self.forms]
         pieces = []
-        for tensor in self.forms:
+        for tensor, divisor in zip(self.forms, divisors, strict=True):
             if tensor.copied or tensor.encoded:
                 pieces.append(self._copy(tensor))
                 continue
             if values is None:
                 values = self._values(tensor.source)
-            pieces.append(self._encode(tensor, values))
+            pieces.append(self._encode(tensor, values, divisor))
         return pieces
 
     def _values(self, source: Source) -> Floats | Bf16:
@@ -70,12 +78,11 @@ class Job:
             raise _not_finite(tensor)
         return blocks
 
-    def _encode(self, tensor: PlannedTensor, values: Floats | Bf16) -> Bytes:
-        matrix = self.start // tensor.source.matrix_rows
+    def _encode(self, tensor: PlannedTensor, values: Floats | Bf16, divisor: float | None) -> Bytes:
         sums = self._sums(tensor)
         weights = None if sums is None else column_weights(sums)
-        if tensor.divisors:
-            values = values / np.float32(tensor.divisors[matrix])
+        if divisor:
+            values = values / np.float32(divisor)
         return encode_rows(tensor, values, weights)
 
 

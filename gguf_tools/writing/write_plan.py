@@ -1,7 +1,7 @@
 """Carry plans out: run the jobs of their tensors, and write each job's bytes to every file that needs them."""
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TypeAlias
@@ -10,10 +10,10 @@ from ..common.errors import Error
 from ..options import Progress
 from ..planning.plan import Plan, PlannedTensor
 from ..storage.outputs import Output, atomic_outputs
-from ..tensors.sources import Source
 from ..workers.threads import Runner, on_threads
-from .jobs import Job, jobs_of
+from .jobs import Job
 from .placed import PlacedJob
+from .sequence import jobs_for
 
 _Places: TypeAlias = dict[PlannedTensor, list[tuple[Output, int]]]  # where each tensor begins, in each file that has it
 
@@ -44,7 +44,7 @@ def write_plans(
         if progress:
             progress(done, total)
         write = _write_in_workers if workers_write else _write_here
-        with closing(write(_jobs_for(places), places, run or on_threads(None))) as written:
+        with closing(write(jobs_for(places), places, run or on_threads(None))) as written:
             for size in written:
                 done += size
                 if progress:
@@ -78,12 +78,3 @@ def _write_here(jobs: Iterable[Job], places: _Places, run: Runner) -> Generator[
                     output.write_at(offset + within, piece.reshape(-1).data)
                     written += piece.size
             yield written
-
-
-def _jobs_for(tensors: Iterable[PlannedTensor]) -> Iterator[Job]:
-    """The tensors of one source share their jobs, so that it is read once."""
-    forms: dict[Source, list[PlannedTensor]] = defaultdict(list)
-    for tensor in tensors:
-        forms[tensor.source].append(tensor)
-    for group in forms.values():
-        yield from jobs_of(tuple(group))

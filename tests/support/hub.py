@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -28,6 +29,9 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN": ""}
         self.env["HF_HUB_DISABLE_XET"] = "1"  # the stand-in speaks Git LFS, the Hub's other upload protocol
+        self.env["HF2GGUF_RETRY_SECONDS"] = "4"
+        self.storage = None  # the second server, once `sign` has started it
+        self.weight_bytes = []  # the size of each answer that holds a part of a safetensors file
         self.commits = []
         self.large_files = {}
         self.parts = {}
@@ -51,11 +55,41 @@ class Hub(ThreadingHTTPServer):
         """
         self.faults.append({"request": request, "outcome": outcome, "times": times, "code": code, "headers": headers})
 
+    def sign(self, uses=10**9):
+        """Redirect requests for weights to another host, as the Hub does. An address expires after so many uses."""
+        self.storage = Storage(uses, self.weight_bytes)
+        return self.storage
+
+    def shutdown(self):
+        if self.storage:
+            self.storage.shutdown()
+            self.storage.server_close()
+        super().shutdown()
+
     def count(self, request):
         return sum(bool(re.search(request, seen)) for seen in self.requests)
 
     def handle_error(self, *_):
         pass  # a client that hangs up is no news
+
+
+class Storage(ThreadingHTTPServer):
+    def __init__(self, uses, weight_bytes):
+        super().__init__(("127.0.0.1", 0), StorageHandler)
+        self.uses, self.weight_bytes = uses, weight_bytes
+        self.signed = {}  # by path: the bytes, and the uses that are left
+        self.tokens = []
+        self.connections = set()
+        self.ignores_ranges = False
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def address_of(self, data):
+        path = f"/{uuid.uuid4().hex}"
+        self.signed[path] = [data, self.uses]
+        return f"http://127.0.0.1:{self.server_port}{path}"
+
+    def handle_error(self, *_):
+        pass
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -167,10 +201,19 @@ class Handler(BaseHTTPRequestHandler):
             return self.refuse(404, "EntryNotFound", {"X-Repo-Commit": commit_of(files)})
         data = files[name]
         headers = {"X-Repo-Commit": commit_of(files), "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        is_weights = name.endswith(".safetensors")
+        if is_weights and self.server.storage:
+            address = self.server.storage.address_of(data)
+            return self.send(b"", 302, headers | {"Location": address, "X-Linked-Size": len(data)})
+        return self.send_range(data, headers, self.server.weight_bytes if is_weights and self.command == "GET" else [])
+
+    def send_range(self, data, headers, sizes):
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if not wanted or self.server.ignores_ranges:
+            sizes.append(len(data))
             return self.send(data, 200, headers)
         first, last = int(wanted[1]), min(int(wanted[2] or len(data)), len(data) - 1)
+        sizes.append(last + 1 - first)
         return self.send(data[first : last + 1], 206, headers | {"Content-Range": f"bytes {first}-{last}/{len(data)}"})
 
     def may_write(self):
@@ -247,3 +290,14 @@ class Handler(BaseHTTPRequestHandler):
             self.send(
                 {"commitUrl": f"{self.server.url}/{repo}/commit/{commit_of(files)}", "commitOid": commit_of(files)}
             )
+
+
+class StorageHandler(Handler):
+    drops = False
+
+    def do_GET(self):
+        self.server.connections.add(self.client_address)
+        self.server.tokens += self.headers.get_all("Authorization", [])
+        entry = self.server.signed[self.path]
+        entry[1] -= 1
+        return self.send_range(entry[0], {}, self.server.weight_bytes) if entry[1] >= 0 else self.refuse(403)

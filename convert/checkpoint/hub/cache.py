@@ -15,6 +15,7 @@ from gguf_tools.common.errors import Error, some
 from ..folder import Folder
 from .errors import Unreachable
 
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 # For messages alone: files that a conversion would do without, and so give another result.
 _OPTIONAL_FILES = (
     "chat_template.jinja",
@@ -52,18 +53,29 @@ class _CachedFolder(CommitFolder):
 
     def fetch(self, names: list[str]) -> list[Path]:
         """The paths of the files in the cache. Raises `Error`, naming those that are not there."""
-        found = {name: _cached_path(self.label, self.commit, name) for name in names}
+        found = {name: cached_path(self.label, self.commit, name) for name in names}
         paths = [path for path in found.values() if path]
         if len(paths) < len(found):
             needed = dict.fromkeys([*names, *filter(self.has, _OPTIONAL_FILES)])
-            lacking = [name for name in needed if not _cached_path(self.label, self.commit, name)]
+            lacking = [name for name in needed if not cached_path(self.label, self.commit, name)]
             raise Error(f"The cached copy of {self.label} lacks {some(lacking, 50)}. {self._outage}")
         return paths
 
 
-def _cached_path(repo: str, commit: str, name: str) -> Path | None:
+def cached_path(repo: str, commit: str, name: str) -> Path | None:
+    """Where the cache has a file of a commit, if it does."""
     found = hub.try_to_load_from_cache(repo, name, revision=commit)
     return Path(found) if isinstance(found, str) else None
+
+
+def has_cached_weights(repo: str, revision: str | None) -> bool:
+    """Whether the cache holds a file of weights of this revision, and so may serve without the Hub."""
+    try:
+        commit = hub.resolve_revision(repo, revision=revision, local_files_only=True).resolved
+        names = [file.path for file in hub.get_cached_repo_tree(repo, revision=commit)]
+    except (errors.RevisionResolutionError, errors.CachedRepoTreeNotFoundError):
+        return False
+    return any(cached_path(repo, commit, name) for name in names if name.endswith(_WEIGHT_SUFFIXES))
 
 
 def open_cached(repo: str, revision: str | None, outage: Unreachable) -> Folder:

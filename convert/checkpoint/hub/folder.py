@@ -3,7 +3,9 @@
 import contextlib
 import glob
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,9 @@ from gguf_tools.common.errors import Error, some
 from gguf_tools.storage.inputs import InputFile
 
 from ..folder import Folder
-from .cache import CommitFolder, open_cached
+from .cache import CommitFolder, cached_path, has_cached_weights, open_cached
 from .errors import Unreachable, explained
+from .ranges import RangesIgnored
 from .remote import RemoteFile
 from .retries import retried
 from .timeouts import time_limited
@@ -45,25 +48,46 @@ class HubFolder(CommitFolder):
         """The paths of the files in the cache, downloading those that are not there yet."""
         paths = []
         for name in names:
-            with explained(self.label, self.commit, name), time_limited():
-                paths.append(Path(hub.hf_hub_download(self.label, name, revision=self.commit)))
+            with explained(self.label, self.commit, name):
+                paths.append(Path(retried(partial(hub.hf_hub_download, self.label, name, revision=self.commit))))
         return paths
+
+    def file(self, name: str) -> InputFile:
+        """Open a file, downloading it unless a dry run can do with its header."""
+        if self._is_spared(name):
+            with contextlib.suppress(RangesIgnored):
+                return RemoteFile.on_hub(self.label, self.commit, name)
+        return super().file(name)
+
+    def _is_spared(self, name: str) -> bool:
+        return self.is_only_planned and name.endswith(".safetensors") and not self._is_cached(name)
+
+    def _is_cached(self, name: str) -> bool:
+        return cached_path(self.label, self.commit, name) is not None
 
     def prepare_weights(self, names: list[str]) -> None:
         """Download these files and no others, several at a time. Raises `Error` if one fails."""
+        names = [name for name in names if not self._is_spared(name)]
+        if not names:
+            return
+        download = partial(
+            hub.snapshot_download,
+            self.label,
+            revision=self.commit,
+            allow_patterns=[glob.escape(name) for name in names],
+            max_workers=_PARALLEL_DOWNLOADS,
+            tqdm_class=_TerminalBar,
+        )
         # When interrupted, the client first finishes the files that it has begun. On a thread, it cannot delay Ctrl-C.
-        background = ThreadPoolExecutor(max_workers=1)
-        with explained(self.label, self.commit, some(names)), time_limited():
-            download = background.submit(
-                hub.snapshot_download,
-                self.label,
-                revision=self.commit,
-                allow_patterns=[glob.escape(name) for name in names],
-                max_workers=_PARALLEL_DOWNLOADS,
-                tqdm_class=_TerminalBar,
-            )
-            background.shutdown(wait=False)
-            download.result()
+        with explained(self.label, self.commit, some(names)):
+            retried(partial(_on_a_thread, download), progress=lambda: sum(map(self._is_cached, names)))
+
+
+def _on_a_thread(call: Callable[[], object]) -> None:
+    background = ThreadPoolExecutor(max_workers=1)
+    running = background.submit(call)
+    background.shutdown(wait=False)
+    running.result()
 
 
 class _StreamedFolder(HubFolder):
@@ -95,13 +119,20 @@ def open_hub(repo: str, revision: str | None, remote: bool) -> Folder:
 
 
 def _open_commit(repo: str, revision: str | None, remote: bool) -> Folder:
+    look_up = partial(hub.model_info, repo, revision=revision, timeout=_LOOKUP_SECONDS)
     try:
         with explained(repo, revision):
-            info = retried(lambda: hub.model_info(repo, revision=revision, timeout=_LOOKUP_SECONDS), attempts=3)
+            info = retried(look_up, attempts=3)
     except Unreachable as outage:
-        cached = open_cached(repo, revision, outage)
-        logger.info("The Hub cannot be reached; using the cached commit %s of %s", cached.commit, repo)
-        return cached
+        try:
+            if has_cached_weights(repo, revision):
+                raise
+            with explained(repo, revision):  # the cache cannot serve, so the Hub is worth the wait
+                info = retried(look_up)
+        except Unreachable:
+            cached = open_cached(repo, revision, outage)
+            logger.info("The Hub cannot be reached; using the cached commit %s of %s", cached.commit, repo)
+            return cached
 
     commit = str(info.sha)
     logger.info("Pinned %s to commit %s", repo, commit)

@@ -1,31 +1,26 @@
 """Read a file on the Hub by HTTP range requests, so that it never takes disk space."""
 
+import bisect
 import re
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar
 
 import huggingface_hub as hub
 import numpy as np
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from gguf_tools.common.arrays import Bytes
-from gguf_tools.common.errors import Error
+from gguf_tools.storage.held import HELD, PIECE_BYTES, hints
 from gguf_tools.storage.inputs import InputFile
 
-from .errors import explained
-from .retries import retried
+from .ranges import fetch_range, start_anew
 
-# Scales and norms are many and tiny, and mostly lie side by side, so small reads share pages.
-_PAGE = 1 << 16
-_TIMEOUT_SECONDS: float = 60
-_SLAB = 8 << 20  # the most that a strided read asks for at once
-
-
-class _Answer(NamedTuple):
-    data: bytes
-    file_size: int
+_FIRST_BYTES = 1 << 16  # most headers fit
+_TINY_TENSOR = 1 << 10  # such as a scale, which planning reads
+_SMALL_TENSOR = PIECE_BYTES // 2
+_UP_TO_LAYER = re.compile(r".*?\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -33,6 +28,10 @@ class RemoteFile(InputFile):
     """A file that is read over HTTP. It holds no token: each process that reads it uses its own."""
 
     url: str
+    # Runs of neighbouring tensors that one request fetches.
+    tiny_runs: list[range] = field(default_factory=list, compare=False)
+    small_runs: list[range] = field(default_factory=list, compare=False)
+    is_remote: ClassVar[bool] = True
 
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__
@@ -42,50 +41,46 @@ class RemoteFile(InputFile):
         """Open a file of one commit. Raises `Error` if the server refuses, or ignores range requests."""
         url = hub.hf_hub_url(repo, name, revision=commit)
         label = Path(repo, name)
-        return cls(path=label, size=_page(url, label, 0).file_size, modified=0, url=url)
+        start_anew(url, label)
+        first, size = fetch_range(url, label, 0, _FIRST_BYTES)
+        file = cls(path=label, size=size, modified=0, url=url)
+        fetched = range(len(first))
+        HELD.cover(file, fetched, fetched, len(first), lambda offset, count: first[offset : offset + count])
+        return file
 
-    def read(self, offset: int, size: int) -> Bytes:
-        """Fetch `size` bytes from `offset` on. Raises `Error` if that fails even after retries."""
-        if size >= _PAGE:
-            data = _range(self.url, self.path, offset, size).data
-        else:
-            pages = range(offset // _PAGE, (offset + size - 1) // _PAGE + 1)
-            joined = b"".join(_page(self.url, self.path, page).data for page in pages)
-            start = offset % _PAGE
-            data = joined[start : start + size]
+    def note_tensors(self, tensors: Iterable[tuple[str, int, int]]) -> None:
+        """Find the runs. One of small tensors stays within a layer, since layers are not stored in their order."""
+        last_layer = None
+        for name, offset, size in tensors:
+            layer = match[0] if (match := _UP_TO_LAYER.match(name)) else name
+            if size <= _TINY_TENSOR:
+                _add(self.tiny_runs, offset, size, joins=True)
+            if size <= _SMALL_TENSOR:
+                _add(self.small_runs, offset, size, joins=layer == last_layer)
+            last_layer = layer
+
+    def _worth_reading(self, wanted: range) -> range:
+        runs = self.small_runs if hints().is_in_stored_order else self.tiny_runs
+        at = bisect.bisect_right(runs, wanted.start, key=attrgetter("start")) - 1
+        return runs[at] if at >= 0 and wanted.stop <= runs[at].stop else wanted
+
+    def _read(self, offset: int, size: int) -> Bytes:
+        data = fetch_range(self.url, self.path, offset, size).data if size else np.empty(0, np.uint8)
         if len(data) != size:
             raise self._changed()
-        return np.frombuffer(data, np.uint8).copy()
+        return data
 
-    def read_strided(self, offset: int, size: int, stride: int, count: int) -> Bytes:
-        """Fetch `count` pieces of `size` bytes that begin `stride` bytes apart, one to a row."""
-        pieces = np.empty((count, size), np.uint8)
-        step = max(_SLAB // stride, 1)
-        for first in range(0, count, step):
-            rows = min(step, count - first)
-            slab = self.read(offset + first * stride, (rows - 1) * stride + size)
-            pieces[first : first + rows] = np.ndarray((rows, size), np.uint8, slab.data, 0, (stride, 1))
-        return pieces
+    def _read_columns(self, offset: int, stride: int, rows: Bytes) -> None:
+        """A request for each row would take longer than the bytes between them do."""
+        step, size = max(PIECE_BYTES // stride, 1), rows.shape[1]
+        for first in range(0, len(rows), step):
+            count = min(step, len(rows) - first)
+            slab = self._read(offset + first * stride, (count - 1) * stride + size)
+            rows[first : first + count] = np.ndarray((count, size), np.uint8, slab.data, 0, (stride, 1))
 
 
-@lru_cache(maxsize=256)
-def _page(url: str, label: Path, page: int) -> _Answer:
-    return _range(url, label, page * _PAGE, _PAGE)
-
-
-def _range(url: str, label: Path, offset: int, size: int) -> _Answer:
-    headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
-
-    def request() -> _Answer:
-        # Streamed, so that a server which sends the whole file is left before it has.
-        with hub.get_session().stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
-        ) as response:
-            hf_raise_for_status(response)
-            given = re.fullmatch(rf"bytes {offset}-\d+/(\d+)", response.headers.get("Content-Range", ""))
-            if response.status_code != 206 or not given:
-                raise Error(f"The server ignores range requests for {label}. Run without --remote and --scheduler.")
-            return _Answer(response.read(), file_size=int(given[1]))
-
-    with explained("/".join(label.parts[:-1]), None, label.name):
-        return retried(request)
+def _add(runs: list[range], offset: int, size: int, *, joins: bool) -> None:
+    if joins and runs and runs[-1].stop == offset and len(runs[-1]) + size <= PIECE_BYTES:
+        runs[-1] = range(runs[-1].start, offset + size)
+    else:
+        runs.append(range(offset, offset + size))

@@ -7,7 +7,7 @@ import numpy as np
 from gguf_tools.codecs.coding import kernels
 from gguf_tools.common.arrays import Floats
 from gguf_tools.tensors.operations import decoded
-from gguf_tools.tensors.sources import Source
+from gguf_tools.tensors.sources import Position, Source
 
 from ...checkpoint.raw import RawTensor
 
@@ -45,6 +45,10 @@ class _TimesColumns(Source):
         values *= self.factors.floats()
         return values
 
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.source.position(row)
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _PlusLowRank(Source):
@@ -59,3 +63,7 @@ class _PlusLowRank(Source):
         values = self.source.floats(start, stop)
         values += low_rank_product(up, self.down.floats())
         return values
+
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.source.position(row)

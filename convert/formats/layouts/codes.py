@@ -7,6 +7,7 @@ import numpy as np
 
 from gguf_tools.codecs.coding import kernels
 from gguf_tools.common.arrays import Bytes
+from gguf_tools.tensors.sources import Position
 
 from ...checkpoint.raw import RawTensor
 
@@ -16,6 +17,9 @@ class Codes(Protocol):
 
     def rows(self, start: int, stop: int) -> Bytes:
         """Rows `start` to `stop`, with one unsigned code to a byte. The caller may change the array."""
+
+    def position(self, row: int) -> Position:
+        """Where the row's codes begin."""
 
 
 def words_for(codes: int, bits: int) -> int:
@@ -36,6 +40,10 @@ class SignedBytes:
         codes += 1 << (self.bits - 1)
         return codes
 
+    def position(self, row: int) -> Position:
+        """Where the row's codes begin."""
+        return self.tensor.position(row)
+
 
 @dataclass(frozen=True)
 class AlongRows:
@@ -53,6 +61,10 @@ class AlongRows:
                 codes = np.pad(codes, ((0, 0), (0, spare)))
             codes = kernels("unpack").along_rows(codes.reshape(-1), self.bits).reshape(stop - start, -1)
         return np.ascontiguousarray(codes[:, : self.length])
+
+    def position(self, row: int) -> Position:
+        """Where the row's codes begin."""
+        return self.words.position(row)
 
 
 @dataclass(frozen=True)
@@ -83,3 +95,7 @@ class AcrossRows:
             codes += self.offset
             codes &= (1 << self.bits) - 1
         return codes
+
+    def position(self, row: int) -> Position:
+        """Where the row's codes begin."""
+        return self.words.position(row * self.bits * self.words.count // (8 * self.words.size))

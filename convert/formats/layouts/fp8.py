@@ -6,7 +6,7 @@ from gguf_tools.codecs.coding import kernels
 from gguf_tools.codecs.minifloats import E4M3
 from gguf_tools.common.arrays import Floats
 from gguf_tools.container.types import F8_E4M3
-from gguf_tools.tensors.sources import Packing, Source
+from gguf_tools.tensors.sources import Packing, Position, Source
 
 from ...checkpoint.raw import RawTensor
 from ..module import Module
@@ -44,3 +44,7 @@ class _ScaledFp8(Source):
         codes, scales = self.codes.rows(start, stop), self.scales.rows(start, stop)
         values: Floats = kernels("rescale").from_table(codes, E4M3, scales, self.scales.width)
         return values
+
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.codes.position(row)

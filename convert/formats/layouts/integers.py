@@ -10,7 +10,7 @@ from gguf_tools.codecs.coding import kernels
 from gguf_tools.common.arrays import Bytes, Floats, Indices
 from gguf_tools.common.errors import Error
 from gguf_tools.container.types import Q4_0, Q4_1, Q8_0
-from gguf_tools.tensors.sources import Packing, Source
+from gguf_tools.tensors.sources import Packing, Position, Source
 
 from ...checkpoint.raw import RawTensor
 from ..module import Module
@@ -124,3 +124,7 @@ class _Integers(Source):
     def _groups(self) -> Indices:
         """The group of each column."""
         return self.order.whole().astype(np.intp) if self.order else np.arange(self.row_length) // self.scales.width
+
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.codes.position(row)

@@ -7,7 +7,7 @@ import numpy as np
 from gguf_tools.codecs.coding import decode, kernels
 from gguf_tools.common.arrays import Bytes, Floats
 from gguf_tools.container.types import NVFP4
-from gguf_tools.tensors.sources import Packing, Source
+from gguf_tools.tensors.sources import Packing, Position, Source
 
 from ...checkpoint.raw import RawTensor
 from ..module import Module
@@ -72,3 +72,7 @@ class _Nvfp4(Source):
         """The rows multiplied out, the matrix's scale included."""
         values = decode(NVFP4, self.blocks(start, stop))[:, : self.row_length]
         return self.times(values, self.scale, start)
+
+    def position(self, row: int) -> Position | None:
+        """Where the row is stored."""
+        return self.codes.position(row)

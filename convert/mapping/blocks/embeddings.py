@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from gguf_tools.storage.held import shared_reads
 from gguf_tools.tensors.sources import Source
 
 from ..builder import Model, Role
 from ..config import Decoder
 
 _VALUES_COMPARED_AT_ONCE = 1 << 20
+_ROWS_SAMPLED = 8
 
 
 def add_with_head_and_norm(model: Model, config: Decoder, *, can_tie: bool = True) -> None:
@@ -35,7 +37,7 @@ def add_with_head(model: Model, config: Decoder, module: str = "embed_tokens", *
     if not is_tied or (has_head and not has_only_head):
         head = root.read("lm_head.weight", *shape)
     model.ties_head = head is embedding
-    is_shared = is_tied and (head is embedding or _same_values(embedding, head))
+    is_shared = is_tied and (head is embedding or _same_values(embedding, head, model.folder.is_only_planned))
     if is_tied and not is_shared and not head.is_quantized:
         model.warnings.append("The config ties lm_head to the embedding, but the two differ, so both are written.")
     if not (is_shared and can_tie):
@@ -49,10 +51,14 @@ def add_with_named_head(model: Model, config: Decoder, module: str, head: str) -
     model.root.linear("output", head, *shape)
 
 
-def _same_values(first: Source, second: Source) -> bool:
-    step = max(_VALUES_COMPARED_AT_ONCE // first.row_length, 1)
-    for start in range(0, first.rows, step):
-        stop = min(start + step, first.rows)
-        if not np.array_equal(first.floats(start, stop), second.floats(start, stop)):
+def _same_values(embedding: Source, head: Source, is_only_planned: bool) -> bool:
+    """A dry run of a Hub model goes by the first rows, so as to download no weights."""
+    rows = min(_ROWS_SAMPLED, embedding.rows) if is_only_planned else embedding.rows
+    step = max(_VALUES_COMPARED_AT_ONCE // embedding.row_length, 1)
+    for start in range(0, rows, step):
+        stop = min(start + step, rows)
+        with shared_reads(embedding.matrix_bytes, remote_only=True):  # its jobs are the first
+            values = embedding.floats(start, stop)
+        if not np.array_equal(values, head.floats(start, stop)):
             return False
     return True
