@@ -11,6 +11,7 @@ from .common.errors import Error
 from .container.parts import PART_NAME
 from .options import RunOptions, WorkerOptions
 from .planning.order import Order, PlannedModel
+from .storage.held import HELD
 from .storage.saved_work import SavedWork, discard_saved_work
 from .storage.targets import check_space, check_target, check_writable, explained, is_among, real_path
 from .workers.cluster import on_cluster
@@ -46,7 +47,7 @@ def produce(
             for model in models:  # so that a second run is refused before it has done any work
                 saved.folder_beside(next(iter(model.parts)))
         with _workers(options) as run:
-            if any(order.needs_weights for order in orders):
+            if any(order.needs_a_pass(on_cluster=bool(options.scheduler)) for order in orders):
                 log.info("Reading the weights for global scales or calibration")
                 measure = remembering(run, saved.folder) if saved else run
                 models = [model for order in orders for model in order.plans(measure)]
@@ -55,6 +56,7 @@ def produce(
             write_plans(parts, run, options.progress, obsolete, saved)
         if not saved:
             discard_saved_work(path for model in models for path in model.parts)
+    HELD.clear()
     seconds = time.perf_counter() - inputs.started
     return [report_of(model, inputs.label, dry_run=options.dry_run, seconds=seconds) for model in models]
 

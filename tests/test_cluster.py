@@ -2,6 +2,7 @@ import logging
 import os
 import signal
 import subprocess
+from functools import partial
 from io import FileIO
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import distributed
 import pytest
 
+from gguf_tools.planning.global_scales import _Peak
 from gguf_tools.storage.outputs import Output
 from gguf_tools.workers.cluster import on_cluster, tasks_of
 from hf2gguf import Error, convert
@@ -100,6 +102,36 @@ def test_who_writes(mixed, out, tmp_path, small_tasks, monkeypatch, caplog, fold
     assert ("all bytes pass through this machine" in caplog.text) == (folder_is != "shared")
     share = sum(through_driver) / len(whole)
     assert share < 0.2 if folder_is == "shared" else share > 0.99
+
+
+def test_the_pass_for_global_scales_is_resumed(mixed, out, tmp_path, small_tasks, monkeypatch):
+    options = {"outtype": "nvfp4", "requantize": True}
+    peak, measured, allowed, shares = _Peak.__call__, [], [5], []
+
+    def until_an_outage(job):
+        if len(measured) >= allowed[0]:
+            raise Error("an outage")
+        measured.append((job.name, job.start))
+        return peak(job)
+
+    def interrupt(done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(_Peak, "__call__", until_an_outage)
+    monkeypatch.setattr("gguf_tools.workers.cluster._MAX_TASKS_IN_FLIGHT", 1)
+    with distributed.LocalCluster(**SETTINGS, processes=False, protocol="tcp", silence_logs=50) as started:
+        run_there = partial(convert, mixed, out, **options, resume=True, scheduler=started.scheduler_address)
+        with pytest.raises(Error, match="an outage"):
+            run_there()
+        allowed[0] = 10**9
+        for _ in range(2):
+            with pytest.raises(KeyboardInterrupt):
+                run_there(progress=interrupt)
+    assert len(measured) == len(set(measured)) > 5
+    convert(mixed, out, **options, resume=True, progress=lambda done, total: shares.append(done / total))
+    assert shares[0] > 1 / 2
+    assert out.read_bytes() == Path(convert(mixed, tmp_path / "whole.gguf", **options).output).read_bytes()
 
 
 @pytest.mark.sweep

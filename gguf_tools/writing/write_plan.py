@@ -1,22 +1,21 @@
 """Carry plans out: run the jobs of their tensors, and write each job's bytes to every file that needs them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from ..common.errors import Error
 from ..options import Progress
-from ..planning.plan import Plan, PlannedTensor
+from ..planning.plan import Plan
 from ..storage.outputs import atomic_outputs
 from ..storage.saved_work import SavedWork
-from ..tensors.sources import Source
 from ..workers.cluster import Cluster
 from ..workers.threads import Runner, on_threads
 from .from_cluster import write_from_cluster
-from .jobs import Job, jobs_of
 from .ledger import Ledger
 from .placed import PlacedJob, Places, placed, write_on_threads
+from .sequence import jobs_for
 
 
 def write_plans(
@@ -45,7 +44,7 @@ def write_plans(
                 places[tensor].append((outputs[path].temporary, len(plan.encoded_header) + offset))
 
         def all_jobs() -> Iterator[PlacedJob]:
-            return (placed(job, places) for job in _jobs_for(places))
+            return (placed(job, places) for job in jobs_for(places))
 
         jobs = ledger.unfinished(all_jobs) if ledger else all_jobs()
         if ledger:
@@ -66,12 +65,3 @@ def write_plans(
                 progress(done, total)
         if done != total:
             raise Error(f"Wrote {done} bytes where {total} were planned. Please report this.")
-
-
-def _jobs_for(tensors: Iterable[PlannedTensor]) -> Iterator[Job]:
-    """The tensors of one source share their jobs, so that it is read once."""
-    forms: dict[Source, list[PlannedTensor]] = defaultdict(list)
-    for tensor in tensors:
-        forms[tensor.source].append(tensor)
-    for group in forms.values():
-        yield from jobs_of(tuple(group))

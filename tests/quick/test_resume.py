@@ -13,7 +13,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gguf_tools import Error, requantize
-from gguf_tools.planning import global_scales
 from gguf_tools.storage import ranges
 from gguf_tools.storage.journal import append_entry, read_entries
 from gguf_tools.storage.ranges import PageWriter, Piece
@@ -89,24 +88,13 @@ def test_no_recorded_job_is_run_again(mixed, tmp_path, out, monkeypatch):
     assert out.read_bytes() == (tmp_path / "whole.gguf").read_bytes()
 
 
-def test_global_scales_are_not_measured_twice(mixed, tmp_path, out, monkeypatch):
+def test_global_scales_come_out_the_same(mixed, tmp_path, out):
     source = convert(mixed, tmp_path / "in.gguf", outtype="f16", requantize=True).output
-    peak, calls = global_scales._Peak.__call__, calls_of(global_scales._Peak, monkeypatch)
-    requantize(source, tmp_path / "whole.gguf", type="nvfp4", threads=1)
-    failing, later = calls[len(calls) // 2], len(calls) - len(calls) // 2
-
-    def fail_half_way(job):
-        if (job.name, job.start) == (failing.name, failing.start):
-            raise Error("an outage")
-        return peak(job)
-
-    with monkeypatch.context() as patch, pytest.raises(Error, match="an outage"):
-        patch.setattr(global_scales._Peak, "__call__", fail_half_way)
-        requantize(source, out, type="nvfp4", resume=True)
-    calls.clear()
-    interrupted(0.5, requantize, source, out, type="nvfp4", resume=True)
-    requantize(source, out, type="nvfp4", resume=True)
-    assert len(calls) == later > 2 and out.read_bytes() == (tmp_path / "whole.gguf").read_bytes()
+    requantize(source, tmp_path / "whole.gguf", type="nvfp4")
+    for share in (0.5, 0.7, 0.9):
+        interrupted(share, requantize, source, out, type="nvfp4", resume=True)
+    assert share_reused(requantize, source, out, type="nvfp4", resume=True) >= 0.9
+    assert out.read_bytes() == (tmp_path / "whole.gguf").read_bytes()
 
 
 def test_a_power_cut_loses_only_what_was_not_flushed(mixed, out, expected, monkeypatch):
@@ -295,6 +283,10 @@ def test_kills_and_a_refusal_while_streaming(mixed, hub, out, tmp_path):
     with pytest.raises(AssertionError, match="error: "):
         finished(*arguments, env=hub.env)
     assert finished(*arguments, env=hub.env) >= 0.8 and contents(out.parent) == contents(tmp_path / "whole")
+
+    killed(0.5, *arguments, env=hub.env)
+    assert finished(HF2GGUF, "org/tiny", out, "--resume", env=hub.env) >= 0.5  # from a download
+    assert contents(out.parent) == contents(tmp_path / "whole")
 
     killed(0.5, *arguments, env=hub.env)
     hub.repos["org/tiny"]["notes.txt"] = b"another commit"
