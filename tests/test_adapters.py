@@ -185,6 +185,19 @@ def test_an_activated_lora_keeps_its_invocation(adapter, out):
         convert(adapter, out)
 
 
+def test_an_interrupted_adapter_is_resumed(adapter, tmp_path):
+    def interrupt(done, total):
+        if done > 0.8 * total:
+            raise KeyboardInterrupt
+
+    whole, resumed, shares = tmp_path / "whole.gguf", tmp_path / "resumed.gguf", []
+    convert_adapter(adapter, whole)
+    with pytest.raises(KeyboardInterrupt):
+        convert_adapter(adapter, resumed, resume=True, progress=interrupt)
+    convert_adapter(adapter, resumed, resume=True, progress=lambda done, total: shares.append(done / total))
+    assert shares[0] > 0.8 and resumed.read_bytes() == whole.read_bytes()
+
+
 def test_the_command_takes_the_flags_of_llama_cpps_converter(llama, adapter):
     flags = ["--outtype", "f16", "--no-lazy", "--trust-remote-code", "--base", str(llama / "base"), "--json"]
     planned = CliRunner().invoke(lora2gguf, [str(adapter), *flags, "--dry-run"])

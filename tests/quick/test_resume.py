@@ -273,15 +273,24 @@ def test_kills(mixed, out, expected, shares):
 
 
 @pytest.mark.sweep
-def test_kills_and_a_refusal_while_streaming(mixed, hub, out, tmp_path):
+def test_kills_and_an_outage_while_streaming(mixed, hub, out, tmp_path):
     hub.add("org/tiny", mixed)
     arguments, weights = (HF2GGUF, "org/tiny", out, "--remote", "--resume"), "GET .*safetensors"
     finished(HF2GGUF, "org/tiny", tmp_path / "whole" / out.name, "--remote", env=hub.env)
-    for share in (0.2, 0.5, 0.8):
+    for share in (0.1, 0.3):
         killed(share, *arguments, env=hub.env)
-    hub.fail(weights, 403, times=1)
-    with pytest.raises(AssertionError, match="error: "):
-        finished(*arguments, env=hub.env)
+    recorded = len(read_entries(journal := next(out.parent.glob("*/written"))))
+
+    def go_down_once_more_is_written():
+        if journal.read_bytes().count(b"\n") > recorded:
+            hub.fail(weights, 503)
+
+    hub.before[weights] = go_down_once_more_is_written
+    with pytest.raises(AssertionError, match="The work so far is kept in"):
+        finished(*arguments, "--threads", 1, env=hub.env | {"HF2GGUF_RETRY_SECONDS": "0"})
+    hub.before.clear()
+    hub.faults.clear()
+    killed(0.8, *arguments, env=hub.env)
     assert finished(*arguments, env=hub.env) >= 0.8 and contents(out.parent) == contents(tmp_path / "whole")
 
     killed(0.5, *arguments, env=hub.env)
