@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from threading import Barrier
 from types import SimpleNamespace
@@ -196,9 +197,9 @@ def test_a_job_that_is_sent_away_needs_no_importance_file(clean, clean_gguf, tmp
     local = requantize(clean_gguf, tmp_path / "local.gguf", type="q4_0", imatrix=matrix)
 
     def far_away(jobs):
-        sent = [(job, pickle.dumps(job)) for job in jobs]
+        sent = [(writing, pickle.dumps(writing.job)) for writing in jobs]
         matrix.unlink()
-        yield from ((job, pickle.loads(pickled)()) for job, pickled in sent)
+        yield from ((writing, replace(writing, job=pickle.loads(pickled))()) for writing, pickled in sent)
 
     monkeypatch.setattr("gguf_tools.pipeline.on_threads", lambda _: far_away)
     far = requantize(clean_gguf, tmp_path / "far.gguf", type="q4_0", imatrix=matrix)

@@ -4,7 +4,7 @@ import logging
 import os
 import secrets
 from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,7 +83,7 @@ def _is_shared(temporary: Path, cluster: Cluster) -> bool:
 
 
 def _sign(probe: Path, workers: list[str], page: int, dask_worker: Any) -> None:
-    with open_to_write(probe) as file:
+    with suppress(OSError), open_to_write(probe) as file:  # the driver sees what is missing
         write_all(file, workers.index(dask_worker.address) * page, memoryview(_signature(dask_worker.address, page)))
         os.fsync(file.fileno())
 
