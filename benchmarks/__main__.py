@@ -6,7 +6,7 @@ import sys
 import gguf_tools
 import hf2gguf
 
-from . import calibrating, cluster, converting, encoders, formats, limits, machine, quantizing
+from . import calibrating, cluster, converting, encoders, fetched, formats, limits, machine, quantizing
 from .measure import WORK, missed
 
 GROUPS = {
@@ -17,6 +17,7 @@ GROUPS = {
     "projector": converting.projector,
     "memory": converting.memory,
     "formats": formats.formats,
+    "fetched": fetched.fetched,
     "limits": limits.limits,
     "mixes": quantizing.mixes,
     "mix-quality": quantizing.mix_quality,

@@ -66,6 +66,11 @@ class Checkpoint:
         """The folder that the user named."""
         return self.adapter.folder.adapter if self.adapter else self.folder
 
+    @property
+    def weights_folder(self) -> Folder:
+        """The folder that holds the weights: for an adapter, its base."""
+        return self.adapter.folder.base if self.adapter else self.folder
+
     @cached_property
     def weights(self) -> Weights:
         """The tensors, with any adapter merged in. Only headers are read. Raises `Error` for a missing or bad file."""
@@ -73,7 +78,7 @@ class Checkpoint:
 
     def open_weights(self) -> Weights:
         """Like `weights`, but anew, with none of them taken yet."""
-        holder = self.adapter.folder.base if self.adapter else self.folder
+        holder = self.weights_folder
         source_format = detect_format(holder, self.whole_config)
         if self.is_mistral_format:
             return self._consolidated_weights(source_format)
