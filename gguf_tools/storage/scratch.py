@@ -19,6 +19,8 @@ class Scratch:
     It is made in the folder `near`, or in the closest one above it that exists.
     """
 
+    name = ""
+
     def __init__(self, near: Path) -> None:
         self.size = 0
         near = near.absolute()
