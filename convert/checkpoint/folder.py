@@ -19,6 +19,7 @@ class Folder(ABC):
     streams_weights = False  # its safetensors files are read over HTTP, and are never on disk
     is_only_planned = False  # set for a dry run of a Hub model, which streams what it can
     commit: str | None = None  # if it is from the Hub
+    sides: tuple["Folder", ...] = ()  # if it is several folders seen as one
 
     def __init__(self, label: str, model_id: str) -> None:
         self.label = label  # what messages call it
