@@ -11,6 +11,8 @@ from gguf_tools.planning import order, peaks
 from gguf_tools.storage import held
 from gguf_tools.storage.inputs import InputFile
 from gguf_tools.tensors import sources
+from gguf_tools.workers import cluster
+from gguf_tools.writing import from_cluster, placed, sequence, write_plan
 from hf2gguf import convert
 from support import layouts
 from support.hub import TOKEN
@@ -29,7 +31,7 @@ def serve(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
     for module in (sources, peaks):
-        monkeypatch.setattr(module, "JOB_BYTES", 100_000)
+        monkeypatch.setattr(module, "JOB_BYTES", 60_000)
     hub.sign()
 
     def add(name, experts=2):
@@ -74,6 +76,22 @@ def test_each_byte_is_fetched_and_read_once(hub, serve, name, tmp_path, monkeypa
     convert(folders[repo], tmp_path / "plain-{ftype}.gguf", threads=1, **options)
     written = [[tensors(path) for path in sorted(tmp_path.glob(f"{run}-*"))] for run in ("plain", "local", "remote")]
     assert len(written[0]) == len(outtype) and written[0] == written[1] == written[2]
+
+
+def test_a_transposed_matrix_goes_to_one_worker(serve, out, monkeypatch):
+    def recording(tensors):
+        jobs.extend(sequence.jobs_for(tensors))
+        return iter(jobs)
+
+    jobs = []
+    monkeypatch.setattr(write_plan, "jobs_for", recording)
+    monkeypatch.setattr(cluster, "_MAX_JOBS_IN_TASK", 1)
+    convert(serve("Llama 4, fused and transposed")["org/model"], out, outtype="q8_0")
+    groups = list(from_cluster.groups_of(placed.PlacedJob(job, [], 0) for job in jobs))
+    assert [each.job for group in groups for each in group] == jobs
+    fused = [[each for each in group if "gate_up" in each.job.forms[0].source.origin] for group in groups]
+    assert [sum(each.job.stop - each.job.start for each in group) for group in fused if group] == [2 * 384] * 2
+    assert len(groups) > 5
 
 
 def test_small_tensors_share_requests_and_connections(hub, serve, out):

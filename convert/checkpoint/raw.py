@@ -81,9 +81,9 @@ class RawTensor:
         return RawTensor(self.name, "U8", (self.size, 1), self.storage, self.offset)
 
     def position(self, row: int) -> Position:
-        """Where a row begins."""
+        """Where a row begins; for a transposed one, where its matrix does, since all of that is read."""
         within = row % self.shape[-2] if self.is_transposed else 0
-        elements = (row - within) * math.prod(self.shape[-1:]) + within
+        elements = (row - within) * math.prod(self.shape[-1:])
         return self.storage.name, self.offset + elements * NUMPY_TYPES[self.dtype].itemsize
 
     def rows(self, start: int, stop: int) -> NDArray[Any]:

@@ -76,7 +76,10 @@ class Source:
         )
 
     def position(self, row: int) -> Position | None:
-        """Where most of a row is stored; None if that is not known. It decides only the order of jobs."""
+        """Where most of a row is stored; None if that is not known. It decides only the order of jobs.
+
+        Rows that can only be read together, as those of a transposed matrix, have the same position.
+        """
         return None
 
     def blocks(self, start: int, stop: int) -> Bytes:

@@ -3,9 +3,10 @@
 import logging
 import os
 import secrets
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -58,11 +59,26 @@ def write_from_cluster(
                 yield job
         return
     _log.info("The Dask workers write their own ranges of the output")
-    tasks = (_WritingTask(task.jobs, ranges.PAGE) for task in tasks_of(jobs, _LARGER_TASKS))
+    tasks = (_WritingTask(group, ranges.PAGE) for group in groups_of(jobs))
     with closing(cluster.run_tasks(tasks, results_are_large=False)) as finished:
         for task, edges in finished:
             write(edges)
             yield from task.jobs
+
+
+def groups_of(jobs: Iterable[PlacedJob]) -> Iterator[list[PlacedJob]]:
+    """The jobs of each task. Those that read the same stored matrix stay together, so that one worker fetches it."""
+    group: list[PlacedJob] = []
+    for task in tasks_of(jobs, _LARGER_TASKS):
+        last = group[-1].job.position if group else None
+        same = list(takewhile(lambda placed: placed.job.position == last, task.jobs)) if last else []  # noqa: B023
+        group += same
+        if rest := task.jobs[len(same) :]:
+            if group:
+                yield group
+            group = rest
+    if group:
+        yield group
 
 
 def _is_shared(temporary: Path, cluster: Cluster) -> bool:

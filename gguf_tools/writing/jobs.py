@@ -12,7 +12,7 @@ from ..container import types
 from ..planning.importance import column_weights
 from ..planning.plan import PlannedTensor
 from ..storage.held import reads_in_stored_order
-from ..tensors.sources import Source, row_spans
+from ..tensors.sources import Position, Source, row_spans
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,11 @@ class Job:
             matrix = self.start // tensor.source.matrix_rows
             return np.asarray(tensor.importance.floats(matrix, matrix + 1)[0])
         return self.carried_sums.get(tensor.name) if tensor.type.is_quantized else None
+
+    @property
+    def position(self) -> Position | None:
+        """Where its rows are stored. Jobs with the same position read the same bytes."""
+        return self.forms[0].source.position(self.start)
 
     @property
     def result_bytes(self) -> int:

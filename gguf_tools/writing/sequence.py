@@ -24,5 +24,5 @@ def jobs_for(tensors: Iterable[PlannedTensor]) -> Iterator[Job]:
 
 def _position(job: Job) -> tuple[bool, Position]:
     """What is computed comes last: a new global scale is known once its weight has been read."""
-    position = job.forms[0].source.position(job.start)
+    position = job.position
     return position is None, position or ("", 0)
