@@ -5,7 +5,7 @@ import numpy as np
 from ...common.arrays import Bytes, Floats
 from ..encoder import BlockEncoder
 from ..kernels.fp4 import FP4_LEVELS, fp4_code, fp4_error
-from ..kernels.jit import helper, kernel
+from ..kernels.jit import kernel
 from ..kernels.lanes import (
     WIDTH,
     Lanes,
@@ -22,6 +22,7 @@ from ..kernels.lanes import (
     swap_halves,
     where,
 )
+from ..kernels.marks import helper
 from ..kernels.tiles import extremes, fill, max_in_block, weights_of_tile
 
 _BLOCK_BYTES = 36

@@ -4,7 +4,7 @@ import numpy as np
 
 from ...common.arrays import Bytes, Floats
 from ..encoder import BlockEncoder, even_levels
-from ..kernels.jit import helper, kernel
+from ..kernels.jit import kernel
 from ..kernels.lanes import (
     Lanes,
     floor,
@@ -18,6 +18,7 @@ from ..kernels.lanes import (
     swap_halves,
     where,
 )
+from ..kernels.marks import helper
 from ..kernels.signed import two_levels
 from ..kernels.tiles import fill, nearest_code, reciprocal, store_f16, trials, weights_of_tile
 

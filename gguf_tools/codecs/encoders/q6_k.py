@@ -4,8 +4,9 @@ import numpy as np
 
 from ...common.arrays import Bytes, Floats
 from ..encoder import BlockEncoder, even_levels
-from ..kernels.jit import helper, kernel
+from ..kernels.jit import kernel
 from ..kernels.lanes import WIDTH, Lanes, floor, fma, lane, load, maximum, minimum, scratch, splat, store_bytes, where
+from ..kernels.marks import helper
 from ..kernels.signed import best_step, error_at, refitted
 from ..kernels.tiles import (
     extremes,

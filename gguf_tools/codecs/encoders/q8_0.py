@@ -4,8 +4,9 @@ import numpy as np
 
 from ...common.arrays import Bytes, Floats
 from ..encoder import BlockEncoder, even_levels
-from ..kernels.jit import helper, kernel
+from ..kernels.jit import kernel
 from ..kernels.lanes import WIDTH, Lanes, lane, load, maximum, minimum, scratch, splat, store_bytes, where
+from ..kernels.marks import helper
 from ..kernels.signed import error_at
 from ..kernels.tiles import extremes, fill, nearest_code, reciprocal, round_up_to_f16, store_f16, weights_of_tile
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from ...common.arrays import Bytes, Floats
 from .coarse import reach_of, rounded_sums, take_in
-from .jit import helper
 from .lanes import WIDTH, Lanes, floor, fma, lane, load, maximum, minimum, scratch, splat, where
+from .marks import helper
 from .tiles import (
     extremes,
     max_in_block,

@@ -5,8 +5,8 @@ gives the sums from which least squares finds its best line, and the error of an
 """
 
 from ...common.arrays import Floats
-from .jit import helper
 from .lanes import WIDTH, Lanes, fma, load, maximum, minimum, splat, store
+from .marks import helper
 from .pairs import add_products, as_floats, pair, plus, scaled, times, within
 from .tiles import reciprocal
 

@@ -9,9 +9,10 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.misc import unliteral
 from numba.extending import lower_builtin, models, overload, register_jitable, register_model, type_callable
 
-from . import jit, lanes, tiles
+from . import lanes, marks, tiles
 from . import pairs as pairs  # it adds its primitives
 from .cache import MachineCode
 
@@ -40,30 +41,30 @@ _RESULTS = {
 register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.vector))
 
 
-@overload(tiles.weights_of_tile, inline="always", jit_options={"_nrt": True})  # type: ignore[untyped-decorator]
+@overload(tiles.weights_of_tile, inline="always", jit_options={"_nrt": True})
 def _weights_of_tile_by_type(weights, start):  # type: ignore[no-untyped-def]
     if weights is types.none:
         return lambda weights, start: None
     return lambda weights, start: weights[start % len(weights) :]
 
 
-def compiled(function: Callable[..., Any], signature: jit.Signature) -> Any:
+def compiled(function: Callable[..., Any], signature: marks.Signature) -> Any:
     """numba's dispatcher of a kernel, compiled for one signature."""
-    while jit.HELPERS:
-        register_jitable(forceinline=True, **_OPTIONS)(jit.HELPERS.pop())
+    while marks.HELPERS:
+        register_jitable(forceinline=True, **_OPTIONS)(marks.HELPERS.pop())
     kinds = [
         types.Array(numba.from_dtype(np.dtype(kind.dtype)), kind.axes, "C")
-        if isinstance(kind, jit.ArrayKind)
+        if isinstance(kind, marks.ArrayKind)
         else _SCALARS[kind]
         for kind in signature
     ]
     return numba.njit([tuple(kinds)], **_OPTIONS)(function)
 
 
-def compile_kernel(function: Callable[..., Any], signature: jit.Signature) -> MachineCode:
+def compile_kernel(function: Callable[..., Any], signature: marks.Signature) -> MachineCode:
     """The machine code of a kernel for these types of argument."""
     (result,) = compiled(function, signature).overloads.values()
-    returned = types.unliteral(result.signature.return_type)
+    returned = unliteral(result.signature.return_type)
     assert returned in (types.boolean, types.none), "a kernel returns a bool or nothing"
     outside = _OUTSIDE_FUNCTION.findall(result.library.get_llvm_str())
     assert not outside, f"{function.__name__} calls {outside}, which only numba's runtime has"

@@ -17,7 +17,8 @@ def round_block(
     `carried` is the correction from earlier blocks, and `shares[i, j]` how much of column i's error column j takes.
     """
     rounded, errors = np.empty(values.shape, np.float32), np.zeros((len(values), _STRIP), np.float32)
-    _round_block(*map(dense, (values, carried, shares, lows, spans, levels)), is_even, errors, rounded)
+    values, carried, shares, lows, spans, levels = map(dense, (values, carried, shares, lows, spans, levels))
+    _round_block(values, carried, shares, lows, spans, levels, is_even, errors, rounded)
     return rounded
 
 

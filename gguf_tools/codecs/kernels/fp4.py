@@ -4,8 +4,8 @@ import numpy as np
 
 from ...common.arrays import Floats
 from ..minifloats import E2M1
-from .jit import helper
 from .lanes import WIDTH, Lanes, fma, load, maximum, minimum, power_of_two_below, splat, where
+from .marks import helper
 from .tiles import weight_at
 
 FP4_LEVELS = np.unique(E2M1) / 12 + 0.5  # -6 to 6, moved onto 0 to 1

@@ -1,4 +1,4 @@
-"""Mark the functions that are compiled to machine code, and call that code.
+"""Turn a function into a kernel, which runs as machine code.
 
 numba compiles a kernel once for each set of argument types. Later runs load the machine code from `cache`, and never
 import numba, which would cost half a second and 100 MB before the first job.
@@ -10,26 +10,14 @@ import threading
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import cache
+from .marks import ArrayKind, F, Signature
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-class ArrayKind(NamedTuple):
-    """The type of an array argument."""
-
-    dtype: str
-    axes: int
-
-
-Signature: TypeAlias = tuple[ArrayKind | str, ...]  # the strings are "none", "bool", "int" and "float"
-
-HELPERS: list[Callable[..., Any]] = []  # those that the compiler has not been told of yet
 _LOADING = threading.RLock()
 _SCALARS = {"none": ctypes.c_void_p, "bool": ctypes.c_uint8, "int": ctypes.c_int64, "float": ctypes.c_double}
 
@@ -55,12 +43,6 @@ def kernel(function: F) -> F:
         return bool(result.value & 1)
 
     return cast(F, call)
-
-
-def helper(function: F) -> F:
-    """Mark a function that only kernels call. It is compiled into each of them."""
-    HELPERS.append(function)
-    return function
 
 
 def dense(array: NDArray[Any]) -> NDArray[Any]:

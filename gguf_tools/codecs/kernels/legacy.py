@@ -8,8 +8,8 @@ import numpy as np
 
 from ...common.arrays import Bytes, Floats
 from .affine import best_line, codes_at
-from .jit import helper
 from .lanes import WIDTH, Lanes, as_bits, fma, lane, load, scratch, store_bytes, where
+from .marks import helper
 from .signed import best_step
 from .tiles import fill, nearest_code, reciprocal, round_to_f16, store_f16, trials, weights_of_tile
 

@@ -5,8 +5,9 @@ from numpy.typing import NDArray
 
 from ...common.arrays import Bytes, Indices
 from ...common.buffers import reused
-from .jit import dense, helper, kernel
+from .jit import dense, kernel
 from .lanes import pair_nibbles
+from .marks import helper
 
 # Unsigned indices spare numba its check for negative ones, which would keep the loops from vectorizing.
 _U64 = np.uint64

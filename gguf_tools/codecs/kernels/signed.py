@@ -7,8 +7,8 @@ Their levels reach further below zero than above, so the sign of the step decide
 import numpy as np
 
 from ...common.arrays import Floats
-from .jit import helper
 from .lanes import WIDTH, Lanes, floor, fma, load, minimum, splat, where
+from .marks import helper
 from .tiles import (
     extremes,
     max_in_block,

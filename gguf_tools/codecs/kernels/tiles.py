@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from ...common.arrays import Bytes, Floats
-from .jit import helper
 from .lanes import (
     WIDTH,
     Lanes,
@@ -22,6 +21,7 @@ from .lanes import (
     transpose_16x16,
     where,
 )
+from .marks import helper
 
 F16_MAX = 65504.0
 _F16_SMALLEST_NORMAL = 2.0**-14
