@@ -3,13 +3,8 @@
 import logging
 import os
 import secrets
-<<<<<<< HEAD
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing, suppress
-=======
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import closing
->>>>>>> fetch
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path

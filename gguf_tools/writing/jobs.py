@@ -1,6 +1,7 @@
 """A job makes the bytes of a few rows of one source, in every form that any output wants."""
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -84,11 +85,20 @@ class Job:
         return blocks
 
     def _encode(self, tensor: PlannedTensor, values: Floats | Bf16, divisor: float | None) -> Bytes:
-        sums = self._sums(tensor)
-        weights = None if sums is None else column_weights(sums)
+        if tensor.importance:
+            weights = _weights_of(tensor.importance, self.start // tensor.source.matrix_rows)
+        else:
+            sums = self._sums(tensor)
+            weights = None if sums is None else column_weights(sums)
         if divisor:
-            values = values / np.float32(divisor)
+            values = np.asarray(values / np.float32(divisor), np.float32)
         return encode_rows(tensor, values, weights)
+
+
+@lru_cache(maxsize=16)
+def _weights_of(importance: Source, matrix: int) -> Floats | None:
+    """The jobs of one matrix come together, and share these."""
+    return column_weights(importance.floats(matrix, matrix + 1)[0])
 
 
 def _is_read_as_bf16(forms: tuple[PlannedTensor, ...]) -> bool:
@@ -114,8 +124,7 @@ def encode_rows(
     try:
         return encode(tensor.type, values, weights, targets)
     except OverflowError:
-        if values.dtype == np.uint16:
-            values = decode(types.BF16, values.view(np.uint8))
+        values = decode(types.BF16, values.view(np.uint8)) if values.dtype == np.uint16 else values.astype(np.float32)
         if not all_finite(values):
             raise _not_finite(tensor) from None
         wider = "f32" if tensor.type == types.BF16 else "bf16"
