@@ -17,6 +17,7 @@ BUILT_IN_TEXT = Path(__file__).with_name("sample.txt")
 CONTEXT = 512
 _MOST_CHARACTERS_IN_A_TOKEN = 32  # on average; it only spares the tokenizer most of a very long file
 _FEWEST_TOKENS = 8
+_LOGITS_AT_ONCE = 1 << 24
 
 
 def check_sample(text: PathLike | None, context: int | None, chunks: int | None) -> None:
@@ -56,6 +57,12 @@ def read_chunks(
         chunks = [[tokens[0], *chunk[1:]] for chunk in chunks]
     logger.info("Cut %s into %d chunks of %d tokens", file or "the built-in text", len(chunks), len(chunks[0]))
     return chunks
+
+
+def token_spans(tokens: int, vocabulary: int) -> list[tuple[int, int]]:
+    """Cut a chunk into (start, stop) pieces whose logits take at most 64 MiB, whatever the size of the vocabulary."""
+    step = max(_LOGITS_AT_ONCE // vocabulary, 1)
+    return [(start, min(start + step, tokens)) for start in range(0, tokens, step)]
 
 
 def _context_length(metadata: Metadata) -> int:

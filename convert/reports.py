@@ -6,6 +6,9 @@ from pydantic import Field
 
 from gguf_tools.common.records import Record
 
+# How a verdict's problem begins if llama.cpp gave no outputs, as when the file does not fit in memory.
+CANNOT_RUN = "llama.cpp cannot run the file"
+
 
 class CalibrationReport(Record):
     """The result of gguf-calibrate."""
@@ -79,5 +82,8 @@ class VerifyReport(Record):
     passed: bool
     device: str = Field(description="Where the source ran.")
     tokens: int
+    exact_only: bool = Field(
+        False, description="Keys, tensors and the tokenizer were compared, and neither the source nor a file was run."
+    )
     files: list[FileVerdict]
     seconds: float

@@ -44,17 +44,16 @@ def options_for(
     defaults: Mapping[str, GgmlType],
     tensors: Mapping[str, Mapped],
     prepared: Prepared,
+    sensitivity: Sensitivity,
     *,
     weighted: bool,
     feedback: bool,
 ) -> dict[str, list[Option]]:
-    """Price the types that fit each weight in `defaults`, by one backward pass and a sample of its rows.
+    """Price the types that fit each weight in `defaults`, by its measured `sensitivity` and a sample of its rows.
 
     A weight's default type is among its options, and adds no divergence. `weighted` says that the weights will be
     encoded with their importance, and `feedback` that they will get error feedback, which not every type can take.
     """
-    sensitivity = Sensitivity(prepared.runner.device.sum_dtype)
-    sensitivity.measure(prepared)
     lookups = sites_of(tensors, prepared.runner.parameters, Role.EMBEDDING)
     logger.info("Pricing the types of %d weights", len(defaults))
     options = {}
@@ -98,7 +97,7 @@ def _column_prices(sensitivity: Sensitivity, site: Site, expert: int) -> NDArray
     tokens = sensitivity.counts[key]
     if not tokens:
         return np.zeros(site.source.row_length)
-    mean_squares: NDArray[np.floating] = sensitivity.sums[key].cpu().numpy()[site.columns] / tokens
+    mean_squares: NDArray[np.floating] = sensitivity.sums_of(key)[site.columns] / tokens
     return sensitivity.divergence(key, 1.0) * mean_squares
 
 

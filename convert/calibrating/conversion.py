@@ -13,7 +13,6 @@ from gguf_tools.planning.draft import Draft
 from gguf_tools.planning.order import Order, order_of
 from gguf_tools.runtimes.targets import Target
 from gguf_tools.storage.outputs import write_text
-from gguf_tools.storage.scratch import Scratch
 from gguf_tools.tensors.names import OUTPUT
 from gguf_tools.writing.report import Report
 
@@ -22,6 +21,8 @@ from ..options import ConvertOptions
 from .budget import allocate, options_for
 from .feedback import with_feedback
 from .prepared import Prepared, prepare
+from .sensitivity import Sensitivity
+from .workspace import Workspace
 
 _DEFAULT_CHUNKS = 64
 # Held back from a budget for the keys of an importance matrix, and for the padding and headers of parts.
@@ -43,15 +44,19 @@ def calibrated_order(
     """
     chunks = options.chunks or _DEFAULT_CHUNKS
     prepared = prepare(model, options.calibrate, options.device, options.context, chunks, options.threads)
+    workspace = Workspace(path_for(None).parent)
     if options.has_budget:
-        picked = _within_budget(model, order_of(draft, targets, options, path_for), options, prepared)
+        picked = _within_budget(model, order_of(draft, targets, options, path_for), options, prepared, workspace)
         patterns = {f"^{re.escape(name)}$": kind for name, kind in picked.items()}
         options = options.replace(tensor_types=patterns, tensor_type_file=None)
     if not options.calibrate:
         yield order_of(draft, targets, options, path_for)
         return
-    with Scratch(path_for(None).parent) as scratch:
-        calibrate = partial(with_feedback, prepared=prepared, scratch=scratch, progress=options.layer_progress)
+    with workspace.scratch("feedback") as scratch:
+        bookmark = workspace.bookmark("feedback")
+        calibrate = partial(
+            with_feedback, prepared=prepared, scratch=scratch, progress=options.layer_progress, bookmark=bookmark
+        )
         order = order_of(draft, targets, options, path_for, calibrate)
         require_work(order)
         yield order
@@ -82,7 +87,7 @@ def with_types_file(report: Report, order: Order) -> Report:
 
 
 def _within_budget(
-    model: MappedModel, order: Order, options: ConvertOptions, prepared: Prepared
+    model: MappedModel, order: Order, options: ConvertOptions, prepared: Prepared, workspace: Workspace
 ) -> dict[str, GgmlType]:
     """The type of each weight. `order` is what would be written with no budget; the types that it names are kept."""
     draft, (named,), (planned,) = order.draft, order.choices, order.plans()
@@ -101,7 +106,9 @@ def _within_budget(
     fixed_bytes = unbudgeted_bytes - sum(tensor.size for tensor in free.values())
     feedback = options.calibrate is not None
     defaults = {name: tensor.type for name, tensor in free.items()}
-    priced = options_for(
-        defaults, model.tensors, prepared, weighted=feedback or bool(options.imatrix), feedback=feedback
-    )
+    weighted = feedback or bool(options.imatrix)
+    with workspace.scratch("sensitivity") as scratch:
+        sensitivity = Sensitivity(prepared.runner.device.sum_dtype, scratch)
+        sensitivity.measure(prepared, workspace.bookmark("sensitivity"))
+        priced = options_for(defaults, model.tensors, prepared, sensitivity, weighted=weighted, feedback=feedback)
     return allocate(priced, fixed_bytes, budget) | {name: tensor.type for name, tensor in named.items()}

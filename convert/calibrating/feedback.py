@@ -1,7 +1,7 @@
 """Quantize with error feedback (GPTQ's method). The scales are found as usual; only other codes are picked."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,6 +19,7 @@ from gguf_tools.storage.scratch import Scratch
 from gguf_tools.tensors.sources import Packing, Stored
 from gguf_tools.writing.jobs import encode_rows
 
+from ..running.bookmark import Bookmark
 from ..running.devices import Device
 from ..running.sites import Site
 from .moments import Hessian, Hessians
@@ -44,68 +45,108 @@ class _Feedback:
 
 
 def with_feedback(
-    choices: list[Choice], prepared: Prepared, scratch: Scratch, progress: Progress | None
+    choices: list[Choice], prepared: Prepared, scratch: Scratch, progress: Progress | None, bookmark: Bookmark | None
 ) -> list[Choice]:
     """The same choices, with each weight that is to be quantized already encoded, by error feedback.
 
-    A weight is encoded as soon as the text has passed its layer, and its blocks wait in `scratch`. Raises `Error` if
-    a weight's input is not finite.
+    A matrix is encoded as soon as the text has passed it, and its blocks wait in `scratch`. With a `bookmark`, the
+    layers that an earlier run finished are found there. Raises `Error` if a weight's input is not finite.
     """
-    sites = prepared.sites
     planned = [tensor for choice in choices for tensor in choice.values()]
-    # An ordered set, since several outputs may want the same tensor.
-    waiting = dict.fromkeys(
-        tensor for tensor in planned if tensor.name in sites and tensor.type.block > 1 and not tensor.copied
+    # Without repeats, since several outputs may want the same tensor.
+    wanted = list(
+        dict.fromkeys(it for it in planned if it.name in prepared.sites and it.type.block > 1 and not it.copied)
     )
-    done: dict[PlannedTensor, PlannedTensor] = {}
-    hessians = Hessians({sites[tensor.name].parameter for tensor in waiting})
-
-    def encode_layer() -> None:
-        seen = {parameter for parameter, _ in hessians.found}
-        encoder = _LayerEncoder(hessians, prepared.runner.device, scratch)
-        for tensor in list(waiting):
-            if sites[tensor.name].parameter in seen:
-                done[tensor] = encoder.encode(tensor, sites[tensor.name])
-                del waiting[tensor]
-        hessians.clear()
-
-    if waiting:
-        logger.info("Encoding %d weights with error feedback", len(waiting))
-        prepared.runner.watch(prepared.batches, hessians, after_layer=encode_layer, progress=progress)
+    encoder = _Encoder(wanted, prepared, scratch, bookmark.notes if bookmark and bookmark.done else [])
+    if wanted:
+        logger.info("Encoding %d weights with error feedback", len(wanted))
+        prepared.runner.watch(
+            prepared.batches,
+            encoder.hessians,
+            after_layer=encoder.encode_layer,
+            after_expert=encoder.encode_expert,
+            progress=progress,
+            bookmark=bookmark,
+        )
+    done = encoder.results()
     return [{name: done.get(tensor, tensor) for name, tensor in choice.items()} for choice in choices]
 
 
-class _LayerEncoder:
-    """Encodes one layer's weights. It keeps the last factorization, since Q, K and V share theirs."""
+@dataclass
+class _Work:
+    """A weight to encode, and where in the scratch file its blocks go."""
 
-    def __init__(self, hessians: Hessians, device: Device, scratch: Scratch) -> None:
-        self._hessians = hessians
-        self._device = device
+    tensor: PlannedTensor
+    site: Site
+    offset: int
+    experts_left: set[int]
+
+
+class _Encoder:
+    """Encodes matrices, and frees their Hessians. It keeps the last factorization, since Q, K and V share theirs."""
+
+    def __init__(self, tensors: list[PlannedTensor], prepared: Prepared, scratch: Scratch, finished: list[int]) -> None:
+        self._device = prepared.runner.device
         self._scratch = scratch
         self._latest: dict[Hessian, _Feedback] = {}
+        self._works = []
+        for tensor in tensors:
+            site = prepared.sites[tensor.name]
+            self._works.append(_Work(tensor, site, scratch.reserve(tensor.size), set(range(site.source.matrices))))
+        for number in finished:
+            self._works[number].experts_left.clear()
+        self.hessians = Hessians({work.site.parameter for work in self._works})
 
-    def encode(self, tensor: PlannedTensor, site: Site) -> PlannedTensor:
-        """Append the tensor's blocks to the scratch file, and give a tensor that is copied from there."""
-        offset = self._scratch.size
-        for expert in range(site.source.matrices):
-            for blocks in _encoded(tensor, expert, self._feedback_for(site, expert)):
-                self._scratch.append(blocks)
-        stored = Stored(
-            origin=tensor.name,
-            shape=tensor.source.shape,
-            stored_as=tensor.type.name,
-            packing=Packing(tensor.type),
-            storage=self._scratch,
-            offset=offset,
-        )
-        return replace(tensor, encoded=stored)
+    def encode_expert(self, parameters: Collection[str], expert: int) -> None:
+        """Encode one expert's matrices."""
+        for work in self._works:
+            if work.site.parameter in parameters and expert in work.experts_left:
+                self._encode(work, expert)
+        self.hessians.drop(parameters, expert)
+
+    def encode_layer(self, _parameters: Collection[str]) -> list[int]:
+        """Encode what is left of each weight that has seen a token. Gives the numbers of all the finished weights."""
+        seen = {parameter for parameter, _ in self.hessians.found}
+        for work in self._works:
+            if work.site.parameter in seen or len(work.experts_left) < work.site.source.matrices:
+                for expert in sorted(work.experts_left):
+                    self._encode(work, expert)
+        self.hessians.clear()
+        self._latest = {}
+        self._scratch.sync()
+        return [number for number, work in enumerate(self._works) if not work.experts_left]
+
+    def results(self) -> dict[PlannedTensor, PlannedTensor]:
+        """For each finished weight, a tensor that is copied from the scratch file."""
+        results = {}
+        for work in self._works:
+            if not work.experts_left:
+                tensor = work.tensor
+                stored = Stored(
+                    origin=tensor.name,
+                    shape=tensor.source.shape,
+                    stored_as=tensor.type.name,
+                    packing=Packing(tensor.type),
+                    storage=self._scratch,
+                    offset=work.offset,
+                )
+                results[tensor] = replace(tensor, encoded=stored)
+        return results
+
+    def _encode(self, work: _Work, expert: int) -> None:
+        offset = work.offset + expert * work.tensor.size // work.site.source.matrices
+        for blocks in _encoded(work.tensor, expert, self._feedback_for(work.site, expert)):
+            self._scratch.write(offset, blocks)
+            offset += blocks.nbytes
+        work.experts_left.remove(expert)
 
     def _feedback_for(self, site: Site, expert: int) -> _Feedback | None:
-        hessian = self._hessians.found.get((site.parameter, expert))
+        hessian = self.hessians.found.get((site.parameter, expert))
         if hessian is None:  # no token reached this expert
             return None
         if hessian not in self._latest:
-            self._latest = {hessian: _factorized(hessian, site, self._device)}
+            self._latest = {}  # before the next one is made
+            self._latest[hessian] = _factorized(hessian, site, self._device)
         return self._latest[hessian]
 
 
@@ -124,8 +165,9 @@ def _factorized(hessian: Hessian, site: Site, device: Device) -> _Feedback:
     sampling_damping = len(matrix) / (4 * hessian.count)
     common_damping = float(_COMMON_DAMPING * np.median(diagonal) + 1e-6 * diagonal.mean()) + 1e-20
     matrix.diagonal().mul_(1 + _OWN_DAMPING + sampling_damping).add_(common_damping)
-    upper = device.cholesky(matrix).flip(0, 1)  # in rounding order, matrix = upper @ upper.T
-    return _Feedback(column_weights(diagonal + common_damping), order, upper / upper.diagonal())
+    matrix = device.cholesky(matrix)  # each step frees the one before, which is 1.4 GB for 18,432 columns
+    upper = matrix.flip(0, 1)  # in rounding order, the Hessian is upper @ upper.T
+    return _Feedback(column_weights(diagonal + common_damping), order, upper.div_(upper.diagonal().clone()))
 
 
 def _encoded(tensor: PlannedTensor, expert: int, feedback: _Feedback | None) -> Iterator[Bytes]:

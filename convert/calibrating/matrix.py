@@ -3,27 +3,32 @@
 import logging
 import os
 import time
+from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from gguf_tools.common.arrays import Floats
 from gguf_tools.container.types import F32
 from gguf_tools.container.values import Kind, Metadata, array, natural
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.planning.importance import COUNTS_SUFFIX, SUMS_SUFFIX
 from gguf_tools.planning.plan import Plan, kept
+from gguf_tools.storage.scratch import Scratch
 from gguf_tools.storage.targets import check_space, check_target, check_writable
-from gguf_tools.tensors.sources import constant
+from gguf_tools.tensors.sources import Packing, Source, Stored, constant
 from gguf_tools.workers.threads import thread_count
 from gguf_tools.writing.write_plan import write_plans
 
 from ..checkpoint.members import model_files
 from ..drafts.mapped import open_model
 from ..reports import CalibrationReport
+from ..running.bookmark import Bookmark
 from ..running.sites import Site
 from .moments import Squares
 from .prepared import Prepared, check_can_run, prepare
+from .workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -60,20 +65,24 @@ def calibrate(
     prepared = prepare(model, text, device, context, chunks, threads)
     sites = {name: site for name, site in prepared.sites.items() if process_output or name != "output.weight"}
     floats = sum(site.source.matrices * (site.source.row_length + 1) for site in sites.values())
-    check_space({Path(output): F32.bytes_for(floats)})
-    squares = Squares(prepared.runner.device.sum_dtype)
-    prepared.runner.watch(prepared.batches, squares, progress=progress)
-
-    tensors = []
-    unrouted = {}
-    for name, site in sites.items():
-        sums, counts = _entry(site, squares)
-        for suffix, values in ((SUMS_SUFFIX, sums), (COUNTS_SUFFIX, np.array(counts)[:, None])):
-            tensors.append(kept(name + suffix, constant(f"The input of {name}", values)))
-        if not all(counts):
-            unrouted[name] = [expert for expert, count in enumerate(counts) if not count]
-    logger.info("Writing the importance of %d weights to %s", len(sites), output)
-    write_plans([{Path(output): Plan(_metadata(text, prepared), tensors)}])
+    check_space({Path(output): 2 * F32.bytes_for(floats)})  # the sums wait in a scratch file
+    workspace = Workspace(Path(output).parent)
+    with workspace.scratch("importance") as scratch:
+        bookmark = workspace.bookmark("importance")
+        entries = _Entries(sites, prepared, scratch, bookmark)
+        prepared.runner.watch(
+            prepared.batches, entries.squares, after_layer=entries.store, progress=progress, bookmark=bookmark
+        )
+        tensors = []
+        unrouted = {}
+        for name in sites:
+            counts = entries.counts[name]
+            tensors.append(kept(name + SUMS_SUFFIX, entries.sums(name)))
+            tensors.append(kept(name + COUNTS_SUFFIX, constant(f"The input of {name}", np.array(counts)[:, None])))
+            if not all(counts):
+                unrouted[name] = [expert for expert, count in enumerate(counts) if not count]
+        logger.info("Writing the importance of %d weights to %s", len(sites), output)
+        write_plans([{Path(output): Plan(_metadata(text, prepared), tensors)}])
     return CalibrationReport(
         source=os.fspath(source),
         output=os.fspath(output),
@@ -87,14 +96,53 @@ def calibrate(
     )
 
 
-def _entry(site: Site, squares: Squares) -> tuple[Floats, list[int]]:
-    """For each expert of a weight: the sum of squares of each input column, and the number of tokens."""
-    counts = [squares.counts[site.parameter, expert] for expert in range(site.source.matrices)]
-    sums = np.zeros((site.source.matrices, site.source.row_length), np.float32)
-    for expert, count in enumerate(counts):
-        if count:
-            sums[expert] = squares.sums[site.parameter, expert].cpu().numpy()[site.columns]
-    return sums, counts
+class _Entries:
+    """For each expert of each weight: the sum of squares of each input column, and the number of tokens.
+
+    A layer's sums move to the scratch file when it is finished.
+    """
+
+    def __init__(self, sites: dict[str, Site], prepared: Prepared, scratch: Scratch, bookmark: Bookmark | None) -> None:
+        device = prepared.runner.device
+        self.squares = Squares(device.sum_dtype)
+        self.counts: dict[str, list[int]] = {}
+        self._sites = sites
+        self._scratch = scratch
+        self._offsets = {
+            name: scratch.reserve(F32.bytes_for(site.source.matrices * site.source.row_length))
+            for name, site in sites.items()
+        }
+        if bookmark and bookmark.done:
+            self.counts, sums, counts = bookmark.notes
+            self.squares.sums = {key: each.to(device.place) for key, each in sums.items()}
+            self.squares.counts = Counter(counts)
+
+    def store(self, finished: Collection[str]) -> Any:
+        """Store the sums of these parameters. Gives all that a later run needs beside the scratch file."""
+        squares = self.squares
+        for name, site in self._sites.items():
+            if site.parameter in finished and name not in self.counts:
+                self.counts[name] = [squares.counts[site.parameter, expert] for expert in range(site.source.matrices)]
+                sums = np.zeros((site.source.matrices, site.source.row_length), np.float32)
+                for expert in np.flatnonzero(self.counts[name]).tolist():
+                    sums[expert] = squares.sums[site.parameter, expert].cpu().numpy()[site.columns]
+                self._scratch.write(self._offsets[name], sums)
+        for key in [key for key in squares.sums if key[0] in finished]:
+            del squares.sums[key], squares.counts[key]
+        self._scratch.sync()
+        return self.counts, squares.sums, dict(squares.counts)
+
+    def sums(self, name: str) -> Source:
+        """A weight's stored sums, with a row for each expert."""
+        weight = self._sites[name].source
+        return Stored(
+            origin=f"The input of {name}",
+            shape=(weight.matrices, weight.row_length),
+            stored_as=F32.name,
+            packing=Packing(F32),
+            storage=self._scratch,
+            offset=self._offsets[name],
+        )
 
 
 def _metadata(text: PathLike, prepared: Prepared) -> Metadata:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection
 
 import torch
 
@@ -22,9 +23,12 @@ class Squares(Watcher):
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
         """Add these inputs to the sums."""
         rows = inputs.detach().reshape(-1, inputs.shape[-1])
-        self.sums[name, expert] = rows.square().sum(0).to(self._dtype) + self.sums.get((name, expert), 0)
+        self._add_sums((name, expert), rows.square().sum(0).to(self._dtype))
         self.counts[name, expert] += len(rows)
         return inputs
+
+    def _add_sums(self, key: Key, sums: torch.Tensor) -> None:
+        self.sums[key] = sums + self.sums.get(key, 0)
 
 
 class Hessian:
@@ -86,6 +90,11 @@ class Hessians(Watcher):
             self._last_hessian = self.found.setdefault((name, expert), Hessian())
             self._last_hessian.add(inputs.reshape(-1, inputs.shape[-1]))
         return inputs
+
+    def drop(self, names: Collection[str], expert: int) -> None:
+        """Free what was gathered for one expert."""
+        for name in names:
+            self.found.pop((name, expert), None)
 
     def clear(self) -> None:
         """Free all that was gathered."""

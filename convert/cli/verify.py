@@ -40,6 +40,11 @@ _MOST_SHOWN = 20
     metavar="NAME",
     help="Let a tensor or a key differ from the source, because it was changed on purpose. A glob; repeatable.",
 )
+@click.option(
+    "--exact-only",
+    is_flag=True,
+    help="Compare keys, tensors and the tokenizer, and run nothing: for files that llama.cpp cannot hold.",
+)
 @click.option("--plot", metavar="FILE.png", help="Draw size against divergence.")
 @click.option("--activations", is_flag=True, help="Rank the FP4 tensors by the harm of 4-bit activations; write tags.")
 @flags_of(SourceOptions)
@@ -57,7 +62,9 @@ def main(as_json: bool, verbose: bool, **options: Any) -> None:
         if as_json:
             show_json(report)
         else:
-            if report.tokens:  # none if there are only side files
+            if report.exact_only:
+                say(f"Exact checks only: neither {report.source} nor any file was run, so no divergence was measured")
+            elif report.tokens:  # none if there are only side files
                 say(f"Ran {report.source} on {report.tokens:,} tokens, on {report.device}")
             for verdict in report.files:
                 _show(verdict, verbose)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
 from gguf_tools.container import types
 from gguf_tools.tensors.operations import take
@@ -64,12 +65,27 @@ class Parameter:
                 filled += rows.size
         if self.is_by_expert:
             values = values.reshape(len(self.pieces), self.shape[0], -1).swapaxes(0, 1).reshape(-1)
+        return self._arranged(values, self.shape)
+
+    def read_expert(self, expert: int) -> torch.Tensor:
+        """What `read()[expert]` would give, without reading the other experts."""
+        experts = self.shape[0]
+        if self.is_by_expert or len(self.pieces) < experts:
+            shares = [(piece, piece.rows // experts) for piece in self.pieces]
+            parts = [piece.floats(expert * rows, (expert + 1) * rows) for piece, rows in shares]
+        else:
+            count = len(self.pieces) // experts
+            parts = [piece.floats(0, piece.rows) for piece in self.pieces[expert * count : (expert + 1) * count]]
+        return self._arranged(parts[0] if len(parts) == 1 else np.concatenate(parts), self.shape[1:])
+
+    def _arranged(self, values: Floats, shape: tuple[int, ...]) -> torch.Tensor:
+        """From the pieces' order to transformers'."""
         if self.is_interleaved:
-            values = values.reshape(self.shape[0], 2, self.shape[-1] // 2, -1).swapaxes(1, 2).reshape(-1)
+            values = values.reshape(self.shape[0] if shape == self.shape else 1, 2, shape[-1] // 2, -1).swapaxes(1, 2)
         if self.is_transposed:
-            *experts, inputs, outputs = self.shape
+            *experts, inputs, outputs = shape
             return torch.from_numpy(values.reshape(*experts, outputs, inputs)).mT.contiguous()
-        return torch.from_numpy(values.reshape(self.shape))
+        return torch.from_numpy(np.ascontiguousarray(values).reshape(shape))
 
 
 def find_parameter(name: str, shape: tuple[int, ...], source: SourceModel) -> Parameter:

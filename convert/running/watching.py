@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,23 +29,38 @@ class Watcher:
         """Called with the rows of an embedding that a batch uses."""
 
 
+@dataclass(frozen=True)
+class _Tracked:
+    name: str
+    tensor: torch.Tensor
+    expert: int
+    read_again: Callable[[], torch.Tensor] | None
+
+
 class Watching(TorchFunctionMode):
     """A torch function mode that hands each matmul of a tracked weight to the current `Watcher`."""
 
     def __init__(self) -> None:
         super().__init__()
         self.watcher: Watcher | None = None
-        self._weights: dict[str, torch.Tensor] = {}
-        self._names: dict[int, str] = {}
+        self._ids: dict[str, int] = {}
+        self._tracked: dict[int, _Tracked] = {}
 
-    def track(self, name: str, tensor: torch.Tensor) -> None:
-        """Know this tensor as the weight `name`, in place of any earlier one.
+    def track(
+        self, name: str, tensor: torch.Tensor, expert: int = 0, read_again: Callable[[], torch.Tensor] | None = None
+    ) -> None:
+        """Know this tensor as the weight `name`, or as one expert of it, in place of any earlier one.
 
-        The tensor must not be a view, so that views of it lead back to it.
+        The tensor must not be a view, so that views of it lead back to it. Given `read_again`, autograd does not keep
+        it for the way back.
         """
-        self._names.pop(id(self._weights.get(name)), None)
-        self._weights[name] = tensor
-        self._names[id(tensor)] = name
+        self.forget(name)
+        self._ids[name] = id(tensor)
+        self._tracked[id(tensor)] = _Tracked(name, tensor, expert, read_again)
+
+    def forget(self, name: str) -> None:
+        """Let go of a weight."""
+        self._tracked.pop(self._ids.pop(name, 0), None)
 
     @contextlib.contextmanager
     def by(self, watcher: Watcher | None) -> Iterator[None]:
@@ -64,30 +80,43 @@ class Watching(TorchFunctionMode):
         if self.watcher is None or input_at is None or len(arguments) <= input_at + 1:
             return function(*arguments, **options)
         inputs, weight = arguments[input_at], arguments[input_at + 1]
-        if function.__name__ in ("matmul", "__matmul__") and self._name_of(inputs) and weight.ndim > 1:
+        if function.__name__ in ("matmul", "__matmul__") and self._known_as(inputs) and weight.ndim > 1:
             # Mamba's time steps have the weight on the left. The transposed product has it where we look.
             return self.__torch_function__(torch.matmul, _types, (weight.mT, inputs.mT)).mT
-        name = self._name_of(weight)
-        if name is None:
+        known = self._known_as(weight)
+        if known is None:
             return function(*arguments, **options)
-        if weight.ndim == 3:  # all experts in one batched matmul
+        if weight.ndim == 3:  # a few shared experts, in one batched matmul
             experts = enumerate(zip(inputs, weight, strict=True))
-            return torch.stack([self._routed(name, expert, rows, matrix) for expert, (rows, matrix) in experts])
+            return torch.stack([self._one_of(known.name, expert, rows, matrix) for expert, (rows, matrix) in experts])
 
-        expert = weight.storage_offset() // weight.numel()  # an expert's matrix is a view into the stack of them all
-        inputs = self.watcher.before(name, expert, inputs)
-        outputs = function(*arguments[:input_at], inputs, *arguments[input_at + 1 :], **options)
+        expert = known.expert + weight.storage_offset() // weight.numel()  # it may be a view into a whole stack
+        inputs = self.watcher.before(known.name, expert, inputs)
+        with self._not_saving(known):
+            outputs = function(*arguments[:input_at], inputs, *arguments[input_at + 1 :], **options)
+        self.watcher.after(known.name, expert, outputs)
+        return outputs
+
+    def _known_as(self, weight: torch.Tensor) -> _Tracked | None:
+        return self._tracked.get(id(weight if weight._base is None else weight._base))
+
+    def _one_of(self, name: str, expert: int, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        assert self.watcher
+        outputs = self.watcher.before(name, expert, inputs) @ weight
         self.watcher.after(name, expert, outputs)
         return outputs
 
-    def _name_of(self, weight: torch.Tensor) -> str | None:
-        whole = weight if weight._base is None else weight._base
-        return self._names.get(id(whole))
+    @staticmethod
+    def _not_saving(known: _Tracked) -> contextlib.AbstractContextManager[Any]:
+        """Have autograd keep a way to read the weight, since it would else hold all the experts of a layer."""
+        read_again, address = known.read_again, known.tensor.data_ptr()
+        if read_again is None or not torch.is_grad_enabled():
+            return contextlib.nullcontext()
 
-    def _routed(self, name: str, expert: int, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        """Llama 4 gives each expert every token, with zeros for those that go elsewhere. Only the rest are watched."""
-        assert self.watcher
-        (used,) = inputs.any(dim=1).nonzero(as_tuple=True)
-        outputs = self.watcher.before(name, expert, inputs[used]) @ weight
-        self.watcher.after(name, expert, outputs)
-        return outputs.new_zeros(len(inputs), weight.shape[1]).index_copy(0, used, outputs)
+        def pack(saved: torch.Tensor) -> Any:
+            return (saved.shape, saved.stride()) if saved.data_ptr() == address else saved
+
+        def unpack(packed: Any) -> torch.Tensor:
+            return packed if isinstance(packed, torch.Tensor) else read_again().as_strided(*packed)
+
+        return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

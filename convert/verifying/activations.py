@@ -12,6 +12,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import GgufModel, whole_path
 from gguf_tools.container.types import MXFP4, GgmlType
 from gguf_tools.storage.outputs import write_text
+from gguf_tools.storage.scratch import Scratch
 from gguf_tools.tensors.operations import take
 
 from ..calibrating.moments import Key
@@ -72,8 +73,10 @@ class _Rounding(Watcher):
 class _Harm(Sensitivity):
     """Gathers, beside the gradients, how much more the 4-bit rounding moves each output than the 8-bit one."""
 
-    def __init__(self, dtype: torch.dtype, sites: Mapping[str, Site], kinds: Mapping[str, GgmlType]) -> None:
-        super().__init__(dtype)
+    def __init__(
+        self, dtype: torch.dtype, scratch: Scratch, sites: Mapping[str, Site], kinds: Mapping[str, GgmlType]
+    ) -> None:
+        super().__init__(dtype, scratch)
         self.moved: dict[Key, float] = defaultdict(float)
         self._sites = {site.parameter: site for site in sites.values()}
         self._kinds = kinds
@@ -121,8 +124,9 @@ def study(model: GgufModel, reference: Reference) -> ActivationStudy | None:
 
     logger.info("Simulating 4-bit activations in %d weights", len(sites))
     kinds = {site.parameter: fp4_types[name] for name, site in sites.items()}
-    harm = _Harm(prepared.runner.device.sum_dtype, sites, kinds)
-    harm.measure(prepared)
+    with Scratch(reference.outputs[0].parent) as scratch:
+        harm = _Harm(prepared.runner.device.sum_dtype, scratch, sites, kinds)
+        harm.measure(prepared)
     tensors = _suggested_tags(harm, sites)
     tags_file = whole_path(Path(model.paths[0])).with_suffix(".prec-a4.txt")
     write_text(tags_file, "".join(f"{tensor.name}={str(tensor.prec_a4).lower()}\n" for tensor in tensors))

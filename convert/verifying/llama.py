@@ -12,7 +12,9 @@ import numpy as np
 
 from gguf_tools.common.arrays import Floats
 
-from .measures import log_softmax, state_measures, token_measures
+from ..chunks import token_spans
+from . import recorded
+from .measures import log_softmax
 
 
 @dataclass(frozen=True)
@@ -53,20 +55,15 @@ def spell_vocabulary(path: Path, group: int) -> list[str]:
 
 def record(run: Run, references: list[Path]) -> None:
     """Save each chunk's log-probabilities, or an encoder's states, as a .npy file."""
-    for output, reference in zip(_outputs(run), references, strict=True):
-        np.save(reference, output)
+    for chunk, pieces, reference in zip(run.chunks, _outputs(run), references, strict=True):
+        recorded.record(reference, len(chunk), pieces)
 
 
 def compare(run: Run, references: list[Path]) -> Floats:
     """Compare each chunk's output with the saved one. Gives `token_measures`, or an encoder's `state_measures`."""
-    rows = []
-    for chunk, found, reference in zip(run.chunks, _outputs(run), references, strict=True):
-        expected = np.load(reference)
-        if found.shape != expected.shape:
-            raise ValueError(
-                f"the file gives {found.shape[1]} values for each token, and the source {expected.shape[1]}"
-            )
-        rows.append(state_measures(expected, found) if run.is_encoder else token_measures(expected, found, chunk))
+    rows: list[Floats] = []
+    for chunk, pieces, reference in zip(run.chunks, _outputs(run), references, strict=True):
+        rows += recorded.compared(reference, pieces, chunk, is_encoder=run.is_encoder)
     return np.concatenate(rows)
 
 
@@ -78,7 +75,7 @@ def scores(run: Run) -> Floats:
     labels = llama_cpp.llama_model_n_cls_out(model.model)
     rows = []
     for chunk in run.chunks:
-        _evaluate(model, chunk)
+        _decode(model, _begin(model, chunk), 0)
         rows.append(_copied(llama_cpp.llama_get_embeddings_seq(model.ctx, 0), 1, labels))
     return np.concatenate(rows)
 
@@ -91,7 +88,8 @@ def _load(path: Path, **options: Any) -> Any:
     return llama_cpp.Llama(str(path), verbose=True, **from_the_file, **options)  # its log names the cause of a failure
 
 
-def _outputs(run: Run) -> Iterator[Floats]:
+def _outputs(run: Run) -> Iterator[Iterator[Floats]]:
+    """For each chunk, its outputs in pieces of a few tokens."""
     import llama_cpp
 
     if run.is_encoder:
@@ -99,12 +97,28 @@ def _outputs(run: Run) -> Iterator[Floats]:
     else:
         model = _open(run, type_k=llama_cpp.GGML_TYPE_F32, type_v=llama_cpp.GGML_TYPE_F32)
     for chunk in run.chunks:
-        _evaluate(model, chunk)
-        if run.is_encoder:
-            width = llama_cpp.llama_model_n_embd_out(model.model)
-            yield _copied(llama_cpp.llama_get_embeddings(model.ctx), len(chunk), width)
-        else:
-            yield log_softmax(_copied(llama_cpp.llama_get_logits(model.ctx), len(chunk), model.n_vocab()))
+        yield _states(model, chunk) if run.is_encoder else _log_probabilities(model, chunk)
+
+
+def _states(model: Any, chunk: list[int]) -> Iterator[Floats]:
+    import llama_cpp
+
+    _decode(model, _begin(model, chunk), 0)
+    yield _copied(llama_cpp.llama_get_embeddings(model.ctx), len(chunk), llama_cpp.llama_model_n_embd_out(model.model))
+
+
+def _log_probabilities(model: Any, chunk: list[int]) -> Iterator[Floats]:
+    """llama.cpp holds a batch's logits twice, so it is given a piece at a time, unless tokens see later ones."""
+    import llama_cpp
+
+    tokens, width = _begin(model, chunk), model.n_vocab()
+    is_causal = model.metadata.get(f"{model.metadata.get('general.architecture')}.attention.causal") != "false"
+    is_causal = is_causal and not llama_cpp.llama_model_is_diffusion(model.model)
+    for start, stop in token_spans(len(tokens), width) if is_causal else [(0, len(tokens))]:
+        _decode(model, tokens[start:stop], start)
+        logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(model.ctx), (stop - start, width))
+        for first, last in token_spans(stop - start, width):
+            yield log_softmax(logits[first:last])
 
 
 def _open(run: Run, **mode: Any) -> Any:
@@ -115,8 +129,8 @@ def _open(run: Run, **mode: Any) -> Any:
     return _load(run.path, flash_attn=run.flash_attention, lora_path=adapter, **sizes, **threads, **mode)
 
 
-def _evaluate(model: Any, chunk: list[int]) -> None:
-    """Run a chunk from an empty cache, with an output for every token.
+def _begin(model: Any, chunk: list[int]) -> list[int]:
+    """Empty the cache, run the encoder if there is one, and give the tokens for `_decode`.
 
     An encoder-decoder reads the chunk, and then predicts it from the start token and all its tokens but the first.
     """
@@ -126,9 +140,16 @@ def _evaluate(model: Any, chunk: list[int]) -> None:
     if llama_cpp.llama_model_has_encoder(model.model):
         model._batch.set_batch(chunk, n_past=0, logits_all=True)
         model._ctx.encode(model._batch)
-        chunk = [llama_cpp.llama_model_decoder_start_token(model.model), *chunk[1:]]
+        return [llama_cpp.llama_model_decoder_start_token(model.model), *chunk[1:]]
+    return chunk
+
+
+def _decode(model: Any, tokens: list[int], position: int) -> None:
+    """Run tokens from this position on, with an output for each."""
+    import llama_cpp
+
     if llama_cpp.llama_model_has_decoder(model.model):  # for llama.cpp, BERT is one too
-        model._batch.set_batch(chunk, n_past=0, logits_all=True)
+        model._batch.set_batch(tokens, n_past=position, logits_all=True)
         model._ctx.decode(model._batch)
 
 

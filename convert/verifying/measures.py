@@ -12,17 +12,17 @@ def log_softmax(logits: Floats) -> Floats:
     return np.asarray(shifted)
 
 
-def token_measures(expected: Floats, found: Floats, chunk: list[int]) -> Floats:
-    """Compare two models' log-probabilities on a chunk.
+def token_measures(expected: Floats, found: Floats, following: list[int]) -> Floats:
+    """Compare two models' log-probabilities on some tokens, given the tokens that come next.
 
-    Gives a row for each token but the last, with three columns: the KL divergence, 1 if both pick the same next
+    Gives a row for each token that has one, with three columns: the KL divergence, 1 if both pick the same next
     token, and how much more cross-entropy `found` has on the token that does come next.
     """
-    expected, found = expected[:-1], found[:-1]
+    expected, found = expected[: len(following)], found[: len(following)]
     log_ratios = expected - found
     divergence = (np.exp(expected) * log_ratios).sum(axis=1, dtype=np.float64)
     agrees = expected.argmax(axis=1) == found.argmax(axis=1)
-    added_loss = log_ratios[np.arange(len(log_ratios)), chunk[1:]]
+    added_loss = log_ratios[np.arange(len(log_ratios)), np.array(following, np.intp)]
     return np.stack([np.maximum(divergence, 0), agrees, added_loss], axis=1).astype(np.float32)
 
 

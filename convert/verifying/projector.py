@@ -48,7 +48,7 @@ class Towers:
     """What a right projector holds, and what it gives. There are no `media` if it cannot be run."""
 
     original: Original
-    text_model: Path
+    text_model: Path | None
     media: list[Bytes | Floats]
     embeddings: list[Floats]
 
@@ -91,9 +91,20 @@ def from_gguf(source: GgufModel, folder: Path, threads: int | None) -> Towers:
         raise Error(f"libmtmd cannot run the source {path}: {failure}. Check it with gguf-check.") from failure
 
 
+def without_running(source: Checkpoint | GgufModel) -> Towers:
+    """Only what a right projector holds, for the exact checks."""
+    if isinstance(source, GgufModel):
+        return Towers(Original(source.metadata, contents_of_file(source)), None, [], [])
+    mapped = map_projector(source, MappingOptions())
+    tensors = contents_of_source({name: each.source for name, each in mapped.tensors.items()})
+    return Towers(Original(mapped.metadata, tensors), None, [], [])
+
+
 def examine_projector(towers: Towers, demands: Demands, model: GgufModel) -> Evidence:
     """Compare a file with the towers. Its error is that of the tower that is furthest off."""
     findings = compare_structure(model, towers.original, demands.threads)
+    if towers.text_model is None:
+        return Evidence(findings.differences)
     if not towers.media:
         return Evidence(findings.differences, warnings=[_NOT_RUN])
     logger.info("Running %s in libmtmd", model.paths[0])

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,7 +25,7 @@ from ..chunks import read_chunks
 from ..drafts.mapped import MappedModel
 from ..mapping.blocks.dense_modules import DENSE_NAMES
 from ..mapping.builder import Scores
-from . import llama
+from . import llama, recorded
 from .contents import contents_of_file, contents_of_source
 from .measures import log_softmax
 from .runtime import RuntimeFailure, in_child
@@ -46,6 +46,7 @@ class Sample:
     chunks: int | None
     device: str
     threads: int | None
+    is_run: bool = True  # if not, only the exact checks are made
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Reference:
     vocabulary_file: Path  # a GGUF file with that metadata
     encode: Callable[[str], list[int]] | None  # the source's own tokenizer; None if that is llama.cpp's
     stop_tokens: set[int]
-    chunks: list[list[int]]
+    chunks: list[list[int]]  # none if the source was not run
     outputs: list[Path]  # a .npy file for each chunk: log-probabilities, or an encoder's states
     model: MappedModel | None = None  # this and the next are None if the source is a GGUF file
     prepared: "Prepared | None" = None
@@ -91,33 +92,42 @@ def original_of(model: MappedModel) -> Original:
 
 def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: Progress | None) -> Reference:
     """Run a checkpoint in transformers, and keep its outputs in `folder`. Raises `Error` if it cannot be run."""
-    from ..calibrating.prepared import prepare  # it needs torch, and a GGUF source does not
+    from ..calibrating.prepared import prepare  # these need torch, and a GGUF source does not
+    from ..running.text import source_tokenizer
 
-    logger.info("Running the source in transformers")
-    prepared = prepare(model, sample.text, sample.device, sample.context, sample.chunks, sample.threads)
-    outputs = [folder / f"{index}.npy" for index in range(len(prepared.batches))]
-    scores: list[Floats] = []
-    results = prepared.runner.outputs(
-        prepared.batches, progress=progress, scored=lambda rows: scores.append(rows.cpu().numpy())
-    )
-    for path, output in zip(outputs, results, strict=True):
-        values = output[0].cpu().numpy()
-        if not np.isfinite(values).all():
-            raise Error("The source itself gives NaN or infinity in transformers. Download or export it again.")
-        np.save(path, _through_dense_modules(values, model) if model.source.is_encoder else log_softmax(values))
     vocabulary_file = folder / "vocabulary.gguf"
     write_plans([{vocabulary_file: Plan(model.metadata, [])}])
-    return Reference(
-        original=original_of(model),
-        vocabulary_file=vocabulary_file,
-        encode=_as_llama_cpp_opens_texts(prepared.encode, model.metadata),
-        stop_tokens=_stop_tokens(model),
-        chunks=[batch[0].tolist() for batch in prepared.batches],
+    prepared = None
+    if sample.is_run:
+        logger.info("Running the source in transformers")
+        prepared = prepare(model, sample.text, sample.device, sample.context, sample.chunks, sample.threads)
+    encode = prepared.encode if prepared else source_tokenizer(model.source.folder, model.metadata)
+    encode = _as_llama_cpp_opens_texts(encode, model.metadata)
+    reference = Reference(original_of(model), vocabulary_file, encode, _stop_tokens(model), [], [], model)
+    if prepared is None:
+        return reference
+
+    chunks = [batch[0].tolist() for batch in prepared.batches]
+    outputs = [folder / f"{index}.npy" for index in range(len(chunks))]
+    scores: list[Floats] = []
+    results = prepared.runner.outputs_in_pieces(
+        prepared.batches, progress=progress, scored=lambda rows: scores.append(rows.cpu().numpy())
+    )
+    for path, chunk, pieces in zip(outputs, chunks, results, strict=True):
+        recorded.record(path, len(chunk), (_comparable(piece[0].cpu().numpy(), model) for piece in pieces))
+    return replace(
+        reference,
+        chunks=chunks,
         outputs=outputs,
-        model=model,
         prepared=prepared,
         scores=_as_llama_cpp_scores(np.concatenate(scores), model.source.scores) if model.source.scores else None,
     )
+
+
+def _comparable(values: Floats, model: MappedModel) -> Floats:
+    if not np.isfinite(values).all():
+        raise Error("The source itself gives NaN or infinity in transformers. Download or export it again.")
+    return _through_dense_modules(values, model) if model.source.is_encoder else log_softmax(values)
 
 
 def _through_dense_modules(states: Floats, model: MappedModel) -> Floats:
@@ -152,6 +162,9 @@ def from_gguf(source: Path, sample: Sample, folder: Path) -> Reference:
     """Run a GGUF file in llama.cpp, and keep its outputs in `folder`. Raises `Error` if it cannot be run."""
     model = read_model(source)
     first_part = model.paths[0]
+    reference = Reference(Original(model.metadata, contents_of_file(model)), first_part, None, set(), [], [])
+    if not sample.is_run:
+        return reference
 
     def encode(text: str) -> list[int]:
         return in_child(partial(llama.tokenize, first_part, [text])).tokens[0]
@@ -167,15 +180,7 @@ def from_gguf(source: Path, sample: Sample, folder: Path) -> Reference:
         scores = in_child(partial(llama.scores, run)) if is_classifier else None
     except RuntimeFailure as failure:
         raise Error(f"llama.cpp cannot run the source {source}: {failure}. Check it with gguf-check.") from failure
-    return Reference(
-        original=Original(model.metadata, contents_of_file(model)),
-        vocabulary_file=first_part,
-        encode=None,
-        stop_tokens=set(),
-        chunks=chunks,
-        outputs=outputs,
-        scores=scores,
-    )
+    return replace(reference, chunks=chunks, outputs=outputs, scores=scores)
 
 
 def _ranks(metadata: Metadata) -> bool:

@@ -30,7 +30,9 @@ def judge_side_files(
     verdicts: dict[Path, FileVerdict] = {}
     source_file = read_model(Path(source)) if Path(source).is_file() else None
     if projectors := _among(paths, _is_projector, source_file):
-        if source_file:
+        if demands.exact_only:
+            towers = projector.without_running(source_file or load(source, opening))
+        elif source_file:
             towers = projector.from_gguf(source_file, folder, demands.threads)
         else:
             towers = projector.from_checkpoint(load(source, opening), folder)

@@ -6,18 +6,18 @@ import numpy as np
 import torch
 
 from ..running.watching import Watcher
-from .measures import log_softmax, token_measures
+from .measures import log_softmax
+from .recorded import compared
 from .reference import Reference
 
 
 def divergence_under(watcher: Watcher, reference: Reference) -> float:
     """The mean KL divergence from the reference when `watcher` changes the inputs. The source must be a checkpoint."""
     assert reference.prepared
-    outputs = reference.prepared.runner.outputs(reference.prepared.batches, watcher=watcher)
-    measures = [
-        token_measures(np.load(path), log_softmax(output[0].cpu().numpy()), chunk)
-        for output, path, chunk in zip(outputs, reference.outputs, reference.chunks, strict=True)
-    ]
+    outputs = reference.prepared.runner.outputs_in_pieces(reference.prepared.batches, watcher=watcher)
+    measures: list[np.ndarray] = []
+    for pieces, path, chunk in zip(outputs, reference.outputs, reference.chunks, strict=True):
+        measures += compared(path, (log_softmax(piece[0].cpu().numpy()) for piece in pieces), chunk)
     return float(np.concatenate(measures)[:, 0].mean())
 
 

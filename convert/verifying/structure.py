@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 
 from gguf_tools.codecs.coding import can_decode
 from gguf_tools.container.parts import GgufModel
+from gguf_tools.container.types import F32
 from gguf_tools.container.values import Metadata
 from gguf_tools.runtimes.architectures import architecture_of, hyperparameter
 from gguf_tools.runtimes.hyperparameters import effective_hyperparameters
 from gguf_tools.runtimes.precision import PREC_A4_KEY
 from gguf_tools.tensors.names import layer_of
 from gguf_tools.tensors.operations import take
+from gguf_tools.tensors.sources import Source, row_spans
 
 from ..mapping.blocks.attention import paired_order
 from . import yarn
@@ -79,10 +81,16 @@ def _undecodable_differences(name: str, pair: Pair) -> list[Difference]:
     """A tensor of integers must hold the very same bytes."""
     found, expected = pair.found.source, pair.expected.source
     if pair.found.type == pair.expected.type:
-        if found.blocks(0, found.rows).tobytes() == expected.blocks(0, expected.rows).tobytes():
+        if _have_same_bytes(found, expected):
             return []
         return [Difference((name,), f"{name} is not the source's.")]
     return [Difference((name,), f"{name} is {found.stored_as}, where the source has {expected.stored_as}.")]
+
+
+def _have_same_bytes(found: Source, expected: Source) -> bool:
+    if found.row_length != expected.row_length:  # a small tensor with an axis of length 1 in another place
+        return found.blocks(0, found.rows).tobytes() == expected.blocks(0, expected.rows).tobytes()
+    return all(found.blocks(*span).tobytes() == expected.blocks(*span).tobytes() for span in row_spans(found, F32))
 
 
 def _in_llamas_order(

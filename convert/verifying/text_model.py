@@ -2,13 +2,13 @@
 
 import logging
 import math
-from dataclasses import replace
 from functools import partial
 
 from gguf_tools.container.parts import GgufModel
 from gguf_tools.runtimes.architectures import architecture_of
 from gguf_tools.workers.threads import thread_count
 
+from ..reports import CANNOT_RUN
 from . import llama
 from .adapter import AdapterFindings
 from .limit import default_limit
@@ -35,19 +35,21 @@ def examine_model(
     findings = compare_structure(model, reference.original, demands.threads)
     differences, problems, warnings = list(findings.differences), list(expected.problems), list(expected.warnings)
 
-    logger.info("Running %s in llama.cpp", model.paths[0])
-    threads, flash_attention = thread_count(demands.threads), architecture_of(model.metadata).needs_flash_attention
-    run = llama.Run(model.paths[0], reference.chunks, reference.is_encoder, threads, flash_attention)
     if adapter:
-        run = replace(run, adapter=adapter.path)
         problems = adapter.problems_with(model) + problems
         differences += adapter.differences
+    threads, flash_attention = thread_count(demands.threads), architecture_of(model.metadata).needs_flash_attention
+    adapter_path = adapter.path if adapter else None
+    run = llama.Run(model.paths[0], reference.chunks, reference.is_encoder, threads, flash_attention, adapter_path)
     try:
         differences += vocabulary_differences(model.paths[0], model.metadata, reference, expected)
+        if demands.exact_only:
+            return Evidence(differences, problems, warnings=warnings)
+        logger.info("Running %s in llama.cpp", model.paths[0])
         measures = in_child(partial(llama.compare, run, reference.outputs))
         scores = None if reference.scores is None else in_child(partial(llama.scores, run))
     except RuntimeFailure as failure:
-        outcome = Outcome(f"llama.cpp cannot run the file: {failure}.")
+        outcome = Outcome(f"{CANNOT_RUN}: {failure}.")
     else:
         outcome = judge_outputs(measures, model, reference, findings.squared_error, demands.max_kld)
         if scores is not None:

@@ -22,6 +22,7 @@ class Demands:
     max_kld: float | None
     accept: tuple[str, ...]
     threads: int | None
+    exact_only: bool = False
 
 
 @dataclass(frozen=True)

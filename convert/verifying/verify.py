@@ -47,6 +47,7 @@ def verify(
     context: int | None = None,
     max_kld: float | None = None,
     accept: str | Sequence[str] = (),
+    exact_only: bool = False,
     activations: bool = False,
     plot: PathLike | None = None,
     device: str = "auto",
@@ -59,16 +60,19 @@ def verify(
     if the source cannot be run. `accept` has globs for the tensors and keys that were changed on purpose.
     A projector is compared with the source's towers, and an MTP head with its MTP layers.
     With `lora`, an adapter's GGUF file, the source is that PEFT adapter and the files are its base.
+    `exact_only` compares keys, tensors and the tokenizer, and runs neither the source nor the files.
     `progress` is called with the source's layers done and their number.
     """
     started = time.perf_counter()
     if isinstance(files, str | os.PathLike):
         files = [files]
     paths = [InputFile.at(Path(file)).path for file in files]
+    if exact_only and (max_kld is not None or text or plot or activations):
+        raise Error("--exact-only runs no text. Leave it out, or else --max-kld, --text, --plot and --activations.")
     if plot:
         _require_plottable(plot)
-    sample = Sample(text, context, chunks or _DEFAULT_CHUNKS, device, threads)
-    demands = Demands(max_kld, one_or_several(accept), threads)
+    sample = Sample(text, context, chunks or _DEFAULT_CHUNKS, device, threads, is_run=not exact_only)
+    demands = Demands(max_kld, one_or_several(accept), threads, exact_only)
     opening = SourceOptions(revision=revision, base=base, base_revision=base_revision, remote=remote)
     opening = opening.replace(architecture=architecture, mistral_format=mistral_format)
     adapter_paths = [] if lora is None else [InputFile.at(Path(lora)).path]
@@ -95,6 +99,7 @@ def verify(
         passed=all(verdict.passed for verdict in in_order),
         device=device,
         tokens=tokens,
+        exact_only=exact_only,
         files=in_order,
         seconds=round(time.perf_counter() - started, 3),
     )

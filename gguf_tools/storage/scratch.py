@@ -1,12 +1,15 @@
 """Keep intermediate results on disk."""
 
 import contextlib
+import os
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..common.arrays import Bytes
 from ..common.errors import Error
@@ -14,12 +17,14 @@ from ..common.system_errors import cause_and_remedy
 
 
 class Scratch:
-    """Bytes that are appended, then read back. The file has no name, so a killed run leaves nothing.
+    """Bytes that are written, then read back. Each method raises Error if the disk fails it.
 
-    It is made in the folder `near`, or in the closest one above it that exists.
+    The file is made in the folder `near`, or in the closest one above it that exists. It has no name, so a killed run
+    leaves nothing. Given a `name`, it stays, and a later run finds in it all that was written before a `sync`.
     """
 
-    def __init__(self, near: Path) -> None:
+    def __init__(self, near: Path, name: str | None = None) -> None:
+        self._name = name
         self.size = 0
         near = near.absolute()
         self._folder = next(folder for folder in (near, *near.parents) if folder.is_dir())
@@ -34,22 +39,47 @@ class Scratch:
             with contextlib.suppress(OSError):  # it would try a failed write again
                 self._file.close()
 
-    def append(self, data: Bytes) -> None:
-        """Add bytes at the offset `size`. Raises Error if they cannot be written."""
-        try:
-            self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-            self._file.seek(self.size)
-            self.size += self._file.write(data.tobytes())
-            self._file.flush()
-        except OSError as error:
-            raise Error(f"Cannot write in {self._folder}: {cause_and_remedy(error)}") from error
+    def reserve(self, size: int) -> int:
+        """Set aside the next `size` bytes, and give their offset."""
+        self.size += size
+        return self.size - size
+
+    def append(self, data: NDArray[Any]) -> int:
+        """Write into the next bytes, and give their offset."""
+        offset = self.reserve(data.nbytes)
+        self.write(offset, data)
+        return offset
+
+    def write(self, offset: int, data: NDArray[Any]) -> None:
+        """Write into bytes that were reserved."""
+        with self._opened("write in") as file:
+            file.seek(offset)
+            file.write(data.tobytes())
+            file.flush()
+
+    def sync(self) -> None:
+        """Make what was written to a named file outlast a power cut."""
+        if self._name:
+            with self._opened("write in") as file:
+                os.fsync(file.fileno())
 
     def read(self, offset: int, size: int) -> Bytes:
         """`size` bytes from `offset` on, in a read-only array. Several threads may read at once."""
-        assert self._file
+        with self._opened("read a scratch file in") as file:
+            file.seek(offset)
+            data = file.read(size)
+        if len(data) < size:
+            raise Error(f"A scratch file in {self._folder} was cut short. Run again without --resume.")
+        return np.frombuffer(data, np.uint8)
+
+    @contextlib.contextmanager
+    def _opened(self, action: str) -> Iterator[IO[bytes]]:
         with self._lock:
             try:
-                self._file.seek(offset)
-                return np.frombuffer(self._file.read(size), np.uint8)
+                if self._file is None and self._name:
+                    (path := self._folder / self._name).touch()
+                    self._file = path.open("r+b")
+                self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+                yield self._file
             except OSError as error:
-                raise Error(f"Cannot read a scratch file in {self._folder}: {cause_and_remedy(error)}") from error
+                raise Error(f"Cannot {action} {self._folder}: {cause_and_remedy(error)}") from error
