@@ -17,11 +17,18 @@ from pathlib import Path
 
 _log = logging.getLogger(__name__)
 
+RESUME_FOLDERS = ".gguf-????????-resume"
+
 
 def _prefix(final: Path) -> str:
     """A digest stands for the name, which may be too long to extend. It is the same however the model is split."""
     whole_name = re.sub(r"-\d{5}-of-\d{5}\.gguf$", ".gguf", final.name)
     return f".gguf-{zlib.crc32(os.fsencode(whole_name)):08x}-"
+
+
+def resume_folder(final: Path) -> Path:
+    """Where runs with `--resume` keep their work on `final`."""
+    return final.parent / f"{_prefix(final)}resume"
 
 
 def create_locked(final: Path) -> tuple[Path, FileIO]:
@@ -30,7 +37,8 @@ def create_locked(final: Path) -> tuple[Path, FileIO]:
         path = final.parent / f"{_prefix(final)}{secrets.token_hex(6)}.partial"
         file = FileIO(path, "xb")
         try:
-            _lock(file)
+            if sys.platform != "win32":  # there the handle is enough, and a lock would bar the other writers
+                lock(file)
         except BlockingIOError:  # another run took it for abandoned before we had the lock
             file.close()
             continue
@@ -64,12 +72,20 @@ def _remove_unless_held(path: Path) -> None:
             path.unlink()
         else:
             with FileIO(path, "r+b") as file:
-                _lock(file)
+                lock(file)
                 path.unlink()
 
 
-def _lock(file: FileIO) -> None:
-    if sys.platform != "win32":
+def lock(file: FileIO) -> None:
+    """Hold a file until it is closed. Raises BlockingIOError if another does, and OSError if there are no locks."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        try:
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        except PermissionError as error:
+            raise BlockingIOError from error
+    else:
         import fcntl
 
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
