@@ -2,7 +2,7 @@
 
 import sys
 
-from . import calibrating, cluster, converting, fetched, formats, limits, quantizing
+from . import calibrating, cluster, converting, fetched, formats, giant, limits, quantizing
 from .measure import WORK, missed
 
 GROUPS = {
@@ -21,6 +21,7 @@ GROUPS = {
     "cluster": cluster.cluster,
     "runner": calibrating.runner,
     "calibrate": calibrating.calibrate,
+    "giant": giant.giant,
     "calibrate-large": calibrating.calibrate_large,
 }
 

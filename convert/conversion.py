@@ -84,7 +84,8 @@ def convert(
             if parsed.runs_the_model and named.model:
                 from .calibrating.conversion import calibrated_order
 
-                order = stack.enter_context(calibrated_order(named.model, named.draft, targets, parsed, each.path_for))
+                calibrating = calibrated_order(named.model, named.draft, targets, parsed, each.path_for, saved)
+                order = stack.enter_context(calibrating)
             else:
                 order = each.order()
             orders.append(order)

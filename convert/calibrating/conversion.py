@@ -13,6 +13,7 @@ from gguf_tools.planning.draft import Draft
 from gguf_tools.planning.order import Order, order_of
 from gguf_tools.runtimes.targets import Target
 from gguf_tools.storage.outputs import write_text
+from gguf_tools.storage.saved_work import SavedWork
 from gguf_tools.tensors.names import OUTPUT
 from gguf_tools.writing.report import Report
 
@@ -36,15 +37,16 @@ def calibrated_order(
     targets: Sequence[Target | None],
     options: ConvertOptions,
     path_for: Callable[[str | None], Path],
+    saved: SavedWork | None,
 ) -> Iterator[Order]:
     """An order with its types picked for a budget, or its weights encoded with error feedback, or both.
 
-    It is valid only inside the block, since calibrated blocks wait in a scratch file. Raises `Error` if the budget is
-    too small, or if there is nothing to calibrate.
+    It is valid only inside the block, since calibrated blocks wait in a scratch file. With `saved` work, it goes on
+    from where an earlier run stopped. Raises `Error` if the budget is too small, or if there is nothing to calibrate.
     """
     chunks = options.chunks or _DEFAULT_CHUNKS
     prepared = prepare(model, options.calibrate, options.device, options.context, chunks, options.threads)
-    workspace = Workspace(path_for(None).parent)
+    workspace = Workspace(path_for(None).parent, saved)
     if options.has_budget:
         picked = _within_budget(model, order_of(draft, targets, options, path_for), options, prepared, workspace)
         patterns = {f"^{re.escape(name)}$": kind for name, kind in picked.items()}

@@ -5,6 +5,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,20 @@ import numpy as np
 
 from gguf_tools.container.types import F32
 from gguf_tools.container.values import Kind, Metadata, array, natural
-from gguf_tools.options import PathLike, Progress
+from gguf_tools.options import PathLike, Progress, RunOptions, values
+from gguf_tools.options.declaration import option
 from gguf_tools.planning.importance import COUNTS_SUFFIX, SUMS_SUFFIX
 from gguf_tools.planning.plan import Plan, kept
 from gguf_tools.storage.scratch import Scratch
 from gguf_tools.storage.targets import check_space, check_target, check_writable
 from gguf_tools.tensors.sources import Packing, Source, Stored, constant
 from gguf_tools.workers.threads import thread_count
+from gguf_tools.writing.resuming import resuming
 from gguf_tools.writing.write_plan import write_plans
 
-from ..checkpoint.members import model_files
+from ..checkpoint.members import model_files, versions_of
 from ..drafts.mapped import open_model
+from ..options import SampleOptions, SourceOptions
 from ..reports import CalibrationReport
 from ..running.bookmark import Bookmark
 from ..running.sites import Site
@@ -31,6 +35,13 @@ from .prepared import Prepared, check_can_run, prepare
 from .workspace import Workspace
 
 logger = logging.getLogger(__name__)
+
+
+class _Settings(RunOptions, SampleOptions, SourceOptions):
+    """What must stay the same for a run to be resumed."""
+
+    text: Path | None = option(None, None, parse=values.input_file)
+    process_output: bool = option(False, None)
 
 
 def calibrate(
@@ -46,6 +57,7 @@ def calibrate(
     chunks: int | None = None,
     context: int | None = None,
     process_output: bool = False,
+    resume: bool = False,
     device: str = "auto",
     threads: int | None = None,
     progress: Progress | None = None,
@@ -66,8 +78,12 @@ def calibrate(
     sites = {name: site for name, site in prepared.sites.items() if process_output or name != "output.weight"}
     floats = sum(site.source.matrices * (site.source.row_length + 1) for site in sites.values())
     check_space({Path(output): 2 * F32.bytes_for(floats)})  # the sums wait in a scratch file
-    workspace = Workspace(Path(output).parent)
-    with workspace.scratch("importance") as scratch:
+    settings = _Settings(text=Path(text), process_output=process_output, chunks=chunks, context=context, resume=resume)
+    settings = settings.replace(device=device, architecture=architecture, mistral_format=mistral_format)
+    with (
+        resuming(Path(output), partial(versions_of, model.source.folder), [], settings) as saved,
+        (workspace := Workspace(Path(output).parent, saved)).scratch("importance") as scratch,
+    ):
         bookmark = workspace.bookmark("importance")
         entries = _Entries(sites, prepared, scratch, bookmark)
         prepared.runner.watch(

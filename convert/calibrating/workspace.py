@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from gguf_tools.storage.saved_work import SavedWork
 from gguf_tools.storage.scratch import Scratch
 
 from ..running.bookmark import Bookmark
@@ -10,19 +11,15 @@ from ..running.bookmark import Bookmark
 
 @dataclass(frozen=True)
 class Workspace:
-    """A folder for each step's scratch file. Unless it `is_kept` for resuming, nothing in it outlasts the process."""
+    """Each step's files: among the `saved` work of a run with --resume, or else nameless, `near` the output."""
 
-    folder: Path
-    is_kept: bool = False
+    near: Path
+    saved: SavedWork | None
 
     def scratch(self, step: str) -> Scratch:
         """The file for a step's bulky results."""
-        return Scratch(self.folder, f"{step}.data" if self.is_kept else None)
+        return Scratch(self.saved.folder, f"{step}.data") if self.saved else Scratch(self.near)
 
     def bookmark(self, step: str) -> Bookmark | None:
-        """How far a step has come. One whose scratch file is gone starts afresh."""
-        if not self.is_kept:
-            return None
-        if not (self.folder / f"{step}.data").exists():
-            (self.folder / f"{step}.bookmark").unlink(missing_ok=True)
-        return Bookmark(self.folder, step)
+        """How far a step has come, if that is recorded."""
+        return Bookmark(self.saved.folder / f"{step}.data") if self.saved else None

@@ -19,6 +19,9 @@ from ..options import SampleOptions, SourceOptions
 @click.option("--text", required=True, metavar="FILE", help="Text like that which the model will see.")
 @click.option("-o", "--output", default="imatrix.gguf", show_default=True, metavar="FILE")
 @click.option("--process-output", is_flag=True, help="Cover the output head too.")
+@click.option(
+    "--resume", is_flag=True, help="Record each finished layer, and go on from what an interrupted run recorded."
+)
 @flags_of(SourceOptions)
 @flags_of(SampleOptions)
 @flags_of(ThreadOptions)

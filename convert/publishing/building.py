@@ -11,6 +11,7 @@ from .. import convert_adapter
 from ..conversion import convert
 from ..reports import FileVerdict
 from .inputs import Inputs
+from .recipe import Entry
 from .settings import Settings
 from .wanted import Group
 
@@ -50,7 +51,7 @@ def verify_group(
     text_model: Path | None,
     inputs: Inputs,
     settings: Settings,
-    max_kld: float | None,
+    entry: Entry,
 ) -> list[FileVerdict]:
     """A verdict on each file. An adapter runs on `text_model`, or if the release has none on disk, on a fresh one."""
     from ..verifying.verify import verify  # it needs the `verify` extra
@@ -59,9 +60,10 @@ def verify_group(
         "device": settings.device,
         "threads": settings.threads,
         "progress": settings.layer_progress,
+        "exact_only": entry.verify == "exact",
     }
     if group.adapter is None:
-        limit = max_kld if group.role == "model" else None
+        limit = entry.max_kld if group.role == "model" else None
         return verify(inputs.source, paths, **inputs.reading, max_kld=limit, **running).files
     adapter, running["remote"] = inputs.adapters[group.adapter.name], inputs.reading["remote"]
     with tempfile.TemporaryDirectory(dir=paths[0].parent) as scratch:

@@ -6,7 +6,7 @@ import yaml
 
 from gguf_tools.common.sizes import size_text
 
-from .manifest import Build, Manifest
+from .manifest import EXACT_CHECKS, Build, Manifest
 
 _PURPOSES = {
     "mmproj": "The projector, which the model needs to see or hear",
@@ -32,6 +32,7 @@ def model_card(manifest: Manifest, repo: str | None) -> str:
         _table(models),
         "Divergence is from the source model, measured in llama.cpp on a short mixed text; lower is better. "
         "`manifest.json` has the source revision, the options and each file's SHA-256.",
+        *_verification(manifest.builds),
         *(["## Side files", _side_table(side_files, manifest)] if side_files else []),
         "## Runtime",
         _requirements(manifest.builds),
@@ -65,6 +66,22 @@ def _licence_sentence(manifest: Manifest) -> str:
     if not licence:
         return "The source states no licence."
     return f"The source's licence applies: {as_text(licence)}."
+
+
+def _verification(builds: list[Build]) -> list[str]:
+    """A paragraph for the files that had only the exact checks, and one for those that had none."""
+    lesser = [build for build in builds if "gguf-verify" not in build.checks]
+    groups = {
+        "Exact checks only, for {}: the keys, tensors and tokenizer were compared with the source's, and nothing was "
+        "run in llama.cpp.": [build for build in lesser if EXACT_CHECKS in build.checks],
+        "Not verified, for {}: the structure was checked, and nothing was compared with the source or run in "
+        "llama.cpp.": [build for build in lesser if EXACT_CHECKS not in build.checks],
+    }
+    return [
+        text.format("all files" if group == builds else ", ".join(f"`{build.files[0].name}`" for build in group))
+        for text, group in groups.items()
+        if group
+    ]
 
 
 def _table(builds: list[Build]) -> str:

@@ -12,6 +12,8 @@ from gguf_tools.storage.inputs import InputFile
 
 NAME = "manifest.json"
 Role: TypeAlias = Literal["model", "mmproj", "mtp", "lora"]
+Check: TypeAlias = Literal["gguf-check", "gguf-verify", "gguf-verify --exact-only"]
+EXACT_CHECKS: Check = "gguf-verify --exact-only"
 
 
 class File(Document):
@@ -32,7 +34,7 @@ class Build(Document):
     files: list[File] = Field(min_length=1)
     bits_per_weight: float
     runtime_requirements: list[str]
-    checks: list[Literal["gguf-check", "gguf-verify"]] = Field([], description="Those that it has passed.")
+    checks: list[Check] = Field([], description="Those that it has passed.")
     mean_kld: float | None = None
     top1_agreement: float | None = None
     embedding_error: float | None = Field(None, description="Of a projector, relative to the source's embeddings.")

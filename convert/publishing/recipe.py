@@ -79,6 +79,9 @@ class Entry(_ConversionKeys):
     repo: str | None = Field(None, pattern=f"^{_NAME}/{_NAME}$", description="Default: NAME-GGUF, of the token's user.")
     private: bool = Field(False, description="Create the repository as private, and refuse a public one.")
     remote: bool = False
+    verify: Literal["full", "exact", "none"] = Field(
+        "full", description="All of gguf-verify, only its exact checks (for files that llama.cpp cannot hold), or none."
+    )
     max_kld: float | None = Field(None, ge=0, description="As in gguf-verify, which it makes a requirement.")
     mmproj: _SideTypes = Field([], description="The types of the vision or audio projector, or true for auto.")
     mtp: _SideTypes = Field([], description="Likewise for the MTP head, which the model's files then go without.")
@@ -100,6 +103,8 @@ class Entry(_ConversionKeys):
                 _check_types(adapter.types, f"the adapter {adapter.name}")
         except Error as error:
             raise ValueError(str(error).removesuffix(".")) from error
+        if self.max_kld is not None and self.verify != "full":
+            raise ValueError(f'max_kld needs the files to be run, which verify = "{self.verify}" leaves out')
         if len({adapter.name.lower() for adapter in self.adapter}) < len(self.adapter):
             raise ValueError("two adapters have one name, and would replace each other")
         return self

@@ -14,11 +14,12 @@ from gguf_tools.storage.saved_work import discard_saved_work_in
 from gguf_tools.writing.report import Report
 
 from ..drafts.mapped import PROJECTOR_ADVICE
+from ..reports import CANNOT_RUN
 from . import manifest
 from .building import convert_group, verify_group
 from .card import model_card
 from .inputs import pin
-from .manifest import Build, File, Manifest, WorkInProgress, read_manifest, read_progress, sha256_of
+from .manifest import EXACT_CHECKS, Build, File, Manifest, WorkInProgress, read_manifest, read_progress, sha256_of
 from .recipe import Entry
 from .report import BuildReport, ModelReport, State
 from .repository import Repository
@@ -46,7 +47,7 @@ class Release:
     """One model of a recipe, on its way to the Hub.
 
     Making one checks write access and pins the source, and raises `Error` if either fails. It changes nothing.
-    `builds`, `found` and `problems` are keyed by `Group.key`, and `failures` by the digest of a build.
+    `builds`, `found` and `problems` are keyed by `Group.key`, and `failures` by `_failure_keys`.
     """
 
     def __init__(self, entry: Entry, settings: Settings) -> None:
@@ -54,7 +55,9 @@ class Release:
         self.settings = settings
         self.folder = folder_of(entry, settings)
         self.warnings: list[str] = []
-        self.can_verify = not lacking(*_VERIFY_NEEDS)
+        self.can_verify = entry.verify != "none" and not lacking(*_VERIFY_NEEDS)
+        if entry.verify == "exact" and not self.can_verify:
+            raise Error("""verify = "exact" needs the `verify` extra: pip install 'hf2gguf[verify]'.""")
         if entry.max_kld is not None and not self.can_verify:
             raise Error("max_kld needs gguf-verify. Install the `verify` extra: pip install 'hf2gguf[verify]'.")
         self.repository = Repository(entry, self.warnings) if settings.upload else None
@@ -118,7 +121,7 @@ class Release:
     def _state_of(self, build: Build) -> State:
         if build.fingerprint != self.inputs.fingerprint(build.type, self.group_of[build.type].adapter):
             return "missing"
-        is_acceptable = self._meets_limit(build) and build.digest not in self.failures
+        is_acceptable = self._meets_limit(build) and not self._has_failed(build)
         if self.repository and self.repository.holds(build) and is_acceptable:
             return "published"
         if all(self._is_on_disk(file) for file in build.files):
@@ -194,7 +197,7 @@ class Release:
             for group in self.groups:
                 if paths := {key: path for key, path in due.items() if self.group_of[key] is group}:
                     self._verify(group, paths)
-        elif due:
+        elif due and self.entry.verify != "none":
             self.warnings.append("The files were not run in llama.cpp. Install the `verify` extra for that.")
         self._recall_failures()
         if local:
@@ -207,34 +210,49 @@ class Release:
         best = max(builds, key=lambda build: build.size_bytes, default=None)
         return self.folder / best.files[0].name if best else None
 
+    def _has_failed(self, build: Build) -> bool:
+        return any(key in self.failures for key in _failure_keys(build))
+
     def _recall_failures(self) -> None:
-        """Where gguf-verify cannot judge a file again, its last verdict stands."""
-        if self.can_verify:
+        """Where gguf-verify cannot judge a file again, or only in part, its last verdict stands.
+
+        A recipe that asks for less excuses a file that llama.cpp could not run, since that is what the key is for.
+        """
+        asks_for_less = self.entry.verify != "full"
+        if self.can_verify and not asks_for_less:
             return
+        remedy = 'Set verify = "full"' if asks_for_less else "Install the `verify` extra"
         for kind, build in self.builds.items():
-            if build.digest in self.failures:
-                self.problems[kind] += [
-                    "This same file failed gguf-verify in an earlier run. Install the `verify` extra to try it again.",
-                    *self.failures[build.digest],
-                ]
+            full, exact = _failure_keys(build)
+            earlier = self.failures.get(full, []) + ([] if self.can_verify else self.failures.get(exact, []))
+            if earlier := [each for each in earlier if not (asks_for_less and each.startswith(CANNOT_RUN))]:
+                notice = f"This same file failed gguf-verify in an earlier run. {remedy} to try it again."
+                self.problems[kind] += [notice, *dict.fromkeys(earlier)]
 
     def _needs_verifying(self, kind: str) -> bool:
         if self.problems[kind]:
             return False
         build = self.builds[kind]
-        return build.digest in self.failures or "gguf-verify" not in build.checks or not self._meets_limit(build)
+        enough = {"gguf-verify", EXACT_CHECKS} if self.entry.verify == "exact" else {"gguf-verify"}
+        return self._has_failed(build) or enough.isdisjoint(build.checks) or not self._meets_limit(build)
 
     def _verify(self, group: Group, paths: dict[str, Path]) -> None:
         files = list(paths.values())
-        verdicts = verify_group(group, files, self._text_model(), self.inputs, self.settings, self.entry.max_kld)
+        verdicts = verify_group(group, files, self._text_model(), self.inputs, self.settings, self.entry)
+        is_exact = self.entry.verify == "exact"
         for kind, verdict in zip(paths, verdicts, strict=True):
             self.problems[kind] = verdict.problems
             build = self.builds[kind]
-            build.checks = ["gguf-check", "gguf-verify"] if verdict.passed else ["gguf-check"]
-            if verdict.passed:
-                self.failures.pop(build.digest, None)
+            build.checks = ["gguf-check"]
+            full, exact = _failure_keys(build)
+            self.failures.pop(exact, None)
+            if not verdict.passed:
+                self.failures[exact if is_exact else full] = verdict.problems
+            elif is_exact:
+                build.checks.append(EXACT_CHECKS)
             else:
-                self.failures[build.digest] = verdict.problems
+                build.checks.append("gguf-verify")
+                self.failures.pop(full, None)
             if verdict.divergence:
                 build.mean_kld = float(f"{verdict.divergence.mean_kld:.4g}")
                 build.top1_agreement = round(verdict.divergence.top1_agreement, 4)
@@ -284,6 +302,11 @@ class Release:
             mean_kld=build.mean_kld,
             problems=self.problems[kind],
         )
+
+
+def _failure_keys(build: Build) -> tuple[str, str]:
+    """Where a failure of all of gguf-verify is recorded, and where one of its exact checks alone."""
+    return build.digest, f"exact:{build.digest}"
 
 
 def _license_of(path: Path) -> dict[str, str]:

@@ -13,6 +13,7 @@ import torch
 
 from gguf_tools.common.errors import Error
 from gguf_tools.common.system_errors import cause_and_remedy
+from gguf_tools.storage.journal import flush_folder
 
 logger = logging.getLogger(__name__)
 
@@ -22,12 +23,16 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 class Bookmark:
     """The number of finished steps, the caller's notes on them, and what the last finished layer gave for each batch.
 
-    A step is a layer, or a chunk of a backward pass. The files are in `folder`, and their names begin with `name`.
+    A step is a layer, or a chunk of a backward pass. `data` is the file with the caller's results, beside which ours
+    are kept. If it is gone or has been cut short, no step counts as finished.
     """
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self._stem = folder / name
-        record = _load(self._stem.with_suffix(".bookmark")) or {"done": 0, "notes": None, "inputs": []}
+    def __init__(self, data: Path) -> None:
+        self._data = data
+        record = _load(data.with_suffix(".bookmark"))
+        if record is None or record["size"] > self._data_size():
+            data.with_suffix(".bookmark").unlink(missing_ok=True)  # or it would hold again once the file has grown
+            record = {"done": 0, "notes": None, "inputs": []}
         self.done: int = record["done"]
         self.notes: Any = record["notes"]
         self.inputs: list[str] = record["inputs"]  # for each batch, the `digest_of` what the next layer was given
@@ -42,11 +47,16 @@ class Bookmark:
 
     def advance(self, done: int, notes: Any, inputs: list[str]) -> None:
         """Record that so many steps are finished. All that the notes speak of must be on disk already."""
-        _save(self._stem.with_suffix(".bookmark"), {"done": done, "notes": notes, "inputs": inputs})
+        record = {"done": done, "notes": notes, "inputs": inputs, "size": self._data_size()}
+        _save(self._data.with_suffix(".bookmark"), record)
+        flush_folder(self._data.parent)
         self.done, self.notes, self.inputs = done, notes, inputs
 
+    def _data_size(self) -> int:
+        return self._data.stat().st_size if self._data.exists() else 0
+
     def _result_file(self, layer: int, batch: int) -> Path:
-        return self._stem.with_suffix(f".{layer % 2}.{batch}")
+        return self._data.with_suffix(f".{layer % 2}.{batch}")
 
 
 def digest_of(value: Any) -> str:

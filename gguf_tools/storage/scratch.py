@@ -25,6 +25,7 @@ class Scratch:
 
     def __init__(self, near: Path, name: str | None = None) -> None:
         self._name = name
+        self.name = name or "a scratch file"
         self.size = 0
         near = near.absolute()
         self._folder = next(folder for folder in (near, *near.parents) if folder.is_dir())
