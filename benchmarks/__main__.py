@@ -6,7 +6,7 @@ import sys
 import gguf_tools
 import hf2gguf
 
-from . import calibrating, cluster, converting, encoders, fetched, formats, limits, machine, quantizing
+from . import calibrating, cluster, converting, encoders, fetched, formats, giant, limits, machine, quantizing
 from .measure import WORK, missed
 
 GROUPS = {
@@ -29,6 +29,7 @@ GROUPS = {
     "cluster": cluster.cluster,
     "runner": calibrating.runner,
     "calibrate": calibrating.calibrate,
+    "giant": giant.giant,
     "calibrate-large": calibrating.calibrate_large,
 }
 

@@ -17,7 +17,7 @@ from gguf_tools import Error
 from hf2gguf import convert, publish
 from hf2gguf.checkpoint.hub import folder as hub_folder
 from hf2gguf.checkpoint.hub import ranges, retries, timeouts
-from hf2gguf.publishing import release
+from hf2gguf.publishing import building, release
 from support.hub import READ_TOKEN, TOKEN, commit_of
 
 REPO = "user/Tiny-GGUF"
@@ -308,5 +308,5 @@ def test_files_are_split_under_200_gb_by_default(publishing, monkeypatch):
         sizes.append(options["split_max_size"])
         return convert(*arguments, **options)
 
-    monkeypatch.setattr(release, "convert", recording)
+    monkeypatch.setattr(building, "convert", recording)
     assert publishing().commit and 100e9 < sizes[-1] < 200e9
