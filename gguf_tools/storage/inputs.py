@@ -116,6 +116,19 @@ class InputFile:
             _copy_from(pieces, offset + row * stride, rows[row])
         return rows
 
+    def copy_into(self, target: FileIO, target_offset: int, offset: int, size: int) -> bool:
+        """Let the system copy bytes, which a file server does with no traffic. False if it did not copy them all.
+
+        Raises Error if this file has changed.
+        """
+        if not hasattr(os, "copy_file_range"):
+            return False
+        with self._opened() as file:
+            try:
+                return os.copy_file_range(file.fileno(), target.fileno(), size, offset, target_offset) == size
+            except OSError:  # such as between two file systems; a plain write will report any real fault
+                return False
+
     def note_tensors(self, tensors: Iterable[tuple[str, int, int]]) -> None:
         """Learn the name, offset and size of each tensor, in their order. A file on disk has no use for them."""
 

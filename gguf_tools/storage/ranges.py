@@ -8,6 +8,8 @@ from io import FileIO
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from .inputs import InputFile
+
 # A network file system may send a whole page for a change to a part of it, and so undo another machine's write to the
 # rest. This is the largest page that Linux commonly has.
 PAGE = 64 << 10
@@ -19,6 +21,13 @@ class Piece(NamedTuple):
     path: Path
     offset: int
     data: bytes | memoryview
+
+
+class Original(NamedTuple):
+    """Where an input has the very bytes of a piece."""
+
+    file: InputFile
+    offset: int
 
 
 def open_to_write(path: Path) -> FileIO:
@@ -39,18 +48,21 @@ class ThreadWriter:
     def __init__(self) -> None:
         self._changed = threading.Condition(threading.Lock())
         self._writing = 0
+        # Linux writes to a file under one lock, and a thread that waits there spins. One that waits here sleeps.
+        self._turns: dict[Path, threading.Lock] = {}
         self._is_closed = False
 
-    def write(self, pieces: Iterable[Piece]) -> None:
+    def write(self, pieces: Iterable[tuple[Piece, Original | None]]) -> None:
         """Raises OSError if a write fails. Once it is closed, nothing is written."""
         with self._changed:
             if self._is_closed:
                 return
             self._writing += 1
         try:
-            for path, offset, data in pieces:
-                with open_to_write(path) as file:
-                    write_all(file, offset, memoryview(data))
+            for (path, offset, data), original in pieces:
+                with open_to_write(path) as file, self._turns.setdefault(path, threading.Lock()):
+                    if not (original and original.file.copy_into(file, offset, original.offset, len(data))):
+                        write_all(file, offset, memoryview(data))
         finally:
             with self._changed:
                 self._writing -= 1

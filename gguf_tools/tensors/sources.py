@@ -13,8 +13,8 @@ from ..common.arrays import Bytes, Floats
 from ..container.types import F32, GgmlType
 from ..storage.inputs import InMemory, Storage
 
-# Large enough to hide Python's overhead, small enough to stay in the CPU's cache.
-JOB_BYTES = 4 << 20
+# Python's share of a job, for which it holds the GIL, falls with the job's size, and each thread's memory grows with it.
+JOB_BYTES = 8 << 20
 _TINY_MATRIX_BYTES = 4096
 
 Position: TypeAlias = tuple[str, int]  # a file's name, and an offset in it

@@ -8,8 +8,10 @@ from typing import NamedTuple, TypeAlias
 
 from ..common.arrays import Bytes
 from ..planning.plan import PlannedTensor
+from ..storage.inputs import InputFile
 from ..storage.outputs import Output
-from ..storage.ranges import Piece, ThreadWriter
+from ..storage.ranges import Original, Piece, ThreadWriter
+from ..tensors.sources import Stored
 from ..workers.threads import Runner
 from .jobs import Job
 
@@ -66,7 +68,16 @@ class _Writing:
     result_bytes: int = 0
 
     def __call__(self) -> None:
-        self.writer.write(self.job.pieces(self.job()))
+        pieces, job = self.job.pieces(self.job()), self.job.job  # bytes that are copied are read too, to be checked
+        originals = [_original(job.forms[extent.result], job.start) for extent in self.job.extents]
+        self.writer.write(zip(pieces, originals, strict=True))
+
+
+def _original(tensor: PlannedTensor, row: int) -> Original | None:
+    source = tensor.source
+    if tensor.copied and isinstance(source, Stored) and type(source.storage) is InputFile:  # not one on the Hub
+        return Original(source.storage, source.offset + row * tensor.type.bytes_for(source.row_length))
+    return None
 
 
 def write_on_threads(

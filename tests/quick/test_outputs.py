@@ -190,3 +190,19 @@ def test_a_bad_kernel_cache_costs_a_recompile_and_heals(tmp_path):
         first.write_bytes(damaged)
         assert compiles()
     assert not compiles()
+
+
+@pytest.mark.parametrize("copies", ["all", "half", "none"])
+def test_unchanged_bytes_are_right_however_much_the_system_copies(copies, whole, out, monkeypatch):
+    real, sizes = os.copy_file_range, []
+
+    def copy(source, target, size, *offsets):
+        sizes.append(size)
+        if copies == "none":
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        return real(source, target, size if copies == "all" else size // 2, *offsets)
+
+    monkeypatch.setattr(os, "copy_file_range", copy)
+    requantize(whole, out, override_kv={"general.name": "Renamed"})
+    assert sum(sizes) > 0.5 * whole.stat().st_size
+    assert out.read_bytes()[-sum(sizes) :] == whole.read_bytes()[-sum(sizes) :]
