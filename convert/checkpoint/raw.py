@@ -12,7 +12,7 @@ from gguf_tools.codecs.minifloats import E8M0
 from gguf_tools.common.arrays import Bytes, Floats
 from gguf_tools.container.types import BY_NAME
 from gguf_tools.storage.held import shared_reads
-from gguf_tools.storage.inputs import StridedStorage
+from gguf_tools.storage.inputs import Original, StridedStorage, original_at
 from gguf_tools.tensors.sources import Packing, Position, Source
 
 # By safetensors' names. Floats that numpy lacks are read as their bits.
@@ -147,3 +147,8 @@ class _RawSource(Source):
     def position(self, row: int) -> Position | None:
         """Where the row is stored."""
         return self.raw.position(row)
+
+    def original(self, row: int) -> Original | None:
+        """Where the row is, if it lies in one piece in a file on disk."""
+        offset = self.raw.offset + row * self.row_length * NUMPY_TYPES[self.raw.dtype].itemsize
+        return None if self.raw.is_transposed else original_at(self.raw.storage, offset)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -186,6 +186,18 @@ def _copy_from(pieces: list[tuple[int, Bytes]], offset: int, target: Bytes) -> N
         first, last = max(start, offset), min(start + len(data), offset + len(target))
         if first < last:
             target[first - offset : last - offset] = data[first - start : last - start]
+
+
+class Original(NamedTuple):
+    """Where a file on disk has the very bytes that are to be written."""
+
+    file: InputFile
+    offset: int
+
+
+def original_at(storage: Storage, offset: int) -> Original | None:
+    """None if the storage is in memory, or on a server."""
+    return Original(storage, offset) if type(storage) is InputFile else None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from io import FileIO
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from .inputs import InputFile
+from .inputs import Original
 
 # A network file system may send a whole page for a change to a part of it, and so undo another machine's write to the
 # rest. This is the largest page that Linux commonly has.
@@ -21,13 +21,6 @@ class Piece(NamedTuple):
     path: Path
     offset: int
     data: bytes | memoryview
-
-
-class Original(NamedTuple):
-    """Where an input has the very bytes of a piece."""
-
-    file: InputFile
-    offset: int
 
 
 def open_to_write(path: Path) -> FileIO:

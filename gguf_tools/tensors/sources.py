@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from ..codecs.coding import decode
 from ..common.arrays import Bytes, Floats
 from ..container.types import F32, GgmlType
-from ..storage.inputs import InMemory, Storage
+from ..storage.inputs import InMemory, Original, Storage, original_at
 
-# Python's share of a job, for which it holds the GIL, falls with the job's size, and each thread's memory grows with it.
+# Python's share of a job, for which it holds the GIL, falls with the job's size, and a thread's memory grows with it.
 JOB_BYTES = 8 << 20
 _TINY_MATRIX_BYTES = 4096
 
@@ -92,6 +92,10 @@ class Source:
         values = decode(self.packing.type, self.blocks(start, stop))
         return values if self.packing.scale is None else self.times(values, self.packing.scale, start)
 
+    def original(self, row: int) -> Original | None:
+        """Where a file on disk has its blocks from this row on, exactly as `blocks` gives them."""
+        return None
+
     def times(self, values: Floats, scale: tuple[float, ...], start: int) -> Floats:
         """Multiply rows from `start` on, in place, by the scale of the matrix that each is in."""
         matrix_of_row = np.arange(start, start + len(values)) // self.matrix_rows
@@ -115,6 +119,10 @@ class Stored(Source):
     def position(self, row: int) -> Position | None:
         """Where the row is stored."""
         return self.storage.name, self.offset + row * self.packing.type.bytes_for(self.row_length)
+
+    def original(self, row: int) -> Original | None:
+        """Where the row is, if the storage is a file on disk."""
+        return original_at(self.storage, self.offset + row * self.packing.type.bytes_for(self.row_length))
 
 
 def constant(origin: str, values: ArrayLike) -> Source:

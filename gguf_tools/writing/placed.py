@@ -8,10 +8,8 @@ from typing import NamedTuple, TypeAlias
 
 from ..common.arrays import Bytes
 from ..planning.plan import PlannedTensor
-from ..storage.inputs import InputFile
 from ..storage.outputs import Output
-from ..storage.ranges import Original, Piece, ThreadWriter
-from ..tensors.sources import Stored
+from ..storage.ranges import Piece, ThreadWriter
 from ..workers.threads import Runner
 from .jobs import Job
 
@@ -69,15 +67,9 @@ class _Writing:
 
     def __call__(self) -> None:
         pieces, job = self.job.pieces(self.job()), self.job.job  # bytes that are copied are read too, to be checked
-        originals = [_original(job.forms[extent.result], job.start) for extent in self.job.extents]
+        forms = [job.forms[extent.result] for extent in self.job.extents]
+        originals = [tensor.source.original(job.start) if tensor.copied else None for tensor in forms]
         self.writer.write(zip(pieces, originals, strict=True))
-
-
-def _original(tensor: PlannedTensor, row: int) -> Original | None:
-    source = tensor.source
-    if tensor.copied and isinstance(source, Stored) and type(source.storage) is InputFile:  # not one on the Hub
-        return Original(source.storage, source.offset + row * tensor.type.bytes_for(source.row_length))
-    return None
 
 
 def write_on_threads(
