@@ -49,7 +49,16 @@ MODELS = {
     "Llama 4 Scout": _config("llama4_text", 202048, 5120, 8192, 40, 8, head_dim=128, num_local_experts=16),
     "gpt-oss-120b": _config("gpt_oss", 201088, 2880, 2880, 64, 8, head_dim=64, num_local_experts=128),
     "Qwen3-30B-A3B": _config(
-        "qwen3_moe", 151936, 2048, 6144, 32, 4, head_dim=128, num_experts=128, moe_intermediate_size=768
+        "qwen3_moe",
+        151936,
+        2048,
+        6144,
+        32,
+        4,
+        head_dim=128,
+        num_experts=128,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
     ),
     "a small Llama": _config("llama", 49152, 64, 256, 2, 2, head_dim=32),
 }

@@ -6,6 +6,7 @@ import signal
 import sys
 import weakref
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from hf2gguf.running.devices import open_device
 from hf2gguf.running.parameters import Parameter
 from hf2gguf.running.runner import LayerRunner
 from hf2gguf.running.sites import sites_of
+from hf2gguf.running.skeleton import empty_model
 from hf2gguf.verifying import llama
 from support import families, ggufs, judge, tiny
 from support.commands import conforming, run
@@ -49,10 +51,18 @@ def test_no_stack_is_read_whole_and_logits_come_in_pieces(name, tmp_path, monkey
     model = open_model(folder, None, None)
     runner = LayerRunner(model.source, open_device("cpu"))
     (pieces,) = map(list, runner.outputs_in_pieces([torch.tensor([tiny.TOKENS])]))
-    assert families.is_encoder(name) or (len(pieces) > 1 and max(piece.numel() for piece in pieces) <= 5000)
+    assert families.is_encoder(name) or (
+        len(pieces) > 1 and all(it.numel() <= 5000 or it.shape[1] == 1 for it in pieces)
+    )
     assert judge.distance(torch.cat(pieces, 1)[0].numpy(), families.expected(name, folder)) < 2e-5
     stacks = [site.parameter for key, site in sites_of(model.tensors, runner.parameters).items() if "_exps." in key]
     assert whole and not [stack for stack in stacks if runner.parameters[stack] in whole]
+
+
+def test_a_model_is_built_whose_experts_no_machine_could_hold(tmp_path):
+    source = open_model(families.build("mixtral", tmp_path), None, None).source
+    model = empty_model(replace(source, config={**source.config, "intermediate_size": 1 << 40}))
+    assert model.model.layers[0].mlp.experts.down_proj.shape[-1] == 1 << 40
 
 
 def test_experts_and_their_hessians_are_held_a_few_at_a_time(tmp_path, out, monkeypatch):

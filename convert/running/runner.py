@@ -42,7 +42,7 @@ class _HeadReached(Exception):
     """Ends a forward pass at the head. Its argument is the head's input."""
 
 
-class _Pass(greenlet):
+class _Pass(greenlet):  # type: ignore[misc]
     """One batch on its way through the model."""
 
     number = 0
@@ -327,7 +327,7 @@ class LayerRunner:
                 _replace(module, "weight", torch.empty(0, device=self.device.place))  # a model may ask where it is
                 module.forward = partial(self._embed, f"{name}.weight", module, module.forward)  # type: ignore[method-assign]
             elif isinstance(module, PreTrainedModel) and self._is_before_head(module):
-                module.forward = partial(self._run_stack, module, module.forward)  # type: ignore[method-assign]
+                module.forward = partial(self._run_stack, module, module.forward)
             elif self._experts.stacks and type(module).__name__.endswith("Attention"):
                 module.register_forward_hook(_without_attention_weights)
         if self._has_classifier:

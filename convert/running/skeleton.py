@@ -1,6 +1,8 @@
 """transformers' model for a checkpoint, with no weights in it."""
 
 import json
+import math
+from collections.abc import Callable
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from gguf_tools.common.errors import Error
 
@@ -17,6 +20,7 @@ from ..mapping.in_transformers import InTransformers
 _NOT_SETTINGS = ("model_type", "quantization_config", "compression_config", "auto_map", "dtype", "torch_dtype")
 # Only the eager code has every feature, such as soft caps, and shows each expert's matmul.
 _OPTIONS = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+_LARGER_THAN_ANY_BUFFER = 1 << 26  # values
 
 
 class _Stack(nn.Module):
@@ -50,6 +54,20 @@ class _WithHead(_Stack):
         return SimpleNamespace(logits=self.hints.finish_logits(logits, self.model.config))
 
 
+class _NoLargeTensors(TorchFunctionMode):
+    """A parameter's tensor is made before `_on_meta` sees it, and a stack of experts can be larger than the memory."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        options = options or {}
+        if function in (torch.empty, torch.zeros) and arguments:
+            shape = arguments if isinstance(arguments[0], int) else arguments[0]
+            if math.prod(shape) >= _LARGER_THAN_ANY_BUFFER:
+                options = options | {"device": "meta"}
+        return function(*arguments, **options)
+
+
 def empty_model(source: SourceModel) -> Any:
     """Build transformers' model from the checkpoint's config. Raises `Error` if transformers cannot.
 
@@ -65,7 +83,7 @@ def empty_model(source: SourceModel) -> Any:
             f"transformers has no {source.model_type} model, and a checkpoint's own code is never run. Convert it "
             "first; then gguf-verify takes that GGUF file as the source, and llama-imatrix makes a matrix of it."
         )
-    with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(_on_meta), _NoLargeTensors():
         try:
             return _built(source, _config_of(source)).eval()
         except Exception as error:
