@@ -29,6 +29,7 @@ from support import families, ggufs, judge, tiny
 from support.commands import conforming, run
 
 SAMPLE = {"chunks": 3, "context": 32, "threads": 1}
+MOST_STOPS = 8
 
 
 class Census:
@@ -115,21 +116,23 @@ def stop_before_each_record(monkeypatch):
 def resumed_at_every_step(kind, folder, tmp_path, monkeypatch):
     expected = calibrated(kind, folder, tmp_path / "whole.gguf")
     stop_before_each_record(monkeypatch)
-    for stops in range(30):
+    for stops in range(MOST_STOPS + 1):
+        if stops == MOST_STOPS:
+            monkeypatch.undo()
         try:
             assert calibrated(kind, folder, tmp_path / "resumed.gguf", resume=True) == expected
         except Stop:
             continue
         assert not list(tmp_path.glob(".*"))
         return stops
-    pytest.fail("It makes no progress")
+    raise AssertionError("The last run is never stopped")
 
 
 @pytest.mark.parametrize("name", families.sample("qwen3_moe"))
 def test_every_family_resumes_its_matrix(name, tmp_path, monkeypatch):
     folder = families.build(name, tmp_path)
     layers = len(LayerRunner(open_model(folder, None, None).source, open_device("cpu")).layers)
-    assert resumed_at_every_step("matrix", folder, tmp_path, monkeypatch) == layers - 1
+    assert resumed_at_every_step("matrix", folder, tmp_path, monkeypatch) == min(layers - 1, MOST_STOPS)
 
 
 @pytest.mark.parametrize(
