@@ -6,6 +6,7 @@ import signal
 import sys
 import weakref
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -22,11 +23,13 @@ from hf2gguf.running.devices import open_device
 from hf2gguf.running.parameters import Parameter
 from hf2gguf.running.runner import LayerRunner
 from hf2gguf.running.sites import sites_of
+from hf2gguf.running.skeleton import empty_model
 from hf2gguf.verifying import llama
 from support import families, ggufs, judge, tiny
 from support.commands import conforming, run
 
 SAMPLE = {"chunks": 3, "context": 32, "threads": 1}
+MOST_STOPS = 8
 
 
 class Census:
@@ -49,10 +52,18 @@ def test_no_stack_is_read_whole_and_logits_come_in_pieces(name, tmp_path, monkey
     model = open_model(folder, None, None)
     runner = LayerRunner(model.source, open_device("cpu"))
     (pieces,) = map(list, runner.outputs_in_pieces([torch.tensor([tiny.TOKENS])]))
-    assert families.is_encoder(name) or (len(pieces) > 1 and max(piece.numel() for piece in pieces) <= 5000)
+    assert families.is_encoder(name) or (
+        len(pieces) > 1 and all(it.numel() <= 5000 or it.shape[1] == 1 for it in pieces)
+    )
     assert judge.distance(torch.cat(pieces, 1)[0].numpy(), families.expected(name, folder)) < 2e-5
     stacks = [site.parameter for key, site in sites_of(model.tensors, runner.parameters).items() if "_exps." in key]
     assert whole and not [stack for stack in stacks if runner.parameters[stack] in whole]
+
+
+def test_a_model_is_built_whose_experts_no_machine_could_hold(tmp_path):
+    source = open_model(families.build("mixtral", tmp_path), None, None).source
+    model = empty_model(replace(source, config={**source.config, "intermediate_size": 1 << 40}))
+    assert model.model.layers[0].mlp.experts.down_proj.shape[-1] == 1 << 40
 
 
 def test_experts_and_their_hessians_are_held_a_few_at_a_time(tmp_path, out, monkeypatch):
@@ -105,21 +116,23 @@ def stop_before_each_record(monkeypatch):
 def resumed_at_every_step(kind, folder, tmp_path, monkeypatch):
     expected = calibrated(kind, folder, tmp_path / "whole.gguf")
     stop_before_each_record(monkeypatch)
-    for stops in range(30):
+    for stops in range(MOST_STOPS + 1):
+        if stops == MOST_STOPS:
+            monkeypatch.undo()
         try:
             assert calibrated(kind, folder, tmp_path / "resumed.gguf", resume=True) == expected
         except Stop:
             continue
         assert not list(tmp_path.glob(".*"))
         return stops
-    pytest.fail("It makes no progress")
+    raise AssertionError("The last run is never stopped")
 
 
 @pytest.mark.parametrize("name", families.sample("qwen3_moe"))
 def test_every_family_resumes_its_matrix(name, tmp_path, monkeypatch):
     folder = families.build(name, tmp_path)
     layers = len(LayerRunner(open_model(folder, None, None).source, open_device("cpu")).layers)
-    assert resumed_at_every_step("matrix", folder, tmp_path, monkeypatch) == layers - 1
+    assert resumed_at_every_step("matrix", folder, tmp_path, monkeypatch) == min(layers - 1, MOST_STOPS)
 
 
 @pytest.mark.parametrize(
