@@ -22,7 +22,7 @@ _SCALARS = {"none": types.none, "bool": types.boolean, "int": types.int64, "floa
 _OUTSIDE_FUNCTION = re.compile(r"^declare [^@]*@(?!llvm\.)([\w.]+)", re.MULTILINE)
 
 
-class _LanesType(types.Type):  # type: ignore[misc]
+class _LanesType(types.Type):
     def __init__(self, name: str, vector: Any) -> None:
         super().__init__(name)
         self.vector = vector
