@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 from gguf_tools.workers.threads import usable_cores
@@ -74,10 +74,8 @@ def seconds_until(word: str, command: str, *arguments: object, repeats: int = 7)
 
 
 def median(runs: list[Run]) -> Run:
-    seconds, cpu_seconds = (
-        statistics.median(each) for each in zip(*((it.seconds, it.cpu_seconds) for it in runs), strict=True)
-    )
-    return Run(seconds, max(run.megabytes for run in runs), cpu_seconds)
+    """Of each figure by itself. A first run that compiles kernels takes more time and more memory."""
+    return Run(*map(statistics.median, zip(*map(astuple, runs), strict=True)))
 
 
 def ours(command: str, *arguments: object, repeats: int = 3, out: Path = OUT) -> Run:

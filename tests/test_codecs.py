@@ -117,6 +117,15 @@ def test_awkward_blocks_come_back_close_or_overflow(kind, seed, size, form, rows
 
 
 @pytest.mark.parametrize("kind", encodable(), ids=lambda kind: kind.name)
+def test_a_value_that_is_not_finite_is_refused_wherever_it_is(kind):
+    for at in range(0, 768, 7):
+        values = weights("normal")[:1]
+        values[0, at] = (np.nan, np.inf, -np.inf)[at % 3]
+        with pytest.raises(OverflowError):
+            encode(kind, values)
+
+
+@pytest.mark.parametrize("kind", encodable(), ids=lambda kind: kind.name)
 def test_an_encoder_is_the_record_for_its_type(kind):
     assert isinstance(encoder_of(kind), BlockEncoder if kind.block > 1 else FloatEncoder)
     assert (levels_of(kind) is None) == (kind.block == 1 or kind in (types.IQ4_NL, types.IQ4_XS))

@@ -19,8 +19,6 @@ from .encoder import TILE_VALUES, BlockEncoder, Encoder, Levels
 
 _LANES = 16
 _IMPORTING = threading.RLock()
-# The bits of 2^40. Below it, the sums of squares in a search for scales stay finite.
-_SEARCH_LIMIT = (127 + 40) << 23
 # The lowest bit pattern that is not a finite number.
 _INFINITY_BITS = {
     types.F64: 0x7FF0 << 48,
@@ -75,17 +73,13 @@ def encode(
     if values.dtype == np.uint16 and not isinstance(encoder, BlockEncoder):
         values = decode(types.BF16, values.view(np.uint8))
     flat = _whole_tiles(values)
-    limit = _SEARCH_LIMIT if isinstance(encoder, BlockEncoder) else _INFINITY_BITS[types.F32]
-    if flat.size and not _below(flat.view(f"u{flat.itemsize}"), limit >> (32 - 8 * flat.itemsize)):
-        raise OverflowError(kind.name)
-
     out: Bytes = reused(kind.bytes_for(flat.size), np.uint8)
     if isinstance(encoder, BlockEncoder):
         flat_targets = flat if targets is None else _whole_tiles(targets)
         weights = None if importance is None else _weight_tiles(importance, values.shape, encoder.sub_block)
         fits = encoder.encode(flat, flat_targets, weights, out)
     else:
-        fits = encoder.encode(flat, out)
+        fits = all_finite(flat) and encoder.encode(flat, out)
     if not fits:
         raise OverflowError(kind.name)
     return out[: kind.bytes_for(values.size)].reshape(rows, kind.bytes_for(length))

@@ -1,8 +1,8 @@
 """What an encoder is. Each module in `encoders` ends in one of these two records, named `ENCODER`.
 
-Kernels check neither sizes nor values. `coding.encode` promises them flat, contiguous arrays of finite values, whose
-length is a multiple of `TILE_VALUES`, and an `out` of exactly the encoded size. In return a kernel writes every byte of
-`out`, changes no other argument, and gives bytes that depend neither on the CPU nor on the neighbouring blocks.
+Kernels check no sizes. `coding.encode` promises them flat, contiguous arrays whose length is a multiple of
+`TILE_VALUES`, and an `out` of exactly the encoded size. In return a kernel writes every byte of `out`, changes no other
+argument, and gives bytes that depend neither on the CPU nor on the neighbouring blocks.
 """
 
 from dataclasses import dataclass
@@ -26,7 +26,8 @@ class BlockKernel(Protocol):
 
         `weights`, if given, weigh the squared error of each value; `tiles.weights_of_tile` finds those of a tile.
         `targets` are the values themselves, unless error feedback has moved them. Both may be BF16 words, so they are
-        read only with `fill` and `load`. Returns false if a value is too large for the type.
+        read only with `fill` and `load`. Returns false if a value is too large for the type, or not finite, which
+        `fill` tells.
         """
         ...
 
@@ -35,7 +36,7 @@ class FloatKernel(Protocol):
     """The function that encodes a float type."""
 
     def __call__(self, values: Floats, out: Bytes) -> bool:
-        """Round each of `values` into `out`. Returns false if one is too large for the type."""
+        """Round each of `values`, which are finite, into `out`. Returns false if one is too large for the type."""
         ...
 
 

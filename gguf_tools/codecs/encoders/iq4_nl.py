@@ -16,7 +16,8 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     tile = scratch()
     reaches = IQ4_REACHES[: trials(weights, 6, 11)]
     for start in range(0, len(values), 32 * WIDTH):
-        fill(tile, values, start, 32)
+        if not fill(tile, values, start, 32):
+            return False
         weight_tile = weights_of_tile(weights, start)
         steps = round_to_f16(best_step(tile, weight_tile, 32, CURVED, reaches))
         gains = reciprocal(steps)

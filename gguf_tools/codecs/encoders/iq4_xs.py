@@ -18,7 +18,8 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     tile = scratch()
     reaches = IQ4_REACHES[: trials(weights, 5, 9)]
     for start in range(0, len(values), 32 * WIDTH):
-        fill(tile, values, start, 32)
+        if not fill(tile, values, start, 32):
+            return False
         weight_tile = weights_of_tile(weights, start)
         d, scales = two_levels(tile, weight_tile, 32, CURVED, reaches)
         gains = reciprocal(d * scales)

@@ -30,7 +30,8 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     """Write MXFP4 blocks, as `BlockKernel` describes."""
     tile = scratch()
     for start in range(0, len(values), 32 * WIDTH):
-        fill(tile, values, start, 32)
+        if not fill(tile, values, start, 32):
+            return False
         weight_tile = weights_of_tile(weights, start)
         low, high = extremes(tile, 32)
         # The usual scale sends the largest size to between 4 and 8. Twice and half of it are tried too.

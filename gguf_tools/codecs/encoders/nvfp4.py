@@ -57,7 +57,8 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     """Write NVFP4 blocks, as `BlockKernel` describes."""
     tile = scratch()
     for start in range(0, len(values), 256):
-        fill(tile, values, start, 16)
+        if not fill(tile, values, start, 16):
+            return False
         weight_tile = weights_of_tile(weights, start)
         low, high = extremes(tile, 16)
         peaks = maximum(high, -low)

@@ -20,7 +20,8 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     """Write Q2_K blocks, as `BlockKernel` describes."""
     tile = scratch()
     for start in range(0, len(values), 256):
-        fill(tile, values, start, 16)
+        if not fill(tile, values, start, 16):
+            return False
         weight_tile = weights_of_tile(weights, start)
         d, dmin, scales, minimums = two_levels(tile, weight_tile, 16, _TOP, _TOP_SCALE)
         at = start // 256 * _BLOCK_BYTES

@@ -47,7 +47,8 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     tile = scratch()
     reaches = _REACHES[: trials(weights, 5, len(_REACHES))]
     for start in range(0, len(values), 256):
-        fill(tile, values, start, 16)
+        if not fill(tile, values, start, 16):
+            return False
         weight_tile = weights_of_tile(weights, start)
         d, scales = two_levels(tile, weight_tile, 16, 4.0, reaches)
         at, gains = start // 256 * _BLOCK_BYTES, reciprocal(d * scales)

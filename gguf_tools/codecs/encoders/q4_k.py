@@ -18,7 +18,8 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     """Write Q4_K blocks, as `BlockKernel` describes."""
     tile = scratch()
     for start in range(0, len(values), 32 * WIDTH):
-        fill(tile, values, start, 32)
+        if not fill(tile, values, start, 32):
+            return False
         weight_tile = weights_of_tile(weights, start)
         d, dmin, scales, minimums = two_levels(tile, weight_tile, 32, _TOP, _TOP_SCALE)
         gains, depths = reciprocal(d * scales), dmin * minimums

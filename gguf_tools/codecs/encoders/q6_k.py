@@ -82,7 +82,8 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     """Write Q6_K blocks, as `BlockKernel` describes."""
     tile = scratch()
     for start in range(0, len(values), 256):
-        fill(tile, values, start, 16)
+        if not fill(tile, values, start, 16):
+            return False
         weight_tile = weights_of_tile(weights, start)
         d, scales = _search(tile, weight_tile)
         at, gains = start // 256 * _BLOCK_BYTES, reciprocal(d * scales)

@@ -31,7 +31,8 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     """Write Q8_0 blocks, as `BlockKernel` describes."""
     tile = scratch()
     for start in range(0, len(values), 32 * WIDTH):
-        fill(tile, values, start, 32)
+        if not fill(tile, values, start, 32):
+            return False
         low, high = extremes(tile, 32)
         steps = round_up_to_f16(maximum(high, -low) * (1 / _REACH))
         if weights is not None:

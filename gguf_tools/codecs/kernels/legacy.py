@@ -39,7 +39,8 @@ def encode_signed(values: Floats, targets: Floats, weights: Floats | None, out: 
     for trial in range(len(reaches)):
         reaches[trial] = -half - _BEYOND[trial]
     for start in range(0, len(values), 32 * WIDTH):
-        fill(tile, values, start, 32)
+        if not fill(tile, values, start, 32):
+            return False
         weight_tile = weights_of_tile(weights, start)
         steps = round_to_f16(best_step(tile, weight_tile, 32, half, reaches))
         gains = reciprocal(steps)
@@ -62,7 +63,8 @@ def encode_affine(values: Floats, targets: Floats, weights: Floats | None, out: 
     top = float((1 << bits) - 1)
     block_bytes = 4 + 4 * bits
     for start in range(0, len(values), 32 * WIDTH):
-        fill(tile, values, start, 32)
+        if not fill(tile, values, start, 32):
+            return False
         weight_tile = weights_of_tile(weights, start)
         step, base, _, _ = best_line(tile, coarse, weight_tile, 32, top, np.inf)
         steps, bases = round_to_f16(step), round_to_f16(base)

@@ -8,7 +8,9 @@ from ...common.arrays import Bytes, Floats
 from .lanes import (
     WIDTH,
     Lanes,
+    as_bits,
     floor,
+    fma,
     load,
     max_of_halves,
     maximum,
@@ -29,13 +31,28 @@ _F16_SMALLEST = 2.0**-24
 _F16_EPSILON = 2.0**-10
 _F16_REBIAS = 112 << 10  # float32's exponent bias is 127, and f16's is 15
 _NEGLIGIBLE = 1e-12
+_MOST_SQUARES = 2.0**85
 
 
 @helper
-def fill(tile: Floats, values: Floats, start: int, length: int) -> None:
-    """Take in the 16 sub-blocks of `length` values that begin at `start`."""
+def fill(tile: Floats, values: Floats, start: int, length: int) -> bool:
+    """Take in the 16 sub-blocks of `length` values that begin at `start`. False if one is not finite, or far too large.
+
+    The check is made here, because a pass of its own over the memory would cost a fifth as much as a simple encoder.
+    """
     for element in range(0, length, WIDTH):
         transpose_16x16(values, start + element, length, tile, element * WIDTH)
+    even = odd = splat(0.0)
+    for at in range(0, length * WIDTH, 2 * WIDTH):
+        first, second = load(tile, at), load(tile, at + WIDTH)
+        even, odd = fma(first, first, even), fma(second, second, odd)
+    return is_searchable(even + odd)
+
+
+@helper
+def is_searchable(squares: Lanes) -> bool:
+    """Whether every lane's sum of squares is so small that all sums in a search for scales stay finite."""
+    return bool(as_bits(squares < _MOST_SQUARES) == 0xFFFF)
 
 
 def weights_of_tile(weights: Floats | None, start: int) -> Any:
