@@ -1,5 +1,6 @@
 """Shared fixtures. tests/quick runs without torch and transformers, so nothing here imports them at the top."""
 
+import logging
 import shutil
 import subprocess
 import sys
@@ -97,3 +98,13 @@ def hub(tmp_path):
     with Hub(tmp_path / "hub-home") as server:
         yield server
         server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def _plain_loggers():
+    """A command that runs in this process sets our loggers up for the terminal, which would hide them from caplog."""
+    yield
+    for logger in map(logging.getLogger, ("gguf_tools", "hf2gguf")):
+        logger.setLevel(logging.NOTSET)
+        logger.handlers.clear()
+        logger.propagate = True
