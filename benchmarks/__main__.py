@@ -22,6 +22,8 @@ GROUPS = {
     "mixes": quantizing.mixes,
     "mix-quality": quantizing.mix_quality,
     "encoders": encoders.encoders,
+    "grids": encoders.grids,
+    "grid-quality": quantizing.grid_quality,
     "quantize": quantizing.quantize,
     "threads": quantizing.threads,
     "weighted": quantizing.weighted,

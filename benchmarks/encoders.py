@@ -18,6 +18,7 @@ from .judging import any_importance_matrix
 from .measure import row
 
 _WEIGHTS_OF_A_TENSOR = 1 << 18
+_GRIDS = ("IQ1", "IQ2", "IQ3")
 _EVERY_NTH_TENSOR = 5  # a layer has seven, so each kind comes up
 
 Sample = tuple[np.ndarray, np.ndarray]  # rows, and the importance of their columns
@@ -53,7 +54,8 @@ def compare(kind: GgmlType, tensors: list[Sample], *, is_weighted: bool) -> tupl
 def encoders() -> None:
     tensors = samples()
     for kind in encodable():
-        if not kind.is_quantized or kind.name == "NVFP4":  # its weights need their global scale, as in `simple`
+        # NVFP4's weights need their global scale, as in `simple`.
+        if not kind.is_quantized or kind.name == "NVFP4" or kind.name.startswith(_GRIDS):
             continue
         cells, worst = [], 0.0
         for is_weighted in (False, True):
@@ -61,3 +63,13 @@ def encoders() -> None:
             cells += [f"{rate:.0f} M/s, {speed:.1f}x", f"{np.mean(errors):.3f}, {max(errors):.3f}"]
             worst = max(worst, *errors)
         row(kind.name, *cells, met=worst <= 1)
+
+
+def grids() -> None:
+    """ggml refuses most of these with no importance matrix."""
+    tensors = samples()
+    for kind in encodable():
+        if kind.name.startswith(_GRIDS):
+            rate, speed, errors = compare(kind, tensors, is_weighted=True)
+            figures = f"{rate:.0f} M/s, {speed:.1f}x", f"{np.mean(errors):.3f}, {max(errors):.3f}"
+            row(kind.name, *figures, met=bool(speed >= 5 and np.mean(errors) <= 0.97))

@@ -11,7 +11,7 @@ from gguf_tools.planning.importance import read_importance
 from gguf_tools.tensors.from_gguf import true_sources
 
 from . import inputs
-from .judging import any_importance_matrix, divergence
+from .judging import any_importance_matrix, divergence, importance_matrix
 from .measure import MEMORY_LIMIT_MB, OUT, WORK, beside_copying, median, ours, peer_convert, peer_quantize, row, timed
 
 _THEIRS = WORK / "theirs.gguf"
@@ -130,3 +130,15 @@ def mix_quality() -> None:
         (mine, my_noise), (theirs, their_noise) = (divergence("1.7B", path, chunks=4) for path in (OUT, _THEIRS))
         figures = f"{mine:.4f} ± {my_noise:.4f}", f"{theirs:.4f} ± {their_noise:.4f}"
         row(f"KL divergence of {kind.upper()}", *figures, met=mine <= theirs + np.hypot(my_noise, their_noise))
+
+
+def grid_quality() -> None:
+    """Less error in the weights must also be less divergence. Only the 135M's ffn_down has rows that 256 divides."""
+    source, (matrix, _) = inputs.smol_bf16("135M"), importance_matrix("135M", chunks=8)
+    for kind in ("iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s"):
+        options = "--imatrix", matrix, "--tensor-type", f"ffn_down={kind}"
+        ours("gguf-requant", "--type", "q8_0", "--include", "token_embd", source, OUT, *options, repeats=1)
+        peer_quantize(source, _THEIRS, "q8_0", *options)
+        (mine, my_noise), (theirs, their_noise) = (divergence("135M", path, chunks=4) for path in (OUT, _THEIRS))
+        figures = f"{mine:.4f} ± {my_noise:.4f}", f"{theirs:.4f} ± {their_noise:.4f}", f"{mine / theirs:.2f}"
+        row(kind.upper(), *figures, met=mine <= theirs + np.hypot(my_noise, their_noise))

@@ -67,7 +67,7 @@ def convert(
     if parsed.remote and not checkpoint.folder.is_local and not parsed.threads and not parsed.calibrate:
         parsed = parsed.replace(threads=max(usable_cores(), _REQUESTS_AT_ONCE))
 
-    if is_worth_a_rehearsal(checkpoint, output, len(targets), parsed):
+    if is_worth_a_rehearsal(checkpoint, output, targets, parsed):
         _rehearse(source, output, targets, parsed)
     outputs = outputs_of(checkpoint, output, targets, parsed)
     inputs = Inputs(os.fspath(source), [*checkpoint.files, *files_named(parsed)], started)

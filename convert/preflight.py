@@ -8,6 +8,7 @@ from gguf_tools.options import PathLike, files_named
 from gguf_tools.pipeline import check_distinct, check_orders, check_workers
 from gguf_tools.planning.choose_types import read_patterns
 from gguf_tools.planning.importance import read_importance
+from gguf_tools.planning.low_bits import may_need_importance
 from gguf_tools.runtimes.targets import Target
 from gguf_tools.storage.targets import (
     check_space,
@@ -59,7 +60,9 @@ def _provisional_path(output: PathLike | None, type_name: str) -> Path:
     return fill_template(Path(output), type_name)
 
 
-def is_worth_a_rehearsal(checkpoint: Checkpoint, output: PathLike | None, files: int, options: ConvertOptions) -> bool:
+def is_worth_a_rehearsal(
+    checkpoint: Checkpoint, output: PathLike | None, targets: Sequence[Target | None], options: ConvertOptions
+) -> bool:
     """Whether weights are about to be downloaded for a plan that may yet be refused.
 
     A rehearsal costs a few requests for each shard, so a plain conversion onto a roomy disk goes without.
@@ -73,12 +76,12 @@ def is_worth_a_rehearsal(checkpoint: Checkpoint, output: PathLike | None, files:
     if options.remote:
         return False
     names_tensors = options.names_tensor_types or options.prec_a4 or options.imatrix or options.fallback
-    if names_tensors or options.override_kv or options.runs_the_model:
+    if names_tensors or options.override_kv or options.runs_the_model or any(map(may_need_importance, targets)):
         return True
     about = checkpoint.folder.json(_INDEX).get("metadata")
     stated = about.get("total_size") if isinstance(about, dict) else None
     source_bytes = stated if isinstance(stated, int) else _USUAL_UNSHARDED_BYTES
-    return shutil.disk_usage(existing_folder(path)).free < 2 * source_bytes * files  # F32 doubles 16-bit weights
+    return shutil.disk_usage(existing_folder(path)).free < 2 * source_bytes * len(targets)  # F32 doubles 16-bit weights
 
 
 def check_plans(outputs: Sequence[Output], inputs: Sequence[Path], options: ConvertOptions) -> None:

@@ -27,7 +27,10 @@ WORST = {
     "XFP4": 0.34,
     "VFP4": 0.25,
 }
-QUANTIZED = [kind for kind in encodable() if kind.is_quantized]
+# tests/test_low_bits.py has the others.
+LOW_BITS = ("IQ1", "IQ2", "IQ3", "TQ", "Q1_0", "Q2_0")
+USUAL = [kind for kind in encodable() if not kind.name.startswith(LOW_BITS)]
+QUANTIZED = [kind for kind in USUAL if kind.is_quantized]
 each_type = pytest.mark.parametrize("kind", QUANTIZED, ids=lambda kind: kind.name)
 
 
@@ -116,7 +119,7 @@ def test_awkward_blocks_come_back_close_or_overflow(kind, seed, size, form, rows
     assert np.array_equal(blocks, np.concatenate([encode(kind, row[None]) for row in values]))
 
 
-@pytest.mark.parametrize("kind", encodable(), ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", USUAL, ids=lambda kind: kind.name)
 def test_a_value_that_is_not_finite_is_refused_wherever_it_is(kind):
     for at in range(0, 768, 7):
         values = weights("normal")[:1]
@@ -128,7 +131,7 @@ def test_a_value_that_is_not_finite_is_refused_wherever_it_is(kind):
 @pytest.mark.parametrize("kind", encodable(), ids=lambda kind: kind.name)
 def test_an_encoder_is_the_record_for_its_type(kind):
     assert isinstance(encoder_of(kind), BlockEncoder if kind.block > 1 else FloatEncoder)
-    assert (levels_of(kind) is None) == (kind.block == 1 or kind in (types.IQ4_NL, types.IQ4_XS))
+    assert (levels_of(kind) is None) == (kind.block == 1 or kind.name.startswith("IQ"))
 
 
 @pytest.mark.parametrize(
@@ -168,14 +171,18 @@ def test_fp8_decodes_as_ml_dtypes_does():
     assert np.array_equal(decode(types.F8_E4M3, codes), expected, equal_nan=True)
 
 
-def test_bytes_do_not_depend_on_the_cpu(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "kinds", [USUAL, pytest.param([kind for kind in encodable() if kind not in USUAL], marks=pytest.mark.sweep)]
+)
+def test_bytes_do_not_depend_on_the_cpu(kinds, tmp_path, monkeypatch):
     np.save(tmp_path / "values.npy", values := weights("heavy tails"))
     monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
     program = """
 import sys, numpy
-from gguf_tools.codecs import encodable, coding
-for kind in encodable():
+from gguf_tools.codecs import encodable_type, coding
+for kind in map(encodable_type, sys.argv[2:]):
     sys.stdout.buffer.write(coding.encode(kind, numpy.load(sys.argv[1])).tobytes())
 """
-    plain = subprocess.run([sys.executable, "-c", program, tmp_path / "values.npy"], capture_output=True, check=True)
-    assert plain.stdout == b"".join(encode(kind, values).tobytes() for kind in encodable())
+    command = [sys.executable, "-c", program, tmp_path / "values.npy", *(kind.name for kind in kinds)]
+    plain = subprocess.run(command, capture_output=True, check=True)
+    assert plain.stdout == b"".join(encode(kind, values).tobytes() for kind in kinds)

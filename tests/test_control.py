@@ -66,7 +66,7 @@ def test_fallbacks(tmp_path, out):
     assert types_of(requantize(source, out, type="q4_k", fallback="nearest")) == {"output": "Q5_0"}
     with pytest.raises(Error, match=r"output\.weight: Q4_K blocks of 256 do not divide rows of 96"):
         requantize(source, out, type="q4_k", fallback="error")
-    assert "not yet encodable" in run("gguf-requant", "--type", "iq2_xxs", source, code=2).stderr
+    assert "is no type to write" in run("gguf-requant", "--type", "q8_k", source, code=2).stderr
 
 
 def test_override_kv(clean_gguf, out):

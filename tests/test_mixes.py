@@ -9,7 +9,20 @@ from hf2gguf import convert
 from support import families, ggufs, judge, tiny
 from support.commands import run
 
-RECIPES = [*mix_names(), "q2_k", "q6_k", "q4_0", "q5_0", "q5_1", "q8_0", "iq4_nl", "iq4_xs", "f16"]
+LOW_BITS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "iq3_s", "iq3_m"]
+LOW_BITS += ["tq1_0", "tq2_0", "q2_0"]
+RECIPES = [
+    *(name for name in mix_names() if name not in LOW_BITS),
+    "q2_k",
+    "q6_k",
+    "q4_0",
+    "q5_0",
+    "q5_1",
+    "q8_0",
+    "iq4_nl",
+    "iq4_xs",
+    "f16",
+]
 # Layers, heads, key-value heads, experts, whether the head is tied, and the row length of ffn_down.
 MODELS = {
     "dense": (32, 4, 4, 0, False, 256),
@@ -28,7 +41,8 @@ def skeleton(path, layers, heads, kv_heads, experts, tied, width):
     outer, suffix = ((experts,), "_exps") if experts else ((), "")
     for layer in range(layers):
         shapes |= {f"blk.{layer}.attn_{name}": (2, 256) for name in ("q", "k", "v", "output")}
-        shapes |= {f"blk.{layer}.ffn_up{suffix}": (*outer, 2, 256), f"blk.{layer}.ffn_down{suffix}": (*outer, 2, width)}
+        shapes |= {f"blk.{layer}.ffn_{name}{suffix}": (*outer, 2, 256) for name in ("gate", "up")}
+        shapes |= {f"blk.{layer}.ffn_down{suffix}": (*outer, 2, width)}
         shapes |= {f"blk.{layer}.ffn_gate_inp": (experts, 256)} if experts else {}
     keys = {"block_count": layers, "context_length": 64, "embedding_length": 256, "vocab_size": 2}
     keys |= {
@@ -59,6 +73,14 @@ def test_each_tensor_gets_llama_quantizes_type(model, weighted, tmp_path):
     if "nothing divides" in model:
         recipes = [name for name in recipes if "_k" in name]
     assert_same_types(skeleton(tmp_path / "in.gguf", *MODELS[model]), tmp_path, recipes, weighted)
+
+
+@pytest.mark.sweep  # ggml takes seconds to set up each grid
+@pytest.mark.parametrize("model", [name for name in MODELS if "nothing divides" not in name])
+def test_so_does_each_in_the_mixes_of_few_bits(model, tmp_path):
+    source = skeleton(tmp_path / "in.gguf", *MODELS[model])
+    assert_same_types(source, tmp_path, LOW_BITS + ["q1_0"] * ("misfit" not in model), weighted=True)
+    assert_same_types(source, tmp_path, ["iq3_s", "iq3_m"], weighted=False)
 
 
 @pytest.mark.parametrize("name", families.sample(among=families.ALL_ROWS))

@@ -25,7 +25,7 @@ _ENTRY_POINTS = "hf2gguf.families"
 # llama.cpp loads these, but computes another model. By class, in lower case.
 _COMPUTED_WRONGLY = {
     "phimoeforcausallm": "llama.cpp's norms do not subtract the mean as its own do, and it weights experts otherwise",
-    "bitnetforcausallm": "llama.cpp lacks the squared ReLU of Microsoft's BitNet, and we do not write ternary weights",
+    "bitnetforcausallm": "llama.cpp lacks the squared ReLU of Microsoft's BitNet",
 }
 
 

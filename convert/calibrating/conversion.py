@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import whole_path
 from gguf_tools.container.types import GgmlType
 from gguf_tools.planning.draft import Draft
+from gguf_tools.planning.low_bits import with_safer_types
 from gguf_tools.planning.order import Order, order_of
 from gguf_tools.runtimes.targets import Target
 from gguf_tools.storage.outputs import write_text
@@ -61,7 +63,9 @@ def calibrated_order(
         )
         order = order_of(draft, targets, options, path_for, calibrate)
         require_work(order)
-        yield order
+        draft = replace(order.draft, warnings=list(order.draft.warnings))
+        choices = [with_safer_types(choice, draft.warnings, prepared.sites) for choice in order.choices]
+        yield replace(order, draft=draft, choices=choices)
 
 
 def require_work(order: Order) -> None:

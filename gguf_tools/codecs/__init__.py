@@ -8,8 +8,6 @@ from pathlib import Path
 from ..common.errors import Error
 from ..container.types import BY_NAME, GgmlType
 
-_MIXES_OF_GRID_TYPES = ("IQ2_M", "IQ3_XS", "IQ3_M")
-
 
 @cache
 def types_in(folder: str) -> tuple[GgmlType, ...]:
@@ -32,10 +30,5 @@ def encodable_type(name: str, also: Sequence[str] = ()) -> GgmlType:
     kind = BY_NAME.get(name.upper())
     if kind is not None and kind in encodable():
         return kind
-    is_block_type = kind is not None and kind.block > 1
-    if is_block_type or name.upper() in _MIXES_OF_GRID_TYPES:
-        fault = "is not yet encodable (llama-quantize writes the IQ and ternary types)"
-    else:
-        fault = "is no type to write"
     choices = [each.name.lower() for each in encodable()] + list(also)
-    raise Error(f"'{name.lower()}' {fault}. Choose from {', '.join(choices)}.")
+    raise Error(f"'{name.lower()}' is no type to write. Choose from {', '.join(choices)}.")

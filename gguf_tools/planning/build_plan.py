@@ -12,6 +12,7 @@ from ..tensors.names import scale_name
 from .draft import Choice, Draft
 from .file_type import file_type_of
 from .importance import KEY_PREFIX
+from .low_bits import ternary_warnings
 from .override_keys import override_keys
 from .peaks import scale_source
 from .plan import (
@@ -100,7 +101,7 @@ def _correct_keys(metadata: Metadata, file_type: int | None, encoded: list[Plann
 
 
 def _warnings(target: Target | None, encoded: list[PlannedTensor], is_calibrated: bool) -> list[str]:
-    warnings = []
+    warnings = ternary_warnings(encoded)
     twice = [tensor for tensor in encoded if tensor.source.is_quantized and tensor.type.is_quantized]
     if twice:
         formats = sorted({tensor.source.stored_as for tensor in twice})

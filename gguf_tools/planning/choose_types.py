@@ -29,6 +29,9 @@ _NEAREST = {
     types.Q4_K: types.Q5_0,
     types.Q5_K: types.Q5_1,
     types.IQ4_XS: types.IQ4_NL,
+    **dict.fromkeys((types.IQ1_S, types.IQ1_M, types.IQ2_XXS, types.IQ2_XS, types.IQ2_S), types.IQ4_NL),
+    **dict.fromkeys((types.IQ3_XXS, types.IQ3_S), types.IQ4_NL),
+    **dict.fromkeys((types.Q1_0, types.Q2_0, types.TQ1_0, types.TQ2_0), types.Q4_0),
     types.NVFP4: types.IQ4_NL,
 }
 _HEADS = (OUTPUT, f"lm.{OUTPUT}")  # the second is locate-anything.cpp's

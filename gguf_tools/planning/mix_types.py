@@ -42,28 +42,40 @@ def mix_types(
         return {name: mix.base if _ROUTED_EXPERTS.search(name) else Q8_0 for name in names}
 
     def place(index: int, count: int) -> Place:
-        return Place(index, count, model.queries_per_key, has_importance)
+        return Place(index, count, model.queries_per_key, has_importance, model.experts)
 
     values = _numbered([name for name in names if _HOLDS_VALUES.search(name)])
-    downs = _numbered([name for name in names if "ffn_down" in name])
+    downs, gates, ups = (
+        _numbered([name for name in names if f"ffn_{part}" in name]) for part in ("down", "gate", "up")
+    )
+
+    def depth(name: str, numbers: dict[str, int]) -> Place:
+        """A layer with experts has several such tensors, so counting them would not give the layer."""
+        by_layer = model.experts > 1 and not mix.is_under_3_bits
+        return place(_in_layer_order(name)[0] if by_layer else numbers[name], model.layers)
+
     chosen = {}
     for name in names:
         kind = None
         if name == OUTPUT or (name in EMBEDDINGS and OUTPUT not in shapes):
             is_misfit = shapes[name][-1] % mix.base.block != 0
             kind = Q8_0 if is_misfit or mix.base == Q8_0 else mix.output
+        elif name in EMBEDDINGS:
+            kind = mix.embedding
         elif name.endswith(mix.in_q8_0):
             kind = Q8_0
         elif name in values:
             kind = _for_values(mix, model, place(values[name], len(values)))
         elif name in downs:
-            # A layer with experts has several such tensors, so counting them would not give the layer.
-            index = _in_layer_order(name)[0] if model.experts > 1 else downs[name]
-            kind = mix.ffn_down(place(index, model.layers))
+            kind = mix.ffn_down(depth(name, downs))
+        elif name in gates or name in ups:
+            kind = mix.ffn_gate_and_up(depth(name, ups if name in ups else gates))
         elif name.endswith("attn_output.weight"):
             kind = mix.attn_output_with_8_experts if model.experts == 8 else mix.attn_output
         elif name.endswith("attn_k.weight") and model.experts == 8:
-            kind = Q8_0
+            kind = Q4_K if mix.is_under_3_bits else Q8_0
+        elif name.endswith(("attn_q.weight", "attn_k.weight")):
+            kind = mix.attn_q_and_k
         chosen[name] = kind or mix.base
     return chosen
 
@@ -78,9 +90,11 @@ def _numbered(names: list[str]) -> dict[str, int]:
 
 
 def _for_values(mix: Mix, model: _Model, place: Place) -> GgmlType:
+    kind = mix.attn_v(place) or mix.base
+    if mix.is_under_3_bits:
+        return kind
     if model.experts == 8:
         return Q8_0
-    kind = mix.attn_v(place) or mix.base
     return Q5_K if model.is_70b and kind in (Q3_K, Q4_K) else kind
 
 

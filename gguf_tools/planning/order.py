@@ -12,6 +12,7 @@ from .choose_types import choose_types
 from .draft import Choice, Draft
 from .global_scales import weights_to_scale, with_global_scales
 from .importance import Importance, read_importance
+from .low_bits import refuse_without_importance, with_safer_types
 from .plan import Plan
 from .split_plan import split_plan
 
@@ -84,4 +85,8 @@ def order_of(
     if importance:
         draft = replace(draft, warnings=list(draft.warnings))
         choices = importance.applied_to(choices, draft.warnings)
+        if not calibrate:
+            choices = [with_safer_types(choice, draft.warnings) for choice in choices]
+    elif not calibrate:
+        refuse_without_importance(choices)
     return Order(draft, targets, choices, options, path_for, importance, calibrate)

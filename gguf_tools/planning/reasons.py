@@ -32,6 +32,7 @@ class Cause(Enum):
     OPTION = "{}"
     TIED_HEAD = "it is the head too, and older builds of llama.cpp abort on a tied head of NVFP4"
     MTP_SCALE = "llama.cpp refuses a scale in an MTP layer, so the scale is folded in"
+    UNCOVERED = "{} needs an importance matrix, and none covers this tensor"
     MISFIT = "{} blocks of {} do not divide rows of {}"
 
 

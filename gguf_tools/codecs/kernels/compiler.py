@@ -13,7 +13,6 @@ from numba.core.types.misc import unliteral
 from numba.extending import lower_builtin, models, overload, register_jitable, register_model, type_callable
 
 from . import lanes, marks, tiles
-from . import pairs as pairs  # it adds its primitives
 from .cache import MachineCode
 
 # No fastmath: it would let the bytes that we write depend on the CPU. No runtime: the code is loaded without numba.
@@ -50,6 +49,8 @@ def _weights_of_tile_by_type(weights, start):  # type: ignore[no-untyped-def]
 
 def compiled(function: Callable[..., Any], signature: marks.Signature) -> Any:
     """numba's dispatcher of a kernel, compiled for one signature."""
+    while lanes.PRIMITIVES:
+        _bind(lanes.PRIMITIVES.pop())
     while marks.HELPERS:
         register_jitable(forceinline=True, **_OPTIONS)(marks.HELPERS.pop())
     kinds = [
@@ -73,10 +74,12 @@ def compile_kernel(function: Callable[..., Any], signature: marks.Signature) -> 
 
 
 def _argument(context: Any, builder: Any, code: str, kind: Any, value: Any) -> Any:
-    """Turn an argument into what its letter asks for: an array's address, an index, or lanes."""
+    """Turn an argument into what its letter asks for: an array's address, an index, a class, or lanes."""
     if code == "a":
         data = context.make_array(kind)(context, builder, value).data
         return lanes.Address(data, kind.dtype == types.uint16)
+    if code == "c":
+        return kind.instance_class
     if code == "i":
         return context.cast(builder, value, kind, types.intp)
     if isinstance(kind, _LanesType):
@@ -122,7 +125,3 @@ def _operand_types(count: int, is_operator: bool) -> list[tuple[Any, ...]]:
     if count == 1:
         return [(_LANES,)]
     return [(_LANES, _LANES), (_LANES, types.Number), (types.Number, _LANES)]
-
-
-for _primitive in lanes.PRIMITIVES:
-    _bind(_primitive)

@@ -24,7 +24,7 @@ class Primitive(NamedTuple):
     """A function of compiled code, and the LLVM code that a call of it emits."""
 
     function: Any
-    arguments: str  # a letter for each: l for lanes, a for an array, i for an index
+    arguments: str  # a letter for each: l for lanes, a for an array, i for an index, c for a named tuple's class
     result: str  # lanes, mask, bits, float, floats or none
     emit: Callable[..., Any]
     is_operator: bool = False
@@ -37,7 +37,7 @@ class Address(NamedTuple):
     is_bf16: bool
 
 
-PRIMITIVES: list[Primitive] = []
+PRIMITIVES: list[Primitive] = []  # those that the compiler has not been told of yet
 
 
 def shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
@@ -131,6 +131,12 @@ def rint(builder: Any, a: Any) -> Any:
 def floor(builder: Any, a: Any) -> Any:
     """The largest whole number that is not above `a`."""
     return _llvm(builder, "floor", a)
+
+
+@primitive("l")
+def sqrt(builder: Any, a: Any) -> Any:
+    """The square root."""
+    return _llvm(builder, "sqrt", a)
 
 
 @primitive("l")

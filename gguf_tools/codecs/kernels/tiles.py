@@ -150,3 +150,10 @@ def store_f16(out: Bytes, index: int, scale: np.float32) -> bool:
     out[index] = bits & 0xFF
     out[index + 1] = (bits >> 8) | sign
     return True
+
+
+@helper
+def store_little_endian(out: Bytes, index: int, number: int, count: int) -> None:
+    """Store a whole number in `count` bytes."""
+    for byte in range(count):
+        out[index + byte] = number >> 8 * byte & 0xFF

@@ -23,6 +23,8 @@ _FFN_DOWN = {
 
 
 def _for_falcon(mix: Mix) -> Mix:
+    if mix.is_under_3_bits:
+        return mix._replace(output=Q8_0)
     attn_output = Q4_K if mix.name == "Q3_K_L" else None
     return mix._replace(
         ffn_down=_FFN_DOWN.get(mix.name, mix.ffn_down),
