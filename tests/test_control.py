@@ -18,9 +18,20 @@ def types_of(report):
     return {tensor.name.removesuffix(".weight"): tensor.type for tensor in report.tensors}
 
 
-@pytest.mark.parametrize("kind", plain_names())
-def test_llama_cpp_computes_what_each_type_decodes_to(clean, out, kind):
-    convert(clean, out, outtype=kind)
+def even_importance(source, path):
+    matrices = {name: shape for name, shape in ggufs.shapes(source).items() if len(shape) == 2}
+    return ggufs.write_importance(path, {name: np.ones(shape[-1], np.float32) for name, shape in matrices.items()})
+
+
+GRIDS = ("iq1", "iq2", "iq3")  # their kernels are slow to compile, and most need an importance matrix
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(name, marks=pytest.mark.sweep if name.startswith(GRIDS) else ()) for name in plain_names()]
+)
+def test_llama_cpp_computes_what_each_type_decodes_to(clean, clean_gguf, tmp_path, out, kind):
+    matrix = even_importance(clean_gguf, tmp_path / "imatrix.gguf") if kind.startswith(GRIDS) else None
+    convert(clean, out, outtype=kind, imatrix=matrix)
     requantize(out, decoded := out.with_name("decoded.gguf"), type="f32", include=["token_embd"])
     assert judge.distance(judge.logits(out, tiny.TOKENS), judge.logits(decoded, tiny.TOKENS)) < 0.04
     assert check(out).passed
