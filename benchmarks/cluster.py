@@ -1,12 +1,11 @@
 """What a Dask cluster costs its driver and its scheduler, which bounds how many workers can help."""
 
-import os
 import time
 
 import distributed
 
 from . import inputs
-from .measure import MEMORY_LIMIT_MB, OUT, ours, row
+from .measure import MEMORY_LIMIT_MB, OUT, children_seconds, ours, row
 
 _REPEATS = 3
 
@@ -14,11 +13,6 @@ _REPEATS = 3
 def _scheduler_seconds() -> float:
     """It runs on this process's other threads."""
     return time.process_time() - time.thread_time()
-
-
-def _driver_seconds() -> float:
-    """The driver is the only child that ends."""
-    return os.times().children_user + os.times().children_system
 
 
 def _hide_the_folder() -> None:
@@ -36,7 +30,8 @@ def _measure(label: str, client: distributed.Client, *flags: str) -> None:
         return sum(client.run(time.process_time).values())
 
     arguments = "hf2gguf", inputs.smol(), OUT, "--outtype", "q4_k_m", "--scheduler", client.scheduler.address, *flags
-    counters = _driver_seconds, _scheduler_seconds, workers_seconds, tasks_run
+    # The driver is the only child that ends.
+    counters = children_seconds, _scheduler_seconds, workers_seconds, tasks_run
     before = [counter() for counter in counters]
     run = ours(*arguments, repeats=_REPEATS)
     driver, scheduler, workers, tasks = (

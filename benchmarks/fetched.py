@@ -13,7 +13,7 @@ import gguf
 import hf2gguf
 from gguf_tools.storage.inputs import InputFile
 
-from .measure import WORK, row
+from .measure import WORK, installed, row
 
 _TARGET = 1.2
 
@@ -34,7 +34,7 @@ def fetched(hidden: int = 2048, width: int = 3072, experts: int = 6, layers: int
             for repo, folder in folders.items():
                 server.add(repo, folder)
             types = [word for kind in layout.outtype for word in ("--outtype", kind)]
-            command = [Path(sys.executable).parent / "hf2gguf", repo, root / "remote-{ftype}.gguf", "--remote", *types]
+            command = [installed("hf2gguf"), repo, root / "remote-{ftype}.gguf", "--remote", *types]
             subprocess.run(command, env=os.environ | server.env, check=True, capture_output=True)
             server.shutdown()
         base = {"base": folders["org/model"]} if len(folders) > 1 else {}

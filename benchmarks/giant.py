@@ -3,7 +3,6 @@
 import contextlib
 import re
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import numpy as np
 from hf2gguf.chunks import BUILT_IN_TEXT
 
 from . import sparse
-from .measure import OUT, ours, row
+from .measure import OUT, installed, ours, row
 
 _LIMIT_MB = 16_000
 _GIANTS = ("Qwen3-30B-A3B", "Llama 4 Scout", "gpt-oss-120b", "Kimi K2")
@@ -80,7 +79,7 @@ def vocabulary() -> None:
 
 def _verify_megabytes(folder: Path) -> list[float]:
     """The peak of gguf-verify itself, and the highest of its children, which run llama.cpp."""
-    command = [Path(sys.executable).parent / "gguf-verify", folder, OUT, "--chunks", "2", "--device", "cpu"]
+    command = [installed("gguf-verify"), folder, OUT, "--chunks", "2", "--device", "cpu"]
     peaks: dict[int, float] = {}
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:

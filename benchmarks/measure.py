@@ -38,13 +38,13 @@ def installed(command: str) -> Path:
     return Path(sys.executable).parent / command
 
 
-def _children_seconds() -> float:
+def children_seconds() -> float:
     return os.times().children_user + os.times().children_system
 
 
 def timed(*command: object, memory: str = "VmHWM") -> Run:
     os.sync()  # so that no run pays for the writes of the one before
-    peak, cpu_before = 0, _children_seconds()
+    peak, cpu_before = 0, children_seconds()
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
@@ -57,7 +57,7 @@ def timed(*command: object, memory: str = "VmHWM") -> Run:
         if process.returncode:
             log.seek(0)
             raise ChildProcessError(f"{command} failed:\n{log.read().decode(errors='replace')[-2000:]}")
-    return Run(seconds, peak * 1024 / 1e6, _children_seconds() - cpu_before)
+    return Run(seconds, peak * 1024 / 1e6, children_seconds() - cpu_before)
 
 
 def seconds_until(word: str, command: str, *arguments: object, repeats: int = 7) -> float:

@@ -1,6 +1,5 @@
 """Quantization: speed, the error of every tensor, and divergence in llama.cpp."""
 
-import sys
 from pathlib import Path
 
 import gguf
@@ -12,7 +11,19 @@ from gguf_tools.tensors.from_gguf import true_sources
 
 from . import inputs
 from .judging import any_importance_matrix, divergence, importance_matrix
-from .measure import MEMORY_LIMIT_MB, OUT, WORK, beside_copying, median, ours, peer_convert, peer_quantize, row, timed
+from .measure import (
+    MEMORY_LIMIT_MB,
+    OUT,
+    WORK,
+    beside_copying,
+    installed,
+    median,
+    ours,
+    peer_convert,
+    peer_quantize,
+    row,
+    timed,
+)
 
 _THEIRS = WORK / "theirs.gguf"
 _TARGETS = {"q2_k": 8, "q4_k": 8, "q5_k": 8, "q6_k": 4, "q3_k": 3, "iq4_nl": 3, "iq4_xs": 3}
@@ -69,7 +80,7 @@ def threads() -> None:
     for kind in ("q4_k", "iq4_xs"):
         *command, _ = _arguments(kind)
         both = '"$@" "$0.a" & "$@" "$0.b" && wait $! && rm "$0.a" "$0.b"'
-        twins = ("sh", "-c", both, OUT, Path(sys.executable).parent / str(command[0]), *command[1:], "--threads", 1)
+        twins = ("sh", "-c", both, OUT, installed(str(command[0])), *command[1:], "--threads", 1)
         turns = [
             [*(ours(*command, OUT, "--threads", count, repeats=1) for count in (1, 2)), timed(*twins)] for _ in range(5)
         ]
