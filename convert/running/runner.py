@@ -144,22 +144,30 @@ class LayerRunner:
         back the layer is read and run again.
         """
 
-        def loaded(index: int, forward: Callable[[], Any]) -> Any:
-            if self._loaded_layer != index:
-                self._release()
-                self._install(index, self._read_layer(index))
-            return forward()
-
         def contexts() -> tuple[Any, Any]:
             return contextlib.nullcontext(), self._watching.by(Watcher())  # the second run must take the same steps
 
-        self._around_layer = partial(checkpoint, loaded, use_reentrant=False, context_fn=contexts)
+        self._around_layer = partial(checkpoint, self._with_layer, use_reentrant=False, context_fn=contexts)
         self._at_head = self._whole_logits
         self._experts.wait_for = self._experts.load
         with self._guarded(), torch.enable_grad():
             with self._watching.by(watcher):
                 output = self._forward(batch)
             torch.autograd.backward(loss(output))
+
+    @contextlib.contextmanager
+    def on_demand(self) -> Iterator[PreTrainedModel]:
+        """The model, to be called as any of transformers' is. Each call reads every layer as it reaches it."""
+        self._around_layer, self._at_head = self._with_layer, self._whole_logits
+        self._experts.wait_for = self._experts.load
+        with self._guarded(), torch.no_grad():
+            yield self.model
+
+    def _with_layer(self, index: int, forward: Callable[[], Any]) -> Any:
+        if self._loaded_layer != index:
+            self._release()
+            self._install(index, self._read_layer(index))
+        return forward()
 
     def _run(
         self,
