@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from gguf_tools.options import PathLike
+from gguf_tools.options.values import is_generated
 from gguf_tools.workers.threads import thread_count
 
 from ..chunks import check_sample, read_chunks
@@ -13,6 +14,7 @@ from ..running.devices import open_device
 from ..running.runner import LayerRunner
 from ..running.sites import Site, sites_of
 from ..running.text import Encode, source_tokenizer
+from .generated import generate_chunks
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Prepared:
 
 def check_can_run(text: PathLike | None, device: str, context: int | None, chunks: int | None) -> None:
     """Raise `Error` for all that `prepare` would refuse whatever the model is. Call it before any download."""
-    check_sample(text, context, chunks)
+    check_sample(None if is_generated(text) else text, context, chunks)
     open_device(device)
 
 
@@ -41,11 +43,16 @@ def prepare(
 ) -> Prepared:
     """Tokenize `text`, or the built-in one, and set the model up on `device`. It also sets torch's thread count.
 
-    Raises `Error` if the device, the text or the model cannot be used.
+    If `text` is `self`, the model generates it. Raises `Error` if the device, the text or the model cannot be used.
     """
     torch.set_num_threads(thread_count(threads))
     opened_device = open_device(device)
     encode = source_tokenizer(model.source.folder, model.metadata)
-    batches = [torch.tensor([chunk]) for chunk in read_chunks(text, encode, model.metadata, context, chunks)]
-    runner = LayerRunner(model.source, opened_device)
+    if is_generated(text):
+        runner = LayerRunner(model.source, opened_device)
+        tokens = generate_chunks(model, runner, encode, context, chunks)
+    else:
+        tokens = read_chunks(text, encode, model.metadata, context, chunks)  # first, as it fails sooner
+        runner = LayerRunner(model.source, opened_device)
+    batches = [torch.tensor([chunk]) for chunk in tokens]
     return Prepared(runner, sites_of(model.tensors, runner.parameters), batches, encode)

@@ -1,5 +1,6 @@
 """The tokenizer that a checkpoint came with."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +53,20 @@ def _mistrals_tokenizer(folder: Folder, name: str, metadata: Metadata) -> Encode
         rebuilt = _rebuilt_from_metadata(metadata)
         return lambda text: [bos, *rebuilt.encode(text).ids]
     processor = sentencepiece.SentencePieceProcessor(model_proto=read_bytes(folder.file(name)))
-    return lambda text: [bos, *processor.encode(text)]
+    encode = _with_control_tokens(processor)
+    return lambda text: [bos, *encode(text)]
+
+
+def _with_control_tokens(processor: Any) -> Encode:
+    """SentencePiece itself would spell out the control tokens that a chat template writes."""
+    controls = {processor.id_to_piece(token): token for token in range(len(processor)) if processor.is_control(token)}
+    pattern = re.compile(f"({'|'.join(map(re.escape, sorted(controls, key=len, reverse=True)))})")
+
+    def encode(text: str) -> list[int]:
+        pieces = ([controls[part]] if part in controls else processor.encode(part) for part in pattern.split(text))
+        return [token for piece in pieces for token in piece]
+
+    return encode
 
 
 def _rebuilt_from_metadata(metadata: Metadata) -> Any:

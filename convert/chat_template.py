@@ -1,0 +1,58 @@
+"""A model's chat template, rendered in transformers' sandbox."""
+
+from datetime import datetime
+from typing import Any
+
+from gguf import Keys
+
+from gguf_tools.common.errors import Error
+from gguf_tools.common.extras import require_extra
+from gguf_tools.container.values import Metadata
+
+from .conversations import Conversation
+
+_KEYS = Keys.Tokenizer
+_TOOL_TEMPLATE = _KEYS.CHAT_TEMPLATE_N.format(name="tool_use")
+_TOKEN_KEYS = {
+    "bos_token": _KEYS.BOS_ID,
+    "eos_token": _KEYS.EOS_ID,
+    "unk_token": _KEYS.UNK_ID,
+    "sep_token": _KEYS.SEP_ID,
+    "pad_token": _KEYS.PAD_ID,
+}
+# Some templates print today's date, which would change the tokens of a run that is resumed the next day. transformers
+# passes a template no function of ours, so a macro hides its clock.
+_FIXED_DATE = datetime(2025, 1, 15)
+_DATE_FIELDS = "".join(f" | replace('%{code}', '{_FIXED_DATE:%{code}}')" for code in "YymdbBaAHMS")
+_FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format | replace('%-', '%')" + _DATE_FIELDS + " }}{% endmacro %}\n"
+
+
+def has_chat_template(metadata: Metadata) -> bool:
+    """Whether the keys hold a default template."""
+    return _KEYS.CHAT_TEMPLATE in metadata
+
+
+class ChatTemplate:
+    """The templates in a model's GGUF keys, which must have a default one. Raises `Error` without transformers."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        require_extra("torch", "transformers", "jinja2")
+        self._default: str = metadata[_KEYS.CHAT_TEMPLATE].decode()
+        self._for_tools: str = metadata[_TOOL_TEMPLATE].decode() if _TOOL_TEMPLATE in metadata else self._default
+        tokens = metadata[_KEYS.LIST].decode()
+        ids = {name: metadata[key].decode() for name, key in _TOKEN_KEYS.items() if key in metadata}
+        self._special_tokens = {name: tokens[token] for name, token in ids.items() if token < len(tokens)}
+
+    def render(self, conversation: Conversation, **settings: Any) -> str:
+        """What `apply_chat_template` gives with these settings. Raises `Error` with the template's own complaint."""
+        from transformers.utils.chat_template_utils import render_jinja_template  # plain text needs no transformers
+
+        template = _FIXED_CLOCK + (self._for_tools if conversation.tools else self._default)
+        try:
+            (text,), _ = render_jinja_template(
+                [conversation.messages], conversation.tools, chat_template=template, **self._special_tokens, **settings
+            )
+        except Exception as error:  # a template can raise anything
+            cause = " ".join(str(error).split()).rstrip(".")[:200] or type(error).__name__
+            raise Error(f"The model's chat template fails: {cause}.") from error
+        return str(text)

@@ -1,0 +1,66 @@
+"""Run many sequences through the layer runner together, one token at a time, with transformers' cache."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Cache
+
+from gguf_tools.common.errors import Error
+from gguf_tools.storage.scratch import Scratch
+
+from .runner import LayerRunner
+from .spilling import SpillingLayers
+
+_CACHE_IN_MEMORY = 2 << 30  # bytes, unless the device says how many it has free
+
+Step = Callable[[torch.Tensor], torch.Tensor]
+
+
+@contextlib.contextmanager
+def stepping(runner: LayerRunner, first_token: int, rows: int, steps: int) -> Iterator[Step]:
+    """Start `rows` sequences with one token, and give a function from each row's next token to the logits after it.
+
+    It may be called `steps` times, and each call reads the model once. The rows are always of one length, so there is
+    no padding, which recurrent layers could not skip. Raises `Error` if transformers cannot run the model so.
+    """
+    place, free = runner.device.place, runner.device.free_bytes()
+    budget = _CACHE_IN_MEMORY if free is None else free // 2
+    with runner.on_demand() as model, Scratch(Path(tempfile.gettempdir())) as scratch, contextlib.ExitStack() as hooks:
+        cache = _cache_after(first_token, runner)
+        layers = cache.layers = SpillingLayers(cache.layers, rows, steps + 1, budget, scratch, place)
+        for layer in runner.layers:
+            hooks.enter_context(layer.register_forward_hook(lambda *_: layers.put_away()))
+        yield lambda tokens: _logits(model, tokens[:, None].to(place), cache)
+
+
+def _cache_after(token: int, runner: LayerRunner) -> Any:
+    """The cache that the model makes for itself.
+
+    This is one row, since recurrent layers pad their first input to a block of many tokens: gigabytes for all rows.
+    """
+    given: list[Any] = []
+
+    def note(_layer: Any, arguments: Any, options: Any) -> None:
+        given.extend((*arguments, *options.values()))
+
+    with runner.layers[0].register_forward_pre_hook(note, with_kwargs=True):
+        _logits(runner.model, torch.tensor([[token]], device=runner.device.place), None)
+    caches = [each for each in given if isinstance(each, Cache)]
+    if not caches:
+        raise Error("transformers keeps no cache for this model, so it cannot generate text. Give a text file.")
+    return caches[0]
+
+
+def _logits(model: Any, tokens: torch.Tensor, cache: Any) -> torch.Tensor:
+    try:
+        logits: torch.Tensor = model(input_ids=tokens, cache=cache, use_cache=True).logits[:, -1]
+    except (Error, torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split()).rstrip(".")[:200] or repr(error)
+        raise Error(f"transformers cannot generate text with this model: {cause}. Give a text file.") from error
+    return logits
