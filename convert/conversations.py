@@ -58,7 +58,9 @@ def records_in(file: Path, text: str) -> Iterator[Record]:
             value = json.loads(line)
             json.dumps(value, ensure_ascii=False).encode()  # tokenizers refuse half of a surrogate pair
         except UnicodeError as error:
-            raise Error(f"{place}: a \\u escape is only half of a character. Correct the line, or remove it.") from error
+            raise Error(
+                f"{place}: a \\u escape is only half of a character. Correct the line, or remove it."
+            ) from error
         except (ValueError, RecursionError) as error:
             cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             raise Error(f"{place} is not valid JSON ({cause}). Put one whole record on each line.") from error
