@@ -50,7 +50,7 @@ def encoder_of(kind: GgmlType) -> Encoder:
 
 
 def levels_of(kind: GgmlType) -> Levels | None:
-    """Where an encodable type's codes lie, from 0 to 1. None for a float type, or if that differs between blocks."""
+    """Where an encodable type's codes lie, from 0 to 1. None for a float type or a grid type."""
     encoder = encoder_of(kind)
     return encoder.levels if isinstance(encoder, BlockEncoder) else None
 

@@ -6,12 +6,15 @@ argument, and gives bytes that depend neither on the CPU nor on the neighbouring
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..common.arrays import Bytes, Floats
+
+if TYPE_CHECKING:
+    from .kernels.grids import Grid
 
 TILE_VALUES = 512  # the most values that a kernel takes in one step: 16 sub-blocks of 32
 
@@ -44,13 +47,14 @@ class FloatKernel(Protocol):
 class BlockEncoder:
     """The encoder of a type whose weights share scales.
 
-    `levels` says where its codes lie, in rising order, from 0 for the least value that a block can hold to 1 for the
-    greatest. Error feedback rounds to them. It is None if no one list holds for every block.
+    `levels` says where its codes lie, in rising order, from 0 for one end of a block's range to 1 for the other. If they
+    are lopsided, 0 is the end that is further from zero. Error feedback rounds to them, or else to the `grid`.
     """
 
     encode: BlockKernel
     levels: Levels | None
     sub_block: int = 32  # the values in one lane of a tile
+    grid: "Grid | None" = None
 
 
 @dataclass(frozen=True)

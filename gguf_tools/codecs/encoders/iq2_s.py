@@ -36,4 +36,4 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     return True
 
 
-ENCODER = BlockEncoder(encode, levels=None, sub_block=16)
+ENCODER = BlockEncoder(encode, levels=None, grid=_GRID, sub_block=16)

@@ -30,4 +30,4 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     return True
 
 
-ENCODER = BlockEncoder(encode, levels=None)
+ENCODER = BlockEncoder(encode, levels=None, grid=_GRID)

@@ -4,7 +4,7 @@ from ...common.arrays import Bytes, Floats
 from ..encoder import BlockEncoder
 from ..kernels.jit import kernel
 from ..kernels.lanes import WIDTH, fma, lane, load, scratch, store_bytes
-from ..kernels.signed import CURVED, IQ4_REACHES, best_step, iq4_code
+from ..kernels.signed import CURVED, IQ4_REACHES, IQ4_SHARES, best_step, iq4_code
 from ..kernels.tiles import fill, reciprocal, round_to_f16, store_f16, trials, weights_of_tile
 
 _BLOCK_BYTES = 18
@@ -33,5 +33,4 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     return True
 
 
-# The levels are lopsided, and turn with the sign of each block's scale.
-ENCODER = BlockEncoder(encode, levels=None)
+ENCODER = BlockEncoder(encode, levels=IQ4_SHARES)

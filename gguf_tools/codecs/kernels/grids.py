@@ -15,7 +15,7 @@ from .tiles import fill, max_in_block, nearest_code, nearest_f16, reciprocal, su
 
 # What each eight weights store beside their codewords.
 ANY_SIGNS, EVEN_SIGNS, SHIFT_OF_SUB_BLOCK, SHIFT_OF_GROUP = range(4)
-_SHIFT = 0.125
+SHIFT = 0.125
 # Where `search` leaves its results, in the array that it is given.
 EXTRAS_AT = 8 * WIDTH  # after the words: each eight's signs as bits, or 1 for a negative shift
 _RESULTS = 12
@@ -130,7 +130,7 @@ def _best_scales(
     has_shift = grid.extra >= SHIFT_OF_SUB_BLOCK
     scales, least = first, splat(np.inf)
     for trial in range(trials * sides):
-        scale, shift = first + trial // sides, (-_SHIFT if trial % sides else _SHIFT) if has_shift else 0.0
+        scale, shift = first + trial // sides, (-SHIFT if trial % sides else SHIFT) if has_shift else 0.0
         error = _round(grid, tile, weights, d * fma(scale, 2.0, 1.0), shift, tried)
         is_better = error < least if trial else least > 0.0
         for at in range(0, _RESULTS * WIDTH if has_shift else EXTRAS_AT, WIDTH):
@@ -165,7 +165,7 @@ def search(
     wanted = fma(step * reciprocal(d), 0.5, -0.5)
     first = nearest_code(floor(wanted + (1 - grid.trials / 2)), 0.0, grid.top_scale + 1 - grid.trials)
     scales = _best_scales(grid, tile, weights, d, first, grid.trials, found)
-    odd, (squares, products) = fma(scales, 2.0, 1.0), _fit_sums(grid, tile, weights, _SHIFT, found)
+    odd, (squares, products) = fma(scales, 2.0, 1.0), _fit_sums(grid, tile, weights, SHIFT, found)
     squares, products = sum_in_block(squares * odd * odd, grid.sub_block), sum_in_block(products * odd, grid.sub_block)
     stored = nearest_f16(where(products > 0.0, products * reciprocal(squares), d) * (1 / grid.unit))
 
@@ -181,3 +181,27 @@ def search(
 def extra_of(found: Floats, eight: int, sub_block: int) -> int:
     """The signs of eight weights as bits, or for IQ1 whether their shift is negative."""
     return int(found[EXTRAS_AT + eight * WIDTH + sub_block])
+
+
+@helper
+def round_eight(grid: Grid, tile: Floats, weights: Floats, step: Lanes) -> None:
+    """Replace a tile's eight elements by the nearest that they can become. The grid's sub-block must be eight.
+
+    A shift that belongs to a whole sub-block is for the caller to take off, and to add again.
+    """
+    found = scratch()
+    has_signs = grid.extra < SHIFT_OF_SUB_BLOCK
+    if has_signs:
+        _take_signs(grid, tile, weights, step, found)
+    _round(grid, tile, weights, step, SHIFT if grid.extra == SHIFT_OF_GROUP else 0.0, found)
+    extra = load(found, EXTRAS_AT)
+    shift = where(extra > 0.0, splat(-SHIFT), splat(SHIFT)) if grid.extra == SHIFT_OF_GROUP else splat(0.0)
+    for group in range(8 // grid.book.length):
+        word = load(found, group * WIDTH)
+        for element in range(group * grid.book.length, (group + 1) * grid.book.length):
+            level, word = next_level(grid.book, word)
+            value = step * (level + shift)
+            if has_signs:
+                later_signs = floor(extra * 0.5)
+                value, extra = where(extra > 2.0 * later_signs, -value, value), later_signs
+            store(tile, element * WIDTH, value)

@@ -22,6 +22,7 @@ from .tiles import (
 
 CURVED = 0.0
 IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
+IQ4_SHARES = (IQ4_LEVELS - IQ4_LEVELS[0]) / np.ptp(IQ4_LEVELS)  # of a block's range
 _BOUNDS = (IQ4_LEVELS[1:] + IQ4_LEVELS[:-1]) / 2
 _PLACES = np.arange(16, dtype=np.float32)
 # The levels that the trials send a sub-block's value of largest size to. Without weights, the first few serve.
