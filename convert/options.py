@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 import click
 
@@ -139,10 +140,18 @@ class CalibrationOptions(Options):
 
     calibrate: Path | None = option(
         None,
-        "Quantize with error feedback, from the model's activations on this file.",
-        metavar="TEXT",
+        "Quantize with error feedback, from the model's activations on this file. "
+        "With `self`, on text that the model generates.",
+        metavar="TEXT|self",
         parse=values.input_file,
         recipe_type=str | None,
+    )
+    effort: str = option(
+        "normal",
+        "How hard --calibrate works. high takes about three times as long.",
+        type=click.Choice(values.EFFORTS),
+        parse=values.effort_named,
+        recipe_type=Literal["normal", "high"],
     )
     target_size: int | None = option(
         None,
@@ -154,6 +163,12 @@ class CalibrationOptions(Options):
         None, "Likewise, within these bits per weight.", metavar="BITS", type=click.FloatRange(1, 32)
     )
     layer_progress: Progress | None = option(None, None)
+
+    def check(self) -> None:
+        """Raise `Error` if the options contradict each other."""
+        super().check()
+        if self.effort != "normal" and not self.calibrate:
+            raise Error("--effort says how hard --calibrate works. Add --calibrate, with a text or with `self`.")
 
     @property
     def has_budget(self) -> bool:

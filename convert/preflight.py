@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gguf_tools.options import PathLike, files_named
+from gguf_tools.options.values import is_generated
 from gguf_tools.pipeline import check_distinct, check_orders, check_workers
 from gguf_tools.planning.choose_types import read_patterns
 from gguf_tools.planning.importance import read_importance
@@ -48,7 +49,8 @@ def check_request(output: PathLike | None, targets: Sequence[Target | None], opt
     if options.runs_the_model:
         from .calibrating.prepared import check_can_run  # it says so if torch is missing
 
-        check_can_run(options.calibrate, options.device, options.context, options.chunks)
+        file = None if is_generated(options.calibrate) else options.calibrate
+        check_can_run(file, options.device, options.context, options.chunks)
     if not options.dry_run:
         check_workers(options)
 

@@ -48,7 +48,7 @@ def calibrate(
     source: PathLike,
     output: PathLike = "imatrix.gguf",
     *,
-    text: PathLike,
+    text: PathLike | None = None,
     revision: str | None = None,
     base: PathLike | None = None,
     remote: bool = False,
@@ -64,14 +64,16 @@ def calibrate(
 ) -> CalibrationReport:
     """Write an importance matrix in llama.cpp's format. The arguments are the options of `gguf-calibrate`.
 
-    `progress` is called with the layers done and their number. Raises `Error` if the source cannot be read or run, or
-    the output cannot be written.
+    With no `text`, the model generates one. `progress` is called with the layers done and their number. Raises
+    `Error` if the source cannot be read or run, or the output cannot be written.
     """
     started = time.perf_counter()
-    check_target(Path(output), [Path(text)])
+    text = text or values.GENERATED
+    file = None if values.is_generated(text) else Path(text)
+    check_target(Path(output), [file] if file else [])
     check_writable(Path(output))
     thread_count(threads)
-    check_can_run(text, device, context, chunks)
+    check_can_run(file, device, context, chunks)
     model = open_model(source, revision, base, remote, architecture=architecture, mistral_format=mistral_format)
     check_target(Path(output), model_files(model.source.folder))
     prepared = prepare(model, text, device, context, chunks, threads)

@@ -16,7 +16,9 @@ from ..options import SampleOptions, SourceOptions
 
 @click.command("gguf-calibrate", context_settings=SETTINGS, epilog=EXIT_CODES)
 @click.argument("source")
-@click.option("--text", required=True, metavar="FILE", help="Text like that which the model will see.")
+@click.option(
+    "--text", metavar="FILE", help="Text like that which the model will see. Default: text that the model generates."
+)
 @click.option("-o", "--output", default="imatrix.gguf", show_default=True, metavar="FILE")
 @click.option("--process-output", is_flag=True, help="Cover the output head too.")
 @click.option(

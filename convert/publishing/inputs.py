@@ -8,7 +8,7 @@ from typing import Any
 
 from gguf_tools.common.errors import Error
 from gguf_tools.common.version import build
-from gguf_tools.options.values import input_file
+from gguf_tools.options.values import GENERATED, input_file
 
 from ..checkpoint.folder import Folder, LocalFolder
 from ..checkpoint.members import model_files
@@ -60,6 +60,8 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
         options["no_mtp"] = True
     file_keys = [declaration.name for declaration in RECIPE_OPTIONS if declaration.parse is input_file]
     files = {key: home / options[key] for key in file_keys if key in options}
+    if files.get("calibrate") == home / GENERATED and not files["calibrate"].is_file():
+        del files["calibrate"]  # the model generates the text
     digests = {key: f"sha256:{sha256_of(path)}" for key, path in files.items()}  # before anything is downloaded
 
     source = _folder_or_id(entry.source, home)

@@ -196,7 +196,7 @@ class RequantOptions(RunOptions, PlanOptions, SelectionOptions):
 def files_named(options: Options) -> list[Path]:
     """The input files that the options name, which no output may replace."""
     names = [each.name for each in declarations(type(options)) if each.parse is values.input_file]
-    files = [path for name in names if (path := getattr(options, name))]
+    files = [path for name in names if (path := getattr(options, name)) and not values.is_generated(path)]
     if isinstance(options, KeyOptions) and isinstance(options.prec_a4, values.TagPatterns):
         files += options.prec_a4.files
     if isinstance(options, SelectionOptions):

@@ -19,6 +19,9 @@ PathLike: TypeAlias = str | os.PathLike[str]
 KeyValue: TypeAlias = bool | int | float | str
 Item = TypeVar("Item")
 
+GENERATED = Path("self")  # in place of a calibration text
+EFFORTS = ("normal", "high")
+
 
 class Fallback(StrEnum):
     """What a weight gets if the blocks of its type do not divide its rows."""
@@ -39,6 +42,18 @@ def fallback_named(name: str) -> Fallback:
 def input_file(name: PathLike) -> Path | None:
     """The path of a file that is to be read. An empty name is no file."""
     return Path(name) if name else None
+
+
+def is_generated(text: PathLike | None) -> bool:
+    """Whether this stands for text that the model generates. A file that is really called `self` is read."""
+    return text is not None and Path(text) == GENERATED and not GENERATED.is_file()
+
+
+def effort_named(name: str) -> str:
+    """Raises `Error` if there is no such level of effort."""
+    if name not in EFFORTS:
+        raise Error(f"effort must be {' or '.join(EFFORTS)}.")
+    return name
 
 
 def tensor_type(name: str) -> GgmlType | None:
