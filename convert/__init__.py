@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from .adapter_conversion import convert_adapter
     from .architectures import supported_models
-    from .calibrating.matrix import calibrate
+    from .calibration import calibrate
     from .conversion import convert
     from .publishing.publish import publish
     from .publishing.report import PublishReport
@@ -39,7 +39,7 @@ else:
         convert=".conversion",
         convert_adapter=".adapter_conversion",
         supported_models=".architectures",
-        calibrate=".calibrating.matrix",
+        calibrate=".calibration",
         verify=".verifying.verify",
         publish=".publishing.publish",
         PublishReport=".publishing.report",

@@ -2,12 +2,9 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
-
-import click
 
 from gguf_tools.common.errors import Error
-from gguf_tools.options import PathLike, PlanOptions, Progress, RunOptions, values
+from gguf_tools.options import CalibrationOptions, PathLike, PlanOptions, RunOptions, SampleOptions, values
 from gguf_tools.options.declaration import Options, option
 from gguf_tools.runtimes.targets import target_named
 
@@ -119,66 +116,11 @@ class DraftOptions(LayoutOptions, MappingOptions, PackedOptions, ProjectorOption
     """All that decides which drafts a checkpoint gives, and what they hold."""
 
 
-class SampleOptions(Options):
-    """How much text the source model is run on, and where."""
+class MatrixOptions(RunOptions, SampleOptions, SourceOptions):
+    """How gguf-calibrate runs its source. `progress` is called with the layers done and their number."""
 
-    chunks: int | None = option(
-        None,
-        "The most chunks of text to run. Default: 64 in hf2gguf, 8 in gguf-verify, all in gguf-calibrate.",
-        metavar="N",
-        type=click.IntRange(min=1),
-        recipe_type=int | None,
-    )
-    context: int | None = option(None, "The tokens in a chunk. Default: 512.", metavar="N", type=click.IntRange(min=2))
-    device: str = option(
-        "auto", "Where the source model runs: auto, cpu, cuda[:N] (ROCm too), mps, xpu or directml.", metavar="DEVICE"
-    )
-
-
-class CalibrationOptions(Options):
-    """What the source model is run for. `layer_progress` is called with the layers calibrated and their number."""
-
-    calibrate: Path | None = option(
-        None,
-        "Quantize with error feedback, from the model's activations on this file. "
-        "With `self`, on text that the model generates.",
-        metavar="TEXT|self",
-        parse=values.input_file,
-        recipe_type=str | None,
-    )
-    effort: str = option(
-        "normal",
-        "How hard --calibrate works. high takes about three times as long.",
-        type=click.Choice(values.EFFORTS),
-        parse=values.effort_named,
-        recipe_type=Literal["normal", "high"],
-    )
-    target_size: int | None = option(
-        None,
-        "Pick the types for the least divergence within this size, such as 4.5GB.",
-        metavar="SIZE",
-        parse=values.size,
-    )
-    target_bpw: float | None = option(
-        None, "Likewise, within these bits per weight.", metavar="BITS", type=click.FloatRange(1, 32)
-    )
-    layer_progress: Progress | None = option(None, None)
-
-    def check(self) -> None:
-        """Raise `Error` if the options contradict each other."""
-        super().check()
-        if self.effort != "normal" and not self.calibrate:
-            raise Error("--effort says how hard --calibrate works. Add --calibrate, with a text or with `self`.")
-
-    @property
-    def has_budget(self) -> bool:
-        """Whether the types are to be picked for a size."""
-        return bool(self.target_size or self.target_bpw)
-
-    @property
-    def runs_the_model(self) -> bool:
-        """Whether the conversion needs torch."""
-        return self.has_budget or self.calibrate is not None
+    text: Path | None = option(None, None, parse=values.input_file)
+    process_output: bool = option(False, None)
 
 
 # `--help` shows the options of the last base first.

@@ -10,6 +10,7 @@ from gguf_tools.pipeline import check_distinct, check_orders, check_workers
 from gguf_tools.planning.choose_types import read_patterns
 from gguf_tools.planning.importance import read_importance
 from gguf_tools.planning.low_bits import may_need_importance
+from gguf_tools.planning.order import Order
 from gguf_tools.runtimes.targets import Target
 from gguf_tools.storage.targets import (
     check_space,
@@ -47,12 +48,17 @@ def check_request(output: PathLike | None, targets: Sequence[Target | None], opt
     if options.metadata:
         read_override(options.metadata)
     if options.runs_the_model:
-        from .calibrating.prepared import check_can_run  # it says so if torch is missing
-
-        file = None if is_generated(options.calibrate) else options.calibrate
-        check_can_run(file, options.device, options.context, options.chunks)
+        check_running(options)
     if not options.dry_run:
         check_workers(options)
+
+
+def check_running(options: ConvertOptions) -> None:
+    """Raise `Error` if no model could be run: for lack of torch, of the device or of the text."""
+    from .calibrating.prepared import check_can_run  # it says so if torch is missing
+
+    file = None if is_generated(options.calibrate) else options.calibrate
+    check_can_run(file, options.device, options.context, options.chunks)
 
 
 def _provisional_path(output: PathLike | None, type_name: str) -> Path:
@@ -90,6 +96,11 @@ def check_plans(outputs: Sequence[Output], inputs: Sequence[Path], options: Conv
     """Raise `Error` for all that the plans show with no weight read."""
     unchanged = list if options.calibrate else None  # it stands for calibration, which changes the types of a mix
     orders = [output.order(unchanged if output.named.model else None) for output in outputs]
+    check_calibrated_orders(orders, inputs, options)
+
+
+def check_calibrated_orders(orders: Sequence[Order], inputs: Sequence[Path], options: ConvertOptions) -> None:
+    """Likewise, for orders that are yet to be calibrated. The text model's comes first."""
     models = check_orders(orders, inputs, options, sizes_are_final=not options.has_budget)
     if options.has_budget:
         check_types_file(models[0].path, inputs)

@@ -14,13 +14,14 @@ class CalibrationReport(Record):
     """The result of gguf-calibrate."""
 
     schema_version: Literal[1] = 1
-    source: str
+    source: str = Field(description="Empty if matrices were only merged.")
     output: str
-    device: str
-    tokens: int
+    device: str = Field(description="Empty if matrices were only merged.")
+    tokens: int = Field(description="With those of the merged matrices, as are the chunks.")
     chunks: int
     entries: int = Field(description="The number of weights that the matrix covers.")
     unrouted_experts: dict[str, list[int]] = Field(description="By weight: the experts that no token reached.")
+    merged: list[str] = Field([], description="The matrices that were added in.")
     warnings: list[str]
     seconds: float
 

@@ -1,15 +1,17 @@
 """Give the matmul weights of a GGUF file another type. This is `gguf-requant`."""
 
+import importlib
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, TypeAlias, overload
 
 from .codecs.coding import can_decode
 from .common.errors import Error
+from .common.extras import require_extra
 from .common.patterns import layer_patterns, matching
 from .container import types
 from .container.parts import GgufModel, read_model, whole_path
@@ -25,6 +27,7 @@ from .runtimes.architectures import architecture_of
 from .runtimes.matmuls import profiles_for
 from .runtimes.projectors import towers_of
 from .runtimes.targets import Target, target_named
+from .storage.saved_work import SavedWork
 from .storage.targets import fill_folder, fill_template, names_folder
 from .tensors.from_gguf import scale_names, sources_of, with_scale
 from .tensors.names import is_embedding, without_layer
@@ -36,6 +39,11 @@ _TYPE_IN_NAME = re.compile(
     r"[-_.](b?f16|f32|fp16|[it]?q\d(_[a-z0-9]{1,3}){1,2}|(nv|mx)fp4(_moe)?|f8_e4m3)$", re.IGNORECASE
 )
 _CANDIDATES_SHOWN = 40
+
+_PathFor: TypeAlias = Callable[[str | None], Path]
+_ProduceCalibrated: TypeAlias = Callable[
+    [GgufModel, Draft, Sequence[Target | None], _PathFor, Inputs, RequantOptions, SavedWork | None], list[Report]
+]
 
 
 class NothingToDo(Error):
@@ -56,8 +64,8 @@ def requantize(
     """Write a copy of the GGUF file `source` whose matmul weights are of `type`, and return a report of it.
 
     A list of types gives a file and a report for each. `output` may hold `{ftype}` or be a folder; by default it is
-    the source's name with the new type. The other keywords are the flags of `gguf-requant`, and `progress`, which is
-    called with the bytes written and the total.
+    the source's name with the new type. The other keywords are the flags of `gguf-requant`. `progress` is called with
+    the bytes written and the total, and `layer_progress` with the layers calibrated and their number.
 
     Raises `Error` if the input is refused or the writing fails. An earlier output is then left as it was.
     """
@@ -65,6 +73,11 @@ def requantize(
     parsed = parse_options(RequantOptions, options)
     if not type and not parsed.asks_for_a_change:
         raise NothingToDo("Nothing to do. Give a type, or tags, keys or a split to change.")
+    if parsed.has_budget and (type or (parsed.target_size and parsed.target_bpw)):
+        raise Error("--target-size and --target-bpw pick the types themselves. Give one of them, and no --type.")
+    if parsed.calibrate and not (type or parsed.has_budget or parsed.names_tensor_types):
+        raise NothingToDo("--calibrate has nothing to quantize. Give a type, --target-size or --target-bpw.")
+    produce_calibrated = _calibration() if parsed.runs_the_model else None
     names = [type] if isinstance(type, str) else type or []
     targets: list[Target | None] = [target_named(name, mix=parsed.mix) for name in names]
     path = Path(source)
@@ -74,12 +87,15 @@ def requantize(
     def path_for(label: str | None) -> Path:
         if output is not None and not names_folder(output):
             return fill_template(Path(output), label or "GGUF")
-        name = f"{_TYPE_IN_NAME.sub('', stem)}-{label}.gguf" if targets else f"{stem}-edited.gguf"
+        is_retyped = bool(targets) or parsed.has_budget
+        name = f"{_TYPE_IN_NAME.sub('', stem)}-{label or 'GGUF'}.gguf" if is_retyped else f"{stem}-edited.gguf"
         folder = fill_folder(Path(output), label or "GGUF") if output else path.parent
         return folder / name
 
-    order = order_of(_draft_of(model, parsed), targets or [None], parsed, path_for)
-    if targets or parsed.names_tensor_types:
+    draft = _with_budgeted_weights(_draft_of(model, parsed)) if parsed.has_budget else _draft_of(model, parsed)
+    unchanged = list if parsed.calibrate else None  # it stands for calibration, which changes the types of a mix
+    order = order_of(draft, targets or [None], parsed, path_for, unchanged)
+    if (targets or parsed.names_tensor_types) and not parsed.has_budget:
         order = _with_work(order, model)
     if adapters.is_adapter(model.metadata):
         _check_adapter(order)
@@ -88,8 +104,24 @@ def requantize(
     with resuming(
         path_for(labels[0] if labels else None), partial(file_versions, model.paths), labels, parsed
     ) as saved:
-        reports = produce([order], inputs, parsed, saved)
+        if produce_calibrated:
+            reports = produce_calibrated(model, draft, order.targets, path_for, inputs, parsed, saved)
+        else:
+            reports = produce([order], inputs, parsed, saved)
     return reports if isinstance(type, list) else reports[0]
+
+
+def _calibration() -> _ProduceCalibrated:
+    """Running a model takes transformers, which this package knows nothing of, so it is left to hf2gguf."""
+    require_extra("torch", "torch", "transformers", "tokenizers", "greenlet")
+    function: _ProduceCalibrated = importlib.import_module("hf2gguf.requantizing").produce_calibrated
+    return function
+
+
+def _with_budgeted_weights(draft: Draft) -> Draft:
+    """Unlike a plain type, a budget covers the embeddings. It leaves out the weights that an option holds."""
+    weights = {name: replace(weight, follows_type=not weight.is_locked) for name, weight in draft.weights.items()}
+    return replace(draft, weights=weights)
 
 
 def _draft_of(model: GgufModel, options: SelectionOptions) -> Draft:

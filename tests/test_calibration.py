@@ -90,7 +90,7 @@ def test_every_family_calibrates(name, tmp_path, out):
     folder = families.build(name, tmp_path)
     budget = {"outtype": "q8_0"} if families.is_encoder(name) else {"target_bpw": 11}
     report = convert(folder, out, calibrate=TEXT, chunks=2, context=64, **budget)
-    uncalibrated_names = re.compile(r"embd|_b\.|attn_output_a\.")
+    uncalibrated_names = re.compile(r"embd|attn_output_a\.")
     quantized = [it for it in report.tensors if it.type.startswith("Q") and not uncalibrated_names.search(it.name)]
     assert quantized and all("calibrated" in tensor.reason for tensor in quantized)
 

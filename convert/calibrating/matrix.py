@@ -1,117 +1,113 @@
-"""Make an importance matrix, as gguf-calibrate does."""
+"""Measure an importance matrix by running a model."""
 
-import logging
+import contextlib
 import os
-import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gguf_tools.common.errors import Error
+from gguf_tools.container.header import MAGIC
+from gguf_tools.container.parts import read_model
 from gguf_tools.container.types import F32
-from gguf_tools.container.values import Kind, Metadata, array, natural
-from gguf_tools.options import PathLike, Progress, RunOptions, values
-from gguf_tools.options.declaration import option
-from gguf_tools.planning.importance import COUNTS_SUFFIX, SUMS_SUFFIX
-from gguf_tools.planning.plan import Plan, kept
+from gguf_tools.options import PathLike, values
 from gguf_tools.storage.scratch import Scratch
-from gguf_tools.storage.targets import check_space, check_target, check_writable
-from gguf_tools.tensors.sources import Packing, Source, Stored, constant
-from gguf_tools.workers.threads import thread_count
-from gguf_tools.writing.resuming import resuming
-from gguf_tools.writing.write_plan import write_plans
+from gguf_tools.storage.targets import check_space, check_target
+from gguf_tools.tensors.sources import Packing, Stored
+from gguf_tools.writing.resuming import file_versions, resuming
 
 from ..checkpoint.members import model_files, versions_of
-from ..drafts.mapped import open_model
-from ..options import SampleOptions, SourceOptions
-from ..reports import CalibrationReport
+from ..drafts.mapped import MappedModel, open_model
+from ..matrix_files import Entry, Matrix, require_same_model
+from ..options import MatrixOptions
+from ..rebuilding.model import rebuilt_model
 from ..running.bookmark import Bookmark
+from ..running.latent import holder_of
 from ..running.sites import Site
 from .moments import Squares
 from .prepared import Prepared, check_can_run, prepare
 from .workspace import Workspace
 
-logger = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class Measured:
+    """A new matrix, with the device that the model ran on."""
+
+    matrix: Matrix
+    device: str
+    warnings: list[str]
 
 
-class _Settings(RunOptions, SampleOptions, SourceOptions):
-    """What must stay the same for a run to be resumed."""
+@contextlib.contextmanager
+def measured(source: PathLike, output: Path, options: MatrixOptions, others: Sequence[Matrix]) -> Iterator[Measured]:
+    """Run a checkpoint or a GGUF file. The matrix is valid only inside the block, since it waits in a scratch file.
 
-    text: Path | None = option(None, None, parse=values.input_file)
-    process_output: bool = option(False, None)
-
-
-def calibrate(
-    source: PathLike,
-    output: PathLike = "imatrix.gguf",
-    *,
-    text: PathLike | None = None,
-    revision: str | None = None,
-    base: PathLike | None = None,
-    remote: bool = False,
-    architecture: str | None = None,
-    mistral_format: bool = False,
-    chunks: int | None = None,
-    context: int | None = None,
-    process_output: bool = False,
-    resume: bool = False,
-    device: str = "auto",
-    threads: int | None = None,
-    progress: Progress | None = None,
-) -> CalibrationReport:
-    """Write an importance matrix in llama.cpp's format. The arguments are the options of `gguf-calibrate`.
-
-    With no `text`, the model generates one. `progress` is called with the layers done and their number. Raises
-    `Error` if the source cannot be read or run, or the output cannot be written.
+    Raises `Error` if the source cannot be read or run, or if `others`, which are to be added, are not of its model.
     """
-    started = time.perf_counter()
-    text = text or values.GENERATED
-    file = None if values.is_generated(text) else Path(text)
-    check_target(Path(output), [file] if file else [])
-    check_writable(Path(output))
-    thread_count(threads)
-    check_can_run(file, device, context, chunks)
-    model = open_model(source, revision, base, remote, architecture=architecture, mistral_format=mistral_format)
-    check_target(Path(output), model_files(model.source.folder))
-    prepared = prepare(model, text, device, context, chunks, threads)
-    sites = {name: site for name, site in prepared.sites.items() if process_output or name != "output.weight"}
-    floats = sum(site.source.matrices * (site.source.row_length + 1) for site in sites.values())
-    check_space({Path(output): 2 * F32.bytes_for(floats)})  # the sums wait in a scratch file
-    settings = _Settings(text=Path(text), process_output=process_output, chunks=chunks, context=context, resume=resume)
-    settings = settings.replace(device=device, architecture=architecture, mistral_format=mistral_format)
+    text = options.text or values.GENERATED
+    check_can_run(None if values.is_generated(text) else text, options.device, options.context, options.chunks)
+    open_source = _open_gguf if _is_gguf(source) else _open_checkpoint
+    model, files, versions = open_source(source, options)
+    check_target(output, files)
+    prepared = prepare(model, text, options.device, options.context, options.chunks, options.threads)
+    sites = {name: site for name, site in prepared.sites.items() if options.process_output or name != "output.weight"}
+    sizes = {name: site.source.matrices * site.source.row_length for name, site in sites.items()}
+    for other in others:
+        require_same_model(other, os.fspath(source), sizes)
+    check_space({output: 2 * F32.bytes_for(sum(sizes.values()))})  # the sums wait in a scratch file
     with (
-        resuming(Path(output), partial(versions_of, model.source.folder), [], settings) as saved,
-        (workspace := Workspace(Path(output).parent, saved)).scratch("importance") as scratch,
+        resuming(output, versions, [], options) as saved,
+        (workspace := Workspace(output.parent, saved)).scratch("importance") as scratch,
     ):
         bookmark = workspace.bookmark("importance")
-        entries = _Entries(sites, prepared, scratch, bookmark)
+        gathered = _Entries(sites, prepared, scratch, bookmark)
         prepared.runner.watch(
-            prepared.batches, entries.squares, after_layer=entries.store, progress=progress, bookmark=bookmark
+            prepared.batches, gathered.squares, after_layer=gathered.store, progress=options.progress, bookmark=bookmark
         )
-        tensors = []
-        unrouted = {}
-        for name in sites:
-            counts = entries.counts[name]
-            tensors.append(kept(name + SUMS_SUFFIX, entries.sums(name)))
-            tensors.append(kept(name + COUNTS_SUFFIX, constant(f"The input of {name}", np.array(counts)[:, None])))
-            if not all(counts):
-                unrouted[name] = [expert for expert, count in enumerate(counts) if not count]
-        logger.info("Writing the importance of %d weights to %s", len(sites), output)
-        write_plans([{Path(output): Plan(_metadata(text, prepared), tensors)}])
-    return CalibrationReport(
-        source=os.fspath(source),
-        output=os.fspath(output),
-        device=prepared.runner.device.label,
-        tokens=prepared.tokens,
-        chunks=len(prepared.batches),
-        entries=len(sites),
-        unrouted_experts=unrouted,
-        warnings=model.warnings,
-        seconds=round(time.perf_counter() - started, 3),
+        entries = {name: gathered.entry(name) for name in sites}
+        matrix = Matrix(os.fspath(source), entries, [text.name], prepared.tokens, prepared.batches[0].numel())
+        yield Measured(matrix, prepared.runner.device.label, model.warnings)
+
+
+# A model, the files that no output may replace, and what tells them from any others.
+_Opened = tuple[MappedModel, list[Path], Callable[[], Mapping[str, str]]]
+
+
+def _is_gguf(source: PathLike) -> bool:
+    """One that is absent or damaged goes by its name, so that the message is about a GGUF file."""
+    path = Path(source)
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(MAGIC)) == MAGIC or path.suffix == ".gguf"
+    return path.suffix == ".gguf" and not os.path.isdir(path)  # noqa: PTH112 - it never raises
+
+
+def _open_gguf(path: PathLike, options: MatrixOptions) -> _Opened:
+    if options.revision or options.base or options.remote or options.architecture or options.mistral_format:
+        raise Error(
+            f"{path} is a GGUF file. Leave out --revision, --base, --remote, --architecture and --mistral-format, "
+            "which are for checkpoints."
+        )
+    file = read_model(Path(path))
+    return rebuilt_model(file), file.paths, partial(file_versions, file.paths)
+
+
+def _open_checkpoint(source: PathLike, options: MatrixOptions) -> _Opened:
+    model = open_model(
+        source,
+        options.revision,
+        options.base,
+        options.remote,
+        architecture=options.architecture,
+        mistral_format=options.mistral_format,
     )
+    return model, model_files(model.source.folder), partial(versions_of, model.source.folder)
 
 
 class _Entries:
@@ -139,21 +135,22 @@ class _Entries:
         """Store the sums of these parameters. Gives all that a later run needs beside the scratch file."""
         squares = self.squares
         for name, site in self._sites.items():
-            if site.parameter in finished and name not in self.counts:
+            if holder_of(site.parameter) in finished and name not in self.counts:
                 self.counts[name] = [squares.counts[site.parameter, expert] for expert in range(site.source.matrices)]
                 sums = np.zeros((site.source.matrices, site.source.row_length), np.float32)
                 for expert in np.flatnonzero(self.counts[name]).tolist():
                     sums[expert] = squares.sums[site.parameter, expert].cpu().numpy()[site.columns]
                 self._scratch.write(self._offsets[name], sums)
-        for key in [key for key in squares.sums if key[0] in finished]:
+        for key in [key for key in squares.sums if holder_of(key[0]) in finished]:
             del squares.sums[key], squares.counts[key]
         self._scratch.sync()
         return self.counts, squares.sums, dict(squares.counts)
 
-    def sums(self, name: str) -> Source:
-        """A weight's stored sums, with a row for each expert."""
-        weight = self._sites[name].source
-        return Stored(
+    def entry(self, name: str) -> Entry:
+        """A weight's stored sums and counts. As in llama-imatrix, the heads of latent attention share one count."""
+        site, counts = self._sites[name], np.array(self.counts[name], np.float32)
+        weight = site.source
+        sums = Stored(
             origin=f"The input of {name}",
             shape=(weight.matrices, weight.row_length),
             stored_as=F32.name,
@@ -161,12 +158,4 @@ class _Entries:
             storage=self._scratch,
             offset=self._offsets[name],
         )
-
-
-def _metadata(text: PathLike, prepared: Prepared) -> Metadata:
-    return {
-        "general.type": natural("imatrix"),
-        "imatrix.datasets": array(Kind.STRING, [Path(text).name]),
-        "imatrix.chunk_count": natural(len(prepared.batches)),
-        "imatrix.chunk_size": natural(prepared.batches[0].numel()),
-    }
+        return Entry(sums, counts if site.is_multiplied else counts[:1])

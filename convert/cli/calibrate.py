@@ -9,15 +9,22 @@ from gguf_tools.cli.process import exit_on_failure, warn
 from gguf_tools.cli.progress import showing_layers
 from gguf_tools.cli.terminal import say, show_json
 from gguf_tools.common.errors import some
-from gguf_tools.options import ThreadOptions
+from gguf_tools.options import SampleOptions, ThreadOptions
 
-from ..options import SampleOptions, SourceOptions
+from ..options import SourceOptions
 
 
 @click.command("gguf-calibrate", context_settings=SETTINGS, epilog=EXIT_CODES)
-@click.argument("source")
+@click.argument("source", required=False)
 @click.option(
     "--text", metavar="FILE", help="Text like that which the model will see. Default: text that the model generates."
+)
+@click.option(
+    "--in-file",
+    "in_files",
+    multiple=True,
+    metavar="FILE",
+    help="Add this matrix to the result. Repeatable. With no SOURCE, the matrices are only merged.",
 )
 @click.option("-o", "--output", default="imatrix.gguf", show_default=True, metavar="FILE")
 @click.option("--process-output", is_flag=True, help="Cover the output head too.")
@@ -29,9 +36,14 @@ from ..options import SampleOptions, SourceOptions
 @flags_of(ThreadOptions)
 @reporting_flags
 def main(as_json: bool, verbose: bool, **options: Any) -> None:
-    """Write an importance matrix for --imatrix and for llama-quantize. SOURCE is a folder or a Hub id."""
+    """Write an importance matrix for --imatrix and for llama-quantize.
+
+    SOURCE is a folder, a Hub id or a GGUF file.
+    """
+    if options["source"] is None and (options["text"] or not options["in_files"]):
+        raise click.UsageError("Missing argument 'SOURCE'.")
     with exit_on_failure(verbose):
-        from ..calibrating.matrix import calibrate
+        from ..calibration import calibrate
 
         with showing_layers() as progress:
             report = calibrate(**options, progress=progress)
@@ -44,4 +56,5 @@ def main(as_json: bool, verbose: bool, **options: Any) -> None:
             show_json(report)
         else:
             say(f"Wrote {report.output} in {report.seconds:.1f} s")
-            say(f"  {report.entries} weights, {report.tokens:,} tokens in {report.chunks} chunks, on {report.device}")
+            where = f", on {report.device}" if report.device else ""
+            say(f"  {report.entries} weights, {report.tokens:,} tokens in {report.chunks} chunks{where}")

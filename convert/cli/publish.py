@@ -13,9 +13,9 @@ from gguf_tools.cli.progress import showing_layers, showing_progress
 from gguf_tools.cli.terminal import say, show_json, show_table
 from gguf_tools.common.errors import Error
 from gguf_tools.common.sizes import size_text
-from gguf_tools.options import WorkerOptions
+from gguf_tools.options import SampleOptions, WorkerOptions
 
-from ..options import SampleOptions, SourceOptions
+from ..options import SourceOptions
 
 if TYPE_CHECKING:
     from ..publishing.report import BuildReport, ModelReport, PublishReport

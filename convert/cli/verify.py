@@ -11,9 +11,9 @@ from gguf_tools.cli.process import CHECK_FAILED, exit_on_failure, warn
 from gguf_tools.cli.progress import showing_layers
 from gguf_tools.cli.terminal import say, show_json, show_table
 from gguf_tools.common.sizes import size_text
-from gguf_tools.options import ThreadOptions
+from gguf_tools.options import SampleOptions, ThreadOptions
 
-from ..options import SampleOptions, SourceOptions
+from ..options import SourceOptions
 
 if TYPE_CHECKING:
     from ..reports import ActivationStudy, FileVerdict

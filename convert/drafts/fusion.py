@@ -90,7 +90,7 @@ def _obstacle(tensors: Mapping[str, Mapped], prefix: str, fusion: _Fusion, optio
 def _joined(tensors: Mapping[str, Mapped], prefix: str, fusion: _Fusion) -> dict[str, tuple[str, Mapped]]:
     """For each of a layer's weights and biases that is fused, the name and the tensor that take its place."""
     joined: dict[str, tuple[str, Mapped]] = {}
-    for suffix, role, join in ((".weight", Role.MATMUL, concatenate_each), (".bias", Role.FLOAT, _end_to_end)):
+    for suffix, role, join in ((".weight", Role.MATMUL, concatenate_each), (".bias", Role.FLOAT, end_to_end)):
         names = [prefix + part + suffix for part in fusion.parts]
         if names[0] in tensors:
             whole = Mapped(join([tensors[name].source for name in names]), role)
@@ -98,6 +98,7 @@ def _joined(tensors: Mapping[str, Mapped], prefix: str, fusion: _Fusion) -> dict
     return joined
 
 
-def _end_to_end(vectors: Sequence[Source]) -> Source:
+def end_to_end(vectors: Sequence[Source]) -> Source:
+    """One vector of the values of several."""
     column = concatenate([reshape(vector, (vector.row_length, 1)) for vector in vectors])
     return reshape(column, (column.rows,))

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gguf_tools.common.arrays import Indices
-from gguf_tools.tensors.operations import rows_from
+from gguf_tools.tensors.names import without_layer
+from gguf_tools.tensors.operations import Transposed, rows_from
 from gguf_tools.tensors.sources import Source
 
 from ..mapping.builder import Mapped, Role
+from .latent import EXPANSION, KEYS, VALUES
 from .parameters import Parameter
 
-# Latent attention makes these two of kv_b, and their inputs are not kv_b's. Each group of the rows of
-# attn_output_a has an input of its own.
-_WITHOUT_COUNTERPART = ("attn_k_b.weight", "attn_v_b.weight", "attn_output_a.weight")
+_WITHOUT_COUNTERPART = "attn_output_a.weight"  # each group of its rows has an input of its own
+# Latent attention makes these two of kv_b, and their inputs are not kv_b's.
+_LATENT_PARTS = {"attn_k_b.weight": KEYS, "attn_v_b.weight": VALUES}
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,9 @@ class Site:
     parameter: str
     source: Source
     columns: Indices | slice  # the weight's columns, as places in the parameter's input
+    # If not, transformers has no such matmul, and `parameter` is only the name that a watcher is given, with a head as
+    # the expert. What `before` returns is then unused, and `after` is called only for the sake of gradients.
+    is_multiplied: bool = True
 
 
 def sites_of(
@@ -29,7 +34,7 @@ def sites_of(
 ) -> dict[str, Site]:
     """The site of each GGUF weight of this role, by its GGUF name.
 
-    Weights with no counterpart in transformers are absent: MTP layers, and latent attention's attn_k_b and attn_v_b.
+    Weights with no counterpart in transformers are absent, such as those of MTP layers.
     """
     names = list(parameters)
     if role != Role.MATMUL:
@@ -39,6 +44,12 @@ def sites_of(
     sites = {}
     for name, mapped in tensors.items():
         if mapped.role != role or name.endswith(_WITHOUT_COUNTERPART):
+            continue
+        if part := _LATENT_PARTS.get(without_layer(name)):
+            by_head = mapped.source.source if isinstance(mapped.source, Transposed) else mapped.source
+            origin, _ = rows_from(by_head, owners)
+            if origin is not None and owners[origin].endswith(EXPANSION):
+                sites[name] = Site(owners[origin] + part, mapped.source, slice(None), is_multiplied=False)
             continue
         origin, columns = rows_from(mapped.source, owners)
         if origin is not None:

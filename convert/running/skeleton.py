@@ -85,7 +85,7 @@ def empty_model(source: SourceModel) -> Any:
         )
     with nn.modules.module.register_module_parameter_registration_hook(_on_meta), _NoLargeTensors():
         try:
-            return _built(source, _config_of(source)).eval()
+            return _built(source, config_of(source)).eval()
         except Exception as error:
             cause = " ".join(str(error).split()).rstrip(".")[:300] or repr(error)
             version = transformers.__version__
@@ -121,7 +121,8 @@ def stack_of(model: nn.Module) -> Any:
     return next(child for child in model.children() if isinstance(child, transformers.PreTrainedModel))
 
 
-def _config_of(source: SourceModel) -> Any:
+def config_of(source: SourceModel) -> Any:
+    """transformers' config for a checkpoint."""
     given = {key: value for key, value in source.config.items() if key not in _NOT_SETTINGS and not key.startswith("_")}
     settings = json.loads(json.dumps(given), object_hook=_restore_float)
     if source.stated_type in transformers.CONFIG_MAPPING:  # only its own model shows whether --architecture is right

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .latent import EXPANSION, LatentAttention
+
 # For each function, the place of the input among its arguments. The weight comes next.
 _INPUT_AT = {"linear": 0, "matmul": 0, "__matmul__": 0, "bmm": 0, "addmm": 1}
 
@@ -15,7 +17,8 @@ _INPUT_AT = {"linear": 0, "matmul": 0, "__matmul__": 0, "bmm": 0, "addmm": 1}
 class Watcher:
     """Hooks around each weight's matmul, which do nothing until a subclass overrides them.
 
-    `name` is that of transformers' parameter, and `expert` is 0 for a single matrix.
+    `name` is that of transformers' parameter, and `expert` is 0 for a single matrix. They are also called for
+    matmuls that only llama.cpp has: see `Site.is_multiplied`.
     """
 
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
@@ -45,6 +48,7 @@ class Watching(TorchFunctionMode):
         self.watcher: Watcher | None = None
         self._ids: dict[str, int] = {}
         self._tracked: dict[int, _Tracked] = {}
+        self._attention: LatentAttention | None = None
 
     def track(
         self, name: str, tensor: torch.Tensor, expert: int = 0, read_again: Callable[[], torch.Tensor] | None = None
@@ -70,7 +74,7 @@ class Watching(TorchFunctionMode):
             with self if watcher else contextlib.nullcontext():
                 yield
         finally:
-            self.watcher = None
+            self.watcher = self._attention = None
 
     def __torch_function__(
         self, function: Callable[..., Any], _types: Any, arguments: Any = (), options: Any = None
@@ -78,14 +82,14 @@ class Watching(TorchFunctionMode):
         options = options or {}
         input_at = _INPUT_AT.get(getattr(function, "__name__", ""))
         if self.watcher is None or input_at is None or len(arguments) <= input_at + 1:
-            return function(*arguments, **options)
+            return self._without_weight(function, arguments, options)
         inputs, weight = arguments[input_at], arguments[input_at + 1]
         if function.__name__ in ("matmul", "__matmul__") and self._known_as(inputs) and weight.ndim > 1:
             # Mamba's time steps have the weight on the left. The transposed product has it where we look.
             return self.__torch_function__(torch.matmul, _types, (weight.mT, inputs.mT)).mT
         known = self._known_as(weight)
         if known is None:
-            return function(*arguments, **options)
+            return self._without_weight(function, arguments, options)
         if weight.ndim == 3:  # a few shared experts, in one batched matmul
             experts = enumerate(zip(inputs, weight, strict=True))
             return torch.stack([self._one_of(known.name, expert, rows, matrix) for expert, (rows, matrix) in experts])
@@ -95,7 +99,18 @@ class Watching(TorchFunctionMode):
         with self._not_saving(known):
             outputs = function(*arguments[:input_at], inputs, *arguments[input_at + 1 :], **options)
         self.watcher.after(known.name, expert, outputs)
+        if known.name.endswith(EXPANSION):
+            self._attention = LatentAttention(known.name, inputs.reshape(len(inputs), 1, -1, inputs.shape[-1]), outputs)
         return outputs
+
+    def _without_weight(self, function: Callable[..., Any], arguments: Any, options: Any) -> Any:
+        attention = self._attention
+        if attention is None or self.watcher is None:
+            return function(*arguments, **options)
+        result = attention.call(self.watcher, function, arguments, options)
+        if attention.is_finished:
+            self._attention = None
+        return result
 
     def _known_as(self, weight: torch.Tensor) -> _Tracked | None:
         return self._tracked.get(id(weight if weight._base is None else weight._base))

@@ -118,7 +118,7 @@ def study(model: GgufModel, reference: Reference) -> ActivationStudy | None:
     if prepared is None:
         raise Error("--activations runs the source's layers, so SOURCE must be a checkpoint, not a GGUF file.")
     fp4_types = {name: tensor.type for name, tensor in model.tensors.items() if tensor.type.is_fp4}
-    sites = {name: site for name, site in prepared.sites.items() if name in fp4_types}
+    sites = {name: site for name, site in prepared.sites.items() if name in fp4_types and site.is_multiplied}
     if not sites:
         return None
 

@@ -8,19 +8,11 @@ import numpy as np
 from gguf_tools.common.errors import some
 from gguf_tools.container.values import Metadata
 from gguf_tools.runtimes.architectures import hyperparameter
-from gguf_tools.tensors.names import KV_SCALE_SUFFIXES, OUTPUT, TOKEN_EMBEDDING, layer_of, without_layer
+from gguf_tools.tensors.names import FUSED, KV_SCALE_SUFFIXES, OUTPUT, TOKEN_EMBEDDING, layer_of, without_layer
 from gguf_tools.tensors.operations import take
 
 from .contents import Tensor
 from .differences import Difference
-
-# llama.cpp takes these projections either as one tensor, or apart. The rows of the parts follow each other.
-_FUSED = {
-    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
-    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
-    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
-}
 
 
 @dataclass(frozen=True)
@@ -83,9 +75,9 @@ def _apart(tensors: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> dict[s
 
 def _parts_of(name: str, tensor: Tensor, other: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
     module, _, suffix = without_layer(name).rpartition(".")
-    if module not in _FUSED or name in other or suffix not in ("weight", "bias"):
+    if module not in FUSED or name in other or suffix not in ("weight", "bias"):
         return None
-    names = [f"blk.{layer_of(name)}.{part}.{suffix}" for part in _FUSED[module]]
+    names = [f"blk.{layer_of(name)}.{part}.{suffix}" for part in FUSED[module]]
     axis = -2 if suffix == "weight" else -1
     if not all(part in other for part in names) or len(tensor.source.shape) < -axis:
         return None

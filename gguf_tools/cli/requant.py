@@ -7,7 +7,7 @@ import click
 from ..options import RequantOptions
 from .options import EXIT_CODES, SETTINGS, TYPES_HELP, flags_of, parsed_by, reporting_flags, type_list
 from .process import exit_on_failure
-from .progress import showing_progress
+from .progress import showing_layers, showing_progress
 
 
 @click.command("gguf-requant", context_settings=SETTINGS, epilog=f"{TYPES_HELP}\n\n{EXIT_CODES}")
@@ -29,8 +29,10 @@ def main(source: str, output: str | None, type: list[str] | None, as_json: bool,
         from .summary import show_reports
 
         try:
-            with showing_progress() as progress:
-                reports = requantize(source, output, type=type or [], **options, progress=progress)
+            with showing_progress() as progress, showing_layers() as layers:
+                reports = requantize(
+                    source, output, type=type or [], **options, progress=progress, layer_progress=layers
+                )
         except NothingToDo:
             raise click.UsageError("Missing option '--type'.") from None
         show_reports(reports, as_json=as_json, verbose=verbose)

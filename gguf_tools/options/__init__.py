@@ -6,7 +6,7 @@ steps'. To add an option, add a field: see `declaration.option`. `--help` import
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import click
 
@@ -17,12 +17,14 @@ from .declaration import Options, declarations, option
 from .values import Fallback, KeyValue, PathLike
 
 __all__ = [
+    "CalibrationOptions",
     "KeyOptions",
     "PathLike",
     "PlanOptions",
     "Progress",
     "RequantOptions",
     "RunOptions",
+    "SampleOptions",
     "SelectionOptions",
     "SplitOptions",
     "ThreadOptions",
@@ -153,6 +155,68 @@ class RunOptions(WorkerOptions):
     progress: Progress | None = option(None, None)
 
 
+class SampleOptions(Options):
+    """How much text the source model is run on, and where."""
+
+    chunks: int | None = option(
+        None,
+        "The most chunks of text to run. Default: all in gguf-calibrate, 8 in gguf-verify, and else 64.",
+        metavar="N",
+        type=click.IntRange(min=1),
+        recipe_type=int | None,
+    )
+    context: int | None = option(None, "The tokens in a chunk. Default: 512.", metavar="N", type=click.IntRange(min=2))
+    device: str = option(
+        "auto", "Where the source model runs: auto, cpu, cuda[:N] (ROCm too), mps, xpu or directml.", metavar="DEVICE"
+    )
+
+
+class CalibrationOptions(Options):
+    """What the source model is run for. `layer_progress` is called with the layers calibrated and their number."""
+
+    calibrate: Path | None = option(
+        None,
+        "Quantize with error feedback, from the model's activations on this file. "
+        "With `self`, on text that the model generates.",
+        metavar="TEXT|self",
+        parse=values.input_file,
+        recipe_type=str | None,
+    )
+    effort: str = option(
+        "normal",
+        "How hard --calibrate works. high takes about three times as long.",
+        type=click.Choice(values.EFFORTS),
+        parse=values.effort_named,
+        recipe_type=Literal["normal", "high"],
+    )
+    target_size: int | None = option(
+        None,
+        "Pick the types for the least divergence within this size, such as 4.5GB.",
+        metavar="SIZE",
+        parse=values.size,
+    )
+    target_bpw: float | None = option(
+        None, "Likewise, within these bits per weight.", metavar="BITS", type=click.FloatRange(1, 32)
+    )
+    layer_progress: Progress | None = option(None, None)
+
+    def check(self) -> None:
+        """Raise `Error` if the options contradict each other."""
+        super().check()
+        if self.effort != "normal" and not self.calibrate:
+            raise Error("--effort says how hard --calibrate works. Add --calibrate, with a text or with `self`.")
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether the types are to be picked for a size."""
+        return bool(self.target_size or self.target_bpw)
+
+    @property
+    def runs_the_model(self) -> bool:
+        """Whether the command needs torch."""
+        return self.has_budget or self.calibrate is not None
+
+
 class SelectionOptions(Options):
     """Which tensors of a GGUF file may get another type, and whether they stay in their parts."""
 
@@ -178,7 +242,7 @@ class SelectionOptions(Options):
     keep_split: bool = option(False, "Split the output as the input is split.")
 
 
-class RequantOptions(RunOptions, PlanOptions, SelectionOptions):
+class RequantOptions(RunOptions, SampleOptions, CalibrationOptions, PlanOptions, SelectionOptions):
     """The options of gguf-requant."""
 
     def check(self) -> None:
@@ -186,11 +250,13 @@ class RequantOptions(RunOptions, PlanOptions, SelectionOptions):
         super().check()
         if self.keep_split and (self.split_max_size or self.split_max_tensors):
             raise Error("--keep-split and --split-max-* contradict each other. Give one.")
+        if self.calibrate and self.scheduler:
+            raise Error("--calibrate runs on one machine. Leave out --scheduler.")
 
     @property
     def asks_for_a_change(self) -> bool:
         """Whether there is work to do even with no type for the whole file."""
-        return bool(self.names_tensor_types or self.override_kv or self.prec_a4 or self.splits)
+        return bool(self.names_tensor_types or self.has_budget or self.override_kv or self.prec_a4 or self.splits)
 
 
 def files_named(options: Options) -> list[Path]:

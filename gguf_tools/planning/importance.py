@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -31,14 +31,17 @@ class Importance:
 
     label: str
     sums: Mapping[str, Stored]
-    dataset: str | None
+    datasets: list[str]
     chunks: int | None
+    chunk_size: int | None = None
+    counts: Mapping[str, Stored] = field(default_factory=dict)  # of the tokens, for each expert
+    calls: Mapping[str, int] = field(default_factory=dict)  # what the legacy format has in place of those
 
     def keys(self) -> Metadata:
         """The keys that record its use in a file. They hold file names alone, so that no local path is published."""
         facts = {
             "file": PureWindowsPath(self.label).name,  # this class knows both kinds of separator
-            "dataset": PureWindowsPath(self.dataset or "").name,
+            "dataset": PureWindowsPath(self.datasets[0] if self.datasets else "").name,
             "entries_count": len(self.sums),
             "chunks_count": self.chunks,
         }
@@ -106,18 +109,22 @@ def read_importance(path: Path) -> Importance:
     if file.size < len(MAGIC) or file.read(0, len(MAGIC)).tobytes() != MAGIC:
         return _LegacyReader(file).importance()
     gguf = read_gguf(path)
-    sums = {
-        name.removesuffix(SUMS_SUFFIX): source
-        for name, source in sources_of(gguf).items()
-        if name.endswith(SUMS_SUFFIX) and source.packing.type == F32
-    }
+    floats = {name: source for name, source in sources_of(gguf).items() if source.packing.type == F32}
+    sums, counts = (
+        {name.removesuffix(suffix): source for name, source in floats.items() if name.endswith(suffix)}
+        for suffix in (SUMS_SUFFIX, COUNTS_SUFFIX)
+    )
     if not sums:
         raise Error(f"{path} is no importance matrix: it has no *{SUMS_SUFFIX} tensor. Make one with gguf-calibrate.")
     keys = {key: value.decode() for key, value in gguf.header.metadata.items() if key.startswith("imatrix.")}
-    datasets, chunks = keys.get("imatrix.datasets"), keys.get("imatrix.chunk_count")
-    dataset = str(datasets[0]) if isinstance(datasets, list) and datasets else None
-    is_count = type(chunks) is int and 0 < chunks < 1 << 32
-    return Importance(str(path), sums, dataset, chunks if is_count else None)
+    listed = keys.get("imatrix.datasets")
+    datasets = list(map(str, listed)) if isinstance(listed, list) else []
+    chunks, chunk_size = _count(keys.get("imatrix.chunk_count")), _count(keys.get("imatrix.chunk_size"))
+    return Importance(str(path), sums, datasets, chunks, chunk_size, counts)
+
+
+def _count(stated: object) -> int | None:
+    return stated if type(stated) is int and 0 < stated < 1 << 32 else None
 
 
 class _LegacyReader:
@@ -127,16 +134,17 @@ class _LegacyReader:
         self._file, self._at = file, 0
 
     def importance(self) -> Importance:
-        sums = {}
+        sums, calls = {}, {}
         for _ in range(min(self._number(), limits.MAX_TENSORS)):
-            name, _calls, count = self._text(), self._number(), self._number()
+            name = self._text()
+            calls[name], count = self._number(), self._number()
             offset = self._skip(4 * count)
             sums[name] = Stored(
                 origin=name, shape=(count,), stored_as=F32.name, packing=Packing(F32), storage=self._file, offset=offset
             )
         chunks = self._number() if self._at < self._file.size else 0
-        dataset = self._text() if self._at < self._file.size else None
-        return Importance(str(self._file.path), sums, dataset, max(chunks, 0))
+        datasets = [self._text()] if self._at < self._file.size else []
+        return Importance(str(self._file.path), sums, datasets, max(chunks, 0), calls=calls)
 
     def _skip(self, size: int, limit: int | None = None) -> int:
         """Pass over a field, and return where it begins."""

@@ -8,6 +8,13 @@ EMBEDDINGS = (TOKEN_EMBEDDING, "per_layer_token_embd.weight")
 # The global scale of a weight, and that of its input.
 SCALE_SUFFIXES = (".scale", ".input_scale")
 KV_SCALE_SUFFIXES = (".k_scale", ".v_scale")
+# llama.cpp takes these projections either as one tensor, or apart. The rows of the parts follow each other.
+FUSED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 
 _LAYER_PREFIX = re.compile(r"blk\.(\d{1,9})\.")
 

@@ -1,0 +1,93 @@
+"""Make an importance matrix, merge some, or both. This is `gguf-calibrate`."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from gguf_tools.common.errors import Error
+from gguf_tools.options import PathLike, Progress, values
+from gguf_tools.storage.targets import check_target, check_writable
+from gguf_tools.workers.threads import thread_count
+
+from .chunks import CONTEXT, check_sample
+from .matrix_files import merged, read_matrix, write_matrix
+from .options import MatrixOptions
+from .reports import CalibrationReport
+
+logger = logging.getLogger(__name__)
+
+
+def calibrate(
+    source: PathLike | None = None,
+    output: PathLike = "imatrix.gguf",
+    *,
+    text: PathLike | None = None,
+    in_files: PathLike | Sequence[PathLike] = (),
+    revision: str | None = None,
+    base: PathLike | None = None,
+    remote: bool = False,
+    architecture: str | None = None,
+    mistral_format: bool = False,
+    chunks: int | None = None,
+    context: int | None = None,
+    process_output: bool = False,
+    resume: bool = False,
+    device: str = "auto",
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> CalibrationReport:
+    """Write an importance matrix in llama.cpp's format. The arguments are the options of `gguf-calibrate`.
+
+    `source` is a checkpoint or a GGUF file, which is run on `text`, or else on text that it generates. The matrices
+    `in_files` are added to the result; with no source, they are only merged. `progress` is called with the layers done
+    and their number. Raises `Error` if an input cannot be read or run, or the output cannot be written.
+    """
+    started = time.perf_counter()
+    path, earlier_paths = Path(output), [Path(file) for file in values.one_or_several(in_files)]
+    if source is None and (text or not earlier_paths):
+        raise Error("There is no model to run. Give a SOURCE, or only matrices to merge with --in-file.")
+    check_target(path, [*earlier_paths, *([] if not text or values.is_generated(text) else [Path(text)])])
+    check_writable(path)
+    thread_count(threads)
+    check_sample(None, context, chunks)
+    matrices = [read_matrix(file, context or CONTEXT) for file in earlier_paths]
+    warnings: list[str] = []
+    with ExitStack() as stack:
+        if source is not None:
+            from .calibrating.matrix import measured  # it says so if torch is missing
+
+            options = MatrixOptions(
+                text=Path(text or values.GENERATED),
+                revision=revision,
+                base=base,
+                remote=remote,
+                architecture=architecture,
+                mistral_format=mistral_format,
+                chunks=chunks,
+                context=context,
+                process_output=process_output,
+                resume=resume,
+                device=device,
+                threads=threads,
+                progress=progress,
+            )
+            new = stack.enter_context(measured(source, path, options, matrices))
+            matrices, device, warnings = [*matrices, new.matrix], new.device, new.warnings
+        matrix = merged(matrices)
+        logger.info("Writing the importance of %d weights to %s", len(matrix.entries), path)
+        write_matrix(matrix, path)
+    return CalibrationReport(
+        source="" if source is None else os.fspath(source),
+        output=os.fspath(output),
+        device="" if source is None else device,
+        tokens=matrix.tokens,
+        chunks=matrix.chunks,
+        entries=len(matrix.entries),
+        unrouted_experts=matrix.unrouted_experts(),
+        merged=[str(file) for file in earlier_paths],
+        warnings=warnings,
+        seconds=round(time.perf_counter() - started, 3),
+    )
