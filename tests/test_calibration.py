@@ -73,6 +73,7 @@ def correlated(tmp_path_factory):
 
 def test_feedback_beats_an_importance_matrix_in_llama_cpp(correlated, tmp_path):
     kinds = ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q4_0", "q4_1", "q5_0", "q5_1", "mxfp4", "nvfp4"]
+    kinds += ["iq4_nl", "iq4_xs", "iq2_xs"]
     calibrate(correlated, matrix := tmp_path / "imatrix.gguf", text=TEXT, process_output=True)
     options = {"outtype": kinds, "token_embedding_type": "f32"}
     plain = convert(correlated, tmp_path / "plain-{ftype}.gguf", imatrix=matrix, **options)
@@ -85,11 +86,27 @@ def test_feedback_beats_an_importance_matrix_in_llama_cpp(correlated, tmp_path):
     assert max(ratios.values()) < 0.9, ratios
 
 
-@pytest.mark.parametrize("name", families.sample())
-def test_every_family_calibrates(name, tmp_path, out):
+def test_high_effort_comes_closer_to_the_source_in_llama_cpp(correlated, tmp_path):
+    options, errors = {"outtype": ["q2_k", "q3_k"], "token_embedding_type": "f32", "calibrate": TEXT}, {}
+    expected = tiny.logits(correlated)
+    for effort in "normal", "high":
+        reports = convert(correlated, tmp_path / f"{effort}-{{ftype}}.gguf", effort=effort, **options)
+        errors[effort] = [judge.distance(judge.logits(it.output, tiny.TOKENS), expected) for it in reports]
+    assert all(high < 0.95 * normal for high, normal in zip(errors["high"], errors["normal"], strict=True)), errors
+
+
+@pytest.mark.parametrize(
+    ("effort", "name"),
+    [
+        pytest.param(effort, *each.values, marks=each.marks)
+        for effort, usual in (("normal", ()), ("high", ("gpt_oss", "deepseek_v3", "gpt2")))
+        for each in families.sample(*usual)
+    ],
+)
+def test_every_family_calibrates(effort, name, tmp_path, out):
     folder = families.build(name, tmp_path)
     budget = {"outtype": "q8_0"} if families.is_encoder(name) else {"target_bpw": 11}
-    report = convert(folder, out, calibrate=TEXT, chunks=2, context=64, **budget)
+    report = convert(folder, out, calibrate=TEXT, chunks=2, context=64, effort=effort, **budget)
     uncalibrated_names = re.compile(r"embd|attn_output_a\.")
     quantized = [it for it in report.tensors if it.type.startswith("Q") and not uncalibrated_names.search(it.name)]
     assert quantized and all("calibrated" in tensor.reason for tensor in quantized)

@@ -131,12 +131,10 @@ def test_a_value_that_is_not_finite_is_refused_wherever_it_is(kind):
 @pytest.mark.parametrize("kind", encodable(), ids=lambda kind: kind.name)
 def test_an_encoder_is_the_record_for_its_type(kind):
     assert isinstance(encoder_of(kind), BlockEncoder if kind.block > 1 else FloatEncoder)
-    assert (levels_of(kind) is None) == (kind.block == 1 or kind.name.startswith("IQ"))
+    assert (levels_of(kind) is None) == (kind.block == 1 or kind.name.startswith(("IQ1", "IQ2", "IQ3")))
 
 
-@pytest.mark.parametrize(
-    "kind", [kind for kind in QUANTIZED if not kind.name.startswith("IQ4")], ids=lambda kind: kind.name
-)
+@pytest.mark.parametrize("kind", QUANTIZED, ids=lambda kind: kind.name)
 def test_levels_are_where_the_codes_lie(kind):
     """As error feedback does: far targets show each weight's range, and a target on a level stays there."""
     values, levels = weights("normal"), levels_of(kind)
@@ -145,6 +143,8 @@ def test_levels_are_where_the_codes_lie(kind):
         return their_decode(kind, encode(kind, values, targets=targets.astype(np.float32)))
 
     low, high = rounded(np.full(values.shape, -1e6)), rounded(np.full(values.shape, 1e6))
+    if kind.name.startswith("IQ4"):
+        low, high = np.where(high > -low, high, low), np.where(high > -low, low, high)
     on_levels = low + (high - low) * np.random.default_rng(0).choice(levels, values.shape)
     assert np.allclose(rounded(on_levels), on_levels, rtol=0, atol=1e-6)
     places = (rounded(values) - low) / (high - low)

@@ -13,7 +13,7 @@ import torch
 
 from gguf_tools import requantize
 from hf2gguf import Error, calibrate, convert, publish, verify
-from hf2gguf.calibrating import feedback, moments
+from hf2gguf.calibrating import encoding, moments
 from hf2gguf.chunks import BUILT_IN_TEXT as TEXT
 from hf2gguf.drafts.mapped import open_model
 from hf2gguf.publishing import release
@@ -81,7 +81,7 @@ def test_experts_and_their_hessians_are_held_a_few_at_a_time(tmp_path, out, monk
     )
     convert(folder, out, outtype="q4_0", calibrate=TEXT, **SAMPLE)
     assert len(reads) > 48 and set(reads.values()) == {1}
-    assert hessians.most <= 6  # two of attention, two of an expert, and the last factorized one or two
+    assert hessians.most <= 7  # two of attention, the router's, two of an expert, and the last factorized one or two
     convert(folder, out, target_bpw=7, **SAMPLE)  # the way back must not hold them either
     assert matrices.most <= 6  # two for each of: this expert, the next, and one that was read in vain
 
@@ -95,6 +95,7 @@ def calibrated(kind, folder, path, **options):
         calibrate(folder, path, text=TEXT, process_output=True, **SAMPLE | options)
     else:
         types = {"target_bpw": 11} if kind == "budget" else {"outtype": "q8_0"}
+        types["effort"] = "high" if kind == "sequential" else "normal"
         convert(folder, path, calibrate=TEXT, **types, **SAMPLE | options)
     return path.read_bytes()
 
@@ -139,13 +140,15 @@ def test_every_family_resumes_its_matrix(name, tmp_path, monkeypatch):
     ("kind", "name", "how"),
     [
         ("budget", "mixtral", "from its stored activations"),
+        ("sequential", "mixtral", "from its stored activations"),
+        pytest.param("sequential", "t5", "passes the layers before it again", marks=pytest.mark.sweep),
         pytest.param("feedback", "t5", "passes the layers before it again", marks=pytest.mark.sweep),
     ],
 )
 def test_a_conversion_resumes(kind, name, how, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
     assert resumed_at_every_step(kind, families.build(name, tmp_path), tmp_path, monkeypatch)
-    assert how in caplog.text and ("Resuming after chunk 2" in caplog.text) == (kind == "budget")
+    assert how in caplog.text and ("Resuming after chunk 2" in caplog.text) == (kind != "feedback" and name != "t5")
 
 
 @pytest.mark.parametrize("harm", ["feedback.data", "feedback.bookmark", "feedback.0.1", None])
@@ -157,8 +160,8 @@ def test_damaged_work_is_done_again_and_sound_work_is_not(harm, clean, tmp_path,
     if harm:
         (path,) = out.parent.glob(f".*/{harm}")
         path.write_bytes(path.read_bytes()[:100])
-    names, encoded = [], feedback._encoded
-    monkeypatch.setattr(feedback, "_encoded", lambda it, *rest: names.append(it.name) or encoded(it, *rest))
+    names, encoded = [], encoding.Rounder
+    monkeypatch.setattr(encoding, "Rounder", lambda it, *rest: names.append(it.name) or encoded(it, *rest))
     assert calibrated("feedback", clean, out, resume=True) == expected
     assert ("blk.0.attn_q.weight" in names) == (harm in ("feedback.data", "feedback.bookmark"))
 

@@ -40,6 +40,7 @@ class Gradients(Watcher):
 
         if "kv_b_proj" in name:
             outputs.register_hook(keep)
+        return outputs
 
 
 @pytest.mark.parametrize("name", families.sample("deepseek_v3", among=LATENT))

@@ -3,15 +3,13 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from functools import cache
 from pathlib import Path
 
 from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import whole_path
 from gguf_tools.container.types import GgmlType
-from gguf_tools.planning.draft import Draft
-from gguf_tools.planning.low_bits import with_safer_types
+from gguf_tools.planning.draft import Choice, Draft
 from gguf_tools.planning.order import Order, order_of
 from gguf_tools.runtimes.targets import Target
 from gguf_tools.storage.outputs import write_text
@@ -49,23 +47,37 @@ def calibrated_order(
     chunks = options.chunks or _DEFAULT_CHUNKS
     prepared = prepare(model, options.calibrate, options.device, options.context, chunks, options.threads)
     workspace = Workspace(path_for(None).parent, saved)
-    if options.has_budget:
-        picked = _within_budget(model, order_of(draft, targets, options, path_for), options, prepared, workspace)
-        patterns = {f"^{re.escape(name)}$": kind for name, kind in picked.items()}
-        options = options.replace(tensor_types=patterns, tensor_type_file=None)
-    if not options.calibrate:
-        yield order_of(draft, targets, options, path_for)
-        return
-    with workspace.scratch("feedback") as scratch:
-        bookmark = workspace.bookmark("feedback")
-        calibrate = partial(
-            with_feedback, prepared=prepared, scratch=scratch, progress=options.layer_progress, bookmark=bookmark
-        )
-        order = order_of(draft, targets, options, path_for, calibrate)
+    with contextlib.ExitStack() as scratches:
+
+        @cache
+        def sensitivity() -> Sensitivity:
+            measured = Sensitivity(prepared, scratches.enter_context(workspace.scratch("sensitivity")))
+            measured.measure(workspace.bookmark("sensitivity"))
+            return measured
+
+        def calibrate(choices: list[Choice]) -> list[Choice]:
+            is_high = options.effort == "high"
+            gradients = sensitivity() if options.has_budget or (is_high and not prepared.runner.is_encoder) else None
+            calibrated = []
+            for number, together in enumerate([[each] for each in choices] if is_high else [choices]):
+                step = f"feedback-{number}" if number else "feedback"
+                saving = scratches.enter_context(workspace.scratch(step)), workspace.bookmark(step)
+                calibrated += with_feedback(
+                    together, prepared, gradients, *saving, is_sequential=is_high, progress=options.layer_progress
+                )
+            return calibrated
+
+        if options.has_budget:
+            unbudgeted = order_of(draft, targets, options, path_for, calibrate if options.calibrate else None)
+            picked = _within_budget(unbudgeted, options, prepared, sensitivity())
+            patterns = {f"^{re.escape(name)}$": kind for name, kind in picked.items()}
+            options = options.replace(tensor_types=patterns, tensor_type_file=None)
+        if not options.calibrate:
+            yield order_of(draft, targets, options, path_for)
+            return
+        order = order_of(draft, targets, options, path_for, calibrate, prepared.sites)
         require_work(order)
-        draft = replace(order.draft, warnings=list(order.draft.warnings))
-        choices = [with_safer_types(choice, draft.warnings, prepared.sites) for choice in order.choices]
-        yield replace(order, draft=draft, choices=choices)
+        yield order
 
 
 def require_work(order: Order) -> None:
@@ -93,7 +105,7 @@ def with_types_file(report: Report, order: Order) -> Report:
 
 
 def _within_budget(
-    model: MappedModel, order: Order, options: ConvertOptions, prepared: Prepared, workspace: Workspace
+    order: Order, options: ConvertOptions, prepared: Prepared, sensitivity: Sensitivity
 ) -> dict[str, GgmlType]:
     """The type of each weight. `order` is what would be written with no budget; the types that it names are kept."""
     draft, (named,), (planned,) = order.draft, order.choices, order.plans()
@@ -110,11 +122,10 @@ def _within_budget(
         budget = int((options.target_bpw or 0) * parameters / 8)
         unbudgeted_bytes = sum(tensor.size for tensor in planned.plan.tensors)
     fixed_bytes = unbudgeted_bytes - sum(tensor.size for tensor in free.values())
-    feedback = options.calibrate is not None
     defaults = {name: tensor.type for name, tensor in free.items()}
-    weighted = feedback or bool(options.imatrix)
-    with workspace.scratch("sensitivity") as scratch:
-        sensitivity = Sensitivity(prepared.runner.device.sum_dtype, scratch)
-        sensitivity.measure(prepared, workspace.bookmark("sensitivity"))
-        priced = options_for(defaults, model.tensors, prepared, sensitivity, weighted=weighted, feedback=feedback)
-    return allocate(priced, fixed_bytes, budget) | {name: tensor.type for name, tensor in named.items()}
+    weighted = prepared.sites_with_head if options.calibrate else order.importance.sums if order.importance else ()
+    mean_bits = 8 * (budget - fixed_bytes) / max(sum(tensor.weights for tensor in free.values()), 1)
+    priced = options_for(defaults, prepared, sensitivity, weighted, mean_bits)
+    return allocate(priced, fixed_bytes, budget, has_importance=bool(weighted)) | {
+        name: tensor.type for name, tensor in named.items()
+    }

@@ -23,12 +23,9 @@ class Squares(Watcher):
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
         """Add these inputs to the sums."""
         rows = inputs.detach().reshape(-1, inputs.shape[-1])
-        self._add_sums((name, expert), rows.square().sum(0).to(self._dtype))
+        self.sums[name, expert] = rows.square().sum(0).to(self._dtype) + self.sums.get((name, expert), 0)
         self.counts[name, expert] += len(rows)
         return inputs
-
-    def _add_sums(self, key: Key, sums: torch.Tensor) -> None:
-        self.sums[key] = sums + self.sums.get(key, 0)
 
 
 class Hessian:
@@ -39,8 +36,14 @@ class Hessian:
 
     def __init__(self) -> None:
         self.count = 0
+        self.drift: torch.Tensor | None = None  # the sum of (s - x) xᵀ, where s is the input in the source model
         self._waiting: list[torch.Tensor] = []
         self._upper: torch.Tensor | None = None
+
+    @property
+    def width(self) -> int:
+        """The number of input columns, once some rows were added."""
+        return (self._waiting[0] if self._upper is None else self._upper).shape[1]
 
     def add(self, rows: torch.Tensor) -> None:
         """Add the inputs of some tokens, a row for each."""
@@ -49,6 +52,12 @@ class Hessian:
         if sum(map(len, self._waiting)) >= rows.shape[1] // 2:
             self._upper = self._add_waiting_to(self._upper)
             self._waiting = []
+
+    def add_drift(self, rows: torch.Tensor, sources: torch.Tensor) -> None:
+        """Add how these inputs differ from those that the same tokens have in the source model."""
+        if self.drift is None:
+            self.drift = rows.new_zeros(rows.shape[1], rows.shape[1])
+        self.drift.addmm_((sources - rows).T, rows)
 
     def matrix(self) -> torch.Tensor:
         """The whole symmetric matrix, as a copy that the caller may change."""

@@ -1,15 +1,19 @@
 """A source model made ready to run on some text."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
 
 from gguf_tools.options import PathLike
 from gguf_tools.options.values import is_generated
+from gguf_tools.tensors.names import OUTPUT, without_layer
 from gguf_tools.workers.threads import thread_count
 
 from ..chunks import check_sample, read_chunks
 from ..drafts.mapped import MappedModel
+from ..mapping.builder import Role
 from ..running.devices import open_device
 from ..running.runner import LayerRunner
 from ..running.sites import Site, sites_of
@@ -25,6 +29,32 @@ class Prepared:
     sites: dict[str, Site]
     batches: list[torch.Tensor]  # one chunk each, as [1, tokens]
     encode: Encode
+    model: MappedModel
+
+    @cached_property
+    def sites_with_head(self) -> dict[str, Site]:
+        """With the token embedding too, if llama.cpp uses it as the head."""
+        embedding = self.model.tensors.get("token_embd.weight")
+        if embedding is None or OUTPUT in self.model.tensors or self.runner.is_encoder:
+            return self.sites
+        return self.sites | {"token_embd.weight": Site(self.runner.head_name, embedding.source, slice(None))}
+
+    @cached_property
+    def routers(self) -> set[str]:
+        """The parameters that choose experts."""
+        floats = sites_of(self.model.tensors, self.runner.parameters, Role.FLOAT)
+        return {site.parameter for name, site in floats.items() if without_layer(name) == "ffn_gate_inp.weight"}
+
+    @property
+    def experts_used(self) -> int:
+        """How many experts a router chooses for each token."""
+        return int(np.max(self.model.metadata[f"{self.model.architecture}.expert_used_count"].decode()))
+
+    @cached_property
+    def queries_and_keys(self) -> set[str]:
+        """The parameters whose outputs matter only in a few directions, which other text shares."""
+        names = ("attn_q.weight", "attn_k.weight")
+        return {site.parameter for name, site in self.sites.items() if without_layer(name) in names}
 
     @property
     def tokens(self) -> int:
@@ -55,4 +85,4 @@ def prepare(
         tokens = read_chunks(text, encode, model.metadata, context, chunks)  # first, as it fails sooner
         runner = LayerRunner(model.source, opened_device)
     batches = [torch.tensor([chunk]) for chunk in tokens]
-    return Prepared(runner, sites_of(model.tensors, runner.parameters), batches, encode)
+    return Prepared(runner, sites_of(model.tensors, runner.parameters), batches, encode, model)

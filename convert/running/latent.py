@@ -18,7 +18,7 @@ KEYS, VALUES = ":keys", ":values"
 class _Watcher(Protocol):
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor: ...
 
-    def after(self, name: str, expert: int, outputs: torch.Tensor) -> None: ...
+    def after(self, name: str, expert: int, outputs: torch.Tensor) -> torch.Tensor: ...
 
 
 def holder_of(name: str) -> str:
@@ -71,7 +71,5 @@ class LatentAttention:
     def _shown_outputs(self, watcher: _Watcher, part: str, outputs: torch.Tensor) -> torch.Tensor:
         if not outputs.requires_grad:
             return outputs
-        by_head = outputs.unbind(1)
-        for head, rows in enumerate(by_head):
-            watcher.after(self.parameter + part, head, rows)
-        return torch.stack(by_head, 1)
+        by_head = enumerate(outputs.unbind(1))
+        return torch.stack([watcher.after(self.parameter + part, head, rows) for head, rows in by_head], 1)

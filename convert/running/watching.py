@@ -21,12 +21,19 @@ class Watcher:
     matmuls that only llama.cpp has: see `Site.is_multiplied`.
     """
 
+    steers = False  # it makes the batches meet and changes their way, so it must see all of them, in every layer
+
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
         """Called with a matmul's inputs. Returns the inputs to multiply, which may be changed ones."""
         return inputs
 
-    def after(self, name: str, expert: int, outputs: torch.Tensor) -> None:
-        """Called with a matmul's outputs."""
+    def matrix_for(self, name: str, expert: int, matrix: torch.Tensor) -> torch.Tensor:
+        """Called with a matmul's weight, as [outputs, inputs]. Returns the one to multiply by."""
+        return matrix
+
+    def after(self, name: str, expert: int, outputs: torch.Tensor) -> torch.Tensor:
+        """Called with a matmul's outputs. Returns those to go on with."""
+        return outputs
 
     def looked_up(self, name: str, rows: torch.Tensor) -> None:
         """Called with the rows of an embedding that a batch uses."""
@@ -96,9 +103,13 @@ class Watching(TorchFunctionMode):
 
         expert = known.expert + weight.storage_offset() // weight.numel()  # it may be a view into a whole stack
         inputs = self.watcher.before(known.name, expert, inputs)
+        if function.__name__ == "linear":
+            weight = self.watcher.matrix_for(known.name, expert, weight)
+        elif weight.ndim == 2:
+            weight = self.watcher.matrix_for(known.name, expert, weight.T).T
         with self._not_saving(known):
-            outputs = function(*arguments[:input_at], inputs, *arguments[input_at + 1 :], **options)
-        self.watcher.after(known.name, expert, outputs)
+            outputs = function(*arguments[:input_at], inputs, weight, *arguments[input_at + 2 :], **options)
+        outputs = self.watcher.after(known.name, expert, outputs)
         if known.name.endswith(EXPANSION):
             self._attention = LatentAttention(known.name, inputs.reshape(len(inputs), 1, -1, inputs.shape[-1]), outputs)
         return outputs
@@ -117,9 +128,8 @@ class Watching(TorchFunctionMode):
 
     def _one_of(self, name: str, expert: int, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         assert self.watcher
-        outputs = self.watcher.before(name, expert, inputs) @ weight
-        self.watcher.after(name, expert, outputs)
-        return outputs
+        inputs = self.watcher.before(name, expert, inputs)
+        return self.watcher.after(name, expert, inputs @ self.watcher.matrix_for(name, expert, weight.T).T)
 
     @staticmethod
     def _not_saving(known: _Tracked) -> contextlib.AbstractContextManager[Any]:

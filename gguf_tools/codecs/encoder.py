@@ -47,8 +47,8 @@ class FloatKernel(Protocol):
 class BlockEncoder:
     """The encoder of a type whose weights share scales.
 
-    `levels` says where its codes lie, in rising order, from 0 for one end of a block's range to 1 for the other. If they
-    are lopsided, 0 is the end that is further from zero. Error feedback rounds to them, or else to the `grid`.
+    `levels` says where its codes lie, in rising order, from 0 for one end of a block's range to 1 for the other. If
+    they are lopsided, 0 is the end that is further from zero. Error feedback rounds to them, or else to the `grid`.
     """
 
     encode: BlockKernel

@@ -8,6 +8,7 @@ from ..common.errors import Error, some
 from ..container import types
 from ..runtimes.targets import Target
 from ..tensors.names import OUTPUT, is_embedding
+from ..tensors.sources import Source
 from .draft import Choice
 from .plan import PlannedTensor, planned
 from .reasons import Action, Cause, Reason
@@ -17,7 +18,7 @@ _SAFER = {
     **dict.fromkeys((types.IQ1_S, types.IQ1_M, types.IQ2_XXS, types.IQ2_XS, types.IQ2_S), types.Q2_K),
     types.IQ3_XXS: types.IQ3_S,
 }
-_TERNARY = (types.TQ1_0, types.TQ2_0)
+TERNARY = (types.TQ1_0, types.TQ2_0)
 _F16_ROUNDING = 2.0**-10
 
 
@@ -36,8 +37,8 @@ def refuse_without_importance(choices: Iterable[Choice]) -> None:
     """Raise `Error` if a weight is to get a type that needs a matrix. Call it if there is none."""
     if kinds := sorted({tensor.type.name for choice in choices for tensor in _lacking_importance(choice)}):
         raise Error(
-            f"Without an importance matrix, {some(kinds)} would ruin the model. Give one with --imatrix, or give "
-            "hf2gguf a text with --calibrate."
+            f"Without an importance matrix, {some(kinds)} would ruin the model. Give one with --imatrix, or "
+            "give a text with --calibrate."
         )
 
 
@@ -56,7 +57,7 @@ def with_safer_types(choice: Choice, warnings: list[str], calibrated: Container[
 
 def ternary_warnings(encoded: Iterable[PlannedTensor]) -> list[str]:
     """Tell of weights that get a ternary type and are not ternary. One row of each shows that."""
-    others = [tensor for tensor in encoded if tensor.type in _TERNARY and not _is_ternary(tensor)]
+    others = [tensor for tensor in encoded if tensor.type in TERNARY and not is_ternary(tensor.source)]
     if not others:
         return []
     return [
@@ -65,9 +66,10 @@ def ternary_warnings(encoded: Iterable[PlannedTensor]) -> list[str]:
     ]
 
 
-def _is_ternary(tensor: PlannedTensor) -> bool:
-    if not tensor.weights:
+def is_ternary(source: Source) -> bool:
+    """Whether the ternary types hold a weight exactly, going by its first row, which their blocks must divide."""
+    if not source.rows * source.row_length:
         return True
     with np.errstate(all="ignore"):  # a job reports NaN
-        sizes = np.abs(tensor.source.floats(0, 1)).reshape(-1, tensor.type.block)
+        sizes = np.abs(source.floats(0, 1)).reshape(-1, types.TQ2_0.block)
         return bool(((sizes == 0) | (sizes >= sizes.max(1, keepdims=True) * (1 - _F16_ROUNDING))).all())

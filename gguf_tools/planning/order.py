@@ -1,6 +1,6 @@
 """An order is a draft with a type chosen for each weight, once for every file that is to be made of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -75,18 +75,20 @@ def order_of(
     options: PlanOptions,
     path_for: Callable[[str | None], Path],
     calibrate: Calibrate | None = None,
+    calibrated: Container[str] | None = None,
 ) -> Order:
     """Choose the types of a draft for each target, and attach the importance matrix. Raises `Error` if it cannot.
 
     `calibrate` may encode weights in its own way. It is called only once every check has passed.
+    `calibrated` names the weights that it will find the importance of; None stands for all.
     """
     choices = choose_types(draft, targets, options, has_importance=bool(options.imatrix or calibrate))
     importance = read_importance(options.imatrix) if options.imatrix else None
+    draft = replace(draft, warnings=list(draft.warnings))
     if importance:
-        draft = replace(draft, warnings=list(draft.warnings))
         choices = importance.applied_to(choices, draft.warnings)
-        if not calibrate:
-            choices = [with_safer_types(choice, draft.warnings) for choice in choices]
     elif not calibrate:
         refuse_without_importance(choices)
+    if calibrated is not None or not calibrate:
+        choices = [with_safer_types(choice, draft.warnings, calibrated or ()) for choice in choices]
     return Order(draft, targets, choices, options, path_for, importance, calibrate)
