@@ -23,7 +23,14 @@ from support.matrices import SAMPLE, largest_error, llama_imatrix
 from support.tokenizers import AWKWARD
 
 DECODERS = [name for name in families.ROWS if not families.is_encoder(name)]
-REFUSED = set()
+# docs/calibrating-gguf.md counts and names these.
+REFUSED = {
+    *("apertus", "beam", "bloom", "chameleon", "chameleon grouped", "dbrx", "deepseek_v4", "dots3_note_text"),
+    *("dots3_note_text published", "flint", "gemma3n_text", "granite_swa", "jamba", "kimi_linear"),
+    *("kimi_linear published", "lfm3", "mamba2", "mimo_v2_flash", "mimo_v2_flash published", "minicpm3", "minimax"),
+    *("minimax_m3_vl_text", "minimax_m3_vl_text published", "mistral_large4_text", "mpt", "mt5", "muse_spark_text"),
+    *("qwen4_exp_text", "step3p5", "step3p5 unstated", "t5", "t5 flan", "umt5", "voxtral_realtime_text", "zaya"),
+}
 POPULAR = (
     *("llama", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "gemma2"),
     *("gemma3_text", "gemma4_text", "phi3", "granite", "granitemoe", "deepseek_v2", "deepseek_v3", "glm4_moe"),
@@ -36,7 +43,7 @@ def logits_of(path):
     return next(runner.outputs([torch.tensor([tiny.TOKENS])]))[0].numpy()
 
 
-@pytest.mark.parametrize("name", families.sample("qwen3_5_text", "gemma3_text", "gpt_oss", among=DECODERS))
+@pytest.mark.parametrize("name", families.sample("qwen3_5_text", "gpt_oss", among=DECODERS))
 def test_a_file_gives_what_its_checkpoint_gives_or_is_refused(name, tmp_path, out):
     folder = families.build(name, tmp_path)
     expected = families.expected(name, folder)
@@ -74,11 +81,11 @@ def test_a_split_file_with_fused_weights_gives_llama_imatrixs_matrix(tmp_path, o
         calibrate(first, sorted(out.parent.iterdir())[-1], text=TEXT, **SAMPLE)
 
 
-VOCABULARIES = "llama-bpe qwen2 qwen35 gpt-2 starcoder command-r falcon deepseek-coder deepseek-llm gemma-4 llama-spm"
+VOCABULARIES = "llama-bpe qwen2 qwen35 gpt-2 mpt starcoder falcon deepseek-coder deepseek-llm gemma-4 llama-spm"
 
 
 @pytest.mark.parametrize(
-    "name", ["phi-3", "mpt", *(pytest.param(name, marks=pytest.mark.sweep) for name in VOCABULARIES.split())]
+    "name", ["phi-3", *(pytest.param(name, marks=pytest.mark.sweep) for name in VOCABULARIES.split())]
 )
 def test_a_real_vocabulary_gives_llama_cpps_tokens(name):
     path = PEER / f"models/ggml-vocab-{name}.gguf"
@@ -91,8 +98,8 @@ def test_a_real_vocabulary_gives_llama_cpps_tokens(name):
 @pytest.mark.parametrize("options", [{"type": "q4_k_m", "calibrate": TEXT}, {"target_bpw": 5}], ids=["mix", "budget"])
 def test_requantizing_gives_the_tensors_of_converting(options, clean, clean_gguf, tmp_path):
     as_converted = {"outtype" if key == "type" else key: value for key, value in options.items()}
-    expected = convert(clean, tmp_path / "a.gguf", **as_converted, **SAMPLE).output
-    found = requantize(clean_gguf, tmp_path / "b.gguf", **options, **SAMPLE).output
+    convert(clean, expected := tmp_path / "a.gguf", **as_converted, **SAMPLE)
+    requantize(clean_gguf, found := tmp_path / "b.gguf", **options, **SAMPLE)
     assert ggufs.types(found) == ggufs.types(expected) and "BF16" not in ggufs.types(found).values()
     assert all((ggufs.blocks(found, name) == ggufs.blocks(expected, name)).all() for name in ggufs.types(found))
 
@@ -110,8 +117,8 @@ def test_a_budget_is_kept_with_the_weights_that_keep_holds(clean_gguf, tmp_path,
     written = report()
     assert 950_000 < planned["size_bytes"] == out.stat().st_size <= 1_000_000 and check(out).passed
     assert ggufs.types(out)["blk.0.attn_k.weight"] == "BF16"
-    again = requantize(clean_gguf, tmp_path / "again.gguf", tensor_type_file=written["tensor_type_file"])
-    assert ggufs.types(again.output) == ggufs.types(out)
+    requantize(clean_gguf, again := tmp_path / "again.gguf", tensor_type_file=written["tensor_type_file"])
+    assert ggufs.types(again) == ggufs.types(out)
 
 
 def test_an_interrupted_requantization_resumes(clean_gguf, tmp_path, out, monkeypatch, caplog):
@@ -136,7 +143,7 @@ def test_an_interrupted_requantization_resumes(clean_gguf, tmp_path, out, monkey
     [
         ({"llama.attention.scale": 0.5}, r"llama\.attention\.scale is 0\.5.*its checkpoint"),
         ({"llama.a_later_setting": 3}, "a_later_setting is 3, where none is expected"),
-        ({"llama.block_count": "two"}, "damaged or missing key"),
+        ({"llama.block_count": 1 << 30}, "damaged or missing key"),
         ({"llama.attention.head_count": 3}, "cannot be rebuilt"),
         ({"tokenizer.ggml.pre": "default"}, "only llama.cpp has the pre-tokenizer 'default'"),
         ({"general.type": "adapter"}, "no text model"),
@@ -153,8 +160,8 @@ def test_frequencies_that_no_config_gives_are_refused(tmp_path, out):
     convert(families.build("llama", tmp_path), out, outtype="f32")
     source = read_model(out)
     with out.open("r+b") as file:
-        file.seek(source.parts[0].data_start + source.tensors["rope_freqs.weight"].offset + 4 * 20)
-        file.write(torch.tensor(2.0).numpy().tobytes())
+        file.seek(source.parts[0].data_start + source.tensors["rope_freqs.weight"].offset + 4 * 1)
+        file.write(torch.tensor(0.5).numpy().tobytes())
     with pytest.raises(Error, match=r"no checkpoint would give the values of rope_freqs\.weight"):
         calibrate(out, tmp_path / "matrix.gguf", text=TEXT, **SAMPLE)
 

@@ -45,7 +45,7 @@ def rebuilt_model(file: GgufModel) -> MappedModel:
         folder = TokenizerFolder(file.paths[0], metadata)
         trial = None if architecture_of(metadata).is_encoder else best_trial(stated, folder)
     except (TypeError, KeyError, ValueError, ArithmeticError) as error:
-        raise Error(f"{file.paths[0]} has a damaged or missing key ({error!r:.200}). Run gguf-check on it.") from error
+        raise Error(f"{file.paths[0]} has a damaged or missing key ({error!s:.200}). Run gguf-check on it.") from error
     if trial is None:
         raise _refusal(file, stated, ["transformers has no decoder of that kind that runs one layer at a time"])
     if not trial.distance:
@@ -54,8 +54,9 @@ def rebuilt_model(file: GgufModel) -> MappedModel:
         raise _refusal(file, stated, (fault.text for fault in trial.faults))
 
     known = _weights_of(trial, stated)
-    model = try_guess(trial.guess, stated, folder, known).model
-    if model is None or model.source.taken.keys() != known.keys():
+    final = try_guess(trial.guess, stated, folder, known)
+    model = final.model
+    if model is None or final.faults or model.source.taken.keys() != known.keys():
         raise _refusal(file, stated, ["some of the checkpoint's weights cannot be found again in its tensors"])
     if wrong := [name for name, tensor in model.tensors.items() if not _is_like(tensor.source, stated.tensors[name])]:
         raise _refusal(file, stated, [f"no checkpoint would give the values of {some(wrong, 3)}"])

@@ -106,19 +106,24 @@ def try_guess(guess: Guess, stated: Stated, folder: Folder, known: Mapping[str, 
         config = validated(family.config, guess.settings, "the config")
         family.build(model, config)
     except Exception as error:  # a family counts on what it has required, and here that may not hold
-        return Trial(guess, [Fault(str(error).partition(". ")[0].rstrip("."))], looked_for=list(weights.looked_for))
+        return Trial(guess, [_fault_of(str(error))], looked_for=list(weights.looked_for))
     is_encoder = architecture_named(model.architecture).is_encoder
     source = SourceModel(
         folder, family.model_type, dict(guess.settings), weights.taken, is_encoder, config.in_transformers
     )
     mapped = MappedModel(source, model.architecture, gguf.Metadata(), {}, _fused_as(stated, model.tensors), [])
     faults = [Fault(f"its keys imply {feature}") for feature in model.refused]
-    faults += map(Fault, weights.problems)
+    faults += map(_fault_of, weights.problems)
     if model.architecture != stated.architecture:
         faults.append(Fault(f"its keys are those of {model.architecture}"))
     faults += stated.key_faults(model.keys | {NAME_KEY: natural(model.architecture)})
     faults += stated.tensor_faults(mapped.tensors)
     return Trial(guess, faults, mapped, config, list(weights.looked_for))
+
+
+def _fault_of(message: str) -> Fault:
+    """Its remedy, which is for a checkpoint, is left out."""
+    return Fault(message.partition(". ")[0].rstrip("."))
 
 
 def _fused_as(stated: Stated, mapped: Mapping[str, Mapped]) -> dict[str, Mapped]:

@@ -17,6 +17,9 @@ def llama_imatrix(model, output, *more, text=BUILT_IN_TEXT):
 
 
 def largest_error(ours, theirs):
-    """The relative error of the worst of our tensors. All must be in theirs, with the same shape."""
+    """The relative error of the worst of our tensors. All must be in theirs, with the same shape.
+
+    Routers are left out, since we add nothing to their entries.
+    """
     errors = {it.name: it.relative_error for it in check(ours, diff=theirs).diff.tensors}
-    return max(errors[name] for name in ggufs.types(ours))
+    return max(errors[name] for name in ggufs.types(ours) if "ffn_gate_inp" not in name)
