@@ -18,6 +18,7 @@ from ..tokenizer.vocabulary import Algorithm
 
 _FILE = "tokenizer.json"
 _SPACE = "▁"
+_STEPS_NOT_TAKEN = {("falcon", r"\p{N}+")}  # the model's own tokenizer has them, and llama.cpp has not
 # With these pre-tokenizers, llama.cpp begins a text with BOS unless the file says otherwise.
 _USUALLY_WITH_BOS = (
     "chameleon falcon-h1 falcon3 jina-v5-nano lfm2 llama-bpe llama-v3 llama3 midm-2.0 pixtral tekken tekken-num3"
@@ -99,7 +100,8 @@ def _without_added_tokens(metadata: Metadata, tokens: list[str] | None, label: s
     if ids and algorithm == Algorithm.BYTE_LEVEL_BPE and (known := pre_tokenizer_named(pre)):
         tokenizer = Tokenizer(models.BPE(ids, _listed_merges(metadata, ids), ignore_merges=known.ignore_merges))
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*map(_step, known.patterns), to_bytes])
+        patterns = [each for each in known.patterns if (known.name, each) not in _STEPS_NOT_TAKEN]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*map(_step, patterns), to_bytes])
         tokenizer.decoder = decoders.ByteLevel()
         return tokenizer
     kind = f"the pre-tokenizer '{pre!s:.80}'" if algorithm == Algorithm.BYTE_LEVEL_BPE else f"'{algorithm!s:.80}'"
