@@ -46,7 +46,8 @@ def calibrate(
     and their number. Raises `Error` if an input cannot be read or run, or the output cannot be written.
     """
     started = time.perf_counter()
-    path, earlier_paths = Path(output), [Path(file) for file in values.one_or_several(in_files)]
+    listed = [in_files] if isinstance(in_files, str | os.PathLike) else in_files
+    path, earlier_paths = Path(output), [Path(file) for file in listed]
     if source is None and (text or not earlier_paths):
         raise Error("There is no model to run. Give a SOURCE, or only matrices to merge with --in-file.")
     check_target(path, [*earlier_paths, *([] if not text or values.is_generated(text) else [Path(text)])])

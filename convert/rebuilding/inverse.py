@@ -47,7 +47,7 @@ class Inverse:
             case operations.Transposed():
                 self.learn(made.source, transpose(values))
             case operations.ScaledRows():
-                self.learn(made.source, scale_rows(values, 1 / made.factors))
+                self.learn(made.source, scale_rows(values, np.reciprocal(made.factors)))
             case operations.Applied():
                 self.learn(made.source, _before(made, values))
             case _:
