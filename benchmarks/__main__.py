@@ -32,6 +32,7 @@ GROUPS = {
     "runner": calibrating.runner,
     "calibrate": calibrating.calibrate,
     "giant": giant.giant,
+    "calibrate-experts": calibrating.calibrate_experts,
     "calibrate-large": calibrating.calibrate_large,
 }
 

@@ -1,59 +1,87 @@
-"""Error feedback against llama-quantize with an importance matrix from the same text."""
+"""Calibration against llama-quantize with an importance matrix from the same text, judged on other kinds of text."""
 
+import math
+import statistics
+from dataclasses import dataclass
 from pathlib import Path
 
-from hf2gguf.verifying.plot import draw
+from matplotlib.figure import Figure
 
 from . import inputs
-from .judging import divergence, importance_matrix, technical_text
-from .measure import OUT, WORK, ours, peer_quantize, row
+from .judging import divergence, importance_matrix
+from .measure import OUT, ours, peer_quantize, row
+from .texts import judged_texts, technical_text
 
-_TARGETS = {"135M": 0.65, "360M": 0.65, "1.7B": 1.0}  # of the peer's divergence
-_JUDGED_CHUNKS = {"135M": 8, "360M": 8, "1.7B": 4}
+_CALIBRATED_CHUNKS, _JUDGED_CHUNKS = 32, 3  # the second is for each text
 _PLOT = Path(__file__).parents[1] / "docs/calibration.png"
 
 
-Point = tuple[int, float, float]  # bytes, the mean KL divergence, and its error
+@dataclass(frozen=True)
+class Judged:
+    size: int
+    by_text: list[tuple[float, float]]  # the mean KL divergence, and its standard error
+
+    @property
+    def mean(self) -> float:
+        return statistics.mean(mean for mean, _ in self.by_text)
+
+    @property
+    def error(self) -> float:
+        return math.hypot(*(error for _, error in self.by_text)) / len(self.by_text)
+
+    def __str__(self) -> str:
+        cells = [f"{mean:.4f} ± {error:.4f}" for mean, error in [*self.by_text, (self.mean, self.error)]]
+        return " | ".join([f"{self.size / 1e6:.1f} MB", *cells])
 
 
-def _judged(size: str, path: Path) -> Point:
-    return path.stat().st_size, *divergence(size, path, _JUDGED_CHUNKS[size])
+def _judged(model: str, path: Path) -> Judged:
+    return Judged(path.stat().st_size, [divergence(model, path, _JUDGED_CHUNKS, it) for it in judged_texts().values()])
 
 
-def _text(point: Point) -> str:
-    return f"{point[0]} bytes, {point[1]:.4f} ± {point[2]:.4f}"
+def _compare(model: str, targets: dict[str, float], efforts: tuple[str, ...]) -> dict[str, tuple[Judged, Judged]]:
+    """Ours gets the bytes of each of the peer's types to spend. A target is a share of the peer's divergence."""
+    matrix, gathering = importance_matrix(model, _CALIBRATED_CHUNKS)
+    calibration, ladder = ("--calibrate", technical_text(), "--chunks", _CALIBRATED_CHUNKS), {}
+    for kind, target in targets.items():
+        label, peer = f"{model} {kind.upper()}", peer_quantize(inputs.smol_bf16(model), OUT, kind, "--imatrix", matrix)
+        theirs = _judged(model, OUT)
+        row(f"{label}, the peer", theirs, "", f"{gathering} then {peer}")
+        for effort in efforts:
+            options = "--target-size", theirs.size, "--effort", effort
+            run = ours("hf2gguf", inputs.smol(model), OUT, *calibration, *options, repeats=1)
+            mine = _judged(model, OUT)
+            met = mine.mean <= target * theirs.mean and mine.size <= theirs.size
+            row(f"{label}, --effort {effort}", mine, f"{mine.mean / theirs.mean:.2f}", run, met=met)
+            ladder.setdefault(kind.upper(), (theirs, mine))
+    return ladder
 
 
-def _compare(size: str, kinds: tuple[str, ...], chunks: int, *, same_types: bool) -> dict[str, Point]:
-    """Ours gets the peer's bytes to spend. With `same_types`, error feedback is also measured alone."""
-    source, calibration = inputs.smol(size), ("--calibrate", technical_text(), "--chunks", chunks)
-    if same_types:
-        mixes = ("--outtype", ",".join(kinds), "--mix")
-        mixing = ours("hf2gguf", source, WORK / "calibrated-{ftype}.gguf", *mixes, *calibration, repeats=1)
-    matrix, gathering = importance_matrix(size, chunks)
-    points = {}
-    for kind in kinds:
-        label, peer = f"{size} {kind.upper()}", peer_quantize(inputs.smol_bf16(size), OUT, kind, "--imatrix", matrix)
-        points[f"{label}, llama-quantize"] = theirs = _judged(size, OUT)
-        row(f"{label}, llama-quantize", _text(theirs), "", f"{gathering:.0f} s then {peer.seconds:.0f} s")
-        if same_types:
-            points[f"{label}, --calibrate"] = mine = _judged(size, path := WORK / f"calibrated-{kind}.gguf")
-            row(f"{label}, --calibrate", _text(mine), f"{mine[1] / theirs[1]:.2f}", mixing)
-            path.unlink()
-        run = ours("hf2gguf", source, OUT, "--target-size", theirs[0], *calibration, repeats=1)
-        points[f"{label}, and --target-size"] = mine = _judged(size, OUT)
-        met = mine[1] <= _TARGETS[size] * theirs[1] and mine[0] <= theirs[0]
-        row(f"{label}, and --target-size", _text(mine), f"{mine[1] / theirs[1]:.2f}", run, met=met)
-    return points
+def draw_ladder(ladder: dict[str, tuple[Judged, Judged]]) -> None:
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes = figure.add_subplot(title="SmolLM2-1.7B", xlabel="Size (MB)", ylabel="Mean KL divergence", yscale="log")
+    axes.grid(which="both", alpha=0.3)
+    axes.margins(0.12)
+    for side, name in enumerate(("llama-quantize --imatrix", "hf2gguf --calibrate --target-size")):
+        sizes, means, errors = zip(
+            *((it[side].size / 1e6, it[side].mean, it[side].error) for it in ladder.values()), strict=True
+        )
+        axes.errorbar(sizes, means, errors, fmt="o-", capsize=3, label=name)
+    for kind, (theirs, _) in ladder.items():
+        axes.annotate(kind, (theirs.size / 1e6, theirs.mean), xytext=(6, 4), textcoords="offset points")
+    axes.legend()
+    figure.savefig(_PLOT)
 
 
 def calibrate() -> None:
-    small = _compare("135M", ("q4_0",), 32, same_types=True)
-    draw(small | _compare("360M", ("q3_k_m", "q4_k_m"), 32, same_types=True), _PLOT)
+    _compare("135M", {"q4_0": 0.65}, ("normal", "high"))
+
+
+def calibrate_experts() -> None:
+    _compare("MoE", {"q3_k_m": 0.4}, ("normal", "high"))
 
 
 def calibrate_large() -> None:
-    _compare("1.7B", ("q4_k_m",), 32, same_types=False)
+    draw_ladder(_compare("1.7B", {"iq2_m": 0.5, "q3_k_m": 0.5, "q4_k_m": 0.65}, ("normal",)))
 
 
 def runner() -> None:

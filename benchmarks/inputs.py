@@ -23,7 +23,8 @@ _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.jso
 
 
 def smol(size: str = "1.7B") -> Path:
-    repo = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    """SmolLM2 of that size, or for "MoE" a small mixture of experts."""
+    repo = "ibm-granite/granite-3.1-1b-a400m-instruct" if size == "MoE" else f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     paths = [huggingface_hub.hf_hub_download(repo, name) for name in ("model.safetensors", "config.json", *_TOKENIZER)]
     return Path(paths[0]).parent
 

@@ -1,40 +1,30 @@
-"""Quality as llama.cpp's own tools measure it. Calibration text is technical, and the judged text is legal."""
+"""Quality as llama.cpp's own tools measure it."""
 
 import re
 import subprocess
-import time
 from pathlib import Path
-from pydoc_data.topics import topics
 
 from . import inputs
-from .measure import THREADS, WORK, peer_tool
+from .measure import THREADS, WORK, Run, peer_tool, timed
+from .texts import legal_text, technical_text
 
 
-def technical_text() -> Path:
-    """The language reference that comes with Python."""
-    (path := WORK / "technical.txt").write_text("\n".join(topics.values()))
-    return path
-
-
-def legal_text() -> Path:
-    names = ("MPL-2.0", "GFDL-1.3", "Artistic", "LGPL-2.1")
-    (path := WORK / "legal.txt").write_text(
-        "\n".join(Path("/usr/share/common-licenses", name).read_text() for name in names)
+def _command(tool: str, model: Path, text: Path, chunks: int, *options: object) -> list[str]:
+    return list(
+        map(str, [peer_tool(tool), "-m", model, "-f", text, "-c", 512, "--chunks", chunks, "-t", THREADS, *options])
     )
-    return path
 
 
-def _run(tool: str, model: Path, text: Path, chunks: int, *options: object) -> str:
-    command = [peer_tool(tool), "-m", model, "-f", text, "-c", 512, "--chunks", chunks, "-t", THREADS, *options]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=True)
+def _printed(command: list[str]) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
     return done.stdout + done.stderr
 
 
-def importance_matrix(size: str, chunks: int) -> tuple[Path, float]:
-    """The file, and the seconds that llama-imatrix took."""
-    path, started = WORK / f"imatrix-{size}-{chunks}.gguf", time.perf_counter()
-    _run("llama-imatrix", inputs.smol_bf16(size), technical_text(), chunks, "--no-ppl", "-o", path)
-    return path, time.perf_counter() - started
+def importance_matrix(size: str, chunks: int) -> tuple[Path, Run]:
+    """The file, and what llama-imatrix took."""
+    path, source = WORK / f"imatrix-{size}-{chunks}.gguf", inputs.smol_bf16(size)
+    command = _command("llama-imatrix", source, technical_text(), chunks, "--no-ppl", "-o", path)
+    return path, timed(*command, memory="RssAnon")
 
 
 def any_importance_matrix() -> Path:
@@ -43,11 +33,12 @@ def any_importance_matrix() -> Path:
     return path if path.exists() else importance_matrix("1.7B", chunks=2)[0]
 
 
-def divergence(size: str, model: Path, chunks: int) -> tuple[float, float]:
-    """The mean KL divergence from the BF16 file, and its standard error."""
-    base = ("--kl-divergence-base", WORK / f"logits-{size}-{chunks}.bin")
+def divergence(size: str, model: Path, chunks: int, text: Path | None = None) -> tuple[float, float]:
+    """The mean KL divergence from the BF16 file, and its standard error. The text is legal, unless one is given."""
+    text = text or legal_text()
+    base = ("--kl-divergence-base", WORK / f"logits-{size}-{text.stem}-{chunks}.bin")
     if not base[1].exists():
-        _run("llama-perplexity", inputs.smol_bf16(size), legal_text(), chunks, *base)
-    printed = _run("llama-perplexity", model, legal_text(), chunks, *base, "--kl-divergence")
+        _printed(_command("llama-perplexity", inputs.smol_bf16(size), text, chunks, *base))
+    printed = _printed(_command("llama-perplexity", model, text, chunks, *base, "--kl-divergence"))
     mean, noise = re.findall(r"Mean\s+KLD:\s+(\S+) ±\s+(\S+)", printed)[0]
     return float(mean), float(noise)

@@ -52,7 +52,7 @@ def timed(*command: object, memory: str = "VmHWM") -> Run:
             with contextlib.suppress(OSError):
                 found = re.search(rf"{memory}:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
                 peak = max(peak, int(found[1]) if found else 0)
-            time.sleep(0.01)
+            time.sleep(max(0.01, (time.perf_counter() - started) / 1000))  # looking takes CPU time from a long run
         seconds = time.perf_counter() - started
         if process.returncode:
             log.seek(0)

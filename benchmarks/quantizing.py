@@ -146,7 +146,7 @@ def mix_quality() -> None:
 def grid_quality() -> None:
     """Less error in the weights must also be less divergence. Only the 135M's ffn_down has rows that 256 divides."""
     source, (matrix, _) = inputs.smol_bf16("135M"), importance_matrix("135M", chunks=8)
-    for kind in ("iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s"):
+    for kind in ("iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s", "q2_0", "tq2_0", "tq1_0", "q1_0"):
         options = "--imatrix", matrix, "--tensor-type", f"ffn_down={kind}"
         ours("gguf-requant", "--type", "q8_0", "--include", "token_embd", source, OUT, *options, repeats=1)
         peer_quantize(source, _THEIRS, "q8_0", *options)

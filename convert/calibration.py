@@ -41,15 +41,19 @@ def calibrate(
 ) -> CalibrationReport:
     """Write an importance matrix in llama.cpp's format. The arguments are the options of `gguf-calibrate`.
 
-    `source` is a checkpoint or a GGUF file, which is run on `text`, or else on text that it generates. The matrices
-    `in_files` are added to the result; with no source, they are only merged. `progress` is called with the layers done
-    and their number. Raises `Error` if an input cannot be read or run, or the output cannot be written.
+    `source` is a checkpoint or a GGUF file, which is run on the file `text`, or with "self" on text that it generates.
+    The matrices `in_files` are added to the result; with no source, they are only merged. `progress` is called with
+    the layers done and their number.
+
+    Raises `Error` if an input cannot be read or run, or the output cannot be written.
     """
     started = time.perf_counter()
     listed = [in_files] if isinstance(in_files, str | os.PathLike) else in_files
     path, earlier_paths = Path(output), [Path(file) for file in listed]
     if source is None and (text or not earlier_paths):
         raise Error("There is no model to run. Give a SOURCE, or only matrices to merge with --in-file.")
+    if source is not None and not text:
+        raise Error("There is no text to run the model on. Give a file, or `self` for text that the model generates.")
     check_target(path, [*earlier_paths, *([] if not text or values.is_generated(text) else [Path(text)])])
     check_writable(path)
     thread_count(threads)
@@ -57,11 +61,11 @@ def calibrate(
     matrices = [read_matrix(file, context or CONTEXT) for file in earlier_paths]
     warnings: list[str] = []
     with ExitStack() as stack:
-        if source is not None:
+        if source is not None and text:
             from .calibrating.matrix import measured  # it says so if torch is missing
 
             options = MatrixOptions(
-                text=Path(text or values.GENERATED),
+                text=Path(text),
                 revision=revision,
                 base=base,
                 remote=remote,

@@ -85,7 +85,8 @@ def require_work(order: Order) -> None:
     chosen = [tensor for choice in order.choices for tensor in choice.values()]
     if not any(tensor.type.block > 1 and not tensor.copied for tensor in chosen):
         raise Error(
-            "--calibrate has nothing to quantize. Give a quantized --outtype, and --requantize for packed weights."
+            "--calibrate has nothing to quantize. Ask for a quantized type. hf2gguf also needs --requantize for "
+            "weights that are packed already."
         )
 
 

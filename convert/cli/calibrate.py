@@ -17,7 +17,7 @@ from ..options import SourceOptions
 @click.command("gguf-calibrate", context_settings=SETTINGS, epilog=EXIT_CODES)
 @click.argument("source", required=False)
 @click.option(
-    "--text", metavar="FILE", help="Text like that which the model will see. Default: text that the model generates."
+    "--text", metavar="FILE|self", help="Text like that which the model will see, or `self` for text that it generates."
 )
 @click.option(
     "--in-file",
@@ -42,6 +42,8 @@ def main(as_json: bool, verbose: bool, **options: Any) -> None:
     """
     if options["source"] is None and (options["text"] or not options["in_files"]):
         raise click.UsageError("Missing argument 'SOURCE'.")
+    if options["source"] is not None and not options["text"]:
+        raise click.UsageError("Missing option '--text'. Give a file, or `self` for text that the model generates.")
     with exit_on_failure(verbose):
         from ..calibration import calibrate
 

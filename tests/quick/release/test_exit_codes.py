@@ -26,7 +26,7 @@ MISUSES = [
     ["gguf-requant", "in.gguf", "--prec-a4", "attn_q=perhaps"],
     ["gguf-requant", "in.gguf", "--split-max-size", "big"],
     ["gguf-check", "in.gguf", "--gpu", "unknown"],
-    ["gguf-calibrate", "--text", "./in"],
+    ["gguf-calibrate", "./in"],
     ["gguf-verify", "./in"],
     ["gguf-verify", "./in", "a.gguf", "--max-kld", "-1"],
 ]
