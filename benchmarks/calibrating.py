@@ -12,7 +12,7 @@ from .judging import divergence, importance_matrix
 from .measure import OUT, ours, peer_quantize, row
 from .texts import judged_texts, technical_text
 
-_CALIBRATED_CHUNKS, _JUDGED_CHUNKS = 32, 3  # the second is for each text
+_CALIBRATED_CHUNKS, _JUDGED_CHUNKS = 32, 2  # the second is for each text
 _PLOT = Path(__file__).parents[1] / "docs/calibration.png"
 
 

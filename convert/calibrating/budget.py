@@ -17,6 +17,7 @@ from gguf_tools.container.header import DEFAULT_ALIGNMENT, padded
 from gguf_tools.container.types import GgmlType
 from gguf_tools.planning.importance import column_weights
 from gguf_tools.planning.low_bits import TERNARY, is_ternary
+from gguf_tools.tensors.names import without_layer
 from gguf_tools.tensors.operations import take
 from gguf_tools.tensors.sources import Source
 
@@ -36,6 +37,8 @@ _NARROW = (*_ONE_SCALE, types.IQ4_NL, types.Q4_0, types.Q4_1, types.Q5_0, types.
 # this many bits more: a weight would have to matter 16 times less than the usual one.
 _LOW_BITS = (*_ONE_SCALE, *_GRIDS)
 _BITS_UNDER_THE_MEAN = 2
+# Error feedback leaves less of these weights' divergence than of the others', by these factors on SmolLM2-135M.
+_LEFT_BY_FEEDBACK = {"attn_q.weight": 0.5, "attn_k.weight": 0.5, "attn_output.weight": 0.8}
 _SAMPLED_WEIGHTS = 1 << 16
 
 
@@ -54,11 +57,13 @@ def options_for(
     sensitivity: Sensitivity,
     weighted: Container[str],
     mean_bits: float,
+    *,
+    feedback: bool,
 ) -> dict[str, list[Option]]:
     """Price the types that fit each weight in `defaults`, by its measured `sensitivity` and a sample of its rows.
 
     A weight's default type is among its options, and adds no divergence. The `weighted` ones will be encoded with
-    their importance. `mean_bits` is what the budget allows for each value.
+    their importance, and with `feedback` by error feedback. `mean_bits` is what the budget allows for each value.
     """
     tensors = prepared.model.tensors
     lookups = sites_of(tensors, prepared.runner.parameters, Role.EMBEDDING)
@@ -79,6 +84,7 @@ def options_for(
             if lookup and (lookup_prices := sensitivity.lookup_prices(lookup.parameter)) is not None:
                 prices += lookup_prices.mean()
             divergences += [_column_errors(kind, rows, importance) @ prices for kind in kinds]
+        divergences *= _LEFT_BY_FEEDBACK.get(without_layer(name), 1) if feedback else 1
 
         priced = [*zip(kinds, divergences.tolist(), strict=True), (default, 0.0)]
         options[name] = [Option(kind, _size_in_file(source, kind), divergence) for kind, divergence in priced]

@@ -126,7 +126,7 @@ def _within_budget(
     defaults = {name: tensor.type for name, tensor in free.items()}
     weighted = prepared.sites_with_head if options.calibrate else order.importance.sums if order.importance else ()
     mean_bits = 8 * (budget - fixed_bytes) / max(sum(tensor.weights for tensor in free.values()), 1)
-    priced = options_for(defaults, prepared, sensitivity, weighted, mean_bits)
+    priced = options_for(defaults, prepared, sensitivity, weighted, mean_bits, feedback=bool(options.calibrate))
     return allocate(priced, fixed_bytes, budget, has_importance=bool(weighted)) | {
         name: tensor.type for name, tensor in named.items()
     }
