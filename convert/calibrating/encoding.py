@@ -113,7 +113,7 @@ class Encoder:
         for (hessian, width), queue in queues.items():
             for work, expert in queue:
                 offset = work.offset + expert * work.expert_bytes
-                for blocks in self._encoded(work, expert, hessian and self._feedback_for(hessian, work, width)):
+                for blocks in self._encoded(work, expert, self._feedback_for(hessian, work, width)):
                     self._scratch.write(offset, blocks)
                     offset += blocks.nbytes
                 work.experts_left.remove(expert)
@@ -127,7 +127,9 @@ class Encoder:
                 return hessian
         return None
 
-    def _feedback_for(self, hessian: Hessian, work: Work, width: int) -> ColumnFeedback:
+    def _feedback_for(self, hessian: Hessian | None, work: Work, width: int) -> ColumnFeedback | None:
+        if hessian is None:  # no token reached this expert
+            return None
         if (hessian, width) not in self._latest:
             self._latest = {}  # before the next one is made
             device = self._prepared.runner.device

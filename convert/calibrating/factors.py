@@ -85,9 +85,9 @@ def _with_diagonal(matrix: torch.Tensor, diagonal: torch.Tensor) -> torch.Tensor
 def _to_shares(upper: torch.Tensor, width: int) -> Floats:
     """Divide each group of columns by its block on the diagonal, in place. Gives the sums of those blocks' squares."""
     groups = upper.view(len(upper), -1, width)
-    blocks = groups.unflatten(0, (-1, width)).diagonal(dim1=0, dim2=2).permute(2, 0, 1).cpu().clone()
+    blocks = torch.unflatten(groups, 0, (-1, width)).diagonal(dim1=0, dim2=2).permute(2, 0, 1).cpu().clone()
     inverses = torch.linalg.inv(blocks).to(upper.device)
-    for rows in groups.split(1024):
+    for rows in torch.split(groups, 1024):
         rows.copy_(rows * inverses[:, 0] if width == 1 else torch.einsum("rgi,gij->rgj", rows, inverses))
     return np.asarray(blocks.square().sum(2).flatten().numpy())
 

@@ -42,7 +42,7 @@ class Sensitivity(Watcher):
         self._prepared, self._scratch = prepared, scratch
         self._places: dict[tuple[str, str, int], tuple[int, int]] = {}  # the offset and the size of each sum
         self._inputs: dict[Key, torch.Tensor] = {}
-        self._tokens = 0
+        self.tokens = 0
 
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
         """Keep the inputs until the outputs come."""
@@ -52,7 +52,7 @@ class Sensitivity(Watcher):
     def after(self, name: str, expert: int, outputs: torch.Tensor) -> torch.Tensor:
         """Have the gradient of these outputs added up on the way back."""
         inputs = self._inputs.pop((name, expert))
-        outputs = _OnTheWayBack.apply(outputs, inputs, partial(self._add_matmul, name, expert))  # type: ignore[no-untyped-call]
+        outputs = _OnTheWayBack.apply(outputs, inputs, partial(self.add_matmul, name, expert))  # type: ignore[no-untyped-call]
         if name in self._prepared.routers:
             flips = partial(_with_flips, self._prepared.experts_used)
             outputs = _OnTheWayBack.apply(outputs, outputs.detach().clone(), flips)  # type: ignore[no-untyped-call]
@@ -101,22 +101,25 @@ class Sensitivity(Watcher):
         done = bookmark.done if bookmark else 0
         if bookmark and done:
             logger.info("Resuming after chunk %d", done)
-            self._tokens, self._places, self._scratch.size, random_state = bookmark.notes
+            self.tokens, self._places, self._scratch.size, random_state = bookmark.notes
             generator.set_state(random_state)
         for number, batch in enumerate(batches[done:], done + 1):
-            self._tokens += batch.numel()
+            self.tokens += batch.numel()
             prepared.runner.backpropagate(batch, self, loss_on_own_samples)
             self._inputs = {}
             if bookmark:
                 self._scratch.sync()
-                bookmark.advance(number, (self._tokens, self._places, self._scratch.size, generator.get_state()), [])
+                bookmark.advance(number, (self.tokens, self._places, self._scratch.size, generator.get_state()), [])
 
-    def _add_matmul(self, name: str, expert: int, inputs: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    def add_matmul(self, name: str, expert: int, inputs: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        """Called on the way back with a matmul's inputs and its outputs' gradient, which it passes on."""
         inputs, rows = inputs.reshape(-1, inputs.shape[-1]), gradient.reshape(-1, gradient.shape[-1])
         # Token by token, since the first has by far the largest gradient in attention's values, and a small input.
         self._add((_COLUMNS, name, expert), rows.square().sum(1) @ inputs.square())
         if name in self._prepared.queries_and_keys:
-            bands = torch.nn.functional.pad(rows, (0, -rows.shape[1] % BAND)).unflatten(1, (-1, BAND)).transpose(0, 1)
+            bands = (
+                torch.nn.functional.pad(rows, (0, -rows.shape[1] % BAND)).reshape(len(rows), -1, BAND).transpose(0, 1)
+            )
             self._add((_ROWS, name, expert), bands.mT @ bands)
         return gradient
 
@@ -132,7 +135,7 @@ class Sensitivity(Watcher):
 
     def _per_token(self, key: tuple[str, str, int]) -> Floats | None:
         sums = self._sums(key)
-        return None if sums is None else sums / np.float32(2 * self._tokens)
+        return None if sums is None else sums / np.float32(2 * self.tokens)
 
 
 class _OnTheWayBack(torch.autograd.Function):
@@ -145,7 +148,7 @@ class _OnTheWayBack(torch.autograd.Function):
         return tensor.clone()  # the model's code may change it in place
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
         return context.call(*context.saved_tensors, gradient), None, None
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import GgufModel, whole_path
@@ -16,6 +17,7 @@ from gguf_tools.storage.scratch import Scratch
 from gguf_tools.tensors.operations import take
 
 from ..calibrating.moments import Key
+from ..calibrating.prepared import Prepared
 from ..calibrating.sensitivity import Sensitivity
 from ..reports import ActivationHarm, ActivationStudy
 from ..running.sites import Site
@@ -71,30 +73,34 @@ class _Rounding(Watcher):
 
 
 class _Harm(Sensitivity):
-    """Gathers, beside the gradients, how much more the 4-bit rounding moves each output than the 8-bit one."""
+    """Sums the squared gradients, how much more 4-bit rounding moves the outputs than 8-bit, and the tokens."""
 
     def __init__(
-        self, dtype: torch.dtype, scratch: Scratch, sites: Mapping[str, Site], kinds: Mapping[str, GgmlType]
+        self, prepared: Prepared, scratch: Scratch, sites: Mapping[str, Site], kinds: Mapping[str, GgmlType]
     ) -> None:
-        super().__init__(dtype, scratch)
-        self.moved: dict[Key, float] = defaultdict(float)
+        super().__init__(prepared, scratch)
+        self._sums_by_key: dict[Key, NDArray[np.float64]] = defaultdict(lambda: np.zeros(3))
         self._sites = {site.parameter: site for site in sites.values()}
         self._kinds = kinds
 
-    def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
+    def add_matmul(self, name: str, expert: int, inputs: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         site = self._sites.get(name)
         if site and inputs.numel():
             exact = inputs.detach().flatten(0, -2)[:, site.columns]
             weight = _sampled_rows(site, expert).to(exact.device)
             with_4_bits = _squared_output_error(exact, weight, self._kinds[name])
             with_8_bits = _squared_output_error(exact, weight, None)
-            self.moved[name, expert] += float(with_4_bits - with_8_bits)
-        return super().before(name, expert, inputs)
+            self._sums_by_key[name, expert] += (
+                float(gradient.square().sum()),
+                float(with_4_bits - with_8_bits),
+                len(exact),
+            )
+        return gradient
 
     def of(self, site: Site) -> float:
         """The KL divergence that 4-bit activations add in this weight, over all its experts."""
-        keys = [(site.parameter, expert) for expert in range(site.source.matrices)]
-        return sum(self.divergence(key, self.moved[key] / self.counts[key]) for key in keys if self.counts[key])
+        sums = [self._sums_by_key[site.parameter, expert] for expert in range(site.source.matrices)]
+        return float(sum(squares * moved / count for squares, moved, count in sums if count)) / (2 * self.tokens)
 
 
 def _sampled_rows(site: Site, expert: int) -> torch.Tensor:
@@ -125,8 +131,8 @@ def study(model: GgufModel, reference: Reference) -> ActivationStudy | None:
     logger.info("Simulating 4-bit activations in %d weights", len(sites))
     kinds = {site.parameter: fp4_types[name] for name, site in sites.items()}
     with Scratch(reference.outputs[0].parent) as scratch:
-        harm = _Harm(prepared.runner.device.sum_dtype, scratch, sites, kinds)
-        harm.measure(prepared)
+        harm = _Harm(prepared, scratch, sites, kinds)
+        harm.measure()
     tensors = _suggested_tags(harm, sites)
     tags_file = whole_path(Path(model.paths[0])).with_suffix(".prec-a4.txt")
     write_text(tags_file, "".join(f"{tensor.name}={str(tensor.prec_a4).lower()}\n" for tensor in tensors))
