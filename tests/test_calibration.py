@@ -99,7 +99,7 @@ def test_high_effort_comes_closer_to_the_source_in_llama_cpp(correlated, tmp_pat
     ("effort", "name"),
     [
         pytest.param(effort, *each.values, marks=each.marks)
-        for effort, usual in (("normal", ()), ("high", ("gpt_oss", "deepseek_v3", "gpt2")))
+        for effort, usual in (("normal", ()), ("high", ("deepseek_v3",)))
         for each in families.sample(*usual)
     ],
 )

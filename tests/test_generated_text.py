@@ -98,11 +98,12 @@ def test_chunks_are_whole_sequences_from_different_prompts(short, monkeypatch):
     assert first_prompt.removeprefix("<|begin|>")[:30] in tiny.tokenizer().decode(sequences[0])
 
 
+@pytest.mark.sweep
 def test_the_commands_take_it_and_repeat_their_bytes(short, out):
     files = [out.with_name(f"{name}.gguf") for name in ("first", "second")]
     for file in files:
         torch.rand(1)  # torch's own generator plays no part
-        assert calibrate(short, file, context=8).chunks == 64
+        assert calibrate(short, file, text="self", context=8).chunks == 64
     assert files[0].read_bytes() == files[1].read_bytes()
     convert(short, files[0], outtype="q4_0")
     convert(short, files[1], outtype="q4_0", calibrate="self", chunks=2)
