@@ -11,7 +11,7 @@ import torch
 from gguf_tools.codecs import encodable_type
 from gguf_tools.codecs.coding import encode
 from gguf_tools.container import types
-from hf2gguf import Error, convert
+from hf2gguf import Error, convert, verify
 from hf2gguf.calibrating.factors import column_feedback, row_steps
 from hf2gguf.calibrating.moments import Hessian
 from hf2gguf.calibrating.rounding import Rounder, group_width
@@ -73,10 +73,24 @@ def test_an_expert_with_few_tokens_gains_from_the_others():
 def test_rows_make_up_for_each_other_where_their_gradients_go_together():
     gradients, tuned = correlated(2000, seed=2, width=120), rounder(types.Q4_0, hessian_of(correlated(2000, seed=3)))
     steps = row_steps((gradients.T @ gradients).astype(np.float64), 0)
-    apart, together = tuned.blocks(WEIGHTS), tuned.blocks_by_steps(WEIGHTS, [steps])
+    apart, together = tuned.blocks(WEIGHTS), tuned.blocks(WEIGHTS, [steps])
     other_gradients, inputs = correlated(500, seed=4, width=120), correlated(500, seed=5)
     costs = [np.square(other_gradients @ errors(types.Q4_0, it) @ inputs.T).mean() for it in (together, apart)]
     assert costs[0] < 0.75 * costs[1]
+
+
+def test_a_small_row_that_makes_up_for_large_ones_stays_itself():
+    gradients, tuned = correlated(2000, seed=2, width=120), rounder(types.Q4_0, hessian_of(correlated(2000, seed=3)))
+    sizes = np.where(np.arange(120) % 10, 1, 0.01).astype(np.float32)[:, None]
+    blocks = tuned.blocks(WEIGHTS * sizes, [row_steps((gradients.T @ gradients).astype(np.float64), 0)])
+    missed = errors(types.Q4_0, blocks) + WEIGHTS - WEIGHTS * sizes
+    assert (np.linalg.norm(missed, axis=1) < 0.5 * np.linalg.norm(WEIGHTS * sizes, axis=1)).all()
+
+
+def test_gguf_verify_passes_wide_weights_that_correct_narrow_ones(clean, out):
+    options = {"tensor_types": {"ffn_down": "q8_0"}, "calibrate": TEXT, "chunks": 2, "effort": "high"}
+    convert(clean, out, outtype="q2_k", **options)
+    assert verify(clean, out, exact_only=True).files[0].problems == []
 
 
 def test_weights_are_corrected_for_inputs_that_have_drifted():

@@ -144,9 +144,8 @@ class Encoder:
         for start in range(0, source.matrix_rows, step):
             stop = min(start + step, source.matrix_rows)
             values = source.floats(first + start, first + stop) / work.divisor(expert)
-            values = feedback.corrected(values) if feedback else values
             bands = [] if outputs is None else self._bands(work.site, outputs[start:stop])
-            yield rounder.blocks_by_steps(values, bands) if bands else rounder.blocks(values)
+            yield rounder.blocks(values, bands)
 
     def _related_outputs(self, site: Site) -> Indices | None:
         if not self._sensitivity or site.parameter not in self._prepared.queries_and_keys:

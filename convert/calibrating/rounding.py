@@ -16,6 +16,7 @@ from gguf_tools.container.types import GgmlType
 from gguf_tools.planning.plan import PlannedTensor
 from gguf_tools.writing.jobs import encode_rows
 
+from .bounds import bounded_correction, with_strays_pulled_back
 from .factors import ColumnFeedback, RowStep
 
 _COLUMNS_AT_ONCE = 128
@@ -45,22 +46,27 @@ class Rounder:
     feedback: ColumnFeedback | None
     threads: Executor
 
-    def blocks(self, values: Floats) -> Bytes:
-        """Each column makes up for the errors of those before it."""
-        return self._encoded(values, self._rounded(values, self.feedback) if self.feedback else None)
-
-    def blocks_by_steps(self, values: Floats, bands: Sequence[Sequence[RowStep]]) -> Bytes:
-        """Within each band, each step's rows also make up for the errors of the rows before them."""
-        kind = self.tensor.type
+    def blocks(self, originals: Floats, bands: Sequence[Sequence[RowStep]] = ()) -> Bytes:
+        """Each column makes up for the errors of those before it. So does each step of rows, within its band."""
+        kind, values = self.tensor.type, originals
+        if self.feedback and self.feedback.correction is not None:
+            values = bounded_correction(originals, self.feedback.corrected(originals), kind)
+        if not bands:
+            return self._aimed(originals, values)
         blocks, errors = np.empty((len(values), kind.bytes_for(values.shape[1])), np.uint8), np.empty_like(values)
         for together in itertools.zip_longest(*bands):
             steps = [step for step in together if step]
             rows = np.concatenate([step.rows for step in steps])
-            blocks[rows] = self.blocks(
-                np.concatenate([values[it.rows] + it.shares @ errors[it.earlier] for it in steps])
-            )
+            nudged = np.concatenate([values[step.rows] + step.shares @ errors[step.earlier] for step in steps])
+            blocks[rows] = self._aimed(originals[rows], nudged)
             errors[rows] = values[rows] - decode(kind, blocks[rows])
         return blocks
+
+    def _aimed(self, originals: Floats, values: Floats) -> Bytes:
+        if self.feedback is None:
+            return self._encoded(values, None)
+        targets = self._rounded(values, self.feedback)
+        return self._encoded(*with_strays_pulled_back(originals, values, targets, self.tensor.type))
 
     def _encoded(self, values: Floats, targets: Floats | None) -> Bytes:
         def job(rows: slice) -> Bytes:

@@ -9,6 +9,7 @@ import numpy as np
 from gguf_tools.common.arrays import Floats
 from gguf_tools.container import types
 from gguf_tools.container.types import GgmlType
+from gguf_tools.tensors.rounding_error import usual_error
 from gguf_tools.tensors.sources import row_spans
 from gguf_tools.workers.threads import run_in_order
 
@@ -32,16 +33,6 @@ class Distance:
     unequal_values: int = 0  # for a float type: those that rounding does not explain
     foreign_rows: int = 0  # for a quantized type: those that are further off than any rounding leaves a row
     has_same_blocks: bool = True  # the file holds the source's own codes, whatever its global scale
-
-
-def usual_error(kind: GgmlType) -> float:
-    """The relative RMS error of rounding to a type: it halves with each bit. FP4 and FP8 spend theirs less well."""
-    bits = 8 * kind.size / kind.block
-    if kind.is_fp4:
-        return 0.13
-    if kind == types.F8_E4M3:
-        return 0.03
-    return 0.002 if bits >= 16 else min(2.1 * 2.0**-bits, 0.6)
 
 
 def finest_steps(pair: Pair) -> Floats:

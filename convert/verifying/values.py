@@ -9,9 +9,10 @@ from gguf_tools.common.arrays import Floats
 from gguf_tools.container import types
 from gguf_tools.runtimes.precision import PREC_A4_KEY
 from gguf_tools.tensors.names import scale_name
+from gguf_tools.tensors.rounding_error import usual_error
 
 from .differences import Difference
-from .distances import Distance, finest_steps, usual_error
+from .distances import Distance, finest_steps
 from .pairing import Pair
 
 _SCALE_ROUNDING = 1e-6  # one producer stores the reciprocal
