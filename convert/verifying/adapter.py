@@ -23,6 +23,7 @@ from gguf_tools.runtimes import adapters
 from gguf_tools.tensors.from_gguf import sources_of
 from gguf_tools.tensors.names import OUTPUT, TOKEN_EMBEDDING
 from gguf_tools.tensors.operations import transpose
+from gguf_tools.tensors.rounding_error import usual_error
 from gguf_tools.tensors.sources import Source, Stored, row_spans
 from gguf_tools.workers.threads import run_in_order
 
@@ -30,7 +31,6 @@ from ..drafts.mapped import MappedModel, map_model
 from ..loading import load
 from ..options import MappingOptions, SourceOptions
 from .differences import Difference
-from .distances import usual_error
 
 # The update is found as the difference of two float32 weights, so it is off by this share of the weight.
 _SUBTRACTION_ERROR = 1e-6

@@ -17,13 +17,14 @@ from gguf_tools.runtimes.hyperparameters import effective_hyperparameters
 from gguf_tools.runtimes.precision import PREC_A4_KEY
 from gguf_tools.tensors.names import layer_of
 from gguf_tools.tensors.operations import take
+from gguf_tools.tensors.rounding_error import usual_error
 from gguf_tools.tensors.sources import Source, row_spans
 
 from ..mapping.blocks.attention import paired_order
 from . import yarn
 from .contents import Tensor, contents_of_file
 from .differences import Difference
-from .distances import Distance, distances, usual_error
+from .distances import Distance, distances
 from .keys import architecture_difference, key_differences
 from .pairing import Pair, paired
 from .values import relative_error, value_differences

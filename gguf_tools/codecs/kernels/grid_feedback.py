@@ -18,11 +18,13 @@ def steps_and_shifts(grid: Grid, rounded_to: Callable[[float | None], Floats]) -
     `rounded_to` gives what the weights decode to if all aim at one value, or with None at their own values.
     """
     has_shift = grid.extra >= SHIFT_OF_SUB_BLOCK
-    steps = np.abs(rounded_to(0.0)[:, ::8]) / np.float32(SHIFT if has_shift else grid.book.levels[0])
+    steps: Floats = np.abs(rounded_to(0.0)[:, ::8])
+    steps /= np.float32(SHIFT if has_shift else grid.book.levels[0])
     if grid.extra != SHIFT_OF_SUB_BLOCK:
         return steps, np.zeros_like(steps)
     firsts = rounded_to(None)[:, ::8]
-    return steps, firsts - steps * np.rint(np.divide(firsts, steps, out=np.zeros_like(steps), where=steps > 0))
+    levels = np.rint(np.divide(firsts, steps, out=np.zeros_like(steps), where=steps > 0))
+    return steps, np.asarray(firsts - steps * levels, np.float32)
 
 
 def round_block(
