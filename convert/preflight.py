@@ -10,7 +10,7 @@ from gguf_tools.pipeline import check_distinct, check_orders, check_workers
 from gguf_tools.planning.choose_types import read_patterns
 from gguf_tools.planning.importance import read_importance
 from gguf_tools.planning.low_bits import may_need_importance
-from gguf_tools.planning.order import Order
+from gguf_tools.planning.order import Order, in_place_of_calibration
 from gguf_tools.runtimes.targets import Target
 from gguf_tools.storage.targets import (
     check_space,
@@ -94,8 +94,7 @@ def is_worth_a_rehearsal(
 
 def check_plans(outputs: Sequence[Output], inputs: Sequence[Path], options: ConvertOptions) -> None:
     """Raise `Error` for all that the plans show with no weight read."""
-    unchanged = list if options.calibrate else None  # it stands for calibration, which changes the types of a mix
-    orders = [output.order(unchanged if output.named.model else None) for output in outputs]
+    orders = [output.order(in_place_of_calibration(options) if output.named.model else None) for output in outputs]
     check_calibrated_orders(orders, inputs, options)
 
 

@@ -9,7 +9,7 @@ from gguf_tools.options import RequantOptions
 from gguf_tools.options.declaration import declarations
 from gguf_tools.pipeline import Inputs, produce
 from gguf_tools.planning.draft import Draft
-from gguf_tools.planning.order import order_of
+from gguf_tools.planning.order import in_place_of_calibration, order_of
 from gguf_tools.runtimes.targets import Target
 from gguf_tools.storage.saved_work import SavedWork
 from gguf_tools.writing.report import Report
@@ -33,8 +33,8 @@ def produce_calibrated(
     shared = {each.name for each in declarations(ConvertOptions)} & vars(requested).keys()
     options = ConvertOptions(**{name: getattr(requested, name) for name in shared})
     check_running(options)
-    unchanged = list if options.calibrate else None  # it stands for calibration, which changes the types of a mix
-    check_calibrated_orders([order_of(draft, targets, options, path_for, unchanged)], inputs.paths, options)
+    planned = order_of(draft, targets, options, path_for, in_place_of_calibration(options))
+    check_calibrated_orders([planned], inputs.paths, options)
     model = rebuilt_model(file)
     draft = replace(draft, warnings=[*draft.warnings, *model.warnings])
     with calibrated_order(model, draft, targets, options, path_for, saved) as order:

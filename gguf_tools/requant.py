@@ -19,7 +19,7 @@ from .options import PathLike, RequantOptions, SelectionOptions, files_named
 from .options.declaration import parse_options
 from .pipeline import Inputs, produce
 from .planning.draft import Draft, Weight
-from .planning.order import Order, order_of
+from .planning.order import Order, in_place_of_calibration, order_of
 from .planning.plan import kept
 from .planning.reasons import Action, Cause, Reason
 from .runtimes import adapters
@@ -93,8 +93,7 @@ def requantize(
         return folder / name
 
     draft = _with_budgeted_weights(_draft_of(model, parsed)) if parsed.has_budget else _draft_of(model, parsed)
-    unchanged = list if parsed.calibrate else None  # it stands for calibration, which changes the types of a mix
-    order = order_of(draft, targets or [None], parsed, path_for, unchanged)
+    order = order_of(draft, targets or [None], parsed, path_for, in_place_of_calibration(parsed))
     if (targets or parsed.names_tensor_types) and not parsed.has_budget:
         order = _with_work(order, model)
     if adapters.is_adapter(model.metadata):

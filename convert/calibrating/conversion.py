@@ -17,6 +17,7 @@ from gguf_tools.storage.saved_work import SavedWork
 from gguf_tools.tensors.names import OUTPUT
 from gguf_tools.writing.report import Report
 
+from ..chunks import DEFAULT_CHUNKS
 from ..drafts.mapped import MappedModel
 from ..options import ConvertOptions
 from .budget import allocate, options_for
@@ -25,7 +26,6 @@ from .prepared import Prepared, prepare
 from .sensitivity import Sensitivity
 from .workspace import Workspace
 
-_DEFAULT_CHUNKS = 64
 # Held back from a budget for the keys of an importance matrix, and for the padding and headers of parts.
 _SPARE_BYTES = 512
 
@@ -44,7 +44,7 @@ def calibrated_order(
     It is valid only inside the block, since calibrated blocks wait in a scratch file. With `saved` work, it goes on
     from where an earlier run stopped. Raises `Error` if the budget is too small, or if there is nothing to calibrate.
     """
-    chunks = options.chunks or _DEFAULT_CHUNKS
+    chunks = options.chunks or DEFAULT_CHUNKS
     prepared = prepare(model, options.calibrate, options.device, options.context, chunks, options.threads)
     workspace = Workspace(path_for(None).parent, saved)
     with contextlib.ExitStack() as scratches:

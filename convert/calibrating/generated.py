@@ -11,7 +11,7 @@ from gguf import Keys
 
 from gguf_tools.common.errors import Error
 
-from ..chunks import AddedTokens, bos_of, chunk_length, context_length, cut
+from ..chunks import DEFAULT_CHUNKS, AddedTokens, bos_of, chunk_length, context_length, cut
 from ..drafts.mapped import MappedModel, SourceModel
 from ..running.runner import LayerRunner
 from ..running.sampling import sample
@@ -21,7 +21,6 @@ from .prompts import prompts_for
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_CHUNKS = 64
 _SEED = 0
 # Each token of a sequence costs a read of the model, and short sequences cover more topics.
 _SEQUENCE_LENGTH = 128
@@ -45,7 +44,7 @@ def generate_chunks(
     (first_token, *_) = bos or added.removed_from(encode("\n")) or eos
     prompts = [added.as_prompt(encode(text), bos) for text in prompts_for(metadata)]
 
-    chunks, chunk_tokens = chunks or _DEFAULT_CHUNKS, chunk_length(metadata, context)
+    chunks, chunk_tokens = chunks or DEFAULT_CHUNKS, chunk_length(metadata, context)
     length = min(_sequence_length(prompts), context_length(metadata))
     count = math.ceil(chunks * chunk_tokens / length)
     logger.info("Generating %d sequences of %d tokens to calibrate on", count, length)

@@ -15,9 +15,10 @@ from gguf_tools.common.errors import Error
 from gguf_tools.container.header import MAGIC
 from gguf_tools.container.parts import read_model
 from gguf_tools.container.types import F32
-from gguf_tools.options import PathLike, values
+from gguf_tools.options import PathLike
 from gguf_tools.storage.scratch import Scratch
 from gguf_tools.storage.targets import check_space, check_target
+from gguf_tools.tensors.names import OUTPUT
 from gguf_tools.tensors.sources import Packing, Stored
 from gguf_tools.writing.resuming import file_versions, resuming
 
@@ -49,13 +50,14 @@ def measured(source: PathLike, output: Path, options: MatrixOptions, others: Seq
 
     Raises `Error` if the source cannot be read or run, or if `others`, which are to be added, are not of its model.
     """
-    text = options.text or values.GENERATED
-    check_can_run(None if values.is_generated(text) else text, options.device, options.context, options.chunks)
+    text = options.text
+    assert text is not None
+    check_can_run(text, options.device, options.context, options.chunks)
     open_source = _open_gguf if _is_gguf(source) else _open_checkpoint
     model, files, versions = open_source(source, options)
     check_target(output, files)
     prepared = prepare(model, text, options.device, options.context, options.chunks, options.threads)
-    sites = {name: site for name, site in prepared.sites.items() if options.process_output or name != "output.weight"}
+    sites = {name: site for name, site in prepared.sites.items() if options.process_output or name != OUTPUT}
     sizes = {name: site.source.matrices * site.source.row_length for name, site in sites.items()}
     for other in others:
         require_same_model(other, os.fspath(source), sizes)

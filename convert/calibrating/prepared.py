@@ -8,7 +8,7 @@ import torch
 
 from gguf_tools.options import PathLike
 from gguf_tools.options.values import is_generated
-from gguf_tools.tensors.names import OUTPUT, without_layer
+from gguf_tools.tensors.names import OUTPUT, TOKEN_EMBEDDING, without_layer
 from gguf_tools.workers.threads import thread_count
 
 from ..chunks import check_sample, read_chunks
@@ -34,10 +34,10 @@ class Prepared:
     @cached_property
     def sites_with_head(self) -> dict[str, Site]:
         """With the token embedding too, if llama.cpp uses it as the head."""
-        embedding = self.model.tensors.get("token_embd.weight")
+        embedding = self.model.tensors.get(TOKEN_EMBEDDING)
         if embedding is None or OUTPUT in self.model.tensors or self.runner.is_encoder:
             return self.sites
-        return self.sites | {"token_embd.weight": Site(self.runner.head_name, embedding.source, slice(None))}
+        return self.sites | {TOKEN_EMBEDDING: Site(self.runner.head_name, embedding.source, slice(None))}
 
     @cached_property
     def routers(self) -> set[str]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..options import KeyOptions, PlanOptions
+from ..options import CalibrationOptions, KeyOptions, PlanOptions
 from ..runtimes.targets import Target
 from ..workers.threads import Runner
 from .build_plan import build_plan
@@ -67,6 +67,11 @@ class Order:
 
     def _has_fp4(self, choice: Choice) -> bool:
         return any(tensor.type.is_fp4 for tensor in (self.draft.defaults | choice).values())
+
+
+def in_place_of_calibration(options: CalibrationOptions) -> Calibrate | None:
+    """For an order that is only checked. It encodes nothing, but a mix gets the types that it has when calibrated."""
+    return list if options.calibrate else None
 
 
 def order_of(
