@@ -4,7 +4,7 @@ import numpy as np
 
 from gguf_tools.common.arrays import Floats
 from gguf_tools.container.types import GgmlType
-from gguf_tools.tensors.rounding_error import usual_error
+from gguf_tools.tensors.rounding_error import largest_row_error, usual_error
 
 
 def bounded_correction(originals: Floats, corrected: Floats, kind: GgmlType) -> Floats:
@@ -23,7 +23,7 @@ def with_strays_pulled_back(
 
     That happens to a small row that makes up for large ones, and where a few inputs are massive.
     """
-    limits = np.float32(max(0.45, 3.6 * usual_error(kind))) * np.linalg.norm(originals, axis=1)
+    limits = np.float32(0.9 * largest_row_error(kind)) * np.linalg.norm(originals, axis=1)
     distances = np.linalg.norm(targets - originals, axis=1)
     strays = distances > limits
     if not strays.any():

@@ -9,7 +9,7 @@ import torch
 from ..running.watching import Watcher
 
 Key = tuple[str, int]  # a parameter's name, and an expert
-_PANELS = 4  # a Hessian is summed in this many strips, which leave out most of its lower triangle
+_PANELS = 8  # a Hessian is summed in this many strips, which leave out most of its lower triangle
 
 
 class Squares(Watcher):

@@ -9,7 +9,7 @@ import numpy as np
 from gguf_tools.common.arrays import Floats
 from gguf_tools.container import types
 from gguf_tools.container.types import GgmlType
-from gguf_tools.tensors.rounding_error import usual_error
+from gguf_tools.tensors.rounding_error import largest_row_error
 from gguf_tools.tensors.sources import row_spans
 from gguf_tools.workers.threads import run_in_order
 
@@ -83,8 +83,7 @@ class _Rows:
         return int(np.count_nonzero(np.abs(error) > np.abs(expected) * np.float32(step) + np.float32(_SMALLEST_F16)))
 
     def _foreign_rows(self, rows: Distance, kind: GgmlType) -> int:
-        # A row is too short a sample for a tight limit. Another row's values would be off by 1.4.
-        most = max(0.5, 4 * usual_error(kind)) * np.sqrt(rows.squared_size)
+        most = largest_row_error(kind) * np.sqrt(rows.squared_size)
         most += finest_steps(self.pair)[self.matrices] * math.sqrt(self.pair.found.source.row_length)
         return int(np.count_nonzero(np.sqrt(rows.squared_error) > most))
 

@@ -30,7 +30,9 @@ def _lacking_importance(choice: Choice) -> list[PlannedTensor]:
 
 def may_need_importance(target: Target | None) -> bool:
     """Whether a file of this type may be refused for lack of a matrix. Only its plan tells for sure."""
-    return target is not None and (target.type in _SAFER or target.name == "IQ3_XS")
+    if target is None:
+        return False
+    return target.type in _SAFER or (target.mix is not None and target.mix.attn_q_and_k in _SAFER)
 
 
 def refuse_without_importance(choices: Iterable[Choice]) -> None:

@@ -12,3 +12,8 @@ def usual_error(kind: GgmlType) -> float:
     if kind == types.F8_E4M3:
         return 0.03
     return 0.002 if bits >= 16 else min(2.1 * 2.0**-bits, 0.6)
+
+
+def largest_row_error(kind: GgmlType) -> float:
+    """The relative error that a row may have: too short a sample for a tight limit. Another row is off by 1.4."""
+    return max(0.5, 4 * usual_error(kind))
