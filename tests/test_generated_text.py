@@ -19,8 +19,8 @@ from support import families, tiny
 BOS, EOS = 381, 383
 PROMPTS = [tiny.TOKENS[:1], tiny.TOKENS[1:6], tiny.TOKENS[6:9]]
 DRAWS = torch.rand((3, 20), generator=torch.Generator().manual_seed(0))
-# Full and sliding attention, shared keys, experts, latent attention, and two kinds of recurrence.
-USUAL = ("llama", "gemma4_text moe", "deepseek_v3", "qwen3_5_text", "nemotron_h moe")
+# Full and sliding attention, shared keys, experts, latent attention, two kinds of recurrence, and no count of tokens.
+USUAL = ("llama", "gemma4_text moe", "deepseek_v3", "qwen3_5_text", "nemotron_h moe", "bamba")
 GENERATING = [name for name, row in families.ROWS.items() if not row.is_encoder and not row.expected]
 
 
@@ -49,7 +49,8 @@ def in_transformers(model, prompt, draws):
 
     given = torch.tensor([[BOS, *prompt]])
     options = {"do_sample": False, "eos_token_id": None, "max_length": len(draws) + 1, "logits_processor": [drawn]}
-    return model.generate(given, attention_mask=torch.ones_like(given), **options)[0, 1:].tolist()
+    found = model.generate(given, attention_mask=torch.ones_like(given), no_repeat_ngram_size=10, **options)
+    return found[0, 1:].tolist()
 
 
 @pytest.mark.parametrize("name", families.sample(*USUAL, among=GENERATING))

@@ -1,6 +1,8 @@
 """Run many sequences through the layer runner together, one token at a time, with transformers' cache."""
 
 import contextlib
+import inspect
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -34,7 +36,8 @@ def stepping(runner: LayerRunner, first_token: int, rows: int, steps: int) -> It
         layers = cache.layers = SpillingLayers(cache.layers, rows, steps + 1, budget, scratch, place)
         for layer in runner.layers:
             hooks.enter_context(layer.register_forward_hook(lambda *_: layers.put_away()))
-        yield lambda tokens: _logits(model, tokens[:, None].to(place), cache)
+        positions = itertools.count(1)
+        yield lambda tokens: _logits(model, tokens[:, None].to(place), next(positions), cache)
 
 
 def _cache_after(token: int, runner: LayerRunner) -> Any:
@@ -48,16 +51,19 @@ def _cache_after(token: int, runner: LayerRunner) -> Any:
         given.extend((*arguments, *options.values()))
 
     with runner.layers[0].register_forward_pre_hook(note, with_kwargs=True):
-        _logits(runner.model, torch.tensor([[token]], device=runner.device.place), None)
+        _logits(runner.model, torch.tensor([[token]], device=runner.device.place), 0, None)
     caches = [each for each in given if isinstance(each, Cache)]
     if not caches:
         raise Error("transformers keeps no cache for this model, so it cannot generate text. Give a text file.")
     return caches[0]
 
 
-def _logits(model: Any, tokens: torch.Tensor, cache: Any) -> torch.Tensor:
+def _logits(model: Any, tokens: torch.Tensor, position: int, cache: Any) -> torch.Tensor:
+    inputs = {"input_ids": tokens}
+    if "position_ids" in inspect.signature(model.forward).parameters:  # Bamba's and MiniMax's caches do not tell it
+        inputs["position_ids"] = torch.full_like(tokens, position)
     try:
-        logits: torch.Tensor = model(input_ids=tokens, cache=cache, use_cache=True).logits[:, -1]
+        logits: torch.Tensor = model(**inputs, cache=cache, use_cache=True).logits[:, -1]
     except (Error, torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:
