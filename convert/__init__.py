@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from .publishing.report import PublishReport
     from .reports import CalibrationReport, VerifyReport
     from .verifying.verify import verify
+
+    __version__: str
 else:
     __getattr__ = lazy_names(
         __name__,

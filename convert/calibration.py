@@ -1,6 +1,5 @@
 """Make an importance matrix, merge some, or both. This is `gguf-calibrate`."""
 
-import logging
 import os
 import time
 from collections.abc import Sequence
@@ -8,16 +7,15 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from gguf_tools.common.errors import Error
+from gguf_tools.common.steps import log_step
 from gguf_tools.options import PathLike, Progress, values
 from gguf_tools.storage.targets import check_target, check_writable
 from gguf_tools.workers.threads import thread_count
 
 from .chunks import CONTEXT, check_sample
-from .matrix_files import merged, read_matrix, write_matrix
+from .matrix_files import WRITERS, merged, read_matrix
 from .options import MatrixOptions
 from .reports import CalibrationReport
-
-logger = logging.getLogger(__name__)
 
 
 def calibrate(
@@ -26,12 +24,15 @@ def calibrate(
     *,
     text: PathLike | None = None,
     in_files: PathLike | Sequence[PathLike] = (),
+    output_format: str = "gguf",
     revision: str | None = None,
     base: PathLike | None = None,
+    base_revision: str | None = None,
     remote: bool = False,
     architecture: str | None = None,
     mistral_format: bool = False,
     chunks: int | None = None,
+    from_chunk: int = 0,
     context: int | None = None,
     process_output: bool = False,
     resume: bool = False,
@@ -56,6 +57,8 @@ def calibrate(
         raise Error("There is no text to run the model on. Give a file, or `self` for text that the model generates.")
     check_target(path, [*earlier_paths, *([] if not text or values.is_generated(text) else [Path(text)])])
     check_writable(path)
+    if output_format not in WRITERS or from_chunk < 0:
+        raise Error(f"output_format must be {' or '.join(WRITERS)}, and from_chunk 0 or more.")
     thread_count(threads)
     check_sample(None, context, chunks)
     matrices = [read_matrix(file, context or CONTEXT) for file in earlier_paths]
@@ -68,10 +71,12 @@ def calibrate(
                 text=Path(text),
                 revision=revision,
                 base=base,
+                base_revision=base_revision,
                 remote=remote,
                 architecture=architecture,
                 mistral_format=mistral_format,
                 chunks=chunks,
+                from_chunk=from_chunk,
                 context=context,
                 process_output=process_output,
                 resume=resume,
@@ -82,8 +87,8 @@ def calibrate(
             new = stack.enter_context(measured(source, path, options, matrices))
             matrices, device, warnings = [*matrices, new.matrix], new.device, new.warnings
         matrix = merged(matrices)
-        logger.info("Writing the importance of %d weights to %s", len(matrix.entries), path)
-        write_matrix(matrix, path)
+        log_step("Writing the importance of %d weights to %s", len(matrix.entries), path)
+        WRITERS[output_format](matrix, path)
     return CalibrationReport(
         source="" if source is None else os.fspath(source),
         output=os.fspath(output),

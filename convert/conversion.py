@@ -4,28 +4,37 @@ import logging
 import os
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 from gguf_tools.common.errors import Error
 from gguf_tools.options import PathLike, files_named
 from gguf_tools.options.declaration import parse_options
 from gguf_tools.pipeline import Inputs, produce
+from gguf_tools.planning.order import Order, Request, in_place_of_calibration
 from gguf_tools.runtimes.targets import Target
 from gguf_tools.workers.threads import usable_cores
 from gguf_tools.writing.report import Report
-from gguf_tools.writing.resuming import resuming
+from gguf_tools.writing.resuming import resuming_requests
 
 from .checkpoint.members import versions_of
 from .drafts.outputs import outputs_of, targets_named
-from .loading import load, with_target
+from .loading import Checkpoint, load, with_target
 from .options import ConvertOptions
-from .preflight import check_plans, check_request, check_types_file, is_worth_a_rehearsal
+from .preflight import check_plans, check_request, check_types_files, is_worth_a_rehearsal
 
 log = logging.getLogger(__name__)
 
 _REQUESTS_AT_ONCE = 8  # a thread that waits for the network needs no core
+
+
+class Wanted(NamedTuple):
+    """The files that are wanted of a checkpoint with one set of options."""
+
+    output: PathLike | None
+    targets: Sequence[Target | None]  # None stands for `auto`
+    options: ConvertOptions
 
 
 @overload
@@ -58,45 +67,60 @@ def convert(
     started = time.perf_counter()
     parsed = parse_options(ConvertOptions, options)
     targets = _targets(outtype, parsed)
-    check_request(output, targets, parsed)
-    if parsed.scheduler:  # the workers do not have this machine's download cache
-        parsed = parsed.replace(remote=True)
-    checkpoint = with_target(load(source, parsed), parsed.target_model_dir)
-    if parsed.dry_run and not parsed.runs_the_model and not checkpoint.weights_folder.is_local:
-        checkpoint.folder.is_only_planned = checkpoint.weights_folder.is_only_planned = True
-    if parsed.remote and not checkpoint.folder.is_local and not parsed.threads and not parsed.calibrate:
-        parsed = parsed.replace(threads=max(usable_cores(), _REQUESTS_AT_ONCE))
-
-    if is_worth_a_rehearsal(checkpoint, output, targets, parsed):
-        _rehearse(source, output, targets, parsed)
-    outputs = outputs_of(checkpoint, output, targets, parsed)
-    inputs = Inputs(os.fspath(source), [*checkpoint.files, *files_named(parsed)], started)
-    if parsed.runs_the_model:
-        check_plans(outputs, inputs.paths, parsed)
-
-    with ExitStack() as stack:
-        first = outputs[0].path_for(targets[0].name if targets[0] else None)
-        types = [target and target.name for target in targets]
-        saved = stack.enter_context(resuming(first, partial(versions_of, checkpoint.folder), types, parsed))
-        orders = []
-        for each in outputs:
-            named = each.named
-            if parsed.runs_the_model and named.model:
-                from .calibrating.conversion import calibrated_order
-
-                calibrating = calibrated_order(named.model, named.draft, targets, parsed, each.path_for, saved)
-                order = stack.enter_context(calibrating)
-            else:
-                order = each.order()
-            orders.append(order)
-        if parsed.has_budget:  # only now is the type known that may be in the file's name
-            check_types_file(orders[0].plans()[0].path, inputs.paths)
-        reports = produce(orders, inputs, parsed, saved)
-    if parsed.has_budget and not parsed.dry_run:
-        from .calibrating.conversion import with_types_file
-
-        reports[0] = with_types_file(reports[0], orders[0])
+    reports = convert_together(source, [Wanted(output, targets, parsed)], started)
     return reports if isinstance(outtype, list) or parsed.with_mmproj else reports[0]
+
+
+def convert_together(source: PathLike, wanted: Sequence[Wanted], started: float) -> list[Report]:
+    """Write all these files from one read and one calibration, and give a report for each. Side files come last.
+
+    Their options may differ in types, budgets, keys and splits. In all else the first one's hold.
+    """
+    for each in wanted:
+        check_request(*each)
+    checkpoint, options = _opened(source, wanted[0].options)
+    for each in wanted:
+        if is_worth_a_rehearsal(checkpoint, *each):
+            _rehearse(source, *each)
+    main, *side_files = outputs_of(checkpoint, wanted[0].output, wanted[0].targets, options)
+    outputs = [replace(main, asked=each.output, targets=each.targets, options=each.options) for each in wanted]
+    requests = [Request(it.targets, it.options, output.path_for) for it, output in zip(wanted, outputs, strict=True)]
+    named_files = [path for each in wanted for path in files_named(each.options)]
+    inputs = Inputs(os.fspath(source), [*checkpoint.files, *named_files], started)
+    runs_the_model = any(each.options.runs_the_model for each in wanted)
+    if runs_the_model:
+        for each, output in zip(wanted, outputs, strict=True):
+            check_plans([output, *side_files], inputs.paths, each.options)
+
+    with resuming_requests(requests, partial(versions_of, checkpoint.folder)) as saved:
+        side_orders = [output.order() for output in side_files]
+        if not (runs_the_model and main.named.model):
+            return produce([output.order() for output in outputs] + side_orders, inputs, options, saved)
+        from .calibrating.conversion import calibrated_orders, with_types_files
+
+        with calibrated_orders(main.named.model, [main.named.draft] * len(requests), requests, saved) as orders:
+            check_types_files(orders, inputs.paths)
+            return with_types_files(produce(orders + side_orders, inputs, options, saved), orders + side_orders)
+
+
+def order_without_weights(source: PathLike, wanted: Wanted) -> Order:
+    """What would be written, for its keys and types. Nothing is calibrated, and no weight is downloaded."""
+    checkpoint, options = _opened(source, wanted.options)
+    if not checkpoint.weights_folder.is_local:
+        checkpoint.folder.is_only_planned = checkpoint.weights_folder.is_only_planned = True
+    return outputs_of(checkpoint, wanted.output, wanted.targets, options)[0].order(in_place_of_calibration(options))
+
+
+def _opened(source: PathLike, options: ConvertOptions) -> tuple[Checkpoint, ConvertOptions]:
+    """The checkpoint, and the options as they suit where it is."""
+    if options.scheduler:  # the workers do not have this machine's download cache
+        options = options.replace(remote=True)
+    checkpoint = with_target(load(source, options), options.target_model_dir)
+    if options.dry_run and not options.runs_the_model and not checkpoint.weights_folder.is_local:
+        checkpoint.folder.is_only_planned = checkpoint.weights_folder.is_only_planned = True
+    if options.remote and not checkpoint.folder.is_local and not options.threads and not options.calibrate:
+        options = options.replace(threads=max(usable_cores(), _REQUESTS_AT_ONCE))
+    return checkpoint, options
 
 
 def _targets(outtype: str | list[str], options: ConvertOptions) -> Sequence[Target | None]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gguf_tools.common.errors import Error
+from gguf_tools.common.steps import log_step
 from gguf_tools.options import PathLike
 from gguf_tools.storage.documents import validated
 
@@ -120,6 +121,7 @@ def load(source: PathLike, options: SourceOptions, *, adapter_apart: bool = Fals
 
     `adapter_apart` says that the source must be an adapter, which llama.cpp is to apply to the base as it is.
     """
+    log_step("Opening %s", source)
     given = open_folder(source, options.revision, remote=options.remote)
     commit = options.base_revision
     folder = with_base(given, options.base, commit=commit, remote=options.remote, is_kept_apart=adapter_apart)

@@ -1,5 +1,6 @@
 """Read importance matrices, add them up, and write one. Nothing here needs torch."""
 
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ from gguf_tools.container.values import Kind, array, natural
 from gguf_tools.planning.importance import COUNTS_SUFFIX, SUMS_SUFFIX, read_importance
 from gguf_tools.planning.plan import Plan, kept, planned
 from gguf_tools.planning.reasons import Cause, Reason
+from gguf_tools.storage.outputs import write_bytes
 from gguf_tools.storage.targets import check_space
 from gguf_tools.tensors.names import layer_of
 from gguf_tools.tensors.operations import apply, combine, reshape
@@ -137,7 +139,7 @@ def _sum(*arrays: Floats) -> Floats:
     return np.asarray(np.sum(arrays, axis=0), np.float32)
 
 
-def write_matrix(matrix: Matrix, path: Path) -> None:
+def _write_gguf(matrix: Matrix, path: Path) -> None:
     """Write what `merged` gave, in llama.cpp's GGUF format. Raises `Error` if it cannot."""
     metadata = {
         "general.type": natural("imatrix"),
@@ -152,3 +154,26 @@ def write_matrix(matrix: Matrix, path: Path) -> None:
     plan = Plan(metadata, tensors)
     check_space({path: plan.size})
     write_plans([{path: plan}])
+
+
+def _write_legacy(matrix: Matrix, path: Path) -> None:
+    """Likewise, in the legacy format, which holds each mean times the number of chunks."""
+
+    def text(content: str) -> bytes:
+        raw = content.encode(errors="replace")
+        return struct.pack("<i", len(raw)) + raw
+
+    fields = []
+    for name, entry in sorted(matrix.entries.items()):
+        if entry.counts.any():
+            chunks, counts = -(-int(entry.counts.max()) // matrix.chunk_size), entry.counts[:, None]
+            sums = entry.sums.floats(0, entry.sums.rows)
+            means = np.where(counts > 0, sums / np.maximum(counts, 1), 1)  # an expert with no token is uniform
+            fields.append(
+                text(name) + struct.pack("<ii", chunks, entry.size) + (means * chunks).astype("<f4").tobytes()
+            )
+    ending = struct.pack("<i", matrix.chunks) + text(matrix.datasets[-1] if matrix.datasets else "")
+    write_bytes(path, b"".join([struct.pack("<i", len(fields)), *fields, ending]))
+
+
+WRITERS = {"gguf": _write_gguf, "dat": _write_legacy}

@@ -29,15 +29,21 @@ class SourceOptions(Options):
 class MappingOptions(Options):
     """What goes into the text model's file, beside its weights."""
 
-    model_name: str | None = option(None, "The model's name in the file.", metavar="NAME")
+    model_name: str | None = option(None, "The model's name in the file.", metavar="NAME", recipe_type=str | None)
     metadata: Path | None = option(
-        None, "JSON with general.* keys that replace the model card's.", metavar="FILE", parse=values.input_file
+        None,
+        "JSON with general.* keys that replace the model card's.",
+        metavar="FILE",
+        parse=values.input_file,
+        recipe_type=str | None,
     )
     vocab_only: bool = option(False, "Write the tokenizer and the metadata, and no tensors.")
-    pre_tokenizer: str | None = option(None, "Name llama.cpp's pre-tokenizer, if it is not recognised.", metavar="NAME")
-    drop_extra_tokens: bool = option(False, "Leave out added tokens that have no embedding row.")
+    pre_tokenizer: str | None = option(
+        None, "Name llama.cpp's pre-tokenizer, if it is not recognised.", metavar="NAME", recipe_type=str | None
+    )
+    drop_extra_tokens: bool = option(False, "Leave out added tokens that have no embedding row.", recipe_type=bool)
     disable_mistral_community_chat_template: bool = option(
-        False, "Write no chat template for a Mistral tokenizer that comes without one."
+        False, "Write no chat template for a Mistral tokenizer that comes without one.", recipe_type=bool
     )
     sentence_transformers_dense_modules: bool = option(
         False, "Keep the Dense modules that follow an embedder's pooling, as EmbeddingGemma's do.", recipe_type=bool
@@ -88,15 +94,20 @@ class LayoutOptions(Options):
     """Which of the text model's tensors its file holds, and which of them are joined."""
 
     mtp: bool = option(False, "Write only the multi-token prediction (MTP) head, as a file to draft with.")
-    no_mtp: bool = option(False, "Leave the MTP layers out.", flags=("--no-mtp", "--no-nextn"))
+    no_mtp: bool = option(False, "Leave the MTP layers out.", flags=("--no-mtp", "--no-nextn"), recipe_type=bool)
     dspark: bool = option(False, "Refused: a DSpark draft model cannot be checked.")
     target_model_dir: PathLike | None = option(
-        None, "The model that an EAGLE-3, a DFlash or another draft model drafts for.", metavar="SOURCE"
+        None,
+        "The model that an EAGLE-3, a DFlash or another draft model drafts for.",
+        metavar="SOURCE",
+        recipe_type=str | None,
     )
     ple_only: bool = option(False, "Write only the per-layer embedding table, for llama.cpp's --ple.")
-    no_ple: bool = option(False, "Leave the per-layer embedding table out.")
-    fuse_qkv: bool = option(False, "Write each layer's Q, K and V as one tensor.")
-    fuse_gate_up_exps: bool = option(False, "Write the experts' gate and up projections as one tensor.")
+    no_ple: bool = option(False, "Leave the per-layer embedding table out.", recipe_type=bool)
+    fuse_qkv: bool = option(False, "Write each layer's Q, K and V as one tensor.", recipe_type=bool)
+    fuse_gate_up_exps: bool = option(
+        False, "Write the experts' gate and up projections as one tensor.", recipe_type=bool
+    )
 
     def check(self) -> None:
         """Raise `Error` if the options contradict each other."""
@@ -121,10 +132,30 @@ class MatrixOptions(RunOptions, SampleOptions, SourceOptions):
 
     text: Path | None = option(None, None, parse=values.input_file)
     process_output: bool = option(False, None)
+    from_chunk: int = option(0, None)
+
+
+class ScriptOptions(Options):
+    """These are here for scripts that were written for llama.cpp's converters."""
+
+    no_lazy: bool = option(False, "No effect: the bytes do not depend on when a tensor is read.")
+    use_temp_file: bool = option(False, "No effect: memory does not grow with the model.")
+    bigendian: bool = option(False, "Refused: run gguf-convert-endian on the file instead.")
+
+    def check(self) -> None:
+        """Raise `Error` for an option that cannot be met."""
+        super().check()
+        if self.bigendian:
+            raise Error(
+                "Only little-endian files are written. Leave out --bigendian, and then run "
+                "`gguf-convert-endian FILE big`, which comes with the gguf package."
+            )
 
 
 # `--help` shows the options of the last base first.
-class ConvertOptions(RunOptions, PlanOptions, SampleOptions, CalibrationOptions, SourceOptions, DraftOptions):
+class ConvertOptions(
+    ScriptOptions, RunOptions, PlanOptions, SampleOptions, CalibrationOptions, SourceOptions, DraftOptions
+):
     """The options of hf2gguf."""
 
     def check(self) -> None:
@@ -151,7 +182,7 @@ class ConvertOptions(RunOptions, PlanOptions, SampleOptions, CalibrationOptions,
 ADAPTER_TYPES = ("f32", "f16", "bf16", "q8_0", "auto")
 
 
-class AdapterOptions(RunOptions):
+class AdapterOptions(ScriptOptions, RunOptions):
     """The options of lora2gguf."""
 
     base: PathLike | None = option(
@@ -165,16 +196,4 @@ class AdapterOptions(RunOptions):
     metadata: Path | None = option(
         None, "JSON with general.* keys that replace the model card's.", metavar="FILE", parse=values.input_file
     )
-    # These three are here for scripts that were written for llama.cpp's converter.
-    no_lazy: bool = option(False, "No effect: the bytes do not depend on when a tensor is read.")
     trust_remote_code: bool = option(False, "No effect: a model's own code is never needed, and never run.")
-    bigendian: bool = option(False, "Refused: run gguf-convert-endian on the file instead.")
-
-    def check(self) -> None:
-        """Raise `Error` for an option that cannot be met."""
-        super().check()
-        if self.bigendian:
-            raise Error(
-                "Only little-endian files are written. Leave out --bigendian, and then run "
-                "`gguf-convert-endian FILE big`, which comes with the gguf package."
-            )

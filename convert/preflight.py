@@ -4,12 +4,14 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from gguf_tools.container.parts import read_model
 from gguf_tools.options import PathLike, files_named
 from gguf_tools.options.values import is_generated
 from gguf_tools.pipeline import check_distinct, check_orders, check_workers
-from gguf_tools.planning.choose_types import read_patterns
+from gguf_tools.planning.edit_keys import chat_templates_of
 from gguf_tools.planning.importance import read_importance
 from gguf_tools.planning.low_bits import may_need_importance
+from gguf_tools.planning.named_types import read_patterns
 from gguf_tools.planning.order import Order, in_place_of_calibration
 from gguf_tools.runtimes.targets import Target
 from gguf_tools.storage.targets import (
@@ -45,6 +47,9 @@ def check_request(output: PathLike | None, targets: Sequence[Target | None], opt
         read_importance(options.imatrix)
     if options.tensor_type_file:
         read_patterns(options.tensor_type_file)
+    if options.types_from:
+        read_model(options.types_from)
+    chat_templates_of(options)
     if options.metadata:
         read_override(options.metadata)
     if options.runs_the_model:
@@ -84,7 +89,7 @@ def is_worth_a_rehearsal(
     if options.remote:
         return False
     names_tensors = options.names_tensor_types or options.prec_a4 or options.imatrix or options.fallback
-    if names_tensors or options.override_kv or options.runs_the_model or any(map(may_need_importance, targets)):
+    if names_tensors or options.changes_keys or options.runs_the_model or any(map(may_need_importance, targets)):
         return True
     about = checkpoint.folder.json(_INDEX).get("metadata")
     stated = about.get("total_size") if isinstance(about, dict) else None
@@ -102,7 +107,7 @@ def check_calibrated_orders(orders: Sequence[Order], inputs: Sequence[Path], opt
     """Likewise, for orders that are yet to be calibrated. The text model's comes first."""
     models = check_orders(orders, inputs, options, sizes_are_final=not options.has_budget)
     if options.has_budget:
-        check_types_file(models[0].path, inputs)
+        _check_types_file(models[0].path, inputs)
         weights = sum(tensor.weights for tensor in models[0].plan.tensors)
         budget = options.target_size or int((options.target_bpw or 0) * weights / 8)
         if not options.dry_run:
@@ -113,8 +118,17 @@ def check_calibrated_orders(orders: Sequence[Order], inputs: Sequence[Path], opt
         require_work(orders[0])
 
 
-def check_types_file(output: Path, inputs: Sequence[Path]) -> None:
-    """Raise `Error` if the list of the types that a budget picks for `output` would replace an input."""
+def check_types_files(orders: Sequence[Order], inputs: Sequence[Path]) -> None:
+    """Raise `Error` if the list of the types that a budget has picked would replace an input.
+
+    Only now is the type known that may be in the file's name.
+    """
+    for order in orders:
+        if isinstance(order.options, ConvertOptions) and order.options.has_budget:
+            _check_types_file(order.plans()[0].path, inputs)
+
+
+def _check_types_file(output: Path, inputs: Sequence[Path]) -> None:
     from .calibrating.conversion import types_file_of
 
     check_target(types_file_of(output), inputs)

@@ -1,5 +1,7 @@
 """What gguf-calibrate and gguf-verify report. `--json` prints these, and `schemas/` describes them."""
 
+from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Literal
 
 from pydantic import Field
@@ -88,3 +90,15 @@ class VerifyReport(Record):
     )
     files: list[FileVerdict]
     seconds: float
+
+
+def distinct_names(paths: Sequence[str]) -> list[str]:
+    """Each file's name, with as many of its folders as it takes to tell it from the others."""
+    every = {PurePath(path).parts for path in paths}
+
+    def shortest(parts: tuple[str, ...]) -> str:
+        endings = (parts[-count:] for count in range(1, len(parts)))
+        own = (ending for ending in endings if sum(other[-len(ending) :] == ending for other in every) == 1)
+        return str(PurePath(*next(own, parts)))
+
+    return [shortest(PurePath(path).parts) for path in paths]

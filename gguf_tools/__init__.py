@@ -1,23 +1,27 @@
-"""Requantize and check GGUF files. The names in `__all__` are the public API; every module is private."""
+"""Requantize, edit and check GGUF files. The names in `__all__` are the public API; every module is private."""
 
 from typing import TYPE_CHECKING
 
 from .common.errors import Error
 from .common.lazy import lazy_names
 
-__all__ = ["CheckReport", "Error", "Report", "TensorReport", "check", "requantize"]
+__all__ = ["CheckReport", "Error", "Report", "TensorReport", "check", "edit", "requantize"]
 
 if TYPE_CHECKING:
     from .checking.check import check
     from .checking.report import CheckReport
+    from .editing.edit import edit
     from .requant import requantize
     from .writing.report import Report, TensorReport
+
+    __version__: str
 else:
     __getattr__ = lazy_names(
         __name__,
         Report=".writing.report",
         TensorReport=".writing.report",
         requantize=".requant",
+        edit=".editing.edit",
         check=".checking.check",
         CheckReport=".checking.report",
     )

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .common.errors import Error
+from .common.steps import log_step
 from .container.parts import PART_NAME
 from .options import RunOptions, WorkerOptions
-from .planning.order import Order, PlannedModel
+from .planning.order import Order, PlannedModel, measured_plans
 from .storage.held import HELD
 from .storage.saved_work import SavedWork, discard_saved_work
 from .storage.targets import check_space, check_target, check_writable, explained, is_among, real_path
@@ -21,6 +22,10 @@ from .writing.report import Report, report_of
 from .writing.write_plan import write_plans
 
 log = logging.getLogger(__name__)
+
+
+class NothingToDo(Error):
+    """No option asks for a change. For a command, that is wrong usage."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +53,11 @@ def produce(
                 saved.folder_beside(next(iter(model.parts)))
         with _workers(options) as run:
             if any(order.needs_a_pass(on_cluster=bool(options.scheduler)) for order in orders):
-                log.info("Reading the weights for global scales or calibration")
+                log_step("Reading the weights for global scales or calibration")
                 measure = remembering(run, saved.folder) if saved else run
-                models = [model for order in orders for model in order.plans(measure)]
-            log.info("Writing %s", ", ".join(str(next(iter(model.parts))) for model in models))
-            parts, obsolete = [model.parts for model in models], _obsolete(models, inputs.paths)
+                models = measured_plans(orders, measure)
+            log_step("Writing %s", ", ".join(str(next(iter(model.parts))) for model in models))
+            parts, obsolete = [model.parts for model in models], obsolete_files(models, inputs.paths)
             write_plans(parts, run, options.progress, obsolete, saved)
         if not saved:
             discard_saved_work(path for model in models for path in model.parts)
@@ -91,7 +96,7 @@ def check_workers(options: WorkerOptions) -> None:
         pass
 
 
-def _obsolete(models: Sequence[PlannedModel], inputs: Sequence[Path]) -> list[Path]:
+def obsolete_files(models: Sequence[PlannedModel], inputs: Sequence[Path]) -> list[Path]:
     """What earlier runs wrote under the same names, whole or split in another way. It is never an input."""
     written = {real_path(path) for model in models for path in model.parts}
     found = []

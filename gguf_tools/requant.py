@@ -10,44 +10,41 @@ from pathlib import Path
 from typing import Any, TypeAlias, overload
 
 from .codecs.coding import can_decode
-from .common.errors import Error
+from .common.errors import Error, some
 from .common.extras import require_extra
 from .common.patterns import layer_patterns, matching
 from .container import types
-from .container.parts import GgufModel, read_model, whole_path
+from .container.parts import GgufModel, part_path, read_model, whole_path
 from .options import PathLike, RequantOptions, SelectionOptions, files_named
 from .options.declaration import parse_options
-from .pipeline import Inputs, produce
+from .pipeline import Inputs, NothingToDo, produce
 from .planning.draft import Draft, Weight
-from .planning.order import Order, in_place_of_calibration, order_of
+from .planning.edit_keys import with_pre_tokenizer
+from .planning.order import Order, Request, in_place_of_calibration, order_of
 from .planning.plan import kept
+from .planning.pruning import without_layers
 from .planning.reasons import Action, Cause, Reason
 from .runtimes import adapters
 from .runtimes.architectures import architecture_of
 from .runtimes.matmuls import profiles_for
 from .runtimes.projectors import towers_of
-from .runtimes.targets import Target, target_named
+from .runtimes.targets import COPY, Target, llama_quantize_name, target_named
 from .storage.saved_work import SavedWork
 from .storage.targets import fill_folder, fill_template, names_folder
 from .tensors.from_gguf import scale_names, sources_of, with_scale
 from .tensors.names import is_embedding, without_layer
 from .tensors.sources import Stored
 from .writing.report import Report
-from .writing.resuming import file_versions, resuming
+from .writing.resuming import file_versions, resuming_requests
 
 _TYPE_IN_NAME = re.compile(
     r"[-_.](b?f16|f32|fp16|[it]?q\d(_[a-z0-9]{1,3}){1,2}|(nv|mx)fp4(_moe)?|f8_e4m3)$", re.IGNORECASE
 )
 _CANDIDATES_SHOWN = 40
 
-_PathFor: TypeAlias = Callable[[str | None], Path]
 _ProduceCalibrated: TypeAlias = Callable[
-    [GgufModel, Draft, Sequence[Target | None], _PathFor, Inputs, RequantOptions, SavedWork | None], list[Report]
+    [GgufModel, Draft, Sequence[Request[RequantOptions]], Inputs, SavedWork | None], list[Report]
 ]
-
-
-class NothingToDo(Error):
-    """No option asks for a change. For the command, that is wrong usage."""
 
 
 @overload
@@ -66,6 +63,7 @@ def requantize(
     A list of types gives a file and a report for each. `output` may hold `{ftype}` or be a folder; by default it is
     the source's name with the new type. The other keywords are the flags of `gguf-requant`. `progress` is called with
     the bytes written and the total, and `layer_progress` with the layers calibrated and their number.
+    `as_llama_quantize=True` reads `type` and all else as the command does when a TYPE follows the files.
 
     Raises `Error` if the input is refused or the writing fails. An earlier output is then left as it was.
     """
@@ -77,37 +75,84 @@ def requantize(
         raise Error("--target-size and --target-bpw pick the types themselves. Give one of them, and no --type.")
     if parsed.calibrate and not (type or parsed.has_budget or parsed.names_tensor_types):
         raise NothingToDo("--calibrate has nothing to quantize. Give a type, --target-size or --target-bpw.")
-    produce_calibrated = _calibration() if parsed.runs_the_model else None
-    names = [type] if isinstance(type, str) else type or []
-    targets: list[Target | None] = [target_named(name, mix=parsed.mix) for name in names]
+    targets = _targets([type] if isinstance(type, str) else type or [], parsed)
+    if parsed.runs_the_model:
+        _calibration()  # so that a missing extra is told first
     path = Path(source)
     model = read_model(path)
     stem = (whole_path(path) if len(model.parts) > 1 else path).stem
 
     def path_for(label: str | None) -> Path:
+        if parsed.as_llama_quantize:
+            return _as_llama_quantize_names_it(model, output, type, parsed)
         if output is not None and not names_folder(output):
             return fill_template(Path(output), label or "GGUF")
-        is_retyped = bool(targets) or parsed.has_budget
+        is_retyped = bool(type) or parsed.has_budget
         name = f"{_TYPE_IN_NAME.sub('', stem)}-{label or 'GGUF'}.gguf" if is_retyped else f"{stem}-edited.gguf"
         folder = fill_folder(Path(output), label or "GGUF") if output else path.parent
         return folder / name
 
-    draft = _with_budgeted_weights(_draft_of(model, parsed)) if parsed.has_budget else _draft_of(model, parsed)
-    order = order_of(draft, targets or [None], parsed, path_for, in_place_of_calibration(parsed))
-    if (targets or parsed.names_tensor_types) and not parsed.has_budget:
+    reports = requantize_together(model, [Request(targets, parsed, path_for)], str(path), started)
+    return reports if isinstance(type, list) else reports[0]
+
+
+def requantize_together(
+    model: GgufModel, requests: Sequence[Request[RequantOptions]], label: str, started: float
+) -> list[Report]:
+    """Write the files of all requests from one read and one calibration, and give a report for each.
+
+    Their options may differ in types, budgets, keys and splits. In all else the first one's hold.
+    """
+    first = requests[0]
+    draft = draft_of(model, first.options)
+    orders = [order_for(model, draft, request) for request in requests]
+    inputs = Inputs(label, [*model.paths, *(path for it in requests for path in files_named(it.options))], started)
+    with resuming_requests(requests, partial(file_versions, model.paths)) as saved:
+        if any(request.options.runs_the_model for request in requests):
+            return _calibration()(model, draft, requests, inputs, saved)
+        return produce(orders, inputs, first.options, saved)
+
+
+def order_for(model: GgufModel, draft: Draft, request: Request[RequantOptions]) -> Order:
+    """The order of a request, with nothing calibrated. Raises `Error` if it would change nothing, or do harm."""
+    options = request.options
+    draft = with_budgeted_weights(draft) if options.has_budget else draft
+    order = order_of(draft, request.targets, options, request.path_for, in_place_of_calibration(options))
+    is_copy = options.as_llama_quantize and not any(request.targets)
+    if (any(request.targets) or options.names_tensor_types) and not options.has_budget and not is_copy:
         order = _with_work(order, model)
+    if options.as_llama_quantize and not (options.allow_requantize or options.dry_run):
+        _refuse_requantizing(order)
     if adapters.is_adapter(model.metadata):
         _check_adapter(order)
-    inputs = Inputs(str(path), [*model.paths, *files_named(parsed)], started)
-    labels = [target.name for target in targets if target]
-    with resuming(
-        path_for(labels[0] if labels else None), partial(file_versions, model.paths), labels, parsed
-    ) as saved:
-        if produce_calibrated:
-            reports = produce_calibrated(model, draft, order.targets, path_for, inputs, parsed, saved)
-        else:
-            reports = produce([order], inputs, parsed, saved)
-    return reports if isinstance(type, list) else reports[0]
+    return order
+
+
+def _targets(names: list[str], options: RequantOptions) -> list[Target | None]:
+    """None stands for no type for the whole file."""
+    if not options.as_llama_quantize:
+        return [target_named(name, mix=options.mix) for name in names] or [None]
+    name = llama_quantize_name(names[0]) if len(names) == 1 else None
+    if name is None:
+        raise Error(f"llama-quantize has no type '{','.join(names)}'. Give one of its names or numbers.")
+    return [None if name == COPY else target_named(name, mix=True)]
+
+
+def _as_llama_quantize_names_it(
+    model: GgufModel, output: PathLike | None, given: str | list[str] | None, options: RequantOptions
+) -> Path:
+    name = llama_quantize_name("".join(given or ()))
+    path = model.paths[0].with_name(f"ggml-model-{name}.gguf") if output is None else Path(output)
+    return part_path(path, 0, 1) if options.keep_split and len(model.parts) == 1 else path
+
+
+def _refuse_requantizing(order: Order) -> None:
+    encoded = [tensor for choice in order.choices for tensor in choice.values() if not tensor.copied]
+    if formats := sorted({tensor.source.stored_as for tensor in encoded if tensor.source.is_quantized}):
+        raise Error(
+            f"The input has tensors in {some(formats)}, whose errors would add to the new ones. Start from 16-bit "
+            "weights, or add --allow-requantize."
+        )
 
 
 def _calibration() -> _ProduceCalibrated:
@@ -117,14 +162,14 @@ def _calibration() -> _ProduceCalibrated:
     return function
 
 
-def _with_budgeted_weights(draft: Draft) -> Draft:
+def with_budgeted_weights(draft: Draft) -> Draft:
     """Unlike a plain type, a budget covers the embeddings. It leaves out the weights that an option holds."""
     weights = {name: replace(weight, follows_type=not weight.is_locked) for name, weight in draft.weights.items()}
     return replace(draft, weights=weights)
 
 
-def _draft_of(model: GgufModel, options: SelectionOptions) -> Draft:
-    """The draft of a GGUF file is a copy of it."""
+def draft_of(model: GgufModel, options: RequantOptions) -> Draft:
+    """The draft of a GGUF file is a copy of it, but for pruned layers and its pre-tokenizer."""
     sources = sources_of(*model.parts)
     profiles = profiles_for(model.metadata, options.profiles)
     included = _matching_any("--include", options.include, model)
@@ -149,10 +194,11 @@ def _draft_of(model: GgufModel, options: SelectionOptions) -> Draft:
                 scales = tuple(scale_names(source))
                 weights[name] = Weight(with_scale(source, sources), scales, is_matmul, is_locked=lock is not None)
         tensors.append(kept(name, source, reason))
-    part_of = None
-    if options.keep_split:
-        part_of = {tensor.name: index for index, part in enumerate(model.parts) for tensor in part.header.tensors}
-    return Draft(model.metadata, tensors, weights, version=model.parts[0].header.version, part_of=part_of)
+    warnings: list[str] = []
+    metadata = with_pre_tokenizer(model.metadata, options.pre_tokenizer, warnings)
+    part_of = model.part_of if options.keep_split else None
+    draft = Draft(metadata, tensors, weights, warnings, model.parts[0].header.version, part_of)
+    return without_layers(draft, options.prune_layers) if options.prune_layers else draft
 
 
 def _check_adapter(order: Order) -> None:

@@ -6,8 +6,8 @@ import re
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
+from gguf_tools.runtimes.pre_tokenizers import GPT2, NAMED_ONLY, PRE_TOKENIZERS, runtime_names
 from hf2gguf import Error
-from hf2gguf.tokenizer.pre_tokenizers import GPT2, NAMED_ONLY, PRE_TOKENIZERS, runtime_names
 from support import ggufs, judge, tokenizers
 from support.commands import PEER, ROOT
 from support.tokenizers import AWKWARD, vocabulary_file

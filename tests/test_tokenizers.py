@@ -9,8 +9,8 @@ import transformers
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from gguf_tools.runtimes.pre_tokenizers import PRE_TOKENIZERS
 from hf2gguf import Error
-from hf2gguf.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from support import ggufs, judge, tiny, tokenizers
 from support.commands import PEER, downloaded
 from support.tokenizers import AWKWARD, WITHOUT_CASE_OR_MARKS, WITHOUT_HANGUL, vocabulary_file

@@ -13,9 +13,8 @@ from gguf_tools import requantize
 from gguf_tools.container.reader import read_gguf
 from gguf_tools.container.values import Kind, array, natural
 from gguf_tools.tensors.from_gguf import sources_of
-from hf2gguf import convert, verify
-from hf2gguf.verifying import templates
-from hf2gguf.verifying.runtime import RuntimeFailure, in_child
+from hf2gguf import convert, templates, verify
+from hf2gguf.child_process import RuntimeFailure, in_child
 from support import families, ggufs, tiny
 from support.commands import SMOL, run, run_json
 from support.mutants import Mutant

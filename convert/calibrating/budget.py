@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from gguf_tools.codecs.coding import decode, encode
 from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
+from gguf_tools.common.steps import log_step
 from gguf_tools.container import types
 from gguf_tools.container.header import DEFAULT_ALIGNMENT, padded
 from gguf_tools.container.types import GgmlType
@@ -67,7 +68,7 @@ def options_for(
     """
     tensors = prepared.model.tensors
     lookups = sites_of(tensors, prepared.runner.parameters, Role.EMBEDDING)
-    logger.info("Pricing the types of %d weights", len(defaults))
+    log_step("Pricing the types of %d weights", len(defaults))
     options = {}
     for name, default in defaults.items():
         source, site, lookup = tensors[name].source, prepared.sites_with_head.get(name), lookups.get(name)

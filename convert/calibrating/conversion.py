@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -10,8 +11,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import whole_path
 from gguf_tools.container.types import GgmlType
 from gguf_tools.planning.draft import Choice, Draft
-from gguf_tools.planning.order import Order, order_of
-from gguf_tools.runtimes.targets import Target
+from gguf_tools.planning.order import Order, Request, order_of
 from gguf_tools.storage.outputs import write_text
 from gguf_tools.storage.saved_work import SavedWork
 from gguf_tools.tensors.names import OUTPUT
@@ -31,22 +31,22 @@ _SPARE_BYTES = 512
 
 
 @contextlib.contextmanager
-def calibrated_order(
+def calibrated_orders(
     model: MappedModel,
-    draft: Draft,
-    targets: Sequence[Target | None],
-    options: ConvertOptions,
-    path_for: Callable[[str | None], Path],
+    drafts: Sequence[Draft],
+    requests: Sequence[Request[ConvertOptions]],
     saved: SavedWork | None,
-) -> Iterator[Order]:
-    """An order with its types picked for a budget, or its weights encoded with error feedback, or both.
+) -> Iterator[list[Order]]:
+    """An order for each request and its draft: with types picked for a budget, or with error feedback, or both.
 
-    It is valid only inside the block, since calibrated blocks wait in a scratch file. With `saved` work, it goes on
-    from where an earlier run stopped. Raises `Error` if the budget is too small, or if there is nothing to calibrate.
+    All share the text and the effort of the first request. They are valid only inside the block, since calibrated
+    blocks wait in a scratch file. With `saved` work, it goes on from where an earlier run stopped. Raises `Error` if a
+    budget is too small, or if there is nothing to calibrate.
     """
-    chunks = options.chunks or DEFAULT_CHUNKS
-    prepared = prepare(model, options.calibrate, options.device, options.context, chunks, options.threads)
-    workspace = Workspace(path_for(None).parent, saved)
+    shared = requests[0].options
+    chunks, is_high = shared.chunks or DEFAULT_CHUNKS, shared.effort == "high"
+    prepared = prepare(model, shared.calibrate, shared.device, shared.context, chunks, shared.threads)
+    workspace = Workspace(requests[0].path_for(None).parent, saved)
     with contextlib.ExitStack() as scratches:
 
         @cache
@@ -56,28 +56,37 @@ def calibrated_order(
             return measured
 
         def calibrate(choices: list[Choice]) -> list[Choice]:
-            is_high = options.effort == "high"
-            gradients = sensitivity() if options.has_budget or (is_high and not prepared.runner.is_encoder) else None
-            calibrated = []
+            needs_gradients = any(tensor.has_row_feedback for choice in choices for tensor in choice.values())
+            gradients, calibrated = sensitivity() if needs_gradients else None, []
             for number, together in enumerate([[each] for each in choices] if is_high else [choices]):
                 step = f"feedback-{number}" if number else "feedback"
                 saving = scratches.enter_context(workspace.scratch(step)), workspace.bookmark(step)
                 calibrated += with_feedback(
-                    together, prepared, gradients, *saving, is_sequential=is_high, progress=options.layer_progress
+                    together, prepared, gradients, *saving, is_sequential=is_high, progress=shared.layer_progress
                 )
             return calibrated
 
-        if options.has_budget:
-            unbudgeted = order_of(draft, targets, options, path_for, calibrate if options.calibrate else None)
-            picked = _within_budget(unbudgeted, options, prepared, sensitivity())
-            patterns = {f"^{re.escape(name)}$": kind for name, kind in picked.items()}
-            options = options.replace(tensor_types=patterns, tensor_type_file=None)
-        if not options.calibrate:
-            yield order_of(draft, targets, options, path_for)
-            return
-        order = order_of(draft, targets, options, path_for, calibrate, prepared.sites)
-        require_work(order)
-        yield order
+        def order_for(draft: Draft, request: Request[ConvertOptions]) -> Order:
+            targets, options, path_for = request.targets, request.options, request.path_for
+            if options.has_budget:
+                unbudgeted = order_of(draft, targets, options, path_for, calibrate if options.calibrate else None)
+                picked = _within_budget(unbudgeted, options, prepared, sensitivity())
+                patterns = {f"^{re.escape(name)}$": kind for name, kind in picked.items()}
+                options = options.replace(tensor_types=patterns, tensor_type_file=None, types_from=None)
+            if not options.calibrate:
+                return order_of(draft, targets, options, path_for)
+            order = order_of(draft, targets, options, path_for, calibrate, prepared.sites)
+            require_work(order)
+            if options.has_budget or (is_high and not prepared.runner.is_encoder):
+                return replace(order, choices=[_with_row_feedback(choice, prepared) for choice in order.choices])
+            return order
+
+        yield list(map(order_for, drafts, requests))
+
+
+def _with_row_feedback(choice: Choice, prepared: Prepared) -> Choice:
+    related = [name for name, site in prepared.sites.items() if site.parameter in prepared.queries_and_keys]
+    return choice | {name: replace(choice[name], has_row_feedback=True) for name in related if name in choice}
 
 
 def require_work(order: Order) -> None:
@@ -95,9 +104,15 @@ def types_file_of(output: Path) -> Path:
     return whole_path(output).with_suffix(".types.txt")
 
 
-def with_types_file(report: Report, order: Order) -> Report:
-    """Write the types that a budget picked beside the output, for `--tensor-type-file`, and name it in the report."""
-    if not order.options.tensor_types:
+def with_types_files(reports: list[Report], orders: Sequence[Order]) -> list[Report]:
+    """Write the types that each budget picked beside its output, for `--tensor-type-file`, and say so in its report."""
+    order_of_each = [order for order in orders for _ in order.targets]
+    return list(map(_with_types_file, reports, order_of_each))
+
+
+def _with_types_file(report: Report, order: Order) -> Report:
+    has_budget = isinstance(order.options, ConvertOptions) and order.options.has_budget
+    if report.dry_run or not has_budget or not order.options.tensor_types:
         return report
     path = types_file_of(Path(report.output))
     lines = [f"{pattern}={kind.name.lower()}\n" for pattern, kind in order.options.tensor_types.items()]

@@ -47,7 +47,7 @@ class Work:
 class Encoder:
     """Encodes matrices, and frees their Hessians. It keeps the last factorization, since Q, K and V share theirs.
 
-    With a `sensitivity`, the rows of the parameters that it relates make up for each other too.
+    The `sensitivity` is for the tensors whose rows are to make up for each other too.
     """
 
     def __init__(
@@ -139,7 +139,7 @@ class Encoder:
     def _encoded(self, work: Work, expert: int, feedback: ColumnFeedback | None) -> Iterator[Bytes]:
         """The blocks of one expert's matrix, some rows at a time."""
         source, rounder = work.tensor.source, Rounder(work.tensor, feedback, self._threads)
-        outputs = self._related_outputs(work.site)
+        outputs = self._related_outputs(work.site) if work.tensor.has_row_feedback else None
         first, step = expert * source.matrix_rows, max(_WEIGHTS_AT_ONCE // source.row_length // BAND, 1) * BAND
         for start in range(0, source.matrix_rows, step):
             stop = min(start + step, source.matrix_rows)
@@ -148,8 +148,6 @@ class Encoder:
             yield rounder.blocks(values, bands)
 
     def _related_outputs(self, site: Site) -> Indices | None:
-        if not self._sensitivity or site.parameter not in self._prepared.queries_and_keys:
-            return None
         parameter = self._prepared.runner.parameters[site.parameter]
         return outputs_of_rows(site, 0, parameter.read().T if parameter.is_transposed else parameter.read())
 

@@ -1,12 +1,12 @@
 """Run the text through the model, and encode each weight with error feedback as soon as the text has passed it."""
 
-import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from gguf import TokenType
 
+from gguf_tools.common.steps import log_step
 from gguf_tools.options import Progress
 from gguf_tools.planning.draft import Choice
 from gguf_tools.storage.scratch import Scratch
@@ -16,8 +16,6 @@ from .encoding import Encoder
 from .prepared import Prepared
 from .sensitivity import Sensitivity
 from .sequential import Sequential
-
-logger = logging.getLogger(__name__)
 
 _RANDOM_SHARE = 0.2
 
@@ -42,7 +40,7 @@ def with_feedback(
     wanted = list(dict.fromkeys(quantized))  # several outputs may want the same tensor
     if not wanted:
         return choices
-    logger.info("Encoding %d weights with error feedback", len(wanted))
+    log_step("Encoding %d weights with error feedback", len(wanted))
     batches = _with_random_tokens(prepared)
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         encoder = Encoder(wanted, prepared, sensitivity, scratch, threads)

@@ -1,7 +1,6 @@
 """Calibration text that the model writes itself."""
 
 import itertools
-import logging
 import math
 import statistics
 
@@ -10,6 +9,7 @@ import torch
 from gguf import Keys
 
 from gguf_tools.common.errors import Error
+from gguf_tools.common.steps import log_step
 
 from ..chunks import DEFAULT_CHUNKS, AddedTokens, bos_of, chunk_length, context_length, cut
 from ..drafts.mapped import MappedModel, SourceModel
@@ -18,8 +18,6 @@ from ..running.sampling import sample
 from ..running.skeleton import has_classifier
 from ..running.text import Encode
 from .prompts import prompts_for
-
-logger = logging.getLogger(__name__)
 
 _SEED = 0
 # Each token of a sequence costs a read of the model, and short sequences cover more topics.
@@ -47,7 +45,7 @@ def generate_chunks(
     chunks, chunk_tokens = chunks or DEFAULT_CHUNKS, chunk_length(metadata, context)
     length = min(_sequence_length(prompts), context_length(metadata))
     count = math.ceil(chunks * chunk_tokens / length)
-    logger.info("Generating %d sequences of %d tokens to calibrate on", count, length)
+    log_step("Generating %d sequences of %d tokens to calibrate on", count, length)
     draws = torch.from_numpy(np.random.default_rng(_SEED).random((count, length - len(bos + eos)), np.float32))
     upcoming = itertools.cycle(prompt[len(bos) :] for prompt in prompts)
     tokens: list[int] = []

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,11 @@ def measured(source: PathLike, output: Path, options: MatrixOptions, others: Seq
     open_source = _open_gguf if _is_gguf(source) else _open_checkpoint
     model, files, versions = open_source(source, options)
     check_target(output, files)
-    prepared = prepare(model, text, options.device, options.context, options.chunks, options.threads)
+    chunks = options.chunks and options.chunks + options.from_chunk
+    prepared = prepare(model, text, options.device, options.context, chunks, options.threads)
+    if options.from_chunk >= len(prepared.batches):
+        raise Error(f"{text} gives only {len(prepared.batches)} chunks. Give a longer text, or a lower --from-chunk.")
+    prepared = replace(prepared, batches=prepared.batches[options.from_chunk :])
     sites = {name: site for name, site in prepared.sites.items() if options.process_output or name != OUTPUT}
     sizes = {name: site.source.matrices * site.source.row_length for name, site in sites.items()}
     for other in others:
@@ -106,6 +110,7 @@ def _open_checkpoint(source: PathLike, options: MatrixOptions) -> _Opened:
         options.revision,
         options.base,
         options.remote,
+        options.base_revision,
         architecture=options.architecture,
         mistral_format=options.mistral_format,
     )

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from gguf_tools.common.arrays import Floats, Indices
 from gguf_tools.common.errors import Error
+from gguf_tools.common.steps import log_step
 from gguf_tools.storage.scratch import Scratch
 
 from ..running.bookmark import Bookmark
@@ -97,13 +98,13 @@ class Sensitivity(Watcher):
 
         stride = max(len(prepared.batches) // _CHUNKS, 1)
         batches = prepared.batches[::stride][:_CHUNKS]
-        logger.info("Measuring each weight's sensitivity on %d chunks", len(batches))
         done = bookmark.done if bookmark else 0
         if bookmark and done:
             logger.info("Resuming after chunk %d", done)
             self.tokens, self._places, self._scratch.size, random_state = bookmark.notes
             generator.set_state(random_state)
         for number, batch in enumerate(batches[done:], done + 1):
+            log_step("Measuring each weight's sensitivity: chunk %d of %d", number, len(batches))
             self.tokens += batch.numel()
             prepared.runner.backpropagate(batch, self, loss_on_own_samples)
             self._inputs = {}

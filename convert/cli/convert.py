@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from gguf_tools.cli.options import EXIT_CODES, SETTINGS, TYPES_HELP, flags_of, parsed_by, reporting_flags, type_list
+from gguf_tools.cli.completion import files, type_names
+from gguf_tools.cli.options import TYPES_HELP, command, flags_of, parsed_by, reporting_flags, type_list
 from gguf_tools.cli.process import exit_on_failure
 from gguf_tools.cli.progress import showing_layers, showing_progress
 from gguf_tools.cli.terminal import say
@@ -20,16 +21,17 @@ def _print_models(context: click.Context, _parameter: click.Parameter, wanted: b
         context.exit()
 
 
-@click.command("hf2gguf", context_settings=SETTINGS, epilog=f"{TYPES_HELP}\n\n{EXIT_CODES}")
-@click.argument("source")
-@click.argument("output", metavar="[OUT.gguf]", required=False)
-@click.option("--outfile", metavar="PATH", help="Another way to give OUT.gguf.")
+@command("hf2gguf", TYPES_HELP)
+@click.argument("source", shell_complete=files)
+@click.argument("output", metavar="[OUT.gguf]", required=False, shell_complete=files)
+@click.option("--outfile", metavar="PATH", shell_complete=files, help="Another way to give OUT.gguf.")
 @click.option(
     "--outtype",
     metavar="TYPE[,TYPE...]",
     default=["auto"],
     multiple=True,
     callback=parsed_by(lambda given: type_list(given, also=("auto",))),
+    shell_complete=type_names,
     help="A plain type or a mix, for the weights stored as floats, the embedding too. auto keeps 16 bits.",
 )
 @flags_of(ConvertOptions)

@@ -4,17 +4,18 @@ from typing import Any
 
 import click
 
-from gguf_tools.cli.options import EXIT_CODES, SETTINGS, flags_of, reporting_flags
+from gguf_tools.cli.completion import files
+from gguf_tools.cli.options import command, flags_of, reporting_flags
 from gguf_tools.cli.process import exit_on_failure
 from gguf_tools.cli.progress import showing_progress
 
 from ..options import ADAPTER_TYPES, AdapterOptions
 
 
-@click.command("lora2gguf", context_settings=SETTINGS, epilog=EXIT_CODES)
-@click.argument("adapter")
-@click.argument("output", metavar="[OUT.gguf]", required=False)
-@click.option("--outfile", metavar="PATH", help="Another way to give OUT.gguf.")
+@command("lora2gguf")
+@click.argument("adapter", shell_complete=files)
+@click.argument("output", metavar="[OUT.gguf]", required=False, shell_complete=files)
+@click.option("--outfile", metavar="PATH", shell_complete=files, help="Another way to give OUT.gguf.")
 @click.option(
     "--outtype",
     type=click.Choice(ADAPTER_TYPES, case_sensitive=False),

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from gguf_tools.cli.options import EXIT_CODES, SETTINGS, flags_of, reporting_flags
+from gguf_tools.cli.completion import files
+from gguf_tools.cli.options import command, flags_of, reporting_flags
 from gguf_tools.cli.process import CHECK_FAILED, FAILED, exit_on_failure, warn
 from gguf_tools.cli.progress import showing_layers, showing_progress
-from gguf_tools.cli.terminal import say, show_json, show_table
+from gguf_tools.cli.tables import show_table
+from gguf_tools.cli.terminal import say, show_json
 from gguf_tools.common.errors import Error
 from gguf_tools.common.sizes import size_text
 from gguf_tools.options import SampleOptions, WorkerOptions
@@ -23,15 +25,23 @@ if TYPE_CHECKING:
 _HEADINGS = ("file", "size", "KL divergence", "state")
 
 
-@click.command("gguf-publish", context_settings=SETTINGS, epilog=EXIT_CODES)
-@click.argument("recipe", metavar="RECIPE.toml")
-@click.option("--out", default="dist", show_default=True, metavar="FOLDER", help="Where the files are built.")
+@command("gguf-publish")
+@click.argument("recipe", metavar="RECIPE.toml", shell_complete=files)
+@click.option(
+    "--out",
+    default="dist",
+    show_default=True,
+    metavar="FOLDER",
+    shell_complete=files,
+    help="Where the files are built.",
+)
 @click.option("--upload/--no-upload", default=True, help="Upload to the Hub (the default), or only build and check.")
 @click.option("--dry-run", is_flag=True, help="Show what is current and what would be built; change nothing.")
 @click.option(
     "--summary",
     type=click.File("a", encoding="utf-8"),
     metavar="FILE",
+    shell_complete=files,
     help="Append a Markdown summary, as for a CI job.",
 )
 @flags_of(SourceOptions, "remote")

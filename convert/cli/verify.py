@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gguf_tools.cli.options import EXIT_CODES, SETTINGS, flags_of, reporting_flags
+from gguf_tools.cli.completion import files
+from gguf_tools.cli.options import command, flags_of, reporting_flags
 from gguf_tools.cli.process import CHECK_FAILED, exit_on_failure, warn
 from gguf_tools.cli.progress import showing_layers
-from gguf_tools.cli.terminal import say, show_json, show_table
+from gguf_tools.cli.tables import show_table
+from gguf_tools.cli.terminal import say, show_json
 from gguf_tools.common.sizes import size_text
 from gguf_tools.options import SampleOptions, ThreadOptions
 
@@ -21,13 +23,16 @@ if TYPE_CHECKING:
 _MOST_SHOWN = 20
 
 
-@click.command("gguf-verify", context_settings=SETTINGS, epilog=EXIT_CODES)
-@click.argument("source")
-@click.argument("files", metavar="FILE.gguf...", nargs=-1, required=True)
+@command("gguf-verify")
+@click.argument("source", shell_complete=files)
+@click.argument("files", metavar="FILE.gguf...", nargs=-1, required=True, shell_complete=files)
 @click.option(
-    "--lora", metavar="ADAPTER.gguf", help="Apply this adapter to each file. SOURCE is then the PEFT adapter."
+    "--lora",
+    metavar="ADAPTER.gguf",
+    shell_complete=files,
+    help="Apply this adapter to each file. SOURCE is then the PEFT adapter.",
 )
-@click.option("--text", metavar="FILE", help="The text to run. Default: a built-in one.")
+@click.option("--text", metavar="FILE", shell_complete=files, help="The text to run. Default: a built-in one.")
 @click.option(
     "--max-kld",
     type=click.FloatRange(min=0),
@@ -45,7 +50,7 @@ _MOST_SHOWN = 20
     is_flag=True,
     help="Compare keys, tensors and the tokenizer, and run nothing: for files that llama.cpp cannot hold.",
 )
-@click.option("--plot", metavar="FILE.png", help="Draw size against divergence.")
+@click.option("--plot", metavar="FILE.png", shell_complete=files, help="Draw size against divergence.")
 @click.option("--activations", is_flag=True, help="Rank the FP4 tensors by the harm of 4-bit activations; write tags.")
 @flags_of(SourceOptions)
 @flags_of(SampleOptions)
@@ -68,17 +73,19 @@ def main(as_json: bool, verbose: bool, **options: Any) -> None:
                 say(f"Ran {report.source} on {report.tokens:,} tokens, on {report.device}")
             for verdict in report.files:
                 _show(verdict, verbose)
+            if len(report.files) > 1:
+                _show_together(report.files)
     sys.exit(0 if report.passed else CHECK_FAILED)
 
 
 def _show(verdict: "FileVerdict", verbose: bool) -> None:
     say(f"{verdict.file} ({size_text(verdict.size_bytes)}): {'passed' if verdict.passed else 'FAILED'}")
     if found := verdict.divergence:
+        say(f"  KL divergence: mean {found.mean_kld:.3g} +/- {found.mean_kld_error:.2g} (limit {found.max_kld:.3g})")
         say(
-            f"  KL divergence: mean {found.mean_kld:.3g} +/- {found.mean_kld_error:.2g} (limit {found.max_kld:.3g}), "
-            f"99th percentile {found.p99_kld:.3g}"
+            f"  99th percentile {found.p99_kld:.3g}; top-1 agreement {found.top1_agreement:.1%}; "
+            f"perplexity ratio {found.perplexity_ratio:.4f}"
         )
-        say(f"  Top-1 agreement {found.top1_agreement:.1%}; perplexity ratio {found.perplexity_ratio:.4f}")
     if verdict.embedding_error is not None:
         say(f"  Relative error of the embeddings: {verdict.embedding_error:.3g}")
     if verdict.score_error is not None:
@@ -89,6 +96,21 @@ def _show(verdict: "FileVerdict", verbose: bool) -> None:
         say(f"  If a change was made on purpose, name it, as in --accept {shlex.quote(verdict.suspects[0])}")
     if verdict.activations:
         _show_activations(verdict.activations, verbose)
+
+
+def _show_together(verdicts: list["FileVerdict"]) -> None:
+    from ..reports import distinct_names
+
+    def figures(verdict: "FileVerdict") -> tuple[str, str]:
+        found = verdict.divergence
+        return (f"{found.mean_kld:.3g}", f"{found.top1_agreement:.1%}") if found else ("-", "-")
+
+    rows = [
+        (name, size_text(verdict.size_bytes), *figures(verdict), "passed" if verdict.passed else "FAILED")
+        for name, verdict in zip(distinct_names([verdict.file for verdict in verdicts]), verdicts, strict=True)
+    ]
+    say("")
+    show_table(("file", "size", "KL divergence", "top-1", "result"), rows)
 
 
 def _show_some(label: str, texts: list[str], verbose: bool) -> None:

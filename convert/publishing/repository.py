@@ -1,7 +1,6 @@
 """The repository on the Hub that a model is released to."""
 
 import hashlib
-import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,13 +10,12 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from gguf_tools.common.errors import Error
+from gguf_tools.common.steps import log_step
 
 from ..checkpoint.hub.retries import retried
 from . import manifest
 from .manifest import Build, Manifest, read_manifest
 from .recipe import Entry
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -98,7 +96,7 @@ class Repository:
             return None
         labels = ", ".join(build.label for build in new.builds)
         message = f"Release {labels} of revision {new.source.revision[:12]}"
-        logger.info("Uploading %d files to %s", len(added), self.id)
+        log_step("Uploading %d files to %s", len(added), self.id, has_own_bar=True)
 
         def commit() -> str:
             # Building and uploading can each take hours, in which the repository may have been made public.

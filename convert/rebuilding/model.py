@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from gguf_tools.common.errors import Error, some
+from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import GgufModel
 from gguf_tools.container.values import Metadata
 from gguf_tools.runtimes.architectures import architecture_of
@@ -35,6 +36,7 @@ def rebuilt_model(file: GgufModel) -> MappedModel:
 
     Raises `Error` unless converting that model would give the file's keys and tensors again.
     """
+    log_step("Finding the model that %s was made from", file.paths[0])
     kind = file.metadata.get("general.type")
     if kind and kind.decode() != "model":
         raise Error(f"{file.paths[0]} is no text model: its general.type is '{kind.decode()!s:.40}'. Give the model.")

@@ -11,9 +11,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Metadata, natural
+from gguf_tools.runtimes.pre_tokenizers import CASED_LETTERS, pre_tokenizer_named
 
 from ..checkpoint.folder import Folder
-from ..tokenizer.pre_tokenizers import CASED_LETTERS, pre_tokenizer_named
 from ..tokenizer.vocabulary import Algorithm
 
 _FILE = "tokenizer.json"

@@ -15,6 +15,7 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch.utils.checkpoint import checkpoint
 
+from gguf_tools.common.steps import log_step
 from gguf_tools.options import Progress
 
 from .bookmark import Bookmark, digest_of
@@ -148,7 +149,7 @@ class LayerRunner(StreamedModel):
     ) -> Iterator[torch.Tensor]:
         """Yield the input of the head for each batch, or the output of a model that has none."""
         count, done = len(self.layers), bookmark.done if bookmark else 0
-        logger.info("Running %d chunks through %d layers on %s", len(batches), count, self.device.label)
+        log_step("Running %d chunks through %d layers on %s", len(batches), count, self.device.label)
         self._around_layer = partial(self._pause, getcurrent(), bookmark)
         self._experts.wait_for = getcurrent().switch
         self._at_head = _stop_at_head

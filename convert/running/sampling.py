@@ -1,6 +1,5 @@
 """Sample continuations of many prompts at once."""
 
-import logging
 from collections import deque
 from collections.abc import Collection, Iterator
 
@@ -8,12 +7,11 @@ import torch
 from transformers import NoRepeatNGramLogitsProcessor
 
 from gguf_tools.common.errors import Error
+from gguf_tools.common.steps import log_step
 
 from ..chunks import token_spans
 from .runner import LayerRunner
 from .stepping import stepping
-
-logger = logging.getLogger(__name__)
 
 # No run of this many tokens comes twice in a sequence. That ends loops, and still lets code repeat its names.
 _NEVER_REPEATED = 10
@@ -42,7 +40,7 @@ def sample(
                     prompt.extend(next(prompts))
             tokens[:, position] = torch.tensor(chosen)
             if position % _STEPS_IN_A_LOG_LINE == 0:
-                logger.info("Generated %d of %d tokens in each of %d sequences", position, length, rows)
+                log_step("Generated %d of %d tokens in each of %d sequences", position, length, rows)
     return tokens.tolist()
 
 

@@ -11,11 +11,11 @@ from gguf import TokenType
 
 from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Metadata
+from gguf_tools.runtimes.pre_tokenizers import pre_tokenizer_named
 from gguf_tools.storage.documents import read_bytes, read_text
 
 from ..checkpoint.folder import Folder
 from ..tokenizer import mistral, tekken_file
-from ..tokenizer.pre_tokenizers import pre_tokenizer_named
 from ..tokenizer.sentencepiece_file import NAMES as SENTENCEPIECE_FILES
 from ..tokenizer.tiktoken_file import NAMES as TIKTOKEN_FILES
 

@@ -7,15 +7,16 @@ from gguf import Keys
 
 from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Metadata
+from gguf_tools.runtimes.chat_templates import template_keys
+from gguf_tools.runtimes.pre_tokenizers import check_name
 
 from ..checkpoint.folder import Folder
 from . import mistral, rwkv_file, sentencepiece_file, tiktoken_file
 from .byte_fallback import read_byte_fallback
 from .byte_level import read_byte_level
 from .files import Pipeline, TokenizerFiles, TokenModel, flattened, read_files
-from .recognition import check_name
 from .special import add_special_tokens
-from .templates import all_templates, template_keys
+from .templates import all_templates
 from .unigram import read_unigram
 from .vocabulary import Vocabulary
 from .wordpiece import read_wordpiece
@@ -72,7 +73,7 @@ def read_tokenizer(
     end_strips = any(token.rstrip and token.content == "<|end|>" for token in added)
     strips_like_phi3 = end_strips and all(text in vocabulary.ids for text in _PHI3_TOKENS)
     try:
-        return Tokenizer(vocabulary.encode(rows) | template_keys(folder, files.config), strips_like_phi3)
+        return Tokenizer(vocabulary.encode(rows) | template_keys(all_templates(folder, files.config)), strips_like_phi3)
     except UnicodeEncodeError as error:
         raise Error(f"The tokenizer holds {error.object[:40]!a}, which is not valid Unicode. Correct it.") from error
 

@@ -3,9 +3,9 @@
 import re
 
 from gguf_tools.common.errors import Error, nearest
+from gguf_tools.runtimes.pre_tokenizers import CASED_LETTERS, CONTRACTIONS, GPT2, PRE_TOKENIZERS, PreTokenizer
 
 from .files import Step
-from .pre_tokenizers import CASED_LETTERS, CONTRACTIONS, GPT2, PRE_TOKENIZERS, PreTokenizer, runtime_names
 
 # Parts of a regular expression, each with the spelling that it is compared in.
 _SAME_MEANING = {
@@ -37,15 +37,6 @@ def recognise_pre_tokenizer(steps: list[Step], ignore_merges: bool) -> PreTokeni
         f"The pre-tokenizer is not one that llama.cpp is known to have: {structure[:600]}. The nearest is "
         f"'{described[nearest(structure, described)]}'. If another splits alike, pass --pre-tokenizer NAME."
     )
-
-
-def check_name(name: str, warnings: list[str]) -> None:
-    """Warn of a name that llama.cpp lacks. It is not refused, since a later build may have it."""
-    if name not in runtime_names():
-        warnings.append(
-            f"llama.cpp is not known to have a pre-tokenizer '{name:.80}' for byte-level BPE, and does not load a "
-            f"file that names one it lacks. The nearest name is '{nearest(name, runtime_names())}'."
-        )
 
 
 def _respelled(pattern: str) -> str:

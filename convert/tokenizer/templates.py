@@ -1,11 +1,7 @@
 """Chat templates, chosen as transformers chooses them."""
 
-import re
 from pathlib import PurePosixPath
 
-from gguf import Keys
-
-from gguf_tools.container.values import Kind, Metadata, array, natural
 from gguf_tools.storage.documents import read_text
 
 from ..checkpoint.folder import Folder
@@ -18,20 +14,6 @@ def all_templates(folder: Folder, config: TokenizerConfig) -> dict[str, str]:
     if not templates and isinstance(legacy := folder.json("chat_template.json").get("chat_template"), str):
         templates = {"default": legacy}
     return templates
-
-
-def template_keys(folder: Folder, config: TokenizerConfig) -> Metadata:
-    """The GGUF keys for the chat templates."""
-    templates = all_templates(folder, config)
-    keys: Metadata = {}
-    if "default" in templates:
-        keys[Keys.Tokenizer.CHAT_TEMPLATE] = natural(templates.pop("default"))
-    named = {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in templates.items()}
-    for name, text in named.items():
-        keys[Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name)] = natural(text)
-    if named:
-        keys[Keys.Tokenizer.CHAT_TEMPLATES] = array(Kind.STRING, list(named))
-    return keys
 
 
 def _from_files(folder: Folder) -> dict[str, str]:

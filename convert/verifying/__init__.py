@@ -2,4 +2,4 @@
 
 from gguf_tools.common.extras import require_extra
 
-require_extra("verify", "llama_cpp", "jinja2")
+require_extra("verify", "llama_cpp")

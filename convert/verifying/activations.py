@@ -1,6 +1,5 @@
 """Simulate the 4-bit activations of Blackwell GPUs against the 8-bit ones of all else, for a file's FP4 weights."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from gguf_tools.common.errors import Error
+from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import GgufModel, whole_path
 from gguf_tools.container.types import MXFP4, GgmlType
 from gguf_tools.storage.outputs import write_text
@@ -24,8 +24,6 @@ from ..running.sites import Site
 from ..running.watching import Watcher
 from .reference import Reference
 from .simulation import divergence_under
-
-logger = logging.getLogger(__name__)
 
 _SAMPLED_ROWS = 64
 _E2M1_MAX, _E4M3_MAX = 6, 448
@@ -128,7 +126,7 @@ def study(model: GgufModel, reference: Reference) -> ActivationStudy | None:
     if not sites:
         return None
 
-    logger.info("Simulating 4-bit activations in %d weights", len(sites))
+    log_step("Simulating 4-bit activations in %d weights", len(sites))
     kinds = {site.parameter: fp4_types[name] for name, site in sites.items()}
     with Scratch(reference.outputs[0].parent) as scratch:
         harm = _Harm(prepared, scratch, sites, kinds)

@@ -1,12 +1,9 @@
 """How far a right file of these types may diverge from its source."""
 
-import logging
-
+from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import GgufModel
 
 from .reference import Reference
-
-logger = logging.getLogger(__name__)
 
 # Rounding alone: llama.cpp holds activations in 16 bits, or in 8 where a weight is quantized.
 _FLOOR, _FLOOR_IF_QUANTIZED = 0.004, 0.02
@@ -41,7 +38,7 @@ def default_limit(model: GgufModel, reference: Reference, squared_error: float, 
     if divergence <= usual or not can_simulate:
         return usual
 
-    logger.info("The divergence is over the usual limit of %.3g, so the source runs again with noise", usual)
+    log_step("The divergence is over the usual limit of %.3g, so the source runs again with noise", usual)
     from .simulation import Noise, divergence_under  # it needs torch, and a GGUF source does not
 
     noise = Noise(squared_error + _SQUARED_ERROR_OF_8_BITS)

@@ -1,4 +1,4 @@
-"""Calls to llama.cpp. Make them through `runtime.in_child`, since llama.cpp aborts on some bad files.
+"""Calls to llama.cpp. Make them through `in_child`, since llama.cpp aborts on some bad files.
 
 Each function imports llama_cpp itself, so that the parent process can name it without loading the library.
 """

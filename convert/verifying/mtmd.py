@@ -1,4 +1,4 @@
-"""Calls to libmtmd, which runs projectors. Make them through `runtime.in_child`, since it aborts on some bad files."""
+"""Calls to libmtmd, which runs projectors. Make them through `in_child`, since it aborts on some bad files."""
 
 import ctypes
 import os

@@ -1,6 +1,5 @@
 """Examine a projector: its keys and tensors, and the embeddings that libmtmd computes of a picture or a sound."""
 
-import logging
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +11,7 @@ from gguf import Keys, TokenType
 from gguf_tools.common.arrays import Bytes, Floats
 from gguf_tools.common.errors import Error
 from gguf_tools.common.extras import require_extra
+from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import GgufModel
 from gguf_tools.container.values import Kind, Metadata, array, natural
 from gguf_tools.planning.plan import Plan
@@ -20,6 +20,7 @@ from gguf_tools.runtimes.projectors import StoredTower, towers_of
 from gguf_tools.workers.threads import thread_count
 from gguf_tools.writing.write_plan import write_plans
 
+from ..child_process import RuntimeFailure, in_child
 from ..drafts.outputs import outputs_of
 from ..drafts.projector import map_projector
 from ..loading import Checkpoint
@@ -28,12 +29,9 @@ from ..options import ConvertOptions, MappingOptions
 from . import mtmd
 from .contents import contents_of_file, contents_of_source
 from .limit import usual_limit
-from .runtime import RuntimeFailure, in_child
 from .samples import medium_for
 from .structure import Original, compare_structure
 from .verdicts import Demands, Evidence
-
-logger = logging.getLogger(__name__)
 
 # For Pixtral's breaks libmtmd multiplies unset memory by zero, which may give NaN. glibc then clears it first.
 _CLEARED_MEMORY = {"MALLOC_PERTURB_": "255"}
@@ -58,7 +56,7 @@ def from_checkpoint(checkpoint: Checkpoint, folder: Path) -> Towers:
     require_extra("verify", "torch", "transformers", "PIL")
     from ..running.towers import load_towers, tower_embeddings
 
-    logger.info("Running the source's towers in transformers")
+    log_step("Running the source's towers in transformers")
     mapped = map_projector(checkpoint, MappingOptions())
     assert mapped.model.weights
     model = load_towers(checkpoint.whole_config, mapped.model.weights)
@@ -107,7 +105,7 @@ def examine_projector(towers: Towers, demands: Demands, model: GgufModel) -> Evi
         return Evidence(findings.differences)
     if not towers.media:
         return Evidence(findings.differences, warnings=[_NOT_RUN])
-    logger.info("Running %s in libmtmd", model.paths[0])
+    log_step("Running %s in libmtmd", model.paths[0])
     try:
         found = _run(model, towers.text_model, towers.media, demands.threads)
     except RuntimeFailure as failure:

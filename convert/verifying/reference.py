@@ -1,6 +1,5 @@
 """What the files are compared with. It is computed once, however many there are."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +11,7 @@ from gguf import Keys, PoolingType
 
 from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
+from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import read_model
 from gguf_tools.container.values import Metadata
 from gguf_tools.options import PathLike, Progress
@@ -21,6 +21,7 @@ from gguf_tools.runtimes.architectures import architecture_of, hyperparameter
 from gguf_tools.workers.threads import thread_count
 from gguf_tools.writing.write_plan import write_plans
 
+from ..child_process import RuntimeFailure, in_child
 from ..chunks import read_chunks
 from ..drafts.mapped import MappedModel
 from ..mapping.blocks.dense_modules import DENSE_NAMES
@@ -28,13 +29,10 @@ from ..mapping.builder import Scores
 from . import llama, recorded
 from .contents import contents_of_file, contents_of_source
 from .measures import log_softmax
-from .runtime import RuntimeFailure, in_child
 from .structure import Original
 
 if TYPE_CHECKING:
     from ..calibrating.prepared import Prepared
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,7 @@ def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: 
     write_plans([{vocabulary_file: Plan(model.metadata, [])}])
     prepared = None
     if sample.is_run:
-        logger.info("Running the source in transformers")
+        log_step("Running the source in transformers")
         prepared = prepare(model, sample.text, sample.device, sample.context, sample.chunks, sample.threads)
     encode = prepared.encode if prepared else source_tokenizer(model.source.folder, model.metadata)
     encode = _as_llama_cpp_opens_texts(encode, model.metadata)
@@ -169,7 +167,7 @@ def from_gguf(source: Path, sample: Sample, folder: Path) -> Reference:
     def encode(text: str) -> list[int]:
         return in_child(partial(llama.tokenize, first_part, [text])).tokens[0]
 
-    logger.info("Running the source in llama.cpp")
+    log_step("Running the source in llama.cpp")
     try:
         chunks = read_chunks(sample.text, encode, model.metadata, sample.context, sample.chunks)
         outputs = [folder / f"{index}.npy" for index in range(len(chunks))]

@@ -1,25 +1,23 @@
 """Examine the file of a text model: its keys, tensors and vocabulary, and what llama.cpp computes from it."""
 
-import logging
 import math
 from functools import partial
 
+from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import GgufModel
 from gguf_tools.runtimes.architectures import architecture_of
 from gguf_tools.workers.threads import thread_count
 
+from ..child_process import RuntimeFailure, in_child
 from ..reports import CANNOT_RUN
 from . import llama
 from .adapter import AdapterFindings
 from .limit import default_limit
 from .outcomes import Outcome, judge_outputs, with_scores
 from .reference import Reference
-from .runtime import RuntimeFailure, in_child
 from .structure import compare_structure
 from .verdicts import Demands, Evidence
 from .vocabulary import Expected, vocabulary_differences
-
-logger = logging.getLogger(__name__)
 
 
 def examine_model(
@@ -31,7 +29,7 @@ def examine_model(
     model: GgufModel,
 ) -> Evidence:
     """Apply every check to one file, from the cheapest to the dearest. It runs with the `adapter`, if there is one."""
-    logger.info("Comparing the keys and tensors of %s with the source's", model.paths[0])
+    log_step("Comparing the keys and tensors of %s with the source's", model.paths[0])
     findings = compare_structure(model, reference.original, demands.threads)
     differences, problems, warnings = list(findings.differences), list(expected.problems), list(expected.warnings)
 
@@ -45,7 +43,7 @@ def examine_model(
         differences += vocabulary_differences(model.paths[0], model.metadata, reference, expected)
         if demands.exact_only:
             return Evidence(differences, problems, warnings=warnings)
-        logger.info("Running %s in llama.cpp", model.paths[0])
+        log_step("Running %s in llama.cpp", model.paths[0])
         measures = in_child(partial(llama.compare, run, reference.outputs))
         scores = None if reference.scores is None else in_child(partial(llama.scores, run))
     except RuntimeFailure as failure:

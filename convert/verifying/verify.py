@@ -11,6 +11,7 @@ from pathlib import Path
 from gguf_tools.common.errors import Error
 from gguf_tools.common.extras import require_extra
 from gguf_tools.common.records import readable
+from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import read_model
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.options.values import one_or_several
@@ -19,7 +20,7 @@ from gguf_tools.storage.inputs import InputFile
 from ..drafts.mapped import open_model
 from ..mapping.blocks.dense_modules import DENSE_NAMES
 from ..options import SourceOptions
-from ..reports import FileVerdict, VerifyReport
+from ..reports import FileVerdict, VerifyReport, distinct_names
 from .adapter import AdapterFindings, check_adapter_request, judge_adapter, open_adapted
 from .preflight import check_request
 from .reference import Reference, Sample, from_checkpoint, from_gguf, original_of
@@ -150,10 +151,11 @@ def _require_plottable(plot: PathLike) -> None:
 
 
 def _plot(verdicts: list[FileVerdict], path: Path) -> None:
-    from .plot import draw  # matplotlib is slow to import
+    log_step("Drawing %s", path)
+    from ..plot import draw  # matplotlib is slow to import
 
     points = {}
-    for verdict in verdicts:
+    for verdict, label in zip(verdicts, distinct_names([each.file for each in verdicts]), strict=True):
         if divergence := verdict.divergence:
-            points[Path(verdict.file).stem] = verdict.size_bytes, divergence.mean_kld, divergence.mean_kld_error
+            points[label.removesuffix(".gguf")] = verdict.size_bytes, divergence.mean_kld, divergence.mean_kld_error
     draw(points, path)

@@ -9,13 +9,15 @@ from typing import Any
 from gguf import Keys, TokenType
 
 from gguf_tools.common.errors import some
+from gguf_tools.common.steps import log_step
 from gguf_tools.container.values import Metadata
 
+from .. import templates
+from ..child_process import RuntimeFailure, in_child
 from ..chunks import BUILT_IN_TEXT
-from . import llama, templates
+from . import llama
 from .differences import Difference
 from .reference import Reference
-from .runtime import RuntimeFailure, in_child
 
 _KEYS = Keys.Tokenizer
 _TABLES = (_KEYS.LIST, _KEYS.MERGES, _KEYS.SCORES, _KEYS.TOKEN_TYPE)
@@ -53,6 +55,7 @@ class Expected:
 
 def expected_of(reference: Reference) -> Expected:
     """Tokenize the test texts with the source's tokenizer, and in llama.cpp with a fresh conversion of it."""
+    log_step("Tokenizing the test texts")
     texts = [*_AWKWARD, *BUILT_IN_TEXT.read_text(encoding="utf-8").split("\n\n")]
     fresh = in_child(partial(llama.tokenize, reference.vocabulary_file, texts))
     agreed = dict(zip(texts, fresh.tokens, strict=True))

@@ -6,7 +6,8 @@ from typing import get_args
 
 from ..common.errors import Error
 from ..common.records import readable
-from ..container.parts import read_model
+from ..common.steps import log_step
+from ..container.parts import GgufModel, read_model
 from ..runtimes.jinja import template_faults
 from ..runtimes.requirements import requirements
 from ..storage.inputs import InputFile
@@ -15,6 +16,7 @@ from .contents import activations, role_sizes, text_at, tokenizer_summary
 from .diff import difference
 from .faults import header_faults, key_faults, value_faults
 from .fit import Fit, fit_of
+from .listing import listed_keys, listed_tensors
 from .projector import projector_faults
 from .report import CheckReport, Gpu, MmqPrec
 
@@ -27,6 +29,8 @@ def check(
     mmq_prec: MmqPrec | None = None,
     diff: str | os.PathLike[str] | None = None,
     text_model: str | os.PathLike[str] | None = None,
+    list_keys: bool = False,
+    list_tensors: bool = False,
     threads: int | None = None,
 ) -> CheckReport:
     """Report what a GGUF file holds, and what a runtime would refuse or misread in it.
@@ -44,14 +48,16 @@ def check(
         model = read_model(path)
     except Error as error:
         return CheckReport(file=label, passed=False, problems=[readable(str(error))], gpu=gpu, mmq_prec=setting)
-    problems = header_faults(model) + key_faults(model) + template_faults(model.metadata)
     fit = Fit([], []) if text_model is None else fit_of(model, read_model(Path(text_model)))
-    problems += adapter_faults(model) + projector_faults(model) + fit.problems
+    problems = faults_in_header(model) + fit.problems
     if data:
+        log_step("Reading the tensors of %s", path)
         problems += value_faults(model, threads)
     roles = role_sizes(model)
     parameters = sum(role.parameters for role in roles)
     needs = requirements(model.metadata, ((name, tensor.type) for name, tensor in model.tensors.items()))
+    if diff is not None:
+        log_step("Comparing it with %s", diff)
     return CheckReport(
         file=label,
         passed=not problems,
@@ -73,7 +79,15 @@ def check(
         mmq_prec=setting,
         activations=activations(model, gpu, setting),
         diff=None if diff is None else difference(model, read_model(Path(diff)), data=data, threads=threads),
+        keys=listed_keys(model) if list_keys else None,
+        tensors=listed_tensors(model) if list_tensors else None,
     )
+
+
+def faults_in_header(model: GgufModel) -> list[str]:
+    """All the problems that show with no tensor read."""
+    problems = header_faults(model) + key_faults(model) + template_faults(model.metadata)
+    return problems + adapter_faults(model) + projector_faults(model)
 
 
 def _setting_in_environment() -> MmqPrec:

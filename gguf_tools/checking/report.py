@@ -1,6 +1,6 @@
 """What gguf-check finds. `--json` prints it, and `schemas/check.json` describes it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -65,6 +65,25 @@ class Difference(Record):
     tensors: list[TensorDifference]
 
 
+class ListedKey(Record):
+    """One key of the metadata."""
+
+    key: str
+    type: str = Field(description="Such as uint32, or string[] for an array.")
+    value: Any = Field(description="In full. NaN and infinity are given as text, since JSON has no such numbers.")
+
+
+class ListedTensor(Record):
+    """One tensor."""
+
+    name: str
+    shape: list[int] = Field(description="In PyTorch's order: the row length comes last.")
+    type: str
+    size_bytes: int
+    part: int = Field(description="The number of the file that holds it, from 1.")
+    offset: int = Field(description="Where its data begins, from the start of that file.")
+
+
 class CheckReport(Record):
     """The result of gguf-check. If the header cannot be read, only the problems are filled in."""
 
@@ -89,3 +108,5 @@ class CheckReport(Record):
     mmq_prec: MmqPrec
     activations: list[Activation] = []
     diff: Difference | None = None
+    keys: list[ListedKey] | None = Field(None, description="With --list-keys.")
+    tensors: list[ListedTensor] | None = Field(None, description="With --list-tensors.")

@@ -7,16 +7,20 @@ import click
 
 from ..common.sizes import size_text
 from ..options import ThreadOptions
-from .options import EXIT_CODES, SETTINGS, flags_of, reporting_flags
+from .completion import files
+from .options import command, flags_of, reporting_flags
 from .process import CHECK_FAILED, exit_on_failure
-from .terminal import say, show_json, show_requirements, show_table
+from .tables import like_layers, show_requirements, show_table
+from .terminal import say, show_json
 
 if TYPE_CHECKING:
     from ..checking.report import CheckReport, Difference, RoleSize
 
+_ITEMS_SHOWN, _CHARACTERS_SHOWN = 4, 120
 
-@click.command("gguf-check", context_settings=SETTINGS, epilog=EXIT_CODES)
-@click.argument("file", metavar="FILE.gguf")
+
+@command("gguf-check")
+@click.argument("file", metavar="FILE.gguf", shell_complete=files)
 @click.option("--data/--no-data", default=True, help="Read every tensor (the default), or the header alone.")
 @click.option(
     "--gpu",
@@ -30,8 +34,20 @@ if TYPE_CHECKING:
     type=click.Choice(["auto", "q4", "q8"], case_sensitive=False),
     help="The runtime's override of the tags. Default: GGML_CUDA_MMQ_PREC, else auto.",
 )
-@click.option("--diff", metavar="OTHER.gguf", help="List differing metadata, and each tensor's relative error.")
-@click.option("--text-model", metavar="MODEL.gguf", help="Fail a projector, adapter or MTP head that does not fit it.")
+@click.option(
+    "--diff",
+    metavar="OTHER.gguf",
+    shell_complete=files,
+    help="List differing metadata, and each tensor's relative error.",
+)
+@click.option(
+    "--text-model",
+    metavar="MODEL.gguf",
+    shell_complete=files,
+    help="Fail a projector, adapter or MTP head that does not fit it.",
+)
+@click.option("--list-keys", is_flag=True, help="List every key. Long values are shortened, but not with --json.")
+@click.option("--list-tensors", is_flag=True, help="List every tensor.")
 @flags_of(ThreadOptions)
 @reporting_flags
 def main(as_json: bool, verbose: bool, **options: Any) -> None:
@@ -43,7 +59,7 @@ def main(as_json: bool, verbose: bool, **options: Any) -> None:
         if as_json:
             show_json(report)
         else:
-            _show(report)
+            _show(report, verbose)
     sys.exit(0 if report.passed else CHECK_FAILED)
 
 
@@ -67,13 +83,19 @@ def _role_row(role: "RoleSize") -> tuple[object, ...]:
     return role.role, role.tensors, f"{role.parameters:,}", size, bits, " ".join(role.types)
 
 
-def _show(report: "CheckReport") -> None:
+def _show(report: "CheckReport", verbose: bool) -> None:
     if report.parts:
         _show_model(report)
     show_table(("role", "tensors", "weights", "size", "bits", "types"), [_role_row(role) for role in report.roles])
+    if report.activations:
+        say(f"Activations, with GPU {report.gpu} and MMQ precision {report.mmq_prec}:")
+        named = [(it.name, (it.type, str(it.prec_a4).lower(), it.precision)) for it in report.activations]
+        rows = [(name, count, *row) for name, count, row in like_layers(named, apart=verbose)]
+        show_table(("FP4 tensor", "n", "type", "prec_a4", "activations"), rows)
+    show_table(("key", "type", "value"), [(it.key, it.type, _shortened(it.value)) for it in report.keys or []])
     show_table(
-        ("FP4 tensor", "type", "prec_a4", f"activations (GPU {report.gpu}, MMQ precision {report.mmq_prec})"),
-        [(it.name, it.type, str(it.prec_a4).lower(), it.precision) for it in report.activations],
+        ("tensor", "shape", "type", "size"),
+        [(it.name, "x".join(map(str, it.shape)), it.type, size_text(it.size_bytes)) for it in report.tensors or []],
     )
     if report.diff:
         _show_difference(report.diff)
@@ -89,6 +111,14 @@ def _show(report: "CheckReport") -> None:
         say(f"Failed: {len(report.problems)} found. Use it with the text model that it was made for.")
     else:
         say(f"Failed: {len(report.problems)} found. Download or convert the model again.")
+
+
+def _shortened(value: Any) -> str:
+    if isinstance(value, list) and len(value) > _ITEMS_SHOWN:
+        return f"{len(value):,} items: {_shortened(value[:_ITEMS_SHOWN]).removesuffix(']')}, ...]"
+    if isinstance(value, str) and len(value) > _CHARACTERS_SHOWN:
+        return f"{len(value):,} characters: {value[:_CHARACTERS_SHOWN]!r}..."
+    return f"{value:.7g}" if isinstance(value, float) else repr(value)
 
 
 def _show_difference(difference: "Difference") -> None:

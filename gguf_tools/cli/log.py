@@ -19,6 +19,7 @@ _HANDLER = _Terminal()
 
 def show_log(verbose: bool) -> None:
     """Show warnings and errors from now on, and with `verbose` each step too."""
+    _HANDLER.setLevel(logging.INFO if verbose else logging.WARNING)  # the log of steps is always on, for `steps.py`
     for package in ("gguf_tools", "hf2gguf"):
         logger = logging.getLogger(package)
         logger.addHandler(_HANDLER)

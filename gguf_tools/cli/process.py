@@ -46,6 +46,7 @@ def warn(warnings: Iterable[str]) -> None:
 def exit_on_failure(verbose: bool) -> Iterator[None]:
     """Show the log while the block runs. A failure or a signal ends the process with one line, not a traceback."""
     from .log import log, show_log  # only now, since `--help` needs no logging
+    from .steps import showing_steps
 
     open_closed_streams()
     show_log(verbose)
@@ -54,7 +55,8 @@ def exit_on_failure(verbose: bool) -> Iterator[None]:
     heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     previous = {number: signal.signal(number, _terminate) for number in heeded}
     try:
-        yield
+        with showing_steps():
+            yield
     except KeyboardInterrupt as stop:
         say(f"Interrupted. {_notes(stop) or 'No file was left half written.'}", stderr=True)
         # At once: a normal exit would wait for threads that are compiling, flushing or downloading.

@@ -1,15 +1,13 @@
 """Show progress on standard error: a bar on a terminal, plain lines elsewhere."""
 
 import contextlib
-import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from ..common.sizes import size_text
 from ..options import Progress
-from .terminal import say
+from .terminal import SCREEN, is_interactive, say
 
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -26,8 +24,7 @@ def showing_layers() -> AbstractContextManager[Progress]:
 
 @contextlib.contextmanager
 def _showing(verb: str, amount: Callable[[float], str]) -> Iterator[Progress]:
-    in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
-    if in_ci or not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+    if not is_interactive():
         yield _Lines(verb, amount)
         return
 
@@ -36,6 +33,7 @@ def _showing(verb: str, amount: Callable[[float], str]) -> Iterator[Progress]:
 
     in_bytes = [progress.DownloadColumn(), progress.TransferSpeedColumn()]
     bar = progress.Progress(
+        progress.SpinnerColumn(),
         progress.TextColumn(verb),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
@@ -47,12 +45,16 @@ def _showing(verb: str, amount: Callable[[float], str]) -> Iterator[Progress]:
 
     def draw(done: int, total: int) -> None:
         if not bar.task_ids:  # only while there is work, because downloads and other stages draw their own bars
+            with SCREEN.lock:
+                SCREEN.show_status("")
+                SCREEN.has_bar = True
             bar.add_task("", total=total)
             bar.start()
         bar.update(bar.task_ids[0], completed=done)
         if done == total:
             bar.stop()
             bar.remove_task(bar.task_ids[0])
+            SCREEN.has_bar = False
 
     def update(done: int, total: int) -> None:
         with contextlib.suppress(OSError):  # the terminal has gone, and the work goes on
@@ -64,6 +66,7 @@ def _showing(verb: str, amount: Callable[[float], str]) -> Iterator[Progress]:
         if bar.task_ids:
             with contextlib.suppress(OSError):
                 bar.stop()
+            SCREEN.has_bar = False
 
 
 class _Lines:

@@ -5,34 +5,62 @@ from typing import Any
 import click
 
 from ..options import RequantOptions
-from .options import EXIT_CODES, SETTINGS, TYPES_HELP, flags_of, parsed_by, reporting_flags, type_list
+from ..runtimes.targets import llama_quantize_name
+from .completion import files, type_names
+from .options import TYPES_HELP, command, flags_of, parsed_by, reporting_flags, type_list
 from .process import exit_on_failure
 from .progress import showing_layers, showing_progress
 
 
-@click.command("gguf-requant", context_settings=SETTINGS, epilog=f"{TYPES_HELP}\n\n{EXIT_CODES}")
-@click.argument("source", metavar="IN.gguf")
-@click.argument("output", metavar="[OUT.gguf]", required=False)
+@command("gguf-requant", TYPES_HELP)
+@click.argument("source", metavar="IN.gguf", shell_complete=files)
+@click.argument("rest", metavar="[OUT.gguf] [TYPE [THREADS]]", nargs=-1, shell_complete=files)
 @click.option(
-    "--type", metavar="TYPE[,TYPE...]", multiple=True, callback=parsed_by(type_list), help="A plain type or a mix."
+    "--type",
+    metavar="TYPE[,TYPE...]",
+    multiple=True,
+    callback=parsed_by(type_list),
+    shell_complete=type_names,
+    help="A plain type or a mix.",
 )
-@click.option("--allow-requantize", is_flag=True, expose_value=False, help="The default; llama-quantize needs it.")
 @flags_of(RequantOptions)
 @reporting_flags
-def main(source: str, output: str | None, type: list[str] | None, as_json: bool, verbose: bool, **options: Any) -> None:
-    """Quantize a GGUF file. A plain type changes only the matmul weights, and all else is copied byte for byte.
+def main(rest: tuple[str, ...], type: list[str] | None, as_json: bool, verbose: bool, **options: Any) -> None:
+    """Quantize a GGUF file.
 
-    OUT.gguf may hold {ftype}; by default it is the input's name with the new type.
+    With --type, a plain type changes only the matmul weights, and all else is copied byte for byte. OUT.gguf may hold
+    {ftype}; by default it is the input's name with the new type.
+
+    With a TYPE after the files, the line means what it does to llama-quantize.
     """
+    if type and len(rest) > 1:
+        raise click.UsageError(f"Got unexpected extra argument ({rest[1]}). Give either --type or a TYPE.")
+    if not type and (len(rest) > 1 or (rest and llama_quantize_name(rest[0]))):
+        options |= _as_llama_quantize(list(rest))
+    else:
+        options |= {"output": rest[0] if rest else None, "type": type or []}
     with exit_on_failure(verbose):
-        from ..requant import NothingToDo, requantize
+        from ..pipeline import NothingToDo
+        from ..requant import requantize
         from .summary import show_reports
 
         try:
             with showing_progress() as progress, showing_layers() as layers:
-                reports = requantize(
-                    source, output, type=type or [], **options, progress=progress, layer_progress=layers
-                )
+                reports = requantize(**options, progress=progress, layer_progress=layers)
         except NothingToDo:
             raise click.UsageError("Missing option '--type'.") from None
         show_reports(reports, as_json=as_json, verbose=verbose)
+
+
+def _as_llama_quantize(arguments: list[str]) -> dict[str, Any]:
+    """The keywords for the arguments [OUT] TYPE [THREADS]."""
+    output = None if llama_quantize_name(arguments[0]) else arguments.pop(0)
+    given, *others = arguments
+    if not llama_quantize_name(given):
+        raise click.UsageError(
+            f"llama-quantize has no type '{given}'. Give one of its names or numbers, or use --type."
+        )
+    if len(others) > 1 or not all(map(str.isdecimal, others)):
+        raise click.UsageError(f"Only a number of threads may follow the type, not '{' '.join(others)}'.")
+    threads = {"threads": int(others[0])} if others and int(others[0]) else {}
+    return {"output": output, "type": [given], "as_llama_quantize": True, **threads}

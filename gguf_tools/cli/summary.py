@@ -5,56 +5,70 @@ from collections import Counter
 from ..common.sizes import size_text
 from ..writing.report import Report
 from .process import warn
-from .terminal import say, show_json, show_requirements, show_table
+from .tables import like_layers, show_requirements, show_table, wrapped
+from .terminal import say, show_json
 
-_ACTIVATIONS = {None: "-", True: "W4A4", False: "W4A8"}
+_ACTIVATIONS = {None: "", True: " W4A4", False: " W4A8"}
 
 
 def show_reports(reports: list[Report], *, as_json: bool, verbose: bool) -> None:
-    """Print the warnings, then JSON or a summary of each output. A dry run and `verbose` list the tensors too."""
+    """Print the warnings, then JSON or a summary of each output. A dry run has a table, and `verbose` every tensor."""
     warn(warning for report in reports for warning in report.warnings)
     if as_json:
         show_json(reports if len(reports) > 1 else reports[0])
         return
     for report in reports:
         if verbose or report.dry_run:
-            _show_tensors(report)
+            _show_tensors(report, verbose)
         _show_summary(report)
 
 
-def _show_tensors(report: Report) -> None:
-    rows = [
-        (
-            tensor.name,
-            "x".join(map(str, tensor.shape)),
-            tensor.source_type,
-            tensor.type,
-            size_text(tensor.size_bytes),
-            _ACTIVATIONS[tensor.prec_a4],
-            tensor.reason,
-        )
-        for tensor in report.tensors
+def show_edit(report: Report, *, as_json: bool) -> None:
+    """Like `show_reports`, for a file whose tensors were only copied."""
+    warn(report.warnings)
+    if as_json:
+        show_json(report)
+    else:
+        _show_outcome(report)
+
+
+def _show_tensors(report: Report, verbose: bool) -> None:
+    """Reasons are long and few, so each row has only the number of its own."""
+    numbers = {reason: at for at, reason in enumerate(dict.fromkeys(each.reason for each in report.tensors), 1)}
+    named = [
+        (it.name, ("x".join(map(str, it.shape)), it.source_type, it.type, it.size_bytes, it.prec_a4, it.reason))
+        for it in report.tensors
     ]
-    show_table(("tensor", "shape", "from", "type", "size", "activations", "reason"), rows)
+    rows = [
+        (name, count, shape, source, kind + _ACTIVATIONS[tag], size_text(count * size), numbers[reason])
+        for name, count, (shape, source, kind, size, tag, reason) in like_layers(named, apart=verbose)
+    ]
+    show_table(("tensor", "n", "shape", "from", "type", "size", "why"), rows)
+    if numbers:
+        say("\n".join(wrapped(f"{number}: {reason}") for reason, number in numbers.items()) + "\n")
 
 
-def _show_summary(report: Report) -> None:
+def _show_outcome(report: Report) -> None:
     size = size_text(report.size_bytes) + (f" in {len(report.files)} parts" if len(report.files) > 1 else "")
     if report.dry_run:
         say(f"Would write {report.output} ({size})")
     else:
         say(f"Wrote {report.output} ({size}) in {report.seconds:.1f} s")
+
+
+def _show_summary(report: Report) -> None:
+    _show_outcome(report)
     if report.tensors:
         kinds = Counter(tensor.type for tensor in report.tensors)
         say(f"  {report.parameters:,} weights at {report.bits_per_weight:.2f} bits per weight")
         if report.is_mix:
-            say(f"  {report.file_type} is a mix: llama-quantize's type for each tensor, the token embedding included")
+            say(f"  {report.file_type} is a mix: llama-quantize's type for each tensor, the embedding too")
         elif report.tensor_type_file:
             say(f"  The types that were picked are in {report.tensor_type_file}")
         elif _is_plain_quantized(report):
-            say("  A plain type, the same for every chosen tensor; --mix gives llama-quantize's recipe instead")
+            say("  A plain type, the same for each chosen tensor; --mix gives llama-quantize's")
         say(f"  Tensors: {report.quantized} quantized, {report.fallback} fallen back, {report.kept} kept")
-        say("  Types: " + ", ".join(f"{count} {name}" for name, count in kinds.most_common()))
+        say(wrapped("Types: " + ", ".join(f"{count} {name}" for name, count in kinds.most_common()), "  "))
     tags = Counter(tensor.prec_a4 for tensor in report.tensors if tensor.prec_a4 is not None)
     if tags:
         say(f"  FP4 activations: {tags[True]} tensors may use 4 bits (W4A4), {tags[False]} may not (W4A8)")

@@ -1,15 +1,48 @@
 """Print text that came from files, safely."""
 
+import contextlib
 import os
+import shutil
 import sys
+import threading
+import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
     from ..common.records import Record
 
-_WIDEST_COLUMN = 64
 _STANDARD_ERROR = 2
+_ERASE_LINE = "\r\x1b[K"
+
+
+def is_interactive() -> bool:
+    """Whether standard error is a terminal on which a line can be drawn over."""
+    in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
+    return not in_ci and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+
+class _Screen:
+    """The status line, which gives way to all other output."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.last_line = 0.0  # when it was printed, by `time.monotonic`
+        self.has_bar = False
+        self._status = ""
+
+    def show_status(self, text: str) -> None:
+        """Draw it over the last one. Empty text erases it."""
+        with self.lock, contextlib.suppress(OSError):
+            if text != self._status and not self.has_bar:
+                self._status = text
+                shown, room = _visible(text), shutil.get_terminal_size().columns - 1
+                if len(shown) > room:  # a line that wraps cannot be erased
+                    shown = f"{shown[: room // 2 - 3]}...{shown[-(room // 2) :]}"
+                print(_ERASE_LINE + _encodable(shown, sys.stderr), end="", file=sys.stderr, flush=True)
+
+
+SCREEN = _Screen()
 
 
 def say(text: str, *, stderr: bool = False) -> None:
@@ -18,13 +51,20 @@ def say(text: str, *, stderr: bool = False) -> None:
     if stream is None:  # it was closed when the process began
         return
     visible = "\n".join(map(_visible, text.split("\n")))
-    encoding = stream.encoding or "utf-8"
     try:
-        print(visible.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        with SCREEN.lock:
+            SCREEN.show_status("")
+            SCREEN.last_line = time.monotonic()
+            print(_encodable(visible, stream), file=stream, flush=True)
     except OSError:
         _discard(stream.fileno())  # or Python would fail on the unwritten text as it exits
         if not stderr:  # progress and warnings are not worth the work, but a lost report is a failure
             raise
+
+
+def _encodable(text: str, stream: TextIO) -> str:
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _discard(descriptor: int) -> None:
@@ -57,18 +97,3 @@ def show_json(content: "Record | Sequence[Record]") -> None:
     import json  # not at the top, since `--help` needs none
 
     say(json.dumps(content, indent=2, default=lambda record: record.model_dump()))
-
-
-def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Print rows in aligned columns; nothing if there are none."""
-    if not rows:
-        return
-    cells = [[str(cell).replace("\n", "\\n") for cell in row] for row in (headings, *rows)]
-    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    say("\n".join(lines) + "\n")
-
-
-def show_requirements(requirements: Sequence[str]) -> None:
-    """Print why a file needs a recent llama.cpp."""
-    say("\n    - ".join(["  Needs a recent llama.cpp, for:", *requirements]))

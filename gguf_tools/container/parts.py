@@ -50,6 +50,11 @@ class GgufModel:
         """The tensors of all parts, by name."""
         return {tensor.name: tensor for part in self.parts for tensor in part.header.tensors}
 
+    @cached_property
+    def part_of(self) -> dict[str, int]:
+        """The index of each tensor's part."""
+        return {tensor.name: index for index, part in enumerate(self.parts) for tensor in part.header.tensors}
+
 
 def read_model(path: Path) -> GgufModel:
     """Read the headers of a model, from any one of its parts. Raises Error if one is missing, damaged or foreign."""

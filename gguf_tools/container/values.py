@@ -64,12 +64,15 @@ class Value:
         _, length = _ARRAY_HEAD.unpack_from(self.payload)
         return int(length)
 
+    @property
+    def item_kind(self) -> Kind:
+        """The kind of an array's items."""
+        item_kind, _ = _ARRAY_HEAD.unpack_from(self.payload)
+        return Kind(item_kind)
+
     def is_array_of(self, kind: Kind) -> bool:
         """Whether it is an array whose items are of `kind`."""
-        if self.kind != Kind.ARRAY:
-            return False
-        item_kind, _ = _ARRAY_HEAD.unpack_from(self.payload)
-        return bool(item_kind == kind)
+        return self.kind == Kind.ARRAY and self.item_kind == kind
 
 
 Metadata: TypeAlias = dict[str, Value]

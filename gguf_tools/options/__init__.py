@@ -18,6 +18,8 @@ from .values import Fallback, KeyValue, PathLike
 
 __all__ = [
     "CalibrationOptions",
+    "CopyOptions",
+    "EditOptions",
     "KeyOptions",
     "PathLike",
     "PlanOptions",
@@ -41,13 +43,29 @@ class TypeOptions(Options):
     """Which type each weight gets, beyond the type that is asked of the whole file."""
 
     mix: bool = option(False, "Take a plain type as llama-quantize's recipe of that name.", recipe_type=bool)
-    pure: bool = option(False, "Give every tensor of a mix its base type.")
+    pure: bool = option(False, "Give every tensor of a mix its base type.", recipe_type=bool)
     imatrix: Path | None = option(
         None,
         "An importance matrix, in llama.cpp's GGUF or legacy format.",
         metavar="FILE",
         parse=values.input_file,
         recipe_type=str | None,
+    )
+    include_weights: tuple[str, ...] = option(
+        (),
+        "Use the importance matrix only for tensors with this in their names. Repeatable.",
+        metavar="TEXT",
+        multiple=True,
+        parse=values.one_or_several,
+        recipe_type=list[str],
+    )
+    exclude_weights: tuple[str, ...] = option(
+        (),
+        "Use it for all but those. Repeatable.",
+        metavar="TEXT",
+        multiple=True,
+        parse=values.one_or_several,
+        recipe_type=list[str],
     )
     tensor_types: Mapping[str, GgmlType] = option(
         {},
@@ -62,35 +80,95 @@ class TypeOptions(Options):
     tensor_type_file: Path | None = option(
         None, "More PATTERN=TYPE entries.", metavar="FILE", parse=values.input_file, recipe_type=str | None
     )
+    types_from: Path | None = option(
+        None,
+        "Give each weight the type that it has in this GGUF file of the same model.",
+        metavar="FILE",
+        parse=values.input_file,
+        recipe_type=str | None,
+    )
     output_tensor_type: GgmlType | None = option(
         None, "A type for the output head.", metavar="TYPE", parse=values.tensor_type, recipe_type=str | None
     )
     token_embedding_type: GgmlType | None = option(
         None, "A type for the token embedding.", metavar="TYPE", parse=values.tensor_type, recipe_type=str | None
     )
-    leave_output_tensor: bool = option(False, "Do not quantize the output head.")
+    leave_output_tensor: bool = option(False, "Do not quantize the output head.", recipe_type=bool)
     fallback: Fallback | None = option(
         None,
         "For rows that a type's blocks do not divide. Default: q8_0, or nearest in a mix.",
         type=click.Choice([fallback.value for fallback in Fallback], case_sensitive=False),
         parse=values.fallback_named,
+        recipe_type=Literal["q8_0", "nearest", "error"] | None,
     )
+    as_llama_quantize: bool = option(False, None)  # types and patterns then mean what they do there
 
     def check(self) -> None:
         """Raise `Error` if the options contradict each other."""
         super().check()
         if self.mix and self.pure:
             raise Error("--mix and --pure contradict each other. Give one.")
+        if self.include_weights and self.exclude_weights:
+            raise Error("--include-weights and --exclude-weights contradict each other. Give one.")
 
     @property
     def names_tensor_types(self) -> bool:
         """Whether any option gives a type to particular tensors."""
-        return bool(self.tensor_types or self.tensor_type_file or self.output_tensor_type or self.token_embedding_type)
+        by_pattern = self.tensor_types or self.tensor_type_file
+        return bool(by_pattern or self.types_from or self.output_tensor_type or self.token_embedding_type)
 
 
 class KeyOptions(Options):
     """Changes to the file's metadata."""
 
+    general_name: str | None = option(None, "Set general.name.", metavar="TEXT", recipe_type=str | None)
+    general_description: str | None = option(None, "Set general.description.", metavar="TEXT", recipe_type=str | None)
+    chat_template: str | None = option(
+        None,
+        "Replace the chat templates with this one, or with a JSON list of named ones.",
+        metavar="TEXT",
+        recipe_type=str | None,
+    )
+    chat_template_file: Path | None = option(
+        None, "Likewise, with a Jinja file.", metavar="FILE", parse=values.input_file, recipe_type=str | None
+    )
+    chat_template_config: Path | None = option(
+        None,
+        "Likewise, with those in a tokenizer_config.json.",
+        metavar="FILE",
+        parse=values.input_file,
+        recipe_type=str | None,
+    )
+    special_tokens: Mapping[str, str] = option(
+        {},
+        "Give a token a role, such as eos, eot or padding. Repeatable.",
+        flags=("--special-token",),
+        metavar="ROLE TOKEN",
+        nargs=2,
+        multiple=True,
+        from_text=dict,
+        parse=values.tokens_by_role,
+        recipe_type=dict[str, str],
+    )
+    special_token_ids: Mapping[str, int] = option(
+        {},
+        "Likewise, by the token's id.",
+        flags=("--special-token-by-id",),
+        metavar="ROLE ID",
+        nargs=2,
+        multiple=True,
+        from_text=dict,
+        parse=values.token_ids_by_role,
+        recipe_type=dict[str, int],
+    )
+    remove_metadata: tuple[str, ...] = option(
+        (),
+        "Remove a key. Repeatable.",
+        metavar="KEY",
+        multiple=True,
+        parse=values.one_or_several,
+        recipe_type=list[str],
+    )
     override_kv: Mapping[str, KeyValue] = option(
         {},
         "Set a key; TYPE is int, float, bool or str. Repeatable.",
@@ -98,6 +176,7 @@ class KeyOptions(Options):
         multiple=True,
         from_text=values.key_overrides,
         parse=values.key_values,
+        recipe_type=dict[str, KeyValue],
     )
     prec_a4: Mapping[str, bool] = option(
         {},
@@ -107,7 +186,19 @@ class KeyOptions(Options):
         multiple=True,
         from_text=values.precision_patterns,
         parse=values.tag_patterns,
+        recipe_type=dict[str, bool],
     )
+
+    @property
+    def changes_keys(self) -> bool:
+        """Whether any of these options is given."""
+        return any(getattr(self, each.name) for each in declarations(KeyOptions))
+
+
+class TokenizerOptions(Options):
+    """What only the commands that read a GGUF file may change in its tokenizer. A conversion has its own."""
+
+    pre_tokenizer: str | None = option(None, "Set tokenizer.ggml.pre.", metavar="NAME", recipe_type=str | None)
 
 
 class SplitOptions(Options):
@@ -121,9 +212,14 @@ class SplitOptions(Options):
         recipe_type=int | str | None,
     )
     split_max_tensors: int | None = option(
-        None, "Split by tensor count.", metavar="N", type=click.IntRange(min=0), parse=values.count_limit
+        None,
+        "Split by tensor count.",
+        metavar="N",
+        type=click.IntRange(min=0),
+        parse=values.count_limit,
+        recipe_type=int | None,
     )
-    no_tensor_first_split: bool = option(False, "Put only the metadata in the first part.")
+    no_tensor_first_split: bool = option(False, "Put only the metadata in the first part.", recipe_type=bool)
 
     @property
     def splits(self) -> bool:
@@ -147,12 +243,17 @@ class WorkerOptions(ThreadOptions):
     scheduler: str | None = option(None, "Run the jobs on this Dask cluster.", metavar="ADDRESS")
 
 
-class RunOptions(WorkerOptions):
-    """How the plans are carried out. `progress` is called with the bytes written and the total."""
+class CopyOptions(ThreadOptions):
+    """How a file is written on this machine. `progress` is called with the bytes written and the total."""
 
-    dry_run: bool = option(False, "Show each tensor's type, size and reason; write nothing.")
-    resume: bool = option(False, "Record finished work, and go on from what an interrupted run recorded.")
+    dry_run: bool = option(False, "Show what would be written, and write nothing.")
     progress: Progress | None = option(None, None)
+
+
+class RunOptions(WorkerOptions, CopyOptions):
+    """How the plans are carried out."""
+
+    resume: bool = option(False, "Record finished work, and go on from what an interrupted run recorded.")
 
 
 class SampleOptions(Options):
@@ -160,12 +261,14 @@ class SampleOptions(Options):
 
     chunks: int | None = option(
         None,
-        "The most chunks of text to run. Default: all in gguf-calibrate, 8 in gguf-verify, and else 64.",
+        "The most chunks of text to run. Default: 64, or in gguf-verify 8.",
         metavar="N",
         type=click.IntRange(min=1),
         recipe_type=int | None,
     )
-    context: int | None = option(None, "The tokens in a chunk. Default: 512.", metavar="N", type=click.IntRange(min=2))
+    context: int | None = option(
+        None, "The tokens in a chunk. Default: 512.", metavar="N", type=click.IntRange(min=2), recipe_type=int | None
+    )
     device: str = option(
         "auto", "Where the source model runs: auto, cpu, cuda[:N] (ROCm too), mps, xpu or directml.", metavar="DEVICE"
     )
@@ -194,9 +297,14 @@ class CalibrationOptions(Options):
         "Pick the types for the least divergence within this size, such as 4.5GB.",
         metavar="SIZE",
         parse=values.size,
+        recipe_type=int | str | None,
     )
     target_bpw: float | None = option(
-        None, "Likewise, within these bits per weight.", metavar="BITS", type=click.FloatRange(1, 32)
+        None,
+        "Likewise, within these bits per weight.",
+        metavar="BITS",
+        type=click.FloatRange(1, 32),
+        recipe_type=float | None,
     )
     layer_progress: Progress | None = option(None, None)
 
@@ -221,7 +329,12 @@ class SelectionOptions(Options):
     """Which tensors of a GGUF file may get another type, and whether they stay in their parts."""
 
     include: tuple[str, ...] = option(
-        (), "Also choose these tensors. Repeatable.", metavar="PATTERN", multiple=True, parse=values.one_or_several
+        (),
+        "Also choose these tensors. Repeatable.",
+        metavar="PATTERN",
+        multiple=True,
+        parse=values.one_or_several,
+        recipe_type=list[str],
     )
     keep: tuple[str, ...] = option(
         (),
@@ -229,8 +342,9 @@ class SelectionOptions(Options):
         metavar="PATTERN",
         multiple=True,
         parse=values.one_or_several,
+        recipe_type=list[str],
     )
-    keep_quantized: bool = option(False, "Leave tensors that are already quantized as they are.")
+    keep_quantized: bool = option(False, "Leave tensors that are already quantized as they are.", recipe_type=bool)
     profiles: tuple[PathLike, ...] = option(
         (),
         "Which tensors are matmul weights, such as llama.cpp-vision. Repeatable. Default: the built-in ones.",
@@ -238,12 +352,28 @@ class SelectionOptions(Options):
         metavar="NAME|FILE",
         multiple=True,
         parse=values.one_or_several,
+        recipe_type=list[str],
     )
-    keep_split: bool = option(False, "Split the output as the input is split.")
+    prune_layers: tuple[int, ...] = option(
+        (),
+        "Leave these layers out, and number the others anew.",
+        metavar="N[,N...]",
+        multiple=True,
+        parse=values.layer_numbers,
+        recipe_type=list[int],
+    )
+    keep_split: bool = option(False, "Split the output as the input is split.", recipe_type=bool)
 
 
-class RequantOptions(RunOptions, SampleOptions, CalibrationOptions, PlanOptions, SelectionOptions):
+class RequantOptions(RunOptions, SampleOptions, CalibrationOptions, TokenizerOptions, PlanOptions, SelectionOptions):
     """The options of gguf-requant."""
+
+    allow_requantize: bool = option(
+        False, "Let a TYPE apply to tensors that are quantized already. --type always does."
+    )
+    max_buffer_size: int | None = option(
+        None, "No effect: a thread holds a few MB at a time.", metavar="MIB", type=click.IntRange(min=1)
+    )
 
     def check(self) -> None:
         """Raise `Error` if the options contradict each other."""
@@ -252,11 +382,36 @@ class RequantOptions(RunOptions, SampleOptions, CalibrationOptions, PlanOptions,
             raise Error("--keep-split and --split-max-* contradict each other. Give one.")
         if self.calibrate and self.scheduler:
             raise Error("--calibrate runs on one machine. Leave out --scheduler.")
+        if self.prune_layers and self.runs_the_model:
+            raise Error("A model is calibrated as it is. Run --prune-layers by itself first.")
 
     @property
     def asks_for_a_change(self) -> bool:
         """Whether there is work to do even with no type for the whole file."""
-        return bool(self.names_tensor_types or self.has_budget or self.override_kv or self.prec_a4 or self.splits)
+        changes_tensors = self.names_tensor_types or self.has_budget or self.prune_layers
+        return bool(changes_tensors or self.changes_keys or self.pre_tokenizer or self.splits)
+
+
+class EditOptions(CopyOptions, SplitOptions, TokenizerOptions, KeyOptions):
+    """The options of gguf-edit."""
+
+    split: bool = option(False, "Split into parts of 128 tensors, unless a limit is given.")
+    merge: bool = option(False, "Join the parts into one file. By default they stay as they are.")
+    delete_splits: bool = option(False, "With --merge, remove the parts once the new file is complete.")
+    force: bool = option(False, "No effect: it never asks, and never skips its check.")
+
+    def check(self) -> None:
+        """Raise `Error` if the options contradict each other."""
+        super().check()
+        if self.merge and (self.split or self.splits):
+            raise Error("--merge and the flags that split contradict each other. Give one.")
+        if self.delete_splits and not self.merge:
+            raise Error("--delete-splits is for --merge. Add that, or leave it out.")
+
+    @property
+    def changes_parts(self) -> bool:
+        """Whether the tensors are to be dealt out anew."""
+        return self.merge or self.split or self.splits
 
 
 def files_named(options: Options) -> list[Path]:

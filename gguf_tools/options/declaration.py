@@ -89,3 +89,8 @@ def parse_options(options: type[SomeOptions], keywords: Mapping[str, Any]) -> So
         if given is not None:
             parsed[declaration.name] = declaration.parse(given)
     return options(**parsed)
+
+
+def flag_of(declaration: Declaration) -> str:
+    """The usual spelling of an option's flag."""
+    return declaration.flags[0] if declaration.flags else "--" + declaration.name.replace("_", "-")

@@ -21,6 +21,11 @@ Item = TypeVar("Item")
 
 GENERATED = Path("self")  # in place of a calibration text
 EFFORTS = ("normal", "high")
+# As the keys tokenizer.ggml.ROLE_token_id spell them, the misspelt one too.
+_TOKEN_ROLES = (
+    *("bos", "eos", "eot", "eom", "unknown", "seperator", "padding", "mask"),
+    *("fim_pre", "fim_suf", "fim_mid", "fim_pad", "fim_rep", "fim_sep", "prefix", "suffix", "middle"),
+)
 
 
 class Fallback(StrEnum):
@@ -105,6 +110,38 @@ def key_values(given: Mapping[str, KeyValue]) -> Mapping[str, KeyValue]:
 def types_by_pattern(given: Mapping[str, str]) -> Mapping[str, GgmlType]:
     """Look up the type of each pattern."""
     return frozen({pattern: encodable_type(name) for pattern, name in given.items()})
+
+
+def layer_numbers(given: str | Iterable[int | str]) -> tuple[int, ...]:
+    """From numbers, or from texts with commas between them. Raises `Error` for anything else."""
+    texts = [text.strip() for each in one_or_several(given) for text in str(each).split(",")]
+    if not all(map(str.isdecimal, texts)):
+        raise Error(f"'{','.join(texts):.200}' is not a list of layers. Give numbers with commas, such as 20,21.")
+    return tuple(sorted(set(map(int, texts))))
+
+
+def special_token_key(role: str) -> str:
+    """The key for a token's role, such as `eos`. Raises `Error` if there is no such role."""
+    if role not in _TOKEN_ROLES:
+        raise Error(f"A token has no role '{role:.80}'. Choose from {', '.join(_TOKEN_ROLES)}.")
+    return f"tokenizer.ggml.{role}_token_id"
+
+
+def tokens_by_role(given: Mapping[str, str]) -> Mapping[str, str]:
+    """A frozen copy. Raises `Error` for an unknown role."""
+    for role in given:
+        special_token_key(role)
+    return frozen(given)
+
+
+def token_ids_by_role(given: Mapping[str, int | str]) -> Mapping[str, int]:
+    """Likewise, and for an id that is no whole number."""
+    texts = tokens_by_role({role: str(number) for role, number in given.items()})
+    if wrong := [text for text in texts.values() if not text.isdecimal()]:
+        raise Error(
+            f"'{wrong[0]:.80}' is no token's id. Give a whole number, or the token's text with --special-token."
+        )
+    return frozen({role: int(text) for role, text in texts.items()})
 
 
 def parse_bool(text: str) -> bool:

@@ -10,10 +10,10 @@ from ..runtimes.precision import overridden, read_tags, write_tags
 from ..runtimes.targets import Target
 from ..tensors.names import scale_name
 from .draft import Choice, Draft
+from .edit_keys import edit_keys
 from .file_type import file_type_of
 from .importance import KEY_PREFIX
 from .low_bits import ternary_warnings
-from .override_keys import override_keys
 from .peaks import scale_source
 from .plan import (
     FILE_TYPE_KEY,
@@ -52,8 +52,8 @@ def build_plan(
         _correct_keys(metadata, file_type.number, encoded)
     if any(tensor.importance for tensor in encoded):
         metadata |= importance_keys
-    override_keys(metadata, options.override_kv)
-    warnings = draft.warnings + _warnings(target, encoded, is_calibrated) + template_faults(metadata)
+    warnings = draft.warnings + edit_keys(metadata, options)
+    warnings += _warnings(target, encoded, is_calibrated) + template_faults(metadata)
     if file_type.warning:
         warnings.append(file_type.warning)
     return Plan(metadata, tensors, file_type.name, warnings, draft.version, file_type.is_mix)

@@ -1,24 +1,22 @@
 """Give each weight of a draft its type: from the target, then from the options for particular tensors."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 
-from ..common.errors import Error, raise_all
+from ..common.errors import raise_all
 from ..common.patterns import matching
 from ..container import types
 from ..container.types import GgmlType
 from ..options import SelectionOptions, TypeOptions
-from ..options.values import Fallback, type_patterns, types_by_pattern
+from ..options.values import Fallback
 from ..runtimes.architectures import architecture_of
 from ..runtimes.mtp import is_skipped_by_default
 from ..runtimes.targets import Target
-from ..storage.documents import read_text
-from ..storage.inputs import InputFile
-from ..tensors.names import EMBEDDINGS, OUTPUT, TOKEN_EMBEDDING
+from ..tensors.names import TOKEN_EMBEDDING
 from ..tensors.sources import Source
 from .draft import Choice, Draft
 from .mix_types import mix_types
+from .named_types import HEADS, TypeRequest, as_llama_quantize_names, named_requests
 from .plan import PlannedTensor, planned
 from .reasons import Action, Cause, Reason
 
@@ -34,15 +32,6 @@ _NEAREST = {
     **dict.fromkeys((types.Q1_0, types.Q2_0, types.TQ1_0, types.TQ2_0), types.Q4_0),
     types.NVFP4: types.IQ4_NL,
 }
-_HEADS = (OUTPUT, f"lm.{OUTPUT}")  # the second is locate-anything.cpp's
-
-
-@dataclass(frozen=True)
-class TypeRequest:
-    """The type that is wanted for a weight, before it is known to fit the rows."""
-
-    type: GgmlType
-    reason: Reason
 
 
 def choose_types(
@@ -50,12 +39,16 @@ def choose_types(
 ) -> list[Choice]:
     """A choice for each target. With None for a target, only the options for particular tensors give types.
 
-    Raises `Error` for a pattern that matches nothing, and under `--fallback error` for rows that a type does not fit.
+    It may add to the draft's warnings. Raises `Error` for a pattern that matches nothing, and
+    under `--fallback error` for rows that a type does not fit.
     """
-    named = _named_requests(draft, options)
+    named = {} if options.as_llama_quantize else named_requests(draft, options)
     choices = []
     for target in targets:
-        requests = _target_requests(draft, target, options, has_importance) if target else {}
+        if options.as_llama_quantize:
+            named = as_llama_quantize_names(draft, target, options)
+        uncounted = named if options.as_llama_quantize else ()
+        requests = _target_requests(draft, target, options, has_importance, uncounted) if target else {}
         is_mix = target is not None and target.mix is not None
         fallback = options.fallback or (Fallback.NEAREST if is_mix else Fallback.Q8_0)
         choice = _granted(draft, requests | named, fallback, is_mix)
@@ -66,16 +59,24 @@ def choose_types(
 
 
 def _target_requests(
-    draft: Draft, target: Target, options: TypeOptions, has_importance: bool
+    draft: Draft, target: Target, options: TypeOptions, has_importance: bool, uncounted: Container[str]
 ) -> dict[str, TypeRequest]:
     if target.mix:
         shapes = {name: weight.source.shape for name, weight in draft.weights.items()}
-        mixed = mix_types(target.mix, draft.metadata, shapes, has_importance=has_importance, pure=options.pure)
+        mixed = mix_types(
+            target.mix,
+            draft.metadata,
+            shapes,
+            has_importance=has_importance,
+            pure=options.pure,
+            uncounted=uncounted,
+            pruned_layers=len(draft.pruned_layers),
+        )
         kinds = {name: kind for name, kind in mixed.items() if draft.weights[name].follows_mix}
     else:
         kinds = {name: target.type for name, weight in draft.weights.items() if weight.follows_type}
     reason = Reason(Cause.MIX if target.mix else Cause.PLAIN_TYPE, (target.name,))
-    left = _HEADS if options.leave_output_tensor else ()
+    left = HEADS if options.leave_output_tensor else ()
     requests = {name: TypeRequest(kind, reason) for name, kind in kinds.items() if name not in left}
     if kinds.get(TOKEN_EMBEDDING) == types.NVFP4 and _is_tied(draft) and not _includes_embedding(draft, options):
         requests[TOKEN_EMBEDDING] = TypeRequest(types.Q8_0, Reason(Cause.TIED_HEAD))
@@ -83,7 +84,7 @@ def _target_requests(
 
 
 def _is_tied(draft: Draft) -> bool:
-    has_head = any(name in draft.defaults for name in _HEADS)
+    has_head = any(name in draft.defaults for name in HEADS)
     return not has_head and not architecture_of(draft.metadata).is_encoder
 
 
@@ -103,42 +104,6 @@ def _with_mtp_scales_folded(draft: Draft, choice: Choice) -> Choice:
             kind = types.Q8_0 if weight.source.row_length % types.Q8_0.block == 0 else types.F16
             folded[name] = planned(name, weight.source, kind, Reason(Cause.MTP_SCALE), Action.FALLBACK)
     return folded
-
-
-def _named_requests(draft: Draft, options: TypeOptions) -> dict[str, TypeRequest]:
-    """The types that options give to particular tensors."""
-    patterns = dict(options.tensor_types)
-    if options.tensor_type_file:
-        for pattern, kind in read_patterns(options.tensor_type_file).items():
-            patterns.setdefault(pattern, kind)
-    requests: dict[str, TypeRequest] = {}
-    for pattern, kind in patterns.items():
-        request = TypeRequest(kind, Reason(Cause.OPTION, ("--tensor-type",)))
-        for name in matching("--tensor-type", pattern, draft.weights, "matmul weight or embedding"):
-            requests.setdefault(name, request)
-    has_head = any(name in draft.weights for name in _HEADS)
-    heads = _HEADS if has_head else (TOKEN_EMBEDDING,)  # a tied head is the embedding
-    requests |= _requests_for(heads, draft, options.output_tensor_type, "--output-tensor-type")
-    requests |= _requests_for(EMBEDDINGS, draft, options.token_embedding_type, "--token-embedding-type")
-    return requests
-
-
-def _requests_for(names: Sequence[str], draft: Draft, kind: GgmlType | None, flag: str) -> dict[str, TypeRequest]:
-    if kind is None:
-        return {}
-    present = [name for name in names if name in draft.weights]
-    if not present:
-        raise Error(f"{flag} is for {names[0]}, which this model lacks. Leave it out.")
-    return dict.fromkeys(present, TypeRequest(kind, Reason(Cause.OPTION, (flag,))))
-
-
-def read_patterns(path: Path) -> Mapping[str, GgmlType]:
-    """The entries of a `--tensor-type-file`. Raises `Error` if it cannot be read, or one is malformed."""
-    entries = []
-    for line in read_text(InputFile.at(path)).splitlines():
-        without_comment = line.partition("#")[0]
-        entries += without_comment.split()
-    return types_by_pattern(type_patterns(entries))
 
 
 def _granted(draft: Draft, requests: Mapping[str, TypeRequest], fallback: Fallback, is_mix: bool) -> Choice:

@@ -35,6 +35,7 @@ class Draft:
     warnings: list[str] = field(default_factory=list)
     version: int = 3
     part_of: Mapping[str, int] | None = None  # each tensor's part, if the output is to be split as the input is
+    pruned_layers: tuple[int, ...] = ()  # by their numbers in the source
 
     @cached_property
     def defaults(self) -> dict[str, PlannedTensor]:

@@ -1,7 +1,7 @@
 """Importance matrices: for each column of a weight, and each expert, the sum of its squared inputs."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 
@@ -14,12 +14,14 @@ from ..container.header import MAGIC
 from ..container.reader import read_gguf
 from ..container.types import F32
 from ..container.values import Metadata, natural
+from ..options import TypeOptions
 from ..storage.inputs import InputFile
 from ..tensors.from_gguf import sources_of
 from ..tensors.names import OUTPUT, is_embedding
 from ..tensors.sources import Packing, Source, Stored
 from .draft import Choice
 from .plan import PlannedTensor
+from .pruning import renumbered
 
 SUMS_SUFFIX, COUNTS_SUFFIX = ".in_sum2", ".counts"
 KEY_PREFIX = "quantize.imatrix."
@@ -36,6 +38,7 @@ class Importance:
     chunk_size: int | None = None
     counts: Mapping[str, Stored] = field(default_factory=dict)  # of the tokens, for each expert
     calls: Mapping[str, int] = field(default_factory=dict)  # what the legacy format has in place of those
+    unwanted: Collection[str] = ()  # the weights whose entries an option has left out
 
     def keys(self) -> Metadata:
         """The keys that record its use in a file. They hold file names alone, so that no local path is published."""
@@ -46,6 +49,16 @@ class Importance:
             "chunks_count": self.chunks,
         }
         return {KEY_PREFIX + key: natural(fact) for key, fact in facts.items() if isinstance(fact, str | int) and fact}
+
+    def selected(self, options: TypeOptions, pruned_layers: Collection[int]) -> "Importance":
+        """With only the entries that the options want, under the names that their weights have after pruning."""
+
+        def is_wanted(name: str) -> bool:
+            is_included = not options.include_weights or any(text in name for text in options.include_weights)
+            return is_included and not any(text in name for text in options.exclude_weights)
+
+        wanted = renumbered({name: sums for name, sums in self.sums.items() if is_wanted(name)}, pruned_layers)
+        return replace(self, sums=wanted, unwanted=renumbered(self.sums, pruned_layers).keys() - wanted.keys())
 
     def applied_to(self, choices: Sequence[Choice], warnings: list[str]) -> list[Choice]:
         """The choices, with its rows given to each weight that is to be quantized.
@@ -62,6 +75,7 @@ class Importance:
 
     def _rows_for(self, weights: Mapping[str, Source], warnings: list[str]) -> dict[str, Source]:
         """For each weight that is covered, a source with one row for each of its matrices."""
+        weights = {name: weight for name, weight in weights.items() if name not in self.unwanted}
         found: dict[str, Source] = {}
         problems = []
         for name in weights.keys() & self.sums.keys():
@@ -78,7 +92,7 @@ class Importance:
             if not np.isfinite(values).all() or values.min() < 0:
                 problems.append(f"{self.label} holds NaN, infinity or a negative value for {name}. Make it again.")
         raise_all(self.label, sorted(problems))
-        if weights and not found:
+        if weights and not found and not self.unwanted:
             raise Error(f"{self.label} covers no tensor that is to be quantized. Use a matrix made from this model.")
         # By default llama-imatrix records neither the head nor the embeddings.
         absent = [name for name in weights if name not in found and name != OUTPUT and not is_embedding(name)]

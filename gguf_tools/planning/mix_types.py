@@ -1,8 +1,8 @@
 """The type that llama-quantize gives each tensor in a mix, before any fallback."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
 
 from ..common.errors import Error
 from ..container.types import Q3_K, Q4_K, Q5_K, Q8_0, GgmlType
@@ -26,13 +26,22 @@ class _Model:
 
 
 def mix_types(
-    mix: Mix, metadata: Metadata, shapes: Mapping[str, tuple[int, ...]], *, has_importance: bool, pure: bool
+    mix: Mix,
+    metadata: Metadata,
+    shapes: Mapping[str, tuple[int, ...]],
+    *,
+    has_importance: bool,
+    pure: bool,
+    uncounted: Container[str] = (),
+    pruned_layers: int = 0,
 ) -> dict[str, GgmlType]:
     """The type of each tensor in `shapes`, which holds the matmul weights and the embeddings.
 
-    Raises `Error` if the file is no llama.cpp model.
+    The `uncounted` ones get none, and each tensor after one takes its place, as after a `--tensor-type` in
+    llama-quantize. Its rules also go by the depth from before pruning. Raises `Error` if this is no llama.cpp model.
     """
     model = _model_of(metadata, mix)
+    model = replace(model, layers=model.layers + pruned_layers)
     mix = architecture_of(metadata).adjust_mix(mix)
     names = sorted((name for name in shapes if name != _NEVER_QUANTIZED), key=_in_layer_order)
     names = [name for name in names if not name.endswith(mix.never_quantized)]
@@ -44,6 +53,8 @@ def mix_types(
     def place(index: int, count: int) -> Place:
         return Place(index, count, model.queries_per_key, has_importance, model.experts)
 
+    all_values = sum(bool(_HOLDS_VALUES.search(name)) for name in names)
+    names = [name for name in names if name not in uncounted]
     values = _numbered([name for name in names if _HOLDS_VALUES.search(name)])
     downs, gates, ups = (
         _numbered([name for name in names if f"ffn_{part}" in name]) for part in ("down", "gate", "up")
@@ -65,7 +76,7 @@ def mix_types(
         elif name.endswith(mix.in_q8_0):
             kind = Q8_0
         elif name in values:
-            kind = _for_values(mix, model, place(values[name], len(values)))
+            kind = _for_values(mix, model, place(values[name], all_values))
         elif name in downs:
             kind = mix.ffn_down(depth(name, downs))
         elif name in gates or name in ups:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from ..options import CalibrationOptions, KeyOptions, PlanOptions
 from ..runtimes.targets import Target
@@ -17,6 +18,7 @@ from .plan import Plan
 from .split_plan import split_plan
 
 Calibrate = Callable[[list[Choice]], list[Choice]]
+SomePlanOptions = TypeVar("SomePlanOptions", bound=PlanOptions)
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,15 @@ class PlannedModel:
     plan: Plan
     parts: dict[Path, Plan]
     path: Path  # as it was asked for; the parts of a split model are named after it
+
+
+@dataclass(frozen=True)
+class Request(Generic[SomePlanOptions]):
+    """The files that are wanted with one set of options. Several requests can share one read and one calibration."""
+
+    targets: Sequence[Target | None]
+    options: SomePlanOptions
+    path_for: Callable[[str | None], Path]  # from the name of the file's type
 
 
 @dataclass(frozen=True)
@@ -44,15 +55,12 @@ class Order:
         """Whether the weights must be read before the jobs run. A cluster's workers cannot share a global scale."""
         return bool(self.calibrate or (on_cluster and weights_to_scale(self.draft, self.choices)))
 
-    def plans(self, run: Runner | None = None) -> list[PlannedModel]:
+    def plans(self, choices: list[Choice] | None = None) -> list[PlannedModel]:
         """The output of each target. Raises `Error` for a tag, a key or a split that the options cannot have.
 
-        With `run`, global scales are measured and weights are calibrated. Without, no weight is read or calibrated,
-        and the jobs measure the scales.
+        `measured_plans` gives it `choices`. Without, no weight is read or calibrated, and the jobs measure the scales.
         """
-        choices = with_global_scales(self.draft, self.choices, run)
-        if run and self.calibrate:
-            choices = self.calibrate(choices)
+        choices = choices or with_global_scales(self.draft, self.choices, None)
         importance_keys = self.importance.keys() if self.importance else {}
         any_has_fp4 = any(map(self._has_fp4, choices))
         models = []
@@ -67,6 +75,20 @@ class Order:
 
     def _has_fp4(self, choice: Choice) -> bool:
         return any(tensor.type.is_fp4 for tensor in (self.draft.defaults | choice).values())
+
+
+def measured_plans(orders: Sequence[Order], run: Runner) -> list[PlannedModel]:
+    """The outputs of all orders, with global scales measured and weights calibrated.
+
+    Orders that have the same `calibrate` share one call of it.
+    """
+    choices = [with_global_scales(order.draft, order.choices, run) for order in orders]
+    for calibrate in dict.fromkeys(order.calibrate for order in orders if order.calibrate):
+        sharing = [number for number, order in enumerate(orders) if order.calibrate is calibrate]
+        calibrated = iter(calibrate([choice for number in sharing for choice in choices[number]]))
+        for number in sharing:
+            choices[number] = [next(calibrated) for _ in choices[number]]
+    return [model for order, own in zip(orders, choices, strict=True) for model in order.plans(own)]
 
 
 def in_place_of_calibration(options: CalibrationOptions) -> Calibrate | None:
@@ -87,9 +109,9 @@ def order_of(
     `calibrate` may encode weights in its own way. It is called only once every check has passed.
     `calibrated` names the weights that it will find the importance of; None stands for all.
     """
-    choices = choose_types(draft, targets, options, has_importance=bool(options.imatrix or calibrate))
-    importance = read_importance(options.imatrix) if options.imatrix else None
     draft = replace(draft, warnings=list(draft.warnings))
+    importance = _importance_for(draft, options)
+    choices = choose_types(draft, targets, options, has_importance=bool(importance or calibrate))
     if importance:
         choices = importance.applied_to(choices, draft.warnings)
     elif not calibrate:
@@ -97,3 +119,12 @@ def order_of(
     if calibrated is not None or not calibrate:
         choices = [with_safer_types(choice, draft.warnings, calibrated or ()) for choice in choices]
     return Order(draft, targets, choices, options, path_for, importance, calibrate)
+
+
+def _importance_for(draft: Draft, options: PlanOptions) -> Importance | None:
+    """The part of the matrix that is to be used. As in llama-quantize, one with no entry left counts as none."""
+    importance = read_importance(options.imatrix).selected(options, draft.pruned_layers) if options.imatrix else None
+    if (options.include_weights or options.exclude_weights) and not (importance and importance.sums):
+        draft.warnings.append("No importance is used: --include-weights or --exclude-weights has no entry to keep.")
+        return None
+    return importance

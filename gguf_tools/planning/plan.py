@@ -32,6 +32,7 @@ class PlannedTensor:
     importance: Source | None = None  # a row for each of its matrices
     divisors: tuple[float, ...] | ScalesOnDemand | None = None  # the new global scale of each matrix
     encoded: Source | None = None  # its blocks, if calibration has made them already
+    has_row_feedback: bool = False  # in calibration, its rows make up for each other as its columns do
 
     @property
     def weights(self) -> int:
@@ -74,12 +75,17 @@ class Plan:
             end += padded(tensor.size, self.alignment)
         return offsets
 
+    @property
+    def header(self) -> Header:
+        """The keys, and the place of each tensor."""
+        placed = zip(self.tensors, self.offsets, strict=True)
+        infos = [TensorInfo(tensor.name, tensor.source.shape, tensor.type, offset) for tensor, offset in placed]
+        return Header(self.metadata, infos, self.version)
+
     @cached_property
     def encoded_header(self) -> bytes:
         """All the bytes before the first tensor."""
-        placed = zip(self.tensors, self.offsets, strict=True)
-        infos = [TensorInfo(tensor.name, tensor.source.shape, tensor.type, offset) for tensor, offset in placed]
-        return Header(self.metadata, infos, self.version).encode()
+        return self.header.encode()
 
     @cached_property
     def size(self) -> int:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..container.values import Kind, Metadata
+from .chat_templates import TEMPLATE_KEY
 
-_KEY = "tokenizer.chat_template"
 _MAX_CHARACTERS = 1 << 20  # ours; real templates are some fifty times shorter
 _MAX_DEPTH = 128  # llama.cpp's
 _OPENING = re.compile(r"\{[{%#]")
@@ -32,12 +32,12 @@ def template_faults(metadata: Metadata) -> list[str]:
     """A problem for each chat template, the default or a named one, that llama.cpp cannot parse."""
     faults = []
     for key, value in metadata.items():
-        if key == _KEY or key.startswith(f"{_KEY}."):
+        if key == TEMPLATE_KEY or key.startswith(f"{TEMPLATE_KEY}."):
             cause = syntax_error(value.decode()) if value.kind == Kind.STRING else "it is not a string"
             if cause:
                 faults.append(
                     f"llama.cpp cannot parse the chat template in {key:.200}: {cause}. "
-                    "Correct the template in the source, or replace it with --override-kv."
+                    "Correct the template, or give another with --chat-template-file."
                 )
     return faults
 

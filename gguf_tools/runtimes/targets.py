@@ -8,6 +8,8 @@ from ..container import types
 from ..container.types import GgmlType
 from .mixes import ALIASES, MIXES, Mix
 
+COPY = "COPY"  # llama-quantize's name for no type at all
+
 
 class Target(NamedTuple):
     """The type that is asked of a whole file. With no `mix`, every chosen weight gets `type`."""
@@ -43,3 +45,13 @@ def target_named(given: str, *, mix: bool = False) -> Target:
         return Target(name, recipe.base, recipe.file_type, recipe)
     kind = encodable_type(name, also=mix_names())
     return Target(name, kind, kind.file_type, Mix(name, kind, kind.file_type) if mix else None)
+
+
+def llama_quantize_name(given: str) -> str | None:
+    """What llama-quantize calls the type with this name, in any letter case, or this number; None if it has none."""
+    # It comes to Q4_K before Q4_K_M, and puts that in the name of the file.
+    names = [*ALIASES, *MIXES, *(kind.name for kind in encodable())]
+    names = [name for name in names if name not in (types.NVFP4.name, types.MXFP4.name)]
+    if given.isdecimal():
+        return next((name for name in names if target_named(name, mix=True).file_type == int(given)), None)
+    return given.upper() if given.upper() in (*names, COPY) else None

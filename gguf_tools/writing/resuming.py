@@ -3,17 +3,20 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from ..common.version import build
 from ..options import RunOptions, files_named
-from ..options.declaration import declarations
+from ..options.declaration import declarations, flag_of
+from ..planning.order import Request
 from ..storage.inputs import InputFile
 from ..storage.saved_work import Fingerprint, SavedWork
 from ..storage.targets import real_path
 
 # These change no byte, like all of `RunOptions`. The source's own version stands for those that name it.
-_IRRELEVANT = {"layer_progress", "remote", "revision", "base", "base_revision"}
+_IRRELEVANT = {"layer_progress", "remote", "revision", "base", "base_revision", "max_buffer_size"}
 
 
 @contextlib.contextmanager
@@ -37,6 +40,19 @@ def resuming(
     saved.close(is_finished=True)
 
 
+def resuming_requests(
+    requests: Sequence[Request[Any]], source: Callable[[], Mapping[str, str]]
+) -> AbstractContextManager[SavedWork | None]:
+    """Likewise, for a run that serves several requests."""
+
+    def names(request: Request[Any]) -> list[str | None]:
+        return [target.name if target else None for target in request.targets]
+
+    first, *others = requests
+    types = names(first) + [repr(_settings(names(other), other.options)) for other in others]
+    return resuming(first.path_for(types[0]), source, types, first.options)
+
+
 def file_versions(paths: Iterable[Path]) -> dict[str, str]:
     """The size and time of each file, since reading weights for a digest would cost as much as converting them."""
     return {str(real_path(file.path)): f"{file.size} {file.modified}" for file in map(InputFile.at, set(paths))}
@@ -47,10 +63,12 @@ def _settings(types: Sequence[str | None], options: RunOptions) -> dict[str, str
     settings = {"the types": repr(list(types))}
     for each in declarations(type(options)):
         if each.name not in ignored:
-            flag = each.flags[0] if each.flags else f"--{each.name.replace('_', '-')}"
             value = getattr(options, each.name)
-            settings[flag] = repr(list(value.items())) if isinstance(value, Mapping) else str(value)
+            settings[flag_of(each)] = repr(list(value.items())) if isinstance(value, Mapping) else str(value)
     for path in filter(Path.is_file, files_named(options)):
+        if path == getattr(options, "types_from", None):  # a whole model
+            settings |= file_versions([path])
+            continue
         with path.open("rb") as file:
             settings[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()
     return settings

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from hf2gguf.tokenizer.pre_tokenizers import pre_tokenizer_named
+from gguf_tools.runtimes.pre_tokenizers import pre_tokenizer_named
 
 from . import tiny, tokenizers
 from .commands import ROOT

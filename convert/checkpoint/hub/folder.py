@@ -13,6 +13,7 @@ import huggingface_hub as hub
 from huggingface_hub.utils.tqdm import tqdm
 
 from gguf_tools.common.errors import Error, some
+from gguf_tools.common.steps import log_step
 from gguf_tools.storage.inputs import InputFile
 
 from ..folder import Folder
@@ -70,6 +71,7 @@ class HubFolder(CommitFolder):
         names = [name for name in names if not self._is_spared(name)]
         if not names:
             return
+        log_step("Downloading the weights of %s", self.label, has_own_bar=True)
         download = partial(
             hub.snapshot_download,
             self.label,
@@ -81,6 +83,7 @@ class HubFolder(CommitFolder):
         # When interrupted, the client first finishes the files that it has begun. On a thread, it cannot delay Ctrl-C.
         with explained(self.label, self.commit, some(names)):
             retried(partial(_on_a_thread, download), progress=lambda: sum(map(self._is_cached, names)))
+        log_step("Opening %s", self.label)
 
 
 def _on_a_thread(call: Callable[[], object]) -> None:

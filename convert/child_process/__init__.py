@@ -1,4 +1,4 @@
-"""Call llama.cpp in a child process, because it aborts on some bad files. The child runs `child.py`."""
+"""Make a call in a child process: llama.cpp aborts on some bad files, and a chat template may never end."""
 
 import os
 import pickle
@@ -26,7 +26,7 @@ def in_child(call: Callable[[], T], *, timeout: float | None = None, environment
     with tempfile.TemporaryDirectory() as folder:
         request, answer = Path(folder, "request"), Path(folder, "answer")
         request.write_bytes(pickle.dumps(call))
-        command = [sys.executable, "-P", "-m", f"{__package__}.child", str(request), str(answer)]
+        command = [sys.executable, "-P", "-m", __name__, str(request), str(answer)]
         variables = {**os.environ, **(environment or {})}
         try:
             done = subprocess.run(command, env=variables, capture_output=True, timeout=timeout, check=False)

@@ -1,4 +1,4 @@
-"""The child process of `runtime.in_child`: it makes one pickled call, and pickles the result."""
+"""The child process of `in_child`: it makes one pickled call, and pickles the result."""
 
 import pickle
 import sys

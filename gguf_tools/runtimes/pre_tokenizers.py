@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ..common.errors import nearest
+
 CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 CASED_LETTERS = r"\s?[every cased letter]+"  # DeepSeek V2 lists them, in some 200 ranges
@@ -164,3 +166,12 @@ def runtime_names() -> list[str]:
     for known in PRE_TOKENIZERS:
         names += [known.name, *known.alike.split()]
     return names
+
+
+def check_name(name: str, warnings: list[str]) -> None:
+    """Warn of a name that llama.cpp lacks. It is not refused, since a later build may have it."""
+    if name not in runtime_names():
+        warnings.append(
+            f"llama.cpp is not known to have a pre-tokenizer '{name:.80}' for byte-level BPE, and does not load a "
+            f"file that names one it lacks. The nearest name is '{nearest(name, runtime_names())}'."
+        )

@@ -1,4 +1,4 @@
-"""Render a chat template. It comes from the model, so it runs in a sandbox, and through `runtime.in_child`."""
+"""Render a chat template. It comes from the model, so it runs in a sandbox, and through `in_child`."""
 
 import json
 import re

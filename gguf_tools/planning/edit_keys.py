@@ -1,0 +1,116 @@
+"""Change the keys that the options name: names, chat templates, special tokens, and any other."""
+
+import contextlib
+import re
+
+from ..common.errors import Error, nearest, some
+from ..container.header import ALIGNMENT_KEY
+from ..container.values import Kind, Metadata, natural
+from ..options import KeyOptions
+from ..options.values import special_token_key
+from ..runtimes.architectures import NAME_KEY
+from ..runtimes.chat_templates import is_template_key, template_keys
+from ..runtimes.pre_tokenizers import check_name
+from ..storage.documents import parse_json, read_object, read_text
+from ..storage.inputs import InputFile
+from .override_keys import override_keys
+
+PRE_TOKENIZER_KEY = "tokenizer.ggml.pre"
+_TOKENS_KEY, _TOKENIZER_KEY = "tokenizer.ggml.tokens", "tokenizer.ggml.model"
+# Without one of these, gguf-check would take the file for another runtime's, and find nothing amiss.
+_INDISPENSABLE = (NAME_KEY, ALIGNMENT_KEY, _TOKENS_KEY, _TOKENIZER_KEY)
+
+
+def edit_keys(metadata: Metadata, options: KeyOptions) -> list[str]:
+    """Change `metadata` in place, and give warnings. Raises `Error` for a change that the file cannot take."""
+    warnings: list[str] = []
+    was_phi3 = _is_named_phi3(metadata)
+    _remove(metadata, options.remove_metadata, warnings)
+    texts = {"general.name": options.general_name, "general.description": options.general_description}
+    metadata |= {key: natural(text) for key, text in texts.items() if text}
+    if templates := chat_templates_of(options):
+        for key in list(filter(is_template_key, metadata)):
+            del metadata[key]
+        metadata |= template_keys(templates)
+    _set_special_tokens(metadata, options, warnings)
+    override_keys(metadata, options.override_kv)
+    if _TOKENS_KEY in metadata and _is_named_phi3(metadata) != was_phi3:
+        warnings.append("The new name changes the tokens: llama.cpp tokenizes by whether general.name holds 'phi-3'.")
+    return warnings
+
+
+def with_pre_tokenizer(metadata: Metadata, name: str | None, warnings: list[str]) -> Metadata:
+    """The keys of a GGUF file, with this pre-tokenizer if one is named. Raises `Error` if it has no tokenizer."""
+    if not name:
+        return metadata
+    if _TOKENS_KEY not in metadata:
+        raise Error("The file has no tokenizer. Leave out --pre-tokenizer.")
+    if name != "default":
+        check_name(name, warnings)
+    return metadata | {PRE_TOKENIZER_KEY: natural(name)}
+
+
+def _is_named_phi3(metadata: Metadata) -> bool:
+    name = metadata.get("general.name")
+    return name is not None and bool(re.search(r"(?i)phi-?3", str(name.decode())))
+
+
+def _remove(metadata: Metadata, keys: tuple[str, ...], warnings: list[str]) -> None:
+    if needed := [key for key in keys if key in _INDISPENSABLE and key in metadata]:
+        raise Error(f"The file cannot be read without {some(needed)}. Leave that out of --remove-metadata.")
+    for key in dict.fromkeys(keys):
+        if metadata.pop(key, None) is None:
+            hint = f" The nearest is {nearest(key, metadata)}." if metadata else ""
+            warnings.append(f"There is no key {key:.200} to remove.{hint}")
+
+
+def chat_templates_of(options: KeyOptions) -> dict[str, str]:
+    """The templates that the options give, by name. Raises `Error` if a file cannot be read, or holds none.
+
+    As in gguf_new_metadata.py, a template's own file wins over a config, and that over text.
+    """
+    if path := options.chat_template_file:
+        templates = _by_name(read_text(InputFile.at(path)))
+    elif path := options.chat_template_config:
+        templates = _by_name(read_object(InputFile.at(path)).get("chat_template"))
+    elif text := options.chat_template:
+        with contextlib.suppress(Error):  # a template too may begin with a bracket, as in [INST]
+            if text.lstrip().startswith("[") and (named := _by_name(parse_json(text, "--chat-template"))):
+                return named
+        return {"default": text}
+    else:
+        return {}
+    if not templates:
+        raise Error(f"{path} holds no chat template. Give the model's chat_template.jinja as --chat-template-file.")
+    return templates
+
+
+def _by_name(given: object) -> dict[str, str]:
+    """From any form that transformers saves: one text, a list of names and templates, or a dict. Else nothing."""
+    if isinstance(given, str):
+        given = {"default": given}
+    elif isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
+        given = {str(entry.get("name", "default")): entry.get("template") for entry in given}
+    if isinstance(given, dict) and all(isinstance(text, str) and text.strip() for text in given.values()):
+        return given
+    return {}
+
+
+def _set_special_tokens(metadata: Metadata, options: KeyOptions, warnings: list[str]) -> None:
+    if not (options.special_tokens or options.special_token_ids):
+        return
+    if _TOKENS_KEY not in metadata or not metadata[_TOKENS_KEY].is_array_of(Kind.STRING):
+        raise Error("The file has no tokenizer. Leave out --special-token and --special-token-by-id.")
+    tokens: list[str] = metadata[_TOKENS_KEY].decode()
+    chosen = {}
+    for role, text in options.special_tokens.items():
+        ids = [number for number, token in enumerate(tokens) if token == text]
+        if not ids:
+            raise Error(f"The file has no token {text!r:.80}. Correct it, or give its id with --special-token-by-id.")
+        if len(ids) > 1:
+            warnings.append(f"The tokens {some(map(str, ids))} are all {text!r:.80}, and {role} gets the first.")
+        chosen[role] = ids[0]
+    for role, number in (chosen | dict(options.special_token_ids)).items():
+        if number >= len(tokens):
+            raise Error(f"There is no token {number} for {role}. Give an id from 0 to {len(tokens) - 1}.")
+        metadata[special_token_key(role)] = natural(number)

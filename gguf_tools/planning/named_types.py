@@ -1,0 +1,136 @@
+"""The types that options give to particular tensors, whatever type is asked of the whole file."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..codecs import encodable
+from ..common.errors import Error, raise_all, some
+from ..common.patterns import matching
+from ..container.parts import read_model
+from ..container.types import GgmlType
+from ..options import TypeOptions
+from ..options.values import type_patterns, types_by_pattern
+from ..runtimes.targets import Target
+from ..storage.documents import read_text
+from ..storage.inputs import InputFile
+from ..tensors.names import EMBEDDINGS, OUTPUT, TOKEN_EMBEDDING
+from .draft import Draft
+from .reasons import Cause, Reason
+
+HEADS = (OUTPUT, f"lm.{OUTPUT}")  # the second is locate-anything.cpp's
+
+
+@dataclass(frozen=True)
+class TypeRequest:
+    """The type that is wanted for a weight, before it is known to fit the rows."""
+
+    type: GgmlType
+    reason: Reason
+
+
+def _by_flag(kind: GgmlType, flag: str) -> TypeRequest:
+    return TypeRequest(kind, Reason(Cause.OPTION, (flag,)))
+
+
+def named_requests(draft: Draft, options: TypeOptions) -> dict[str, TypeRequest]:
+    """The requests by the names of the weights. Raises `Error` for an option that names none."""
+    requests: dict[str, TypeRequest] = {}
+    for pattern, kind in _patterns(options).items():
+        for name in matching("--tensor-type", pattern, draft.weights, "matmul weight or embedding"):
+            requests.setdefault(name, _by_flag(kind, "--tensor-type"))
+    has_head = any(name in draft.weights for name in HEADS)
+    heads = HEADS if has_head else (TOKEN_EMBEDDING,)  # a tied head is the embedding
+    requests |= _requests_for(heads, draft, options.output_tensor_type, "--output-tensor-type")
+    requests |= _requests_for(EMBEDDINGS, draft, options.token_embedding_type, "--token-embedding-type")
+    return _copied_types(draft, options.types_from, requests) | requests
+
+
+def _requests_for(names: Sequence[str], draft: Draft, kind: GgmlType | None, flag: str) -> dict[str, TypeRequest]:
+    if kind is None:
+        return {}
+    present = [name for name in names if name in draft.weights]
+    if not present:
+        raise Error(f"{flag} is for {names[0]}, which this model lacks. Leave it out.")
+    return dict.fromkeys(present, _by_flag(kind, flag))
+
+
+def as_llama_quantize_names(draft: Draft, target: Target | None, options: TypeOptions) -> dict[str, TypeRequest]:
+    """The requests, with the patterns and the precedence of llama-quantize. What has no effect gets a warning."""
+    if target is None:
+        if options.names_tensor_types:
+            draft.warnings.append("COPY changes no tensor, so the types for particular tensors have no effect.")
+        return {}
+    patterns = _patterns(options)
+    if patterns and not target.type.is_quantized:
+        draft.warnings.append(f"As in llama-quantize, --tensor-type has no effect with {target.name}. Use --type.")
+        patterns = {}
+    requests: dict[str, TypeRequest] = {}
+    for pattern, kind in patterns.items():
+        for name in _searched(pattern, draft):
+            requests.setdefault(name, _by_flag(kind, "--tensor-type"))
+    if kind_of_embedding := options.token_embedding_type:
+        for name in draft.weights.keys() & EMBEDDINGS:
+            if name == TOKEN_EMBEDDING or name not in requests:
+                requests[name] = _by_flag(kind_of_embedding, "--token-embedding-type")
+    if kind_of_head := options.output_tensor_type:
+        request = _by_flag(kind_of_head, "--output-tensor-type")
+        if OUTPUT in draft.weights:
+            requests[OUTPUT] = request
+        elif target.type.is_quantized and not options.pure:  # a tied head gets it from the mix's rules
+            requests = dict.fromkeys(draft.weights.keys() & EMBEDDINGS, request) | requests
+    if options.leave_output_tensor:
+        requests.pop(OUTPUT, None)
+    return _copied_types(draft, options.types_from, requests) | requests
+
+
+def _searched(pattern: str, draft: Draft) -> list[str]:
+    """The weights in whose names a regular expression is found. llama-quantize puts it in lower case first."""
+    try:
+        found = list(filter(re.compile(pattern.lower()).search, draft.weights))
+    except re.error as error:
+        raise Error(f"--tensor-type '{pattern:.200}' is no regular expression: {error}. Correct it.") from None
+    if not found:
+        draft.warnings.append(f"--tensor-type '{pattern:.200}' matches no matmul weight or embedding.")
+    return found
+
+
+def _patterns(options: TypeOptions) -> dict[str, GgmlType]:
+    patterns = dict(options.tensor_types)
+    if options.tensor_type_file:
+        for pattern, kind in read_patterns(options.tensor_type_file).items():
+            patterns.setdefault(pattern, kind)
+    return patterns
+
+
+def read_patterns(path: Path) -> Mapping[str, GgmlType]:
+    """The entries of a `--tensor-type-file`. Raises `Error` if it cannot be read, or one is malformed."""
+    entries = []
+    for line in read_text(InputFile.at(path)).splitlines():
+        without_comment = line.partition("#")[0]
+        entries += without_comment.split()
+    return types_by_pattern(type_patterns(entries))
+
+
+def _copied_types(draft: Draft, path: Path | None, named: Mapping[str, TypeRequest]) -> dict[str, TypeRequest]:
+    """The types that the weights which are not `named` have in another file. Only its header is read."""
+    if path is None:
+        return {}
+    theirs, writable = read_model(path).tensors, encodable()
+    wanted = [name for name in draft.weights if name not in named]
+    requests, problems = {}, []
+    for name in filter(theirs.__contains__, wanted):
+        other, own = theirs[name], draft.defaults[name]
+        if other.shape != own.source.shape:
+            shapes = f"{list(other.shape)} in {path}, and {list(own.source.shape)} here"
+            problems.append(f"{name} is {shapes}. Give --types-from a file of the same model.")
+        elif other.type not in writable and other.type != own.type:
+            problems.append(f"{name} is {other.type.name} in {path}, which cannot be made. Give it a --tensor-type.")
+        requests[name] = _by_flag(other.type, "--types-from")
+    raise_all(str(path), problems)
+    if wanted and not requests:
+        raise Error(f"{path} has none of this model's weights. Give --types-from a file of the same model.")
+    if absent := [name for name in wanted if name not in theirs]:
+        draft.warnings.append(f"{path} lacks {some(absent)}, so it gives them no type.")
+    return requests
