@@ -5,21 +5,25 @@ TOOLS := .cache/tools
 MISTRAL := .cache/mistral
 TIMM := .cache/timm
 NATIVE := .cache/native
+OLLAMA := .cache/ollama
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: demo quick test sweep mutations lint bench schemas
+.PHONY: demo ladder quick test sweep mutations lint bench schemas
 
 demo: .venv/.product
 	$(BIN)/hf2gguf HuggingFaceTB/SmolLM2-135M-Instruct out/smol-bf16.gguf
 	$(BIN)/gguf-requant --type q5_k out/smol-bf16.gguf out/smol-q5_k.gguf
 
+ladder: .venv/.dev $(TOOLS)/bin/llama-imatrix $(OLLAMA)/bin/ollama
+	$(BIN)/gguf-publish examples/smolvlm.toml --out out --no-upload --runtimes $(TOOLS)/bin --runtimes $(OLLAMA)/bin
+
 quick: .venv/.quick
 	$(BIN)/pytest tests/quick $(ARGS)
 
-test: .venv/.dev $(PEER) $(MISTRAL) $(TOOLS)/bin/llama-imatrix
+test: .venv/.dev $(PEER) $(MISTRAL) $(TOOLS)/bin/llama-imatrix $(OLLAMA)/bin/ollama
 	$(BIN)/pytest -n 2 $(ARGS)
 
-sweep: .venv/.dev $(PEER) $(MISTRAL) $(TIMM) $(TOOLS)/bin/llama-imatrix
+sweep: .venv/.dev $(PEER) $(MISTRAL) $(TIMM) $(TOOLS)/bin/llama-imatrix $(OLLAMA)/bin/ollama
 	$(BIN)/pytest -n 2 -m sweep $(ARGS)
 
 mutations: .venv/.dev
@@ -81,3 +85,8 @@ $(TOOLS)/bin/llama-imatrix:
 	$(if $(CONDA),,$(error The tests need llama.cpp's tools from conda-forge. Install micromamba, mamba or conda))
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(TOOLS) --override-channels --channel conda-forge \
 		'llama.cpp=9222=cpu*' actionlint
+
+$(OLLAMA)/bin/ollama:
+	$(if $(CONDA),,$(error The tests need Ollama from conda-forge. Install micromamba, mamba or conda))
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(OLLAMA) --override-channels --channel conda-forge \
+		'ollama=0.24.*=cpu*'

@@ -1,8 +1,10 @@
 """Text to run a model on, cut into chunks as llama.cpp's tools cut it."""
 
+import contextlib
 import io
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -25,6 +27,20 @@ DEFAULT_CHUNKS = 64  # of error feedback, and of generated text
 _MOST_CHARACTERS_IN_A_TOKEN = 32  # on average; it only spares the tokenizer most of a very long file
 _FEWEST_TOKENS = 8
 _LOGITS_AT_ONCE = 1 << 24
+
+
+# The chunks that a model has generated, by their length and number, while `generating_once` holds.
+GENERATED_CHUNKS: ContextVar[dict[tuple[int, int], list[list[int]]] | None] = ContextVar("generated", default=None)
+
+
+@contextlib.contextmanager
+def generating_once() -> Iterator[None]:
+    """For several calibrations of one model. Generating their text can take longer than they do."""
+    before = GENERATED_CHUNKS.set({})
+    try:
+        yield
+    finally:
+        GENERATED_CHUNKS.reset(before)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ class SourceOptions(Options):
     base: PathLike | None = option(
         None, "The model to merge a LoRA adapter into. Default: the one it names.", metavar="SOURCE"
     )
-    base_revision: str | None = option(None, None)  # the commit of a base on the Hub, which gguf-publish pins
+    base_revision: str | None = option(None, "The branch, tag or commit of that model, on the Hub.", metavar="REV")
     remote: bool = option(False, "Stream a Hub model's weights instead of downloading them.")
     architecture: str | None = option(
         None, "Treat the model as this family: a class or a model type.", metavar="NAME", recipe_type=str | None

@@ -3,8 +3,10 @@
 import json
 import re
 from datetime import datetime
+from typing import Any
 
-Conversation = list[dict[str, str]]
+Conversation = list[dict[str, Any]]
+BOS, EOS = "<BOS>", "<EOS>"  # they stand for the model's tokens
 
 
 def render(template: str, conversations: list[Conversation]) -> list[str]:
@@ -16,8 +18,8 @@ def render(template: str, conversations: list[Conversation]) -> list[str]:
     )
     sandbox.filters["tojson"] = json.dumps
     names = {
-        "bos_token": "<BOS>",
-        "eos_token": "<EOS>",
+        "bos_token": BOS,
+        "eos_token": EOS,
         "raise_exception": _refuse,
         "strftime_now": datetime(2025, 1, 1).strftime,
     }

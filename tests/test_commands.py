@@ -17,7 +17,7 @@ from support.commands import ROOT, conforming, line, run, run_json
 def test_dry_run_shows_the_plan_and_writes_nothing(mixed, out):
     rows = run("hf2gguf", mixed, out, "--dry-run").stdout.splitlines()
     assert not out.parent.exists()
-    assert next(row for row in rows if row.startswith("output.weight")).split()[3:7] == ["NVFP4", "73.7", "kB", "W4A8"]
+    assert next(row for row in rows if row.startswith("output.weight")).split()[4:8] == ["NVFP4", "W4A8", "73.7", "kB"]
     planned = run_json("hf2gguf", mixed, out, "--dry-run")
     assert "Needs a recent llama.cpp" in run("hf2gguf", mixed, out).stdout
     assert planned["size_bytes"] == out.stat().st_size

@@ -16,7 +16,6 @@ from hf2gguf import Error, calibrate, convert, publish, verify
 from hf2gguf.calibrating import encoding, moments
 from hf2gguf.chunks import BUILT_IN_TEXT as TEXT
 from hf2gguf.drafts.mapped import open_model
-from hf2gguf.publishing import release
 from hf2gguf.reports import CANNOT_RUN, FileVerdict
 from hf2gguf.running.bookmark import Bookmark
 from hf2gguf.running.devices import open_device
@@ -277,6 +276,6 @@ def test_the_manifest_and_the_card_say_how_files_were_verified(clean, tmp_path):
 def test_asking_for_less_hides_no_known_fault(first, problem, then, outcome, clean, tmp_path, monkeypatch):
     for how, problems in ((first, [problem]), (then, [])):
         verdict = FileVerdict(file="", passed=not problems, problems=problems, suspects=[], warnings=[], size_bytes=0)
-        monkeypatch.setattr(release, "verify_group", lambda *_, verdict=verdict: [verdict])
+        monkeypatch.setattr("hf2gguf.publishing.checks.verify_group", lambda *_, verdict=verdict: [verdict])
         model = published(clean, tmp_path, verify=how)
     assert model.outcome == outcome

@@ -17,6 +17,7 @@ from gguf_tools import Error
 from hf2gguf import convert, publish
 from hf2gguf.checkpoint.hub import folder as hub_folder
 from hf2gguf.checkpoint.hub import ranges, retries, timeouts
+from hf2gguf.conversion import convert_together
 from hf2gguf.publishing import building, release
 from support.hub import READ_TOKEN, TOKEN, commit_of
 
@@ -304,9 +305,9 @@ def test_an_adapters_base_is_pinned(served, adapter, publishing, monkeypatch, ke
 def test_files_are_split_under_200_gb_by_default(publishing, monkeypatch):
     sizes = []
 
-    def recording(*arguments, **options):
-        sizes.append(options["split_max_size"])
-        return convert(*arguments, **options)
+    def recording(source, wanted, started):
+        sizes.append(wanted[0].options.split_max_size)
+        return convert_together(source, wanted, started)
 
-    monkeypatch.setattr(building, "convert", recording)
+    monkeypatch.setattr(building, "convert_together", recording)
     assert publishing().commit and 100e9 < sizes[-1] < 200e9

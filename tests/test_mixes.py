@@ -35,26 +35,6 @@ MODELS = {
 }
 
 
-def skeleton(path, layers, heads, kv_heads, experts, tied, width):
-    """The quantizer reads only the names and the row lengths, so two rows to a matrix will do."""
-    shapes = {"token_embd": (2, 256), "output_norm": (256,), **({} if tied else {"output": (2, 256)})}
-    outer, suffix = ((experts,), "_exps") if experts else ((), "")
-    for layer in range(layers):
-        shapes |= {f"blk.{layer}.attn_{name}": (2, 256) for name in ("q", "k", "v", "output")}
-        shapes |= {f"blk.{layer}.ffn_{name}{suffix}": (*outer, 2, 256) for name in ("gate", "up")}
-        shapes |= {f"blk.{layer}.ffn_down{suffix}": (*outer, 2, width)}
-        shapes |= {f"blk.{layer}.ffn_gate_inp": (experts, 256)} if experts else {}
-    keys = {"block_count": layers, "context_length": 64, "embedding_length": 256, "vocab_size": 2}
-    keys |= {
-        "attention.head_count": heads,
-        "attention.head_count_kv": kv_heads,
-        "attention.layer_norm_rms_epsilon": 1e-5,
-    }
-    keys |= {"expert_count": experts, "expert_used_count": 2} if experts else {}
-    keys = {f"llama.{key}": value for key, value in keys.items()} | {"general.file_type": 0}
-    return ggufs.write(path, {f"{name}.weight": ggufs.random(*shape) for name, shape in shapes.items()}, keys=keys)
-
-
 def assert_same_types(source, tmp_path, recipes, weighted, kept="^$"):
     shapes = ggufs.shapes(source)
     sums = {name: np.ones((*shape[:-2], shape[-1]), np.float32) for name, shape in shapes.items() if len(shape) > 1}
@@ -72,13 +52,13 @@ def test_each_tensor_gets_llama_quantizes_type(model, weighted, tmp_path):
     recipes = [name for name in RECIPES if weighted or name != "q2_k_s"]
     if "nothing divides" in model:
         recipes = [name for name in recipes if "_k" in name]
-    assert_same_types(skeleton(tmp_path / "in.gguf", *MODELS[model]), tmp_path, recipes, weighted)
+    assert_same_types(ggufs.skeleton(tmp_path / "in.gguf", *MODELS[model]), tmp_path, recipes, weighted)
 
 
 @pytest.mark.sweep  # ggml takes seconds to set up each grid
 @pytest.mark.parametrize("model", [name for name in MODELS if "nothing divides" not in name])
 def test_so_does_each_in_the_mixes_of_few_bits(model, tmp_path):
-    source = skeleton(tmp_path / "in.gguf", *MODELS[model])
+    source = ggufs.skeleton(tmp_path / "in.gguf", *MODELS[model])
     assert_same_types(source, tmp_path, LOW_BITS + ["q1_0"] * ("misfit" not in model), weighted=True)
     assert_same_types(source, tmp_path, ["iq3_s", "iq3_m"], weighted=False)
 

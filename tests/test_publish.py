@@ -61,6 +61,7 @@ def test_the_example_recipe_end_to_end(tmp_path):
         "Smol-Q4_K_M.gguf",
         "README.md",
         "manifest.json",
+        "Smol-divergence.png",
     }
     manifest = conforming(json.loads((folder / "manifest.json").read_text()), "manifest")
     for build in manifest["builds"]:
@@ -72,7 +73,8 @@ def test_the_example_recipe_end_to_end(tmp_path):
             and f"| {build['mean_kld']:.2g} |" in (folder / "README.md").read_text()
         )
     front = yaml.safe_load((folder / "README.md").read_text().split("---\n")[1])
-    assert front == {"base_model": SMOL, "base_model_relation": "quantized", "license": "apache-2.0", "tags": ["gguf"]}
+    origin = {"base_model": SMOL, "base_model_relation": "quantized", "license": "apache-2.0"}
+    assert front == origin | {"pipeline_tag": "text-generation", "language": ["en"], "tags": ["gguf"]}
     assert "Smol-Q4_K_M.gguf" in (tmp_path / "summary.md").read_text()
     conforming(tomllib.loads((ROOT / "examples/recipe.toml").read_text()), "recipe")
 

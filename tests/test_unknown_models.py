@@ -1,16 +1,15 @@
 """A model of no known family: --architecture, the refusal's suggestion, and families from other packages."""
 
 import inspect
+import json
 import os
 import re
 
 import pytest
 import torch
 
-from hf2gguf import Error, convert, verify
+from hf2gguf import Error, convert, publish, verify
 from hf2gguf.architectures import all_families
-from hf2gguf.publishing.inputs import pin
-from hf2gguf.publishing.recipe import read_recipe
 from support import families, ggufs, judge, packers, tiny
 from support.commands import ROOT, run
 
@@ -136,6 +135,6 @@ def test_each_class_is_named_in_its_own_file():
 def test_a_recipe_names_the_family_for_the_conversion_and_its_verification(folder, tmp_path):
     recipe = disguised(folder).parent / "recipe.toml"
     recipe.write_text('[[model]]\nsource = "tiny"\nname = "Acme"\ntypes = ["f16"]\narchitecture = "llama"\n')
-    inputs = pin(read_recipe(recipe).model[0], recipe.parent, remote=False)
-    assert inputs.reading["architecture"] == inputs.recorded["architecture"] == "llama"
-    assert convert(inputs.source, tmp_path / "out.gguf", **inputs.reading, **inputs.converting).architecture == "llama"
+    assert publish(recipe, tmp_path, upload=False).passed
+    manifest = json.loads((tmp_path / "Acme-GGUF/manifest.json").read_text())
+    assert manifest["options"]["architecture"] == "llama" and "gguf-verify" in manifest["builds"][0]["checks"]

@@ -11,7 +11,7 @@ from gguf_tools.options.values import is_generated
 from gguf_tools.tensors.names import OUTPUT, TOKEN_EMBEDDING, without_layer
 from gguf_tools.workers.threads import thread_count
 
-from ..chunks import check_sample, read_chunks
+from ..chunks import CONTEXT, DEFAULT_CHUNKS, GENERATED_CHUNKS, check_sample, read_chunks
 from ..drafts.mapped import MappedModel
 from ..mapping.builder import Role
 from ..running.devices import open_device
@@ -80,7 +80,9 @@ def prepare(
     encode = source_tokenizer(model.source.folder, model.metadata)
     if is_generated(text):
         runner = LayerRunner(model.source, opened_device)
-        tokens = generate_chunks(model, runner, encode, context, chunks)
+        known, size = GENERATED_CHUNKS.get(), (context or CONTEXT, chunks or DEFAULT_CHUNKS)
+        known = {} if known is None else known
+        tokens = known[size] = known.get(size) or generate_chunks(model, runner, encode, context, chunks)
     else:
         tokens = read_chunks(text, encode, model.metadata, context, chunks)  # first, as it fails sooner
         runner = LayerRunner(model.source, opened_device)

@@ -15,6 +15,7 @@ _SWITCHES = """
     --no-mmap
     --mlock
     --no-warmup
+    -nr --no-repack
     --no-escape
     -nkvo --no-kv-offload
     -cmoe --cpu-moe
@@ -38,6 +39,7 @@ _WITH_A_VALUE = """
     -ctv --cache-type-v
     -fit --fit
     --numa
+    -dev
 """
 _NO_MTP = "transformers has no MTP layers, so they get no entry. Leave it out."
 _NO_STATISTICS = "there are no statistics of a matrix. `gguf-check --list-tensors` lists its entries."

@@ -44,6 +44,13 @@ _HEADINGS = ("file", "size", "KL divergence", "state")
     shell_complete=files,
     help="Append a Markdown summary, as for a CI job.",
 )
+@click.option(
+    "--runtimes",
+    multiple=True,
+    metavar="FOLDER",
+    shell_complete=files,
+    help="Try the files in the llama-cli or the ollama of this folder. Repeatable. Default: those on PATH.",
+)
 @flags_of(SourceOptions, "remote")
 @flags_of(SampleOptions, "device")
 @flags_of(WorkerOptions)
@@ -86,6 +93,8 @@ def _row(build: "BuildReport", dry_run: bool) -> tuple[str, ...]:
         "built": "current on disk",
         "missing": "to build" if dry_run else "built",
     }
+    if build.edited:
+        states["missing"] = "to edit" if dry_run else "edited"
     divergence = "-" if build.mean_kld is None else f"{build.mean_kld:.3g}"
     return build.files[0], size_text(build.size_bytes), divergence, "FAILED" if build.problems else states[build.found]
 
@@ -105,13 +114,12 @@ def _show(model: "ModelReport", *, dry_run: bool, as_json: bool) -> None:
 
 
 def _markdown(report: "PublishReport") -> str:
-    from ..publishing.card import as_text
+    from ..publishing.markdown import as_text, table
 
     lines = []
     for model in report.models:
         lines += [f"### {as_text(model.name)}", "", as_text(_ending(model, report.dry_run)), ""]
         if model.builds:
-            rows = [_HEADINGS, ("---",) * len(_HEADINGS), *(_row(build, report.dry_run) for build in model.builds)]
-            lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
+            lines += [table(_HEADINGS, [_row(build, report.dry_run) for build in model.builds]), ""]
         lines += [f"- {as_text(problem)}" for build in model.builds for problem in build.problems]
     return "\n".join([*lines, ""])

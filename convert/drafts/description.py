@@ -15,7 +15,7 @@ from gguf_tools.storage.inputs import InputFile
 
 from ..checkpoint.folder import Folder
 
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(\n|$)", re.DOTALL)
+FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(\n|$)", re.DOTALL)
 _MAX_FRONT_MATTER = 1 << 18
 _SAMPLING = {
     "top_k": "top_k",
@@ -88,7 +88,7 @@ def read_override(path: Path) -> Override:
 def describe(folder: Folder, parameters: int, override: Override, warnings: list[str]) -> gguf.Metadata:
     """What the model card, generation_config.json and the override say of the model. The last wins."""
     try:
-        about = _from_card(folder, _read_card(folder), parameters)
+        about = _from_card(folder, read_card(folder), parameters)
     except Exception as error:  # a card is free-form, and the model is right without it
         cause = str(error).splitlines()[0] if str(error) else type(error).__name__
         warnings.append(f"The model card in README.md is left out, because its YAML is broken: {cause:.200}")
@@ -106,8 +106,9 @@ def describe(folder: Folder, parameters: int, override: Override, warnings: list
     return about
 
 
-def _read_card(folder: Folder) -> dict[str, Any]:
-    match = _FRONT_MATTER.match(read_text(folder.file("README.md"))) if folder.has("README.md") else None
+def read_card(folder: Folder) -> dict[str, Any]:
+    """The front matter of a model's card. A broken one raises whatever the YAML parser does."""
+    match = FRONT_MATTER.match(read_text(folder.file("README.md"))) if folder.has("README.md") else None
     text = (match[1] or "") if match else ""
     if len(text) > _MAX_FRONT_MATTER:
         raise ValueError(f"it is longer than the limit of {_MAX_FRONT_MATTER} characters")

@@ -1,71 +1,241 @@
-"""Convert one group of a release's files, and verify it. Each role of file has its own command for both."""
+"""Make the files of a release: by converting, or by giving the tensors of an earlier build new metadata."""
 
-import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from gguf_tools.writing.report import Report
+from gguf_tools import requant
+from gguf_tools.common.errors import Error
+from gguf_tools.common.sizes import size_text
+from gguf_tools.container.parts import read_model
+from gguf_tools.editing.rewriting import rewrite
+from gguf_tools.options import CalibrationOptions, CopyOptions, PlanOptions, RequantOptions
+from gguf_tools.options.declaration import declarations, parse_options
+from gguf_tools.options.values import is_generated
+from gguf_tools.planning.order import Order, Request
+from gguf_tools.planning.plan import kept
+from gguf_tools.runtimes.targets import Target
+from gguf_tools.storage.targets import fill_template
+from gguf_tools.tensors.from_gguf import sources_of
+from gguf_tools.writing.report import Report, report_of
 
-from .. import convert_adapter
-from ..conversion import convert
-from ..reports import FileVerdict
+from .. import calibrate, convert_adapter
+from ..chunks import BUILT_IN_TEXT, DEFAULT_CHUNKS
+from ..conversion import Wanted, convert_together, order_without_weights
+from ..options import ConvertOptions
+from . import commands
 from .inputs import Inputs
-from .recipe import Entry
+from .manifest import Matrix, file_at
+from .memory import memory_beside_the_weights
 from .settings import Settings
-from .wanted import Group
+from .wanted import BUDGETS, WantedFile
 
-# Of the recipe's options, only these apply to a projector or an MTP head.
-_FOR_SIDE_FILES = ("model_name", "mix", "requantize", "fp8_as_q8")
-
-
-def convert_group(
-    group: Group, kinds: list[str], inputs: Inputs, folder: Path, settings: Settings, *, dry_run: bool
-) -> list[Report]:
-    """Write the group's file in each of these types, from one read. A dry run makes every check, and writes nothing."""
-    output = folder / f"{group.stem}{{FTYPE}}.gguf"
-    running: dict[str, Any] = {"threads": settings.threads, "dry_run": dry_run, "progress": settings.progress}
-    running["resume"] = True
-    if group.adapter:
-        adapter = inputs.adapters[group.adapter.name]
-        return convert_adapter(adapter.source, output, outtype=kinds, **adapter.reading, **running)
-    options = inputs.converting
-    if group.role != "model":
-        options = {name: value for name, value in options.items() if name in _FOR_SIDE_FILES} | {group.role: True}
-    return convert(
-        inputs.source,
-        output,
-        outtype=kinds,
-        **inputs.reading,
-        **options,
-        **running,
-        scheduler=None if "calibrate" in options else settings.scheduler,
-        device=settings.device,
-        layer_progress=settings.layer_progress,
-    )
+DEFAULT_SPLIT_SIZE = 199 * 10**9  # the Hub recommends files of less than 200 GB
+# Files that differ only in these share one read of the source, and one calibration.
+_OWN_TO_A_FILE = {*(declaration.name for declaration in declarations(PlanOptions)), *BUDGETS}
 
 
-def verify_group(
-    group: Group,
-    paths: Sequence[Path],
-    text_model: Path | None,
-    inputs: Inputs,
-    settings: Settings,
-    entry: Entry,
-) -> list[FileVerdict]:
-    """A verdict on each file. An adapter runs on `text_model`, or if the release has none on disk, on a fresh one."""
-    from ..verifying.verify import verify  # it needs the `verify` extra
+@dataclass(frozen=True)
+class Built:
+    """The report on one file, and the command that gives the same."""
 
-    running: dict[str, Any] = {
-        "device": settings.device,
-        "threads": settings.threads,
-        "progress": settings.layer_progress,
-        "exact_only": entry.verify == "exact",
-    }
-    if group.adapter is None:
-        limit = entry.max_kld if group.role == "model" else None
-        return verify(inputs.source, paths, **inputs.reading, max_kld=limit, **running).files
-    adapter, running["remote"] = inputs.adapters[group.adapter.name], inputs.reading["remote"]
-    with tempfile.TemporaryDirectory(dir=paths[0].parent) as scratch:
-        base = text_model or convert(inputs.source, scratch, **inputs.reading, threads=settings.threads).output
-        return [verify(adapter.source, base, lora=path, **adapter.reading, **running).files[0] for path in paths]
+    report: Report
+    command: str
+
+
+@dataclass(frozen=True)
+class _Job:
+    """The files that have the same options, and so differ only in their type."""
+
+    files: list[WantedFile]
+    keywords: dict[str, Any]
+
+
+class Builder:
+    """Writes the files of one model into `folder`. Each method raises `Error` if it cannot."""
+
+    def __init__(self, inputs: Inputs, folder: Path, settings: Settings) -> None:
+        self._inputs, self._folder, self._settings = inputs, folder, settings
+        self.matrix_path = folder / f"{inputs.entry.name}-imatrix.gguf"
+        self.projector_bytes = 0  # it must fit in memory too
+
+    def measure_matrix(self, warnings: list[str]) -> Matrix:
+        """Write the release's importance matrix."""
+        inputs, settings = self._inputs, self._settings
+        given = inputs.resolved(inputs.matrix_keywords)
+        keywords = {"text": given.pop("calibrate"), "chunks": DEFAULT_CHUNKS} | given
+        running: dict[str, Any] = {
+            "device": settings.device,
+            "threads": settings.threads,
+            "progress": settings.layer_progress,
+        }
+        report = calibrate(inputs.source, self.matrix_path, **keywords, **inputs.reading, **running, resume=True)
+        warnings += report.warnings
+        if report.unrouted_experts:
+            warnings.append("No token of the calibration text reached some experts. Give more text, of more kinds.")
+        return Matrix(
+            file=file_at(self.matrix_path),
+            fingerprint=inputs.matrix_fingerprint,
+            command=commands.for_the_matrix(inputs, self.matrix_path.name, keywords),
+            text=Path(keywords["text"]).name,
+            tokens=report.tokens,
+        )
+
+    def plan(self, files: Sequence[WantedFile]) -> dict[str, Built]:
+        """Make every check that needs no weight read, and write nothing. The results go by the files' keys."""
+        stand_ins = [self._for_planning(file) for file in files]
+        planned = self._run(stand_ins, dry_run=True)
+        for file in filter(lambda file: file.has_budget, files):
+            options, report = _budget_in(self._keywords(file)), planned[file.key].report
+            budget = options.target_size or int((options.target_bpw or 0) * report.parameters / 8)
+            update = {"size_bytes": min(budget, report.size_bytes), "warnings": []}
+            planned[file.key] = Built(report.model_copy(update=update), "")
+        return planned
+
+    def _for_planning(self, file: WantedFile) -> WantedFile:
+        """A file whose plan needs no run of the model, and no matrix that is yet to be measured."""
+        keywords = {name: value for name, value in file.keywords.items() if name not in BUDGETS}
+        if file.uses_matrix:
+            keywords = self._inputs.matrix_keywords | keywords
+            keywords = {name: value for name, value in keywords.items() if not name.endswith("clude_weights")}
+        if is_generated(self._inputs.resolved(keywords).get("calibrate")):
+            keywords["calibrate"] = BUILT_IN_TEXT
+        if file.has_budget:
+            return replace(file, kind="q8_0", keywords=keywords, memory=None, uses_matrix=False)
+        return replace(file, keywords=keywords, uses_matrix=False)
+
+    def build(self, files: Sequence[WantedFile]) -> dict[str, Built]:
+        """Convert to files that `together` gave as one group."""
+        built = self._run(files, dry_run=False)
+        for each in built.values():
+            if each.report.tensor_type_file:  # the file itself has them, for --types-from
+                Path(each.report.tensor_type_file).unlink()
+        return built
+
+    def _run(self, files: Sequence[WantedFile], *, dry_run: bool) -> dict[str, Built]:
+        settings, inputs, built = self._settings, self._inputs, {}
+        for group in together(files):
+            running: dict[str, Any] = {"threads": settings.threads, "progress": settings.progress}
+            running |= {"dry_run": dry_run, "resume": True}
+            jobs = self._jobs(group)
+            if adapter := group[0].adapter:
+                pinned, kinds = inputs.adapters[adapter.name], [file.kind for file in group]
+                output = self._path_of(group[0])
+                reports = convert_adapter(pinned.source, output, outtype=kinds, **pinned.reading, **running)
+            else:
+                running |= {"device": settings.device, "layer_progress": settings.layer_progress}
+                running["scheduler"] = None if "calibrate" in group[0].keywords else settings.scheduler
+                reports = self._convert(jobs, running)
+            in_order = [(file, job.keywords) for job in jobs for file in job.files]
+            for (file, keywords), report in zip(in_order, reports, strict=True):
+                built[file.key] = Built(report, commands.for_a_file(inputs, file, keywords, report))
+        return built
+
+    def _jobs(self, group: Sequence[WantedFile]) -> list[_Job]:
+        jobs: dict[object, _Job] = {}
+        for file in group:
+            keywords = self._keywords(file)
+            jobs.setdefault((repr(keywords), file.label), _Job([], keywords)).files.append(file)
+        return list(jobs.values())
+
+    def _convert(self, jobs: Sequence[_Job], running: Mapping[str, Any]) -> list[Report]:
+        source, started = self._inputs.source, time.perf_counter()
+        if self._inputs.folder:
+            return convert_together(source, [self._wanted(job, running) for job in jobs], started)
+        requests = [self._request(job, running) for job in jobs]
+        return requant.requantize_together(read_model(Path(source)), requests, source, started)
+
+    def edit(self, file: WantedFile, earlier: Path) -> tuple[Built, set[str]] | None:
+        """Give the tensors of an earlier build the keys that a new one would have, and say which keys changed.
+
+        None, if the new one would have other tensors after all.
+        """
+        started, old, keywords = time.perf_counter(), read_model(earlier), self._keywords(file)
+        planning = {name: value for name, value in keywords.items() if name not in BUDGETS}
+        if file.has_budget:
+            planning["types_from"] = earlier
+        (planned,) = self._order(_Job([file], planning)).plans()
+        new_tensors = {tensor.name: (tensor.type, tensor.source.shape) for tensor in planned.plan.tensors}
+        if new_tensors != {name: (tensor.type, tensor.shape) for name, tensor in old.tensors.items()}:
+            return None
+        stored = sources_of(*old.parts)
+        parts = {
+            path: replace(part, tensors=[kept(tensor.name, stored[tensor.name]) for tensor in part.tensors])
+            for path, part in planned.parts.items()
+        }
+        copying = CopyOptions(threads=self._settings.threads, progress=self._settings.progress)
+        planned = rewrite(old, replace(planned, parts=parts), [], copying, is_replaced=True)
+        report = report_of(planned, self._inputs.source, dry_run=False, seconds=time.perf_counter() - started)
+        if not file.memory and report.size_bytes > (budget := _budget_in(keywords).target_size or report.size_bytes):
+            excess = size_text(report.size_bytes - budget)
+            report.warnings.append(
+                f"New metadata takes {earlier.name} {excess} over its size. Delete it to encode anew."
+            )
+        new = planned.plan.metadata
+        changed = {key for key in (*new, *old.metadata) if new.get(key) != old.metadata.get(key)}
+        return Built(report, commands.for_a_file(self._inputs, file, keywords, report)), changed
+
+    def _order(self, job: _Job) -> Order:
+        if self._inputs.folder:
+            return order_without_weights(self._inputs.source, self._wanted(job, {}))
+        model, request = read_model(Path(self._inputs.source)), self._request(job, {})
+        return requant.order_for(model, requant.draft_of(model, request.options), request)
+
+    def _keywords(self, file: WantedFile) -> dict[str, Any]:
+        """All that decides the bytes of a file, as the Python functions take it."""
+        keywords = self._inputs.resolved(file.keywords)
+        if self._inputs.folder and not file.adapter:
+            keywords = {"model_name": self._inputs.entry.name} | keywords
+        if file.role == "model" and not keywords.get("keep_split"):
+            keywords.setdefault("split_max_size", DEFAULT_SPLIT_SIZE)
+        if file.uses_matrix:
+            keywords["imatrix"] = self.matrix_path
+        if file.memory:
+            keywords["target_size"] = file.memory - self._bytes_beside_the_weights
+            if keywords["target_size"] <= 0:
+                raise Error(
+                    f"{size_text(file.memory)} leave no room for weights: the cache and the runtime take "
+                    f"{size_text(self._bytes_beside_the_weights)}. Give more memory, or a shorter context_length."
+                )
+        return keywords
+
+    @cached_property
+    def _bytes_beside_the_weights(self) -> int:
+        whole = WantedFile("auto", "model", "auto", "")
+        shape = {name: value for name, value in self._inputs.entry.given().items() if name == "target_model_dir"}
+        draft = self._order(_Job([whole], self._inputs.resolved(shape))).draft
+        beside = memory_beside_the_weights(draft.metadata, draft.defaults)
+        return beside.at(self._inputs.entry.context_length) + self.projector_bytes
+
+    def _path_of(self, file: WantedFile) -> Path:
+        return self._folder / f"{file.stem}{file.label or '{FTYPE}'}.gguf"
+
+    def _wanted(self, job: _Job, running: Mapping[str, Any]) -> Wanted:
+        options = parse_options(ConvertOptions, {**job.keywords, **self._inputs.reading, **running})
+        return Wanted(self._path_of(job.files[0]), _targets(job), options)
+
+    def _request(self, job: _Job, running: Mapping[str, Any]) -> Request[RequantOptions]:
+        path, options = self._path_of(job.files[0]), parse_options(RequantOptions, {**job.keywords, **running})
+        return Request(_targets(job), options, lambda label: fill_template(path, label or "GGUF"))
+
+
+def _budget_in(keywords: Mapping[str, Any]) -> CalibrationOptions:
+    return parse_options(CalibrationOptions, {name: keywords.get(name) for name in BUDGETS})
+
+
+def _targets(job: _Job) -> list[Target | None]:
+    return [file.target for file in job.files]
+
+
+def together(files: Sequence[WantedFile]) -> list[list[WantedFile]]:
+    """The groups of files that one conversion can write."""
+    groups: dict[object, list[WantedFile]] = {}
+    for file in files:
+        shared = sorted((name, repr(value)) for name, value in file.keywords.items() if name not in _OWN_TO_A_FILE)
+        # Without error feedback, a budget runs the model and the other files need not.
+        needs_own_run = file.has_budget and "calibrate" not in file.keywords
+        groups.setdefault((file.stem, tuple(shared), needs_own_run), []).append(file)
+    return list(groups.values())

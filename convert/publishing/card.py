@@ -1,115 +1,247 @@
-"""The model card."""
+"""The sections of the model card. All that they say comes from the manifest."""
 
-import re
-
-import yaml
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from gguf_tools.common.sizes import size_text
 
-from .manifest import EXACT_CHECKS, Build, Manifest
+from . import ollama
+from .manifest import EXACT_CHECKS, Build, Manifest, Role
+from .markdown import as_text, code_block, table
+from .memory import Overhead
+from .runtimes import OLLAMA, SIDE_FLAGS
 
+# In the order of the default card. Each is a method of `Card`, and a template has `{{ name }}` for it.
+SECTIONS = ("title", "source", "files", "choosing", "side_files", "running", "prompt_format", "runtimes", "method")
 _PURPOSES = {
     "mmproj": "The projector, which the model needs to see or hear",
     "mtp": "The MTP head, which drafts tokens for faster decoding",
     "lora": "A LoRA adapter",
 }
-_FLAGS = {"mmproj": "--mmproj", "mtp": "--spec-type draft-mtp --model-draft", "lora": "--lora"}
+_COMMANDS = {
+    "chat": ["llama-cli"],
+    "completion": ["llama-completion", "-p", "Once upon a time", "-n", "64"],
+    "embedding": ["llama-embedding", "-p", "Some text"],
+    "ranking": ["llama-server", "--reranking"],
+}
+_USUAL_GIGABYTES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)
 
 
-def as_text(text: str) -> str:
-    """Spell Markdown's and HTML's marks as character references, so that text from a source cannot act as markup."""
-    return re.sub(r"[\\`*_\[\]<>|&#!~$:@{}]", lambda mark: f"&#{ord(mark[0])};", " ".join(text.split()))
+@dataclass(frozen=True)
+class Card:
+    """With a `repo`, it also shows how to get the files. `memories` are the sizes that some were made to fit."""
+
+    manifest: Manifest
+    repo: str | None
+    context_length: int
+    memories: Sequence[int]
+    can_plot: bool
+
+    def fields(self) -> dict[str, Any]:
+        """The front matter."""
+        manifest, about = self.manifest, self.manifest.about
+        fields: dict[str, Any] = {}
+        if manifest.source.is_on_hub:
+            fields |= {"base_model": manifest.source.name, "base_model_relation": "quantized"}
+        fields |= manifest.license
+        if about:
+            fields |= {"pipeline_tag": about.pipeline_tag, "language": about.languages}
+        fields["tags"] = ["gguf", *(["imatrix"] if any(build.calibration for build in manifest.builds) else [])]
+        return {key: value for key, value in fields.items() if value}
+
+    def sections(self) -> dict[str, str]:
+        """Each section by its name. It ends with an empty line, or is empty."""
+        return {name: "".join(f"{part}\n\n" for part in getattr(self, f"_{name}")() if part) for name in SECTIONS}
+
+    @property
+    def plot_name(self) -> str:
+        """The file of the plot."""
+        return f"{self.manifest.name}-divergence.png"
+
+    @cached_property
+    def points(self) -> dict[str, tuple[int, float, float]]:
+        """What the plot shows; nothing, if there is to be none."""
+        points = {
+            build.label: (build.size_bytes, build.mean_kld, build.mean_kld_error or 0.0)
+            for build in self.manifest.models
+            if build.mean_kld is not None
+        }
+        return points if self.can_plot and len(points) > 1 else {}
+
+    @property
+    def modelfile_name(self) -> str:
+        """The file of the Modelfile."""
+        return f"{self.manifest.name}.Modelfile"
+
+    @cached_property
+    def modelfile(self) -> str | None:
+        """None, unless Ollama has run a file."""
+        if not self._for_ollama or not self.manifest.about:
+            return None
+        model, *projectors = self._for_ollama
+        side_files: dict[Role, str] = {build.role: build.files[0].name for build in projectors}
+        return ollama.modelfile(self.manifest.about, model.files[0].name, side_files)
+
+    @cached_property
+    def _for_ollama(self) -> list[Build]:
+        """A text model that it runs, and any projector."""
+        running = [it for it in self.manifest.builds if any(ok and OLLAMA in name for name, ok in it.runtimes.items())]
+        models = [build for build in running if build.role == "model"]
+        return [self._usual(models), *[build for build in running if build.role == "mmproj"][:1]] if models else []
+
+    def _usual(self, models: Sequence[Build]) -> Build:
+        """The file for the examples: the nearest to five bits, of those that no other outdoes."""
+        return min(models, key=lambda it: (bool(self.manifest.better_than(it)), abs(it.bits_per_weight - 5)))
+
+    @cached_property
+    def _sides(self) -> list[Build]:
+        return [build for build in self.manifest.builds if build.role != "model"]
+
+    def _title(self) -> list[str]:
+        return [f"# {as_text(self.manifest.name)} GGUF"]
+
+    def _source(self) -> list[str]:
+        source, terms = self.manifest.source, self.manifest.license
+        origin = as_text(source.name)
+        if source.is_on_hub:
+            origin = f"[{origin}](https://huggingface.co/{source.name}/tree/{source.revision})"
+        if self.manifest.base:
+            origin += f", merged into {as_text(self.manifest.base.name)}"
+        licence = terms.get("license_name") or terms.get("license")
+        terms_text = (
+            f"The source's licence applies: {as_text(licence)}." if licence else "The source states no licence."
+        )
+        return [f"GGUF files of {origin}. {terms_text}"]
+
+    def _files(self) -> list[str]:
+        models = sorted(self.manifest.models, key=lambda build: -build.size_bytes)
+        outdone = [(build, better) for build in models if (better := self.manifest.better_than(build))]
+        has_divergence = any(build.mean_kld is not None for build in models)
+        return [
+            "## Files",
+            table(("File", "Size", "Bits per weight", "KL divergence", "Same top token"), map(_file_row, models)),
+            "The KL divergence is from the source model, and lower is better." if has_divergence else "",
+            *(f"`{best.label}` is both smaller and better than `{build.label}`." for build, best in outdone),
+            f"![Size against KL divergence]({self.plot_name})" if self.points else "",
+        ]
+
+    def _choosing(self) -> list[str]:
+        if not (about := self.manifest.about):
+            return []
+        overhead = Overhead(about.cache_bytes_per_token, about.working_bytes, about.context_length)
+        projector = next((build.size_bytes for build in self._sides if build.role == "mmproj"), 0)
+        beside, tokens = overhead.at(self.context_length) + projector, min(self.context_length, about.context_length)
+        is_measured = all(build.mean_kld is not None for build in self.manifest.models)
+        rows: dict[str, tuple[str, str, str]] = {}
+        for memory in sorted({*self.memories, *(size * 10**9 for size in _USUAL_GIGABYTES)}):
+            if fitting := [build for build in self.manifest.models if build.size_bytes + beside <= memory]:
+                best = min(fitting, key=lambda it: (it.mean_kld or 0) if is_measured else -it.size_bytes)
+                rows.setdefault(best.type, (_round_size(memory), _link(best), size_text(best.size_bytes + beside)))
+        return [
+            "## Which file to choose",
+            table(("From this much memory", "Take", "It needs about"), rows.values()),
+            f"That is an estimate for a context of {tokens:,} tokens{', with the projector' if projector else ''}. "
+            f"The cache takes {size_text(1024 * about.cache_bytes_per_token)} for each 1,024 tokens.",
+        ]
+
+    def _side_files(self) -> list[str]:
+        def row(build: Build) -> tuple[str, ...]:
+            purpose = _PURPOSES[build.role]
+            if build.role == "lora":
+                purpose += f", from {as_text(self.manifest.adapters[build.type.split(':')[1]].name)}"
+            return _link(build), size_text(build.size_bytes), purpose, _distance(build)
+
+        headings = ("File", "Size", "What it is", "Distance from the source")
+        return ["## Side files", table(headings, map(row, self._sides))] if self._sides else []
+
+    def _running(self) -> list[str]:
+        model = self._usual(self.manifest.models)
+        program, *flags = _COMMANDS[self.manifest.about.use if self.manifest.about else "chat"]
+        first_of_each = {build.type.rpartition(":")[0]: build for build in reversed(self._sides)}
+        sides = list(reversed(first_of_each.values()))
+        local = ["-m", model.files[0].name]
+        lines = [*self._download([model, *sides]), [program, *local, *flags]]
+        for side in sides:
+            command = [program, *local, *flags] if side.role == "lora" else ["llama-cli", *local]
+            lines.append([*command, *SIDE_FLAGS[side.role], side.files[0].name])
+        parts = ["## Run it", "With llama.cpp:", code_block(map(shlex.join, lines), "sh")]
+        if self.repo:
+            straight = shlex.join([program, "-hf", f"{self.repo}:{model.label}", *flags])
+            parts += ["Or straight from the Hub:", code_block([straight], "sh")]
+        return parts + self._with_ollama()
+
+    def _with_ollama(self) -> list[str]:
+        if not self.modelfile or not self.manifest.about:
+            return []
+        name = self.manifest.name.lower()
+        text = ["Some text"] if self.manifest.about.use == "embedding" else []
+        lines = [
+            *self._download(self._for_ollama, self.modelfile_name),
+            ["ollama", "create", name, "-f", self.modelfile_name],
+            ["ollama", "run", name, *text],
+        ]
+        return [
+            "With Ollama. For another file, change the Modelfile's first line.",
+            code_block(map(shlex.join, lines), "sh"),
+        ]
+
+    def _download(self, builds: Sequence[Build], *others: str) -> list[list[str]]:
+        names = [file.name for build in builds for file in build.files]
+        return [["hf", "download", self.repo, *names, *others, "--local-dir", "."]] if self.repo else []
+
+    def _prompt_format(self) -> list[str]:
+        example = self.manifest.about and self.manifest.about.prompt_format
+        note = "The files carry the chat template, so a runtime makes this prompt by itself."
+        return ["## Prompt format", note, code_block([example], "text")] if example else []
+
+    def _runtimes(self) -> list[str]:
+        builds = self.manifest.builds
+        names = list(dict.fromkeys(name for build in builds for name in build.runtimes))
+        cells = {True: "yes", False: "**no**", None: "not tried"}
+        rows = [(f"`{it.files[0].name}`", *(cells[it.runtimes.get(name)] for name in names)) for it in builds]
+        needs = dict.fromkeys(f"- `{it.label}`: {as_text(need)}" for it in builds for need in it.runtime_requirements)
+        return [
+            "## Where it runs",
+            table(("File", *map(as_text, names)), rows) if names else "The files were not tried in any runtime.",
+            "Only llama-cpp-python's results were compared with the source's. In another runtime, yes means that the "
+            "file loads and gives output."
+            if names
+            else "",
+            "These need a recent llama.cpp. An older one may load them, and compute something else:" if needs else "",
+            "\n".join(needs),
+        ]
+
+    def _method(self) -> list[str]:
+        manifest = self.manifest
+        commands = [it.command for it in (manifest.matrix, *manifest.builds) if it and it.command]
+        return [
+            "## How the files were made",
+            *_calibration(manifest),
+            *_verification(manifest.builds),
+            f"These commands of hf2gguf {as_text(manifest.tool_version)} reproduce them. `manifest.json` has the "
+            "digest of each file, and of the inputs. Calibrated bytes also depend on the device.",
+            code_block(commands, "sh"),
+        ]
 
 
-def model_card(manifest: Manifest, repo: str | None) -> str:
-    """The README.md of a release. With a `repo`, it also shows how to run the model straight from the Hub."""
-    models = [build for build in manifest.builds if build.role == "model"]
-    side_files = [build for build in manifest.builds if build.role != "model"]
-    paragraphs = [
-        _front_matter(manifest),
-        f"# {as_text(manifest.name)} GGUF",
-        f"{_origin_sentence(manifest)} {_licence_sentence(manifest)}",
-        _table(models),
-        "Divergence is from the source model, measured in llama.cpp on a short mixed text; lower is better. "
-        "`manifest.json` has the source revision, the options and each file's SHA-256.",
-        *_verification(manifest.builds),
-        *(["## Side files", _side_table(side_files, manifest)] if side_files else []),
-        "## Runtime",
-        _requirements(manifest.builds),
-        "## Run it",
-        _commands(models[0], side_files, repo),
-    ]
-    return "\n\n".join(paragraphs) + "\n"
+def _round_size(size: int) -> str:
+    return size_text(size).replace(".0 ", " ")
 
 
-def _front_matter(manifest: Manifest) -> str:
-    fields: dict[str, object] = {}
-    if manifest.source.is_on_hub:
-        fields |= {"base_model": manifest.source.name, "base_model_relation": "quantized"}
-    fields |= manifest.license
-    fields["tags"] = ["gguf"]
-    return f"---\n{yaml.safe_dump(fields, sort_keys=False)}---"
-
-
-def _origin_sentence(manifest: Manifest) -> str:
-    source = manifest.source
-    origin = as_text(source.name)
-    if source.is_on_hub:
-        origin = f"[{origin}](https://huggingface.co/{source.name}/tree/{source.revision})"
-    if manifest.base:
-        origin += f", merged into {as_text(manifest.base.name)}"
-    return f"GGUF files of {origin}."
-
-
-def _licence_sentence(manifest: Manifest) -> str:
-    licence = manifest.license.get("license_name") or manifest.license.get("license")
-    if not licence:
-        return "The source states no licence."
-    return f"The source's licence applies: {as_text(licence)}."
-
-
-def _verification(builds: list[Build]) -> list[str]:
-    """A paragraph for the files that had only the exact checks, and one for those that had none."""
-    lesser = [build for build in builds if "gguf-verify" not in build.checks]
-    groups = {
-        "Exact checks only, for {}: the keys, tensors and tokenizer were compared with the source's, and nothing was "
-        "run in llama.cpp.": [build for build in lesser if EXACT_CHECKS in build.checks],
-        "Not verified, for {}: the structure was checked, and nothing was compared with the source or run in "
-        "llama.cpp.": [build for build in lesser if EXACT_CHECKS not in build.checks],
-    }
-    return [
-        text.format("all files" if group == builds else ", ".join(f"`{build.files[0].name}`" for build in group))
-        for text, group in groups.items()
-        if group
-    ]
-
-
-def _table(builds: list[Build]) -> str:
-    heading = ["| File | Size | Bits per weight | KL divergence | Same top token |", "|---|---|---|---|---|"]
-    return "\n".join([*heading, *map(_table_row, builds)])
-
-
-def _table_row(build: Build) -> str:
+def _link(build: Build) -> str:
     name = build.files[0].name
-    link = f"[{name}]({name})"
-    if len(build.files) > 1:
-        link += f" ({len(build.files)} parts)"
+    return f"[{name}]({name})" + (f" ({len(build.files)} parts)" if len(build.files) > 1 else "")
+
+
+def _file_row(build: Build) -> tuple[str, ...]:
     if build.mean_kld is None:
-        divergence = agreement = "not measured"
+        divergence, agreement = _distance(build), "not measured"
     else:
-        divergence = f"{build.mean_kld:.2g}"
-        agreement = f"{build.top1_agreement:.1%}"
-    return f"| {link} | {size_text(build.size_bytes)} | {build.bits_per_weight:.2f} | {divergence} | {agreement} |"
-
-
-def _side_table(builds: list[Build], manifest: Manifest) -> str:
-    lines = ["| File | Size | What it is | Distance from the source |", "|---|---|---|---|"]
-    for build in builds:
-        name, purpose = build.files[0].name, _PURPOSES[build.role]
-        if build.role == "lora":
-            purpose += f", from {as_text(manifest.adapters[build.type.split(':')[1]].name)}"
-        lines.append(f"| [{name}]({name}) | {size_text(build.size_bytes)} | {purpose} | {_distance(build)} |")
-    return "\n".join(lines)
+        divergence, agreement = f"{build.mean_kld:.2g}", f"{build.top1_agreement:.1%}"
+    return _link(build), size_text(build.size_bytes), f"{build.bits_per_weight:.2f}", divergence, agreement
 
 
 def _distance(build: Build) -> str:
@@ -118,19 +250,47 @@ def _distance(build: Build) -> str:
     return "not measured" if build.mean_kld is None else f"KL divergence {build.mean_kld:.2g}"
 
 
-def _requirements(builds: list[Build]) -> str:
-    items = [f"- {build.label}: {as_text(need)}" for build in builds for need in build.runtime_requirements]
-    if not items:
-        return "Any llama.cpp that has this architecture."
-    return "\n".join(["These files need a recent llama.cpp:", "", *dict.fromkeys(items)])
+def _named(group: Sequence[Build], among: Sequence[Build]) -> str:
+    return "all files" if group == among else ", ".join(f"`{build.files[0].name}`" for build in group)
 
 
-def _commands(build: Build, side_files: list[Build], repo: str | None) -> str:
-    commands = []
-    if repo:
-        commands += [f"llama-cli -hf {repo}:{build.label}", f"ollama run hf.co/{repo}:{build.label}"]
-    local = f"llama-cli -m {build.files[0].name}"
-    commands.append(local)
-    first_of_each = {each.type.rpartition(":")[0]: each for each in reversed(side_files)}
-    commands += [f"{local} {_FLAGS[each.role]} {each.files[0].name}" for each in reversed(first_of_each.values())]
-    return "\n".join(["```sh", *commands, "```"])
+def _calibration(manifest: Manifest) -> list[str]:
+    texts = {
+        "error feedback": "Calibrated with error feedback (GPTQ's method): {}.",
+        "importance matrix": "Quantized with an importance matrix: {}.",
+    }
+    groups = {text: [it for it in manifest.builds if it.calibration == how] for how, text in texts.items()}
+    parts = [text.format(_named(group, manifest.builds)) for text, group in groups.items() if group]
+    if matrix := manifest.matrix:
+        text = "text that the model generated" if matrix.text == "self" else as_text(matrix.text)
+        name = matrix.file.name
+        parts.append(f"The importance matrix is [{name}]({name}), from {matrix.tokens:,} tokens of {text}.")
+    return parts or ["No file was calibrated."]
+
+
+def _verification(builds: list[Build]) -> list[str]:
+    """A paragraph for the files that had all of gguf-verify, only its exact checks, and none of it."""
+    full = [build for build in builds if "gguf-verify" in build.checks]
+    exact = [build for build in builds if EXACT_CHECKS in build.checks]
+    given = next((build.verify_text for build in full if build.verify_text), None)
+    sample = as_text(given.rpartition(" sha256:")[0]) if given else "a short mixed text"
+    run = [build for build in full if build.role != "mtp"]
+    groups = [
+        (
+            "Verified",
+            "the keys, tensors and tokenizer were compared with the source's, and so was the output in llama.cpp, on "
+            f"{sample}.",
+            run,
+        ),
+        (
+            "Exact checks only",
+            "the keys, tensors and tokenizer were compared with the source's, and nothing was run in llama.cpp.",
+            [build for build in builds if build in (*full, *exact) and build not in run],
+        ),
+        (
+            "Not verified",
+            "the structure was checked, and nothing was compared with the source.",
+            [build for build in builds if build not in (*full, *exact)],
+        ),
+    ]
+    return [f"{level}, for {_named(group, builds)}: {text}" for level, text, group in groups if group]

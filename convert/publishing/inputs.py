@@ -2,22 +2,38 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gguf_tools.common.errors import Error
+from gguf_tools.common.errors import Error, some
 from gguf_tools.common.version import build
+from gguf_tools.container.parts import read_model
+from gguf_tools.options import KeyOptions, RequantOptions, SplitOptions
+from gguf_tools.options.declaration import declarations
 from gguf_tools.options.values import GENERATED, input_file
 
 from ..checkpoint.folder import Folder, LocalFolder
 from ..checkpoint.members import model_files
 from ..checkpoint.opening import open_folder
 from ..lora.folder import AdapterFolder, with_base
+from ..options import ConvertOptions
 from .manifest import Origin, sha256_of
 from .recipe import RECIPE_OPTIONS, AdapterEntry, Entry, read_recipe
+from .wanted import OPENING, WantedFile, files_of, only_those_of
 
-DEFAULT_SPLIT_SIZE = 199 * 10**9  # the Hub recommends files of less than 200 GB
+# The options, and the files of a source, that change no tensor.
+_METADATA_KEYS = {
+    *(each.name for options in (KeyOptions, SplitOptions) for each in declarations(options)),
+    *("model_name", "metadata", "pre_tokenizer", "disable_mistral_community_chat_template"),
+}
+_METADATA_FILES = re.compile(
+    r"README\.md|LICENSE.*|chat_template\..*|.*_chat_templates/.*|(tokenizer|generation)_config\.json"
+    r"|special_tokens_map\.json"
+)
+_FOR_THE_MATRIX = ("calibrate", "chunks", "context")
 
 
 @dataclass(frozen=True)
@@ -31,54 +47,133 @@ class PinnedAdapter:
 
 @dataclass(frozen=True)
 class Inputs:
-    """A recipe's entry with its source, and any base, at one revision."""
+    """A recipe's entry with its source, any base, and every file that it names, at one revision."""
 
-    name: str
-    source: str  # as `convert` takes it
+    entry: Entry
+    home: Path  # the recipe's folder
+    digests: Mapping[Path, str]  # of the files that it names
+    source: str  # as the commands take it
     origin: Origin
-    base: Origin | None
-    reading: dict[str, Any]  # the options that say how to open the source
-    converting: dict[str, Any]
-    recorded: dict[str, Any]  # for the manifest, with no local path
-    adapters: dict[str, PinnedAdapter]  # by the recipe's names
+    weights_revision: str  # it stays the same when only the source's metadata changes
+    folder: Folder | None = None  # None for a GGUF file
+    base: Origin | None = None
+    reading: Mapping[str, Any] = field(default_factory=dict)  # the options that say how to open the source
+    adapters: Mapping[str, PinnedAdapter] = field(default_factory=dict)  # by the recipe's names
 
-    def fingerprint(self, kind: str, adapter: AdapterEntry | None = None) -> str:
-        """A digest of all that the file of this type depends on."""
-        origins = [self.origin.model_dump(), self.base.model_dump() if self.base else None]
-        if adapter:
-            origins.append(self.adapters[adapter.name].origin.model_dump())
-        return hashlib.sha256(json.dumps([self.name, origins, self.recorded, kind, build()]).encode()).hexdigest()
+    def resolved(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """With each path as it is from here, not from the recipe."""
+        found = _with_files(keywords, self.home, lambda path: path)
+        if target := found.get("target_model_dir"):
+            found["target_model_dir"] = _folder_or_id(target, self.home)
+        return found
+
+    def recorded(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """With each file's digest in place of its path, so that no local path is published."""
+        found = _with_files(keywords, self.home, lambda path: f"sha256:{self.digests[path]}")
+        if target := found.get("target_model_dir"):
+            found["target_model_dir"] = public_name(_folder_or_id(target, self.home))
+        return found
+
+    @property
+    def verify_text(self) -> str | None:
+        """The name and the digest of the text that gguf-verify is to run, unless it is its own."""
+        name = self.entry.verify_text
+        return f"{Path(name).name} sha256:{self.digests[self.home / name]}" if name else None
+
+    @property
+    def matrix_keywords(self) -> dict[str, Any]:
+        """Those that decide the release's importance matrix."""
+        return {name: value for name, value in self.entry.given().items() if name in _FOR_THE_MATRIX}
+
+    @property
+    def matrix_fingerprint(self) -> str:
+        """A digest of all that this matrix depends on."""
+        return self._digest(self.weights_revision, self.recorded(self.matrix_keywords))
+
+    def fingerprints(self, file: WantedFile) -> tuple[str, str]:
+        """A digest of all that a file depends on, and one of all that its tensors do."""
+        others = [file.role, file.kind, file.label, self.matrix_fingerprint if file.uses_matrix else None]
+        if file.memory:
+            others += [str([file.memory, self.entry.context_length, self.entry.mmproj[:1]])]
+        if file.adapter:  # it is too small to be worth editing
+            others += [self.adapters[file.adapter.name].origin.revision, self.origin.revision]
+        options = self.recorded(file.keywords)
+        for_weights = {name: value for name, value in options.items() if name not in _METADATA_KEYS}
+        return (
+            self._digest(self.origin.model_dump(), options, others),
+            self._digest(self.weights_revision, for_weights, others),
+        )
+
+    def _digest(self, *parts: object) -> str:
+        opening = [self.reading.get(name) for name in OPENING]
+        return _sha256([self.entry.name, self.base and self.base.model_dump(), opening, build(), *parts])
+
+
+def _sha256(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def _with_files(keywords: Mapping[str, Any], home: Path, convert: Callable[[Path], object]) -> dict[str, Any]:
+    """The keywords, with `convert` applied to the path of each file that they name."""
+    found = dict(keywords)
+    for name, given in keywords.items():
+        is_file = name in RECIPE_OPTIONS and RECIPE_OPTIONS[name].parse is input_file and given
+        is_generated = name == "calibrate" and given == GENERATED.name and not (home / given).is_file()
+        if is_file and not is_generated:
+            found[name] = convert(home / given)
+        elif name == "profiles":  # some are built in
+            found[name] = [convert(home / each) if (home / each).is_file() else each for each in given]
+    return found
+
+
+def _files_named(entry: Entry, home: Path) -> list[Path]:
+    paths = [home / name for name in (entry.card_template, entry.verify_text) if name]
+    for keywords in (entry.given(), *(file.keywords for file in files_of(entry))):
+        _with_files(keywords, home, paths.append)
+    return list(dict.fromkeys(paths))
+
+
+def public_name(source: str) -> str:
+    """A Hub id as it is, and of a path only the last part."""
+    return Path(source).resolve().name if Path(source).exists() else source
 
 
 def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
     """Open the source, and take the digest of each input. `home` is the recipe's folder.
 
-    Raises `Error` if the source or a file that the entry names cannot be opened.
+    Raises `Error` if the source or a file that the entry names cannot be opened, or a key is not for such a source.
     """
-    options = {name: value for name, value in entry.conversion_options().items() if value}
-    if entry.mtp:
-        options["no_mtp"] = True
-    file_keys = [declaration.name for declaration in RECIPE_OPTIONS if declaration.parse is input_file]
-    files = {key: home / options[key] for key in file_keys if key in options}
-    if files.get("calibrate") == home / GENERATED and not files["calibrate"].is_file():
-        del files["calibrate"]  # the model generates the text
-    digests = {key: f"sha256:{sha256_of(path)}" for key, path in files.items()}  # before anything is downloaded
+    path = home / entry.source
+    is_gguf = path.is_file() or (path.suffix == ".gguf" and not path.is_dir())
+    if is_gguf and entry.version == 1:
+        raise Error(f"{entry.source} is a file. A GGUF file as the source needs schema_version = 2.")
+    _check_keys(entry, is_gguf)
+    digests = {file: sha256_of(file) for file in _files_named(entry, home)}  # before anything is downloaded
+    if is_gguf:
+        parts = read_model(path).paths
+        origin = Origin(name=parts[0].name, is_on_hub=False, revision=_sha256(list(map(sha256_of, parts))))
+        return Inputs(entry, home, digests, str(parts[0]), origin, origin.revision)
 
     source = _folder_or_id(entry.source, home)
     base = _folder_or_id(entry.base, home) if entry.base else None
     given = open_folder(source, entry.revision)
     folder = with_base(given, base)
     base_folder = folder.base if isinstance(folder, AdapterFolder) else None
-    # gguf-verify must open the source as the conversion does.
-    opening: dict[str, Any] = {key: options[key] for key in ("architecture", "mistral_format") if key in options}
-    others = {key: value for key, value in options.items() if key not in opening}
     if entry.adapter and base_folder:
         raise Error(f"{entry.source} is itself an adapter, so no other is published for it. Make its base the source.")
+    opening = {name: value for name, value in entry.given().items() if name in OPENING and value}
     as_base = {"base": source, "base_revision": given.commit, "architecture": opening.get("architecture")}
+    contents = _contents(given) if entry.version >= 2 or not given.commit else {}
+    origin = _origin(given, contents)
+    weights = [item for item in contents.items() if not _METADATA_FILES.fullmatch(item[0])]
     return Inputs(
-        name=entry.name,
+        entry=entry,
+        home=home,
+        digests=digests,
         source=source,
-        origin=_origin(given),
+        origin=origin,
+        weights_revision=_sha256(weights) if weights and entry.version >= 2 else origin.revision,
+        folder=folder,
         base=_origin(base_folder) if base_folder else None,
         reading={
             "revision": given.commit,
@@ -87,10 +182,19 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
             "remote": remote or entry.remote,
             **opening,
         },
-        converting={"model_name": entry.name, "split_max_size": DEFAULT_SPLIT_SIZE} | others | files,
-        recorded=options | digests,
         adapters={adapter.name: _pin_adapter(adapter, home, as_base) for adapter in entry.adapter},
     )
+
+
+def _check_keys(entry: Entry, is_gguf: bool) -> None:
+    given = {name: value for each in (entry, *entry.types) for name, value in each.given().items() if value}
+    options = {name: value for name, value in given.items() if name in RECIPE_OPTIONS}
+    foreign = options.keys() - only_those_of(RequantOptions if is_gguf else ConvertOptions, options).keys()
+    if is_gguf:
+        foreign |= {name for name in ("revision", "base", "remote", "mmproj", "mtp", "adapter") if getattr(entry, name)}
+    if foreign:
+        kind = "a GGUF file" if is_gguf else "a checkpoint"
+        raise Error(f"{entry.source} is {kind}, which has no use for {some(sorted(foreign))}. Leave that out.")
 
 
 def _pin_adapter(adapter: AdapterEntry, home: Path, as_base: dict[str, Any]) -> PinnedAdapter:
@@ -103,13 +207,18 @@ def _folder_or_id(name: str, home: Path) -> str:
     return str(home / name) if (home / name).is_dir() else name
 
 
-def _origin(folder: Folder) -> Origin:
-    if folder.commit:
-        return Origin(name=folder.model_id, is_on_hub=True, revision=folder.commit)
-    assert isinstance(folder, LocalFolder)
-    # By content, since a fresh checkout has other times.
-    listing = json.dumps([(name, sha256_of(folder.path / name)) for name in _files_that_count(folder)])
-    return Origin(name=folder.model_id, is_on_hub=False, revision=hashlib.sha256(listing.encode()).hexdigest())
+def _origin(folder: Folder, contents: Mapping[str, str] | None = None) -> Origin:
+    revision = folder.commit or _sha256(list((contents or _contents(folder)).items()))
+    return Origin(name=folder.model_id, is_on_hub=bool(folder.commit), revision=revision)
+
+
+def _contents(folder: Folder) -> dict[str, str]:
+    """A digest of each file, by name. On disk it is of the content, since a fresh checkout has other times."""
+    if isinstance(folder, LocalFolder):
+        return {name: sha256_of(folder.path / name) for name in _files_that_count(folder)}
+    from ..checkpoint.hub.folder import blob_ids  # the Hub's client is slow to import
+
+    return blob_ids(folder)
 
 
 def _files_that_count(folder: LocalFolder) -> list[str]:
@@ -124,9 +233,7 @@ def is_input_of(recipe: Path, path: Path) -> bool:
     """Whether a file is the recipe, one that it names, or one that belongs to a model in a folder that it names."""
     inputs = [recipe]
     for entry in read_recipe(recipe).model:
-        options = entry.conversion_options()
-        file_keys = [each.name for each in RECIPE_OPTIONS if each.parse is input_file and options.get(each.name)]
-        inputs += [recipe.parent / options[key] for key in file_keys]
+        inputs += [*_files_named(entry, recipe.parent), recipe.parent / entry.source]
         for name in (entry.source, entry.base, *(adapter.source for adapter in entry.adapter)):
             if name and (recipe.parent / name).is_dir():
                 inputs += model_files(LocalFolder(recipe.parent / name))

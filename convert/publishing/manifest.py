@@ -2,16 +2,18 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import Field
 
 from gguf_tools.common.errors import Error
+from gguf_tools.common.steps import log_step
 from gguf_tools.storage.documents import Document, read_object, validated
 from gguf_tools.storage.inputs import InputFile
 
 NAME = "manifest.json"
 Role: TypeAlias = Literal["model", "mmproj", "mtp", "lora"]
+Use: TypeAlias = Literal["chat", "completion", "embedding", "ranking"]
 Check: TypeAlias = Literal["gguf-check", "gguf-verify", "gguf-verify --exact-only"]
 EXACT_CHECKS: Check = "gguf-verify --exact-only"
 
@@ -31,11 +33,17 @@ class Build(Document):
     role: Role = Field("model", description="The text model, its projector, its MTP head, or an adapter for it.")
     label: str = Field(description="As the file's name has it.")
     fingerprint: str = Field(description="A digest of the source, the options, the type and the converter.")
+    weights_fingerprint: str | None = Field(None, description="Likewise, without all that changes only metadata.")
+    command: str | None = Field(None, description="The command line that makes it.")
+    calibration: Literal["importance matrix", "error feedback"] | None = None
     files: list[File] = Field(min_length=1)
     bits_per_weight: float
     runtime_requirements: list[str]
     checks: list[Check] = Field([], description="Those that it has passed.")
+    verify_text: str | None = Field(None, description="The name and digest of the text that was run, unless built in.")
+    runtimes: dict[str, bool] = Field({}, description="Whether it runs in each runtime that was tried.")
     mean_kld: float | None = None
+    mean_kld_error: float | None = Field(None, description="The standard error of that.")
     top1_agreement: float | None = None
     embedding_error: float | None = Field(None, description="Of a projector, relative to the source's embeddings.")
 
@@ -58,6 +66,30 @@ class Origin(Document):
     revision: str = Field(description="The commit, or for a folder a SHA-256 of its files.")
 
 
+class Matrix(Document):
+    """The importance matrix that was measured for a release, and is published with it."""
+
+    file: File
+    fingerprint: str = Field(description="A digest of the source, the text, the options and the converter.")
+    command: str
+    text: str = Field(description="The name of the text's file, or `self`.")
+    tokens: int
+
+
+class About(Document):
+    """What the card tells of the model. It is kept here, since a rerun may have none of the files."""
+
+    use: Use
+    pipeline_tag: str | None = None
+    languages: list[str] = []
+    context_length: int = Field(description="The most tokens that the model takes.")
+    cache_bytes_per_token: int
+    working_bytes: int = Field(description="The allowance for all else that a runtime holds.")
+    prompt_format: str | None = Field(None, description="A prompt, with {prompt} where the user's text goes.")
+    ollama_template: str | None = None
+    stop_tokens: list[str] = []
+
+
 class Manifest(Document):
     """manifest.json, which gguf-publish writes beside the files."""
 
@@ -69,7 +101,31 @@ class Manifest(Document):
     tool_version: str
     options: dict[str, Any] = Field(description="Those that shape the files. A file is given as its SHA-256.")
     license: dict[str, str] = Field({}, description="The source's license, license_name and license_link.")
+    about: About | None = None
+    matrix: Matrix | None = None
+    other_files: list[Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._-]*\.(png|Modelfile)$")]] = []
+    own_text_sha256: str | None = Field(None, description="Of the publisher's text in the card, as last uploaded.")
     builds: list[Build]
+
+    @property
+    def files(self) -> list[File]:
+        """All its GGUF files."""
+        return [file for build in self.builds for file in build.files] + ([self.matrix.file] if self.matrix else [])
+
+    @property
+    def models(self) -> list[Build]:
+        """The builds of the text model."""
+        return [build for build in self.builds if build.role == "model"]
+
+    def better_than(self, build: Build) -> Build | None:
+        """The best file of the text model that is both smaller than this one and nearer to the source, if any is."""
+        better = {
+            other.mean_kld: other
+            for other in self.models
+            if other.mean_kld is not None and other.size_bytes < build.size_bytes
+            if other.mean_kld < (build.mean_kld or 0)
+        }
+        return better[min(better)] if better else None
 
     def text(self) -> str:
         """The content of manifest.json."""
@@ -123,7 +179,13 @@ def _read(kind: type[M], path: Path, warnings: list[str]) -> M | None:
     raise Error(f"The earlier {NAME} has the schema version {version}. Upgrade hf2gguf.")
 
 
+def file_at(path: Path) -> File:
+    """The entry for a file on disk."""
+    return File(name=path.name, size_bytes=path.stat().st_size, sha256=sha256_of(path))
+
+
 def sha256_of(path: Path) -> str:
     """A file's SHA-256, in hex. Raises `Error` if there is no such file."""
+    log_step("Taking the digest of %s", path)
     with InputFile.at(path).path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,7 +1,7 @@
 """Release every model of a recipe, as gguf-publish does."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gguf_tools.common.errors import Error
@@ -11,7 +11,9 @@ from gguf_tools.options import PathLike, Progress
 from .recipe import Entry, read_recipe
 from .release import Release, folder_of
 from .report import ModelReport, PublishReport
+from .runtimes import check_folders
 from .settings import Settings
+from .wanted import files_of
 
 
 def publish(
@@ -24,6 +26,7 @@ def publish(
     scheduler: str | None = None,
     device: str = "auto",
     threads: int | None = None,
+    runtimes: Sequence[PathLike] = (),
     progress: Progress | None = None,
     layer_progress: Progress | None = None,
     on_model: Callable[[ModelReport], None] | None = None,
@@ -36,6 +39,11 @@ def publish(
     started = time.perf_counter()
     path = Path(recipe)
     entries = read_recipe(path).model
+    for entry in entries:
+        try:
+            files_of(entry)
+        except Error as error:
+            raise Error(f"{path}: {entry.name}: {error}") from error
     settings = Settings(
         out=Path(out),
         home=path.parent,
@@ -45,9 +53,11 @@ def publish(
         scheduler=scheduler,
         device=device,
         threads=threads,
+        runtimes=tuple(map(Path, [runtimes] if isinstance(runtimes, str | Path) else runtimes)),
         progress=progress,
         layer_progress=layer_progress,
     )
+    check_folders(settings.runtimes)
     models = []
     for entry in entries:
         model = _release(entry, settings)

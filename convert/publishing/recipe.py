@@ -8,34 +8,54 @@ import click
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
 from gguf_tools.common.errors import Error
-from gguf_tools.options.declaration import Declaration, declarations, parse_options
-from gguf_tools.runtimes.targets import target_named
+from gguf_tools.options import RequantOptions
+from gguf_tools.options.declaration import Declaration, declarations
 from gguf_tools.storage.documents import Document, read_text, validated
 from gguf_tools.storage.inputs import InputFile
 
 from ..options import ConvertOptions
 
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,80}"
-_SIDE_FILE_WORDS = ("mmproj", "mtp-", "dflash-", "eagle3-", "dspark-")
-# The options of a conversion that a recipe can set.
-RECIPE_OPTIONS = [declaration for declaration in declarations(ConvertOptions) if declaration.recipe_type]
+SIDE_FILE_WORDS = ("mmproj", "mtp-", "dflash-", "eagle3-", "dspark-")
+# The options of hf2gguf and of gguf-requant that a recipe can set.
+RECIPE_OPTIONS = {
+    declaration.name: declaration
+    for declaration in (*declarations(RequantOptions), *declarations(ConvertOptions))
+    if declaration.recipe_type
+}
+_KEYS_OF_VERSION_1 = {
+    *("source", "name", "types", "revision", "base", "repo", "private", "remote", "verify", "max_kld"),
+    *("mmproj", "mtp", "adapter", "architecture", "mistral_format", "sentence_transformers_dense_modules"),
+    *("mix", "requantize", "fp8_as_q8", "imatrix", "calibrate", "effort", "chunks", "split_max_size"),
+    *("tensor_types", "tensor_type_file", "output_tensor_type", "token_embedding_type"),
+}
 
 
 def _key_for(declaration: Declaration) -> Any:
     limits = declaration.click_settings.get("type")
-    least = limits.min if isinstance(limits, click.IntRange) else None
-    return declaration.recipe_type, Field(declaration.default, description=declaration.help, ge=least)
+    least, most = (limits.min, limits.max) if isinstance(limits, click.IntRange | click.FloatRange) else (None, None)
+    default = list(declaration.default) if isinstance(declaration.default, tuple) else declaration.default
+    return declaration.recipe_type, Field(default, description=declaration.help, ge=least, le=most)
 
 
-_ConversionKeys: Any = create_model(
-    "_ConversionKeys", __base__=Document, **{declaration.name: _key_for(declaration) for declaration in RECIPE_OPTIONS}
+_OptionKeys: Any = create_model(
+    "_OptionKeys", __base__=Document, **{name: _key_for(declaration) for name, declaration in RECIPE_OPTIONS.items()}
 )
 
 
-def _check_types(names: list[str], key: str, *, mix: bool = False) -> None:
-    labels = [name if name == "auto" else target_named(name, mix=mix).name for name in names]
-    if len(set(labels)) < len(labels):
-        raise ValueError(f"{key} names one type twice")
+class _FileKeys(_OptionKeys):
+    """What can be set for a model, and for one of its types. A key that is also a flag means what that does."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    max_kld: float | None = Field(None, ge=0, description="As in gguf-verify, which it makes a requirement.")
+    accept: list[str] = Field([], description="As in gguf-verify. The keys that the recipe changes need no entry.")
+    error_feedback: bool = Field(True, description="If false, `calibrate` gives only the importance matrix.")
+
+    def given(self) -> dict[str, Any]:
+        """Those of these keys that the recipe has."""
+        keys: dict[str, Any] = self.model_dump(include=set(_FileKeys.model_fields), exclude_unset=True)
+        return keys
 
 
 def _as_list(given: object) -> object:
@@ -61,19 +81,39 @@ class AdapterEntry(Document):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if word := next((word for word in _SIDE_FILE_WORDS if word in self.name), None):
+        if word := next((word for word in SIDE_FILE_WORDS if word in self.name), None):
             raise ValueError(f"llama-cli would take a file with '{word}' in its name for another kind of side file")
         return self
 
 
-class Entry(_ConversionKeys):
-    """One model. Paths are relative to the recipe. A key that hf2gguf has as a flag means what that does."""
+class TypeEntry(_FileKeys):
+    """One file of the text model, with keys of its own. It needs a type, a size, a memory, or `types_from`."""
 
-    model_config = ConfigDict(extra="forbid")
+    type: Annotated[str, AfterValidator(str.lower)] | None = Field(None, description="As --outtype takes it.")
+    memory: int | str | None = Field(None, description="The memory that it is to run in, such as 8GB.")
+    label: str | None = Field(None, pattern=f"^{_NAME}$", description="What its name has in place of the type.")
 
-    source: str = Field(min_length=1, description="A Hub id or a folder.")
+
+def _as_table(given: object) -> object:
+    return {"type": given} if isinstance(given, str) else given
+
+
+def _as_several(given: object) -> object:
+    return [given] if isinstance(given, int | str) else given
+
+
+class Entry(_FileKeys):
+    """One model. Paths are relative to the recipe."""
+
+    source: str = Field(min_length=1, description="A Hub id or a folder; in version 2 also a GGUF file.")
     name: str = Field(pattern=f"^{_NAME}$", description="Files are NAME-GGUF/NAME-TYPE.gguf.")
-    types: _Types = Field(min_length=1, description="As --outtype takes them.")
+    types: list[Annotated[TypeEntry, BeforeValidator(_as_table, json_schema_input_type=str | TypeEntry)]] = Field(
+        [], description="As --outtype takes them. In version 2 a name means the mix, and a table has keys of its own."
+    )
+    memory: Annotated[
+        list[int | str], BeforeValidator(_as_several, json_schema_input_type=int | str | list[int | str])
+    ] = Field([], description="A further file for each of these sizes of memory.")
+    context_length: int = Field(8192, ge=1, description="The tokens whose cache must fit in memory beside a file.")
     revision: str | None = None
     base: str | None = None
     repo: str | None = Field(None, pattern=f"^{_NAME}/{_NAME}$", description="Default: NAME-GGUF, of the token's user.")
@@ -82,29 +122,24 @@ class Entry(_ConversionKeys):
     verify: Literal["full", "exact", "none"] = Field(
         "full", description="All of gguf-verify, only its exact checks (for files that llama.cpp cannot hold), or none."
     )
-    max_kld: float | None = Field(None, ge=0, description="As in gguf-verify, which it makes a requirement.")
+    verify_text: str | None = Field(None, description="The text that gguf-verify runs. Default: its built-in one.")
+    card_template: str | None = Field(None, description="A Markdown file with the card's layout.")
     mmproj: _SideTypes = Field([], description="The types of the vision or audio projector, or true for auto.")
     mtp: _SideTypes = Field([], description="Likewise for the MTP head, which the model's files then go without.")
     adapter: list[AdapterEntry] = []
+    _version: int = 1
 
-    def conversion_options(self) -> dict[str, Any]:
-        """The keywords for `convert` that the entry sets to other than their defaults."""
-        names = {declaration.name for declaration in RECIPE_OPTIONS}
-        options: dict[str, Any] = self.model_dump(include=names, exclude_defaults=True)
-        return options
+    @property
+    def version(self) -> int:
+        """The schema_version of its recipe."""
+        return self._version
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        try:
-            options = parse_options(ConvertOptions, self.conversion_options())
-            for key in ("types", "mmproj", "mtp"):
-                _check_types(getattr(self, key), key, mix=options.mix)
-            for adapter in self.adapter:
-                _check_types(adapter.types, f"the adapter {adapter.name}")
-        except Error as error:
-            raise ValueError(str(error).removesuffix(".")) from error
-        if self.max_kld is not None and self.verify != "full":
+        if self.verify != "full" and (self.max_kld is not None or any(it.max_kld is not None for it in self.types)):
             raise ValueError(f'max_kld needs the files to be run, which verify = "{self.verify}" leaves out')
+        if self.verify != "full" and self.verify_text:
+            raise ValueError(f'verify_text needs the files to be run, which verify = "{self.verify}" leaves out')
         if len({adapter.name.lower() for adapter in self.adapter}) < len(self.adapter):
             raise ValueError("two adapters have one name, and would replace each other")
         return self
@@ -115,7 +150,7 @@ class Recipe(Document):
 
     model_config = ConfigDict(extra="forbid")
 
-    schema_version: Literal[1] = 1
+    schema_version: Literal[1, 2] = 1
     model: list[Entry] = Field(min_length=1)
 
     @model_validator(mode="after")
@@ -125,6 +160,13 @@ class Recipe(Document):
         for places in (names, repos):
             if len(set(places)) < len(places):
                 raise ValueError("two models have one name or one repo, and would replace each other")
+        for entry in self.model:
+            entry._version = self.schema_version
+            newer = sorted(entry.model_fields_set - _KEYS_OF_VERSION_1)
+            if any(each.model_fields_set != {"type"} for each in entry.types):
+                newer.append("a table in types")
+            if newer and self.schema_version == 1:
+                raise ValueError(f"{newer[0]} needs schema_version = 2, in which a type's name means the mix")
         return self
 
 

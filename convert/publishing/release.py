@@ -1,40 +1,37 @@
 """Bring one model's release up to date: build what is stale, check it, and upload it."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
-from gguf_tools import check
 from gguf_tools.common.errors import Error
 from gguf_tools.common.extras import lacking
 from gguf_tools.common.records import readable
+from gguf_tools.common.steps import log_step
 from gguf_tools.common.version import build as tool_version
 from gguf_tools.container.parts import read_model, whole_path
 from gguf_tools.storage.outputs import write_text
 from gguf_tools.storage.saved_work import discard_saved_work_in
-from gguf_tools.writing.report import Report
 
+from ..chunks import generating_once
 from ..drafts.mapped import PROJECTOR_ADVICE
-from ..reports import CANNOT_RUN
 from . import manifest
-from .building import convert_group, verify_group
-from .card import model_card
+from .about import about, license_of
+from .building import Builder, Built, together
+from .card_file import CardFile
+from .checks import Checks
 from .inputs import pin
-from .manifest import EXACT_CHECKS, Build, File, Manifest, WorkInProgress, read_manifest, read_progress, sha256_of
-from .recipe import Entry
+from .manifest import About, Build, File, Manifest, Matrix, WorkInProgress, file_at, read_manifest, read_progress
+from .recipe import RECIPE_OPTIONS, Entry
 from .report import BuildReport, ModelReport, State
 from .repository import Repository
+from .runtimes import try_runtimes
 from .settings import Settings
-from .wanted import Group, groups_of
+from .wanted import WantedFile, files_of, plain_type_warnings
 
 logger = logging.getLogger(__name__)
 
 _PROGRESS = ".built.json"
-_CARD = "README.md"
-_LICENSE_KEYS = {
-    "license": "general.license",
-    "license_name": "general.license.name",
-    "license_link": "general.license.link",
-}
 _VERIFY_NEEDS = ("llama_cpp", "torch", "transformers", "greenlet")
 
 
@@ -47,58 +44,68 @@ class Release:
     """One model of a recipe, on its way to the Hub.
 
     Making one checks write access and pins the source, and raises `Error` if either fails. It changes nothing.
-    `builds`, `found` and `problems` are keyed by `Group.key`, and `failures` by `_failure_keys`.
+    `files`, `builds`, `found` and `editable` go by `WantedFile.key`.
     """
 
     def __init__(self, entry: Entry, settings: Settings) -> None:
-        self.entry = entry
-        self.settings = settings
-        self.folder = folder_of(entry, settings)
-        self.warnings: list[str] = []
-        self.can_verify = entry.verify != "none" and not lacking(*_VERIFY_NEEDS)
-        if entry.verify == "exact" and not self.can_verify:
+        self.entry, self.settings, self.folder = entry, settings, folder_of(entry, settings)
+        files = files_of(entry)
+        self.files = {file.key: file for file in files}
+        self.warnings = plain_type_warnings(entry, files)
+        can_verify = entry.verify != "none" and not lacking(*_VERIFY_NEEDS)
+        if entry.verify == "exact" and not can_verify:
             raise Error("""verify = "exact" needs the `verify` extra: pip install 'hf2gguf[verify]'.""")
-        if entry.max_kld is not None and not self.can_verify:
+        if any(file.max_kld is not None for file in files) and not can_verify:
             raise Error("max_kld needs gguf-verify. Install the `verify` extra: pip install 'hf2gguf[verify]'.")
         self.repository = Repository(entry, self.warnings) if settings.upload else None
         self.inputs = pin(entry, settings.home, remote=settings.remote)
+        self.builder = Builder(self.inputs, self.folder, settings)
+        self.checks = Checks(files, self.inputs, settings, self.warnings, can_verify=can_verify)
         self.builds: dict[str, Build] = {}
+        self.found: dict[str, State] = dict.fromkeys(self.files, "missing")
+        self.editable: dict[str, Build] = {}  # earlier builds with the right tensors, and stale metadata
+        self.matrix: Matrix | None = None
+        self.about: About | None = None
         self.license: dict[str, str] = {}
-        self.groups = groups_of(entry)
-        self.group_of = {group.key(kind): group for group in self.groups for kind in group.types}
-        self.found: dict[str, State] = dict.fromkeys(self.group_of, "missing")
-        self.problems: dict[str, list[str]] = {key: [] for key in self.group_of}
-        self.failures: dict[str, list[str]] = {}
+        self.card = CardFile(
+            self.folder, settings.home / entry.card_template if entry.card_template else None, self.warnings
+        )
 
     def run(self) -> ModelReport:
         """Build what is missing, check it, and publish if all passed. Raises `Error` if building or uploading fails."""
         self._take_stock()
-        missing = [
-            (group, [kind for kind in group.types if group.key(kind) not in self.builds]) for group in self.groups
-        ]
-        missing = [(group, kinds) for group, kinds in missing if kinds]
-        for group, kinds in missing:
-            self._build(group, kinds, dry_run=True)  # so that a mistake in the recipe leaves nothing behind
+        stale = [file for key, file in self.files.items() if key not in self.builds]
+        self._plan(stale)  # so that a mistake in the recipe leaves nothing behind
         commit = None
-        if self.settings.dry_run:
-            self._recall_failures()
-        else:
+        if not self.settings.dry_run:
             if self.repository:
                 self.repository.create()  # before building, since only this proves that the token may
-            for group, kinds in missing:
-                self._build(group, kinds, dry_run=False)
+            with generating_once():
+                self._build(stale)
             discard_saved_work_in(self.folder)  # of types that the recipe no longer has
-            self._check()
-            if not any(self.problems.values()):
-                commit = self._publish()
+            unpublished = {key: self._path_of(key) for key in self.files if self.found[key] != "published"}
+            self.checks.run(self.builds, unpublished)
+            if unpublished:
+                self._save_progress()
+        self.checks.recall_failures(self.builds)
+        has_passed = not any(self.checks.problems.values())
+        if has_passed and not self.settings.dry_run:
+            self._describe()
+            commit = self._publish()
+        builds = list(map(self._report_of, self.files))
+        self.warnings += [
+            f"{it.files[0]} is both larger than {it.outdone_by} and further from the source. Leave it out."
+            for it in builds
+            if it.outdone_by
+        ]
         return ModelReport(
             name=self.entry.name,
-            outcome="check failed" if any(self.problems.values()) else "done",
+            outcome="done" if has_passed else "check failed",
             folder=readable(str(self.folder)),
             revision=self.inputs.origin.revision,
             repo=self.repository and self.repository.id,
             commit=commit,
-            builds=[self._report_of(kind) for kind in self.group_of],
+            builds=builds,
             warnings=list(dict.fromkeys(self.warnings)),
         )
 
@@ -108,208 +115,178 @@ class Release:
         progress = read_progress(self.folder / _PROGRESS, self.warnings)
         on_disk = read_manifest(self.folder / manifest.NAME, self.warnings)
         if progress:
-            self.failures = progress.all_failures()
+            self.checks.failures = progress.all_failures()
+        self.card.read(self.repository, progress or on_disk)
         for earlier in filter(None, [on_hub, progress, on_disk]):
             for build in earlier.builds:
-                is_wanted = self.found.get(build.type) == "missing"
-                if is_wanted and (state := self._state_of(build)) != "missing":
-                    logger.info("%s: %s is already %s", self.entry.name, build.label, state)
-                    self.found[build.type] = state
-                    self.builds[build.type] = build
-                    self.license = earlier.license
+                if self.found.get(build.type) == "missing" and self._adopt(build):
+                    self.license, self.about = earlier.license, earlier.about
+            is_wanted = any(file.uses_matrix for file in self.files.values()) and not self.matrix
+            if is_wanted and (matrix := earlier.matrix) and matrix.fingerprint == self.inputs.matrix_fingerprint:
+                self.matrix = matrix if self._is_on_hub([matrix.file]) or self._is_on_disk([matrix.file]) else None
 
-    def _state_of(self, build: Build) -> State:
-        if build.fingerprint != self.inputs.fingerprint(build.type, self.group_of[build.type].adapter):
-            return "missing"
-        is_acceptable = self._meets_limit(build) and not self._has_failed(build)
-        if self.repository and self.repository.holds(build) and is_acceptable:
-            return "published"
-        if all(self._is_on_disk(file) for file in build.files):
-            return "built"
-        return "missing"
+    def _adopt(self, build: Build) -> bool:
+        whole, of_weights = self.inputs.fingerprints(self.files[build.type])
+        if build.weights_fingerprint != of_weights:
+            return False
+        is_current, is_on_hub = build.fingerprint == whole, self._is_on_hub(build.files)
+        if is_current and is_on_hub and self.checks.is_acceptable(build):
+            self.found[build.type] = "published"
+        elif is_current and self._is_on_disk(build.files):
+            self.found[build.type] = "built"
+        else:
+            if not is_current and (is_on_hub or self._is_on_disk(build.files)):
+                self.editable[build.type] = build
+            return False
+        logger.info("%s: %s is already %s", self.entry.name, build.label, self.found[build.type])
+        self.builds[build.type] = build
+        self.editable.pop(build.type, None)
+        return True
 
-    def _is_on_disk(self, file: File) -> bool:
-        path = self.folder / file.name
-        return path.is_file() and path.stat().st_size == file.size_bytes and sha256_of(path) == file.sha256
+    def _is_on_hub(self, files: Sequence[File]) -> bool:
+        return self.repository is not None and self.repository.holds(files)
 
-    def _meets_limit(self, build: Build) -> bool:
-        limit = self.entry.max_kld
-        if limit is None or build.role != "model":
-            return True
-        return "gguf-verify" in build.checks and (build.mean_kld or 0) <= limit
+    def _is_on_disk(self, files: Sequence[File]) -> bool:
+        paths = {self.folder / file.name: file for file in files}
+        is_there = all(path.is_file() and path.stat().st_size == file.size_bytes for path, file in paths.items())
+        return is_there and all(file_at(path) == file for path, file in paths.items())
 
-    def _build(self, group: Group, kinds: list[str], *, dry_run: bool) -> None:
-        """Convert to all these types from one read of the source. A dry run makes every check, and writes nothing."""
-        keys = list(map(group.key, kinds))
-        logger.info("%s: %s %s", self.entry.name, "planning" if dry_run else "converting to", ", ".join(keys))
-        reports = convert_group(group, kinds, self.inputs, self.folder, self.settings, dry_run=dry_run)
-        for key, report in zip(keys, reports, strict=True):
-            self.builds[key] = self._build_of(key, report, dry_run=dry_run)
-            self.warnings += self._for_recipes(report.warnings)
+    def _bring_to_disk(self, files: Sequence[File]) -> None:
+        if self.repository and not self._is_on_disk(files):
+            self.repository.fetch(files, self.folder)
+
+    def _path_of(self, key: str) -> Path:
+        return self.folder / self.builds[key].files[0].name
+
+    def _plan(self, stale: list[WantedFile]) -> None:
+        """The side files come first, since a projector takes a share of the memory that the text model is to fit."""
+        for key, build in self.editable.items():
+            self.builds[key] = build
+        new = [file for file in stale if file.key not in self.editable]
+        for files in ([it for it in new if it.role != "model"], [it for it in new if it.role == "model"]):
+            projector = self.builds.get(f"mmproj:{self.entry.mmproj[0]}") if self.entry.mmproj else None
+            self.builder.projector_bytes = projector.size_bytes if projector else 0
+            for key, planned in self.builder.plan(files).items():
+                self._add(key, planned)
         if len({build.files[0].name for build in self.builds.values()}) < len(self.builds):
             raise Error("auto gives the file name of another type in the recipe. Leave one of the two out.")
-        if not dry_run:
-            if group.role == "model":
-                self.license = _license_of(Path(reports[0].output))
-            for name in (manifest.NAME, _CARD):  # they describe files that are now replaced
-                (self.folder / name).unlink(missing_ok=True)
-            self._save_progress()
 
-    def _for_recipes(self, warnings: list[str]) -> list[str]:
-        """A conversion's warnings. The one about a tower names a flag, where a recipe has a key."""
-        if self.entry.mmproj:
-            return [warning for warning in warnings if PROJECTOR_ADVICE not in warning]
-        return [warning.replace(PROJECTOR_ADVICE, "add `mmproj = true` to the recipe.") for warning in warnings]
+    def _build(self, stale: list[WantedFile]) -> None:
+        if self.matrix and any(file.uses_matrix for file in stale):
+            self._bring_to_disk([self.matrix.file])
+        elif not self.matrix and any(file.uses_matrix for file in self.files.values()):
+            self.matrix = self.builder.measure_matrix(self.warnings)
+            self._note_change()
+        for key, earlier in list(self.editable.items()):
+            self._bring_to_disk(earlier.files)
+            log_step("Editing the metadata of %s", earlier.files[0].name)
+            if edited := self.builder.edit(self.files[key], self._path_of(key)):
+                self._add(key, edited[0])
+                self.checks.inherit(self.builds[key], earlier, edited[1])
+                self._note_change()
+            else:
+                del self.editable[key]
+        for group in together([file for file in stale if file.key not in self.editable]):
+            log_step("Converting %s to %s", self.entry.name, ", ".join(file.key for file in group))
+            for key, built in self.builder.build(group).items():
+                self._add(key, built)
+            self._note_change()
 
-    def _build_of(self, kind: str, report: Report, *, dry_run: bool) -> Build:
-        paths = list(map(Path, report.files))
-        if dry_run:
+    def _add(self, key: str, built: Built) -> None:
+        """Take note of a file that was written, or only planned. One that is planned has no digest."""
+        file, report, paths = self.files[key], built.report, list(map(Path, built.report.files))
+        if report.dry_run:
             files = [File(name=path.name, size_bytes=report.size_bytes // len(paths), sha256="") for path in paths]
         else:
-            files = [File(name=path.name, size_bytes=path.stat().st_size, sha256=sha256_of(path)) for path in paths]
-        group = self.group_of[kind]
-        return Build(
-            type=kind,
-            role=group.role,
-            label=whole_path(paths[0]).stem.removeprefix(group.stem),
-            fingerprint=self.inputs.fingerprint(kind, group.adapter),
+            files = list(map(file_at, paths))
+        has_matrix = file.uses_matrix or "imatrix" in file.keywords
+        whole, of_weights = self.inputs.fingerprints(file)
+        self.builds[key] = Build(
+            type=key,
+            role=file.role,
+            label=whole_path(paths[0]).stem.removeprefix(file.stem),
+            fingerprint=whole,
+            weights_fingerprint=of_weights,
+            command=built.command,
+            calibration="error feedback"
+            if "calibrate" in file.keywords
+            else "importance matrix"
+            if has_matrix
+            else None,
             files=files,
             bits_per_weight=round(report.bits_per_weight, 3),
             runtime_requirements=report.runtime_requirements,
         )
+        for warning in report.warnings:  # the one about a tower names a flag, where a recipe has a key
+            if not (self.entry.mmproj and PROJECTOR_ADVICE in warning):
+                self.warnings.append(warning.replace(PROJECTOR_ADVICE, "add `mmproj = true` to the recipe."))
 
-    def _check(self) -> None:
-        """Give each build that is not yet published the checks that it still lacks."""
-        local = {
-            kind: self.folder / build.files[0].name
-            for kind, build in self.builds.items()
-            if self.found[kind] != "published"
-        }
-        for kind, path in local.items():
-            build = self.builds[kind]
-            if "gguf-check" not in build.checks:
-                logger.info("%s: checking %s", self.entry.name, path.name)
-                text_model = self._text_model() if build.role == "mmproj" else None
-                self.problems[kind] = check(path, text_model=text_model, threads=self.settings.threads).problems
-                build.checks = [] if self.problems[kind] else ["gguf-check"]
-        due = {kind: path for kind, path in local.items() if self._needs_verifying(kind)}
-        if due and self.can_verify:
-            for group in self.groups:
-                if paths := {key: path for key, path in due.items() if self.group_of[key] is group}:
-                    self._verify(group, paths)
-        elif due and self.entry.verify != "none":
-            self.warnings.append("The files were not run in llama.cpp. Install the `verify` extra for that.")
-        self._recall_failures()
-        if local:
-            self._save_progress()
+    def _note_change(self) -> None:
+        """The manifest and the card describe files that are now replaced."""
+        self._save_progress()
+        (self.folder / manifest.NAME).unlink(missing_ok=True)
+        self.card.withdraw()
 
-    def _text_model(self) -> Path | None:
-        """The most precise file of the text model that is on disk, and has no known fault."""
-        keys = [key for key, group in self.group_of.items() if group.role == "model" and not self.problems[key]]
-        builds = [self.builds[key] for key in keys if self.found[key] != "published"]
-        best = max(builds, key=lambda build: build.size_bytes, default=None)
-        return self.folder / best.files[0].name if best else None
-
-    def _has_failed(self, build: Build) -> bool:
-        return any(key in self.failures for key in _failure_keys(build))
-
-    def _recall_failures(self) -> None:
-        """Where gguf-verify cannot judge a file again, or only in part, its last verdict stands.
-
-        A recipe that asks for less excuses a file that llama.cpp could not run, since that is what the key is for.
-        """
-        asks_for_less = self.entry.verify != "full"
-        if self.can_verify and not asks_for_less:
-            return
-        remedy = 'Set verify = "full"' if asks_for_less else "Install the `verify` extra"
-        for kind, build in self.builds.items():
-            full, exact = _failure_keys(build)
-            earlier = self.failures.get(full, []) + ([] if self.can_verify else self.failures.get(exact, []))
-            if earlier := [each for each in earlier if not (asks_for_less and each.startswith(CANNOT_RUN))]:
-                notice = f"This same file failed gguf-verify in an earlier run. {remedy} to try it again."
-                self.problems[kind] += [notice, *dict.fromkeys(earlier)]
-
-    def _needs_verifying(self, kind: str) -> bool:
-        if self.problems[kind]:
-            return False
-        build = self.builds[kind]
-        enough = {"gguf-verify", EXACT_CHECKS} if self.entry.verify == "exact" else {"gguf-verify"}
-        return self._has_failed(build) or enough.isdisjoint(build.checks) or not self._meets_limit(build)
-
-    def _verify(self, group: Group, paths: dict[str, Path]) -> None:
-        files = list(paths.values())
-        verdicts = verify_group(group, files, self._text_model(), self.inputs, self.settings, self.entry)
-        is_exact = self.entry.verify == "exact"
-        for kind, verdict in zip(paths, verdicts, strict=True):
-            self.problems[kind] = verdict.problems
-            build = self.builds[kind]
-            build.checks = ["gguf-check"]
-            full, exact = _failure_keys(build)
-            self.failures.pop(exact, None)
-            if not verdict.passed:
-                self.failures[exact if is_exact else full] = verdict.problems
-            elif is_exact:
-                build.checks.append(EXACT_CHECKS)
-            else:
-                build.checks.append("gguf-verify")
-                self.failures.pop(full, None)
-            if verdict.divergence:
-                build.mean_kld = float(f"{verdict.divergence.mean_kld:.4g}")
-                build.top1_agreement = round(verdict.divergence.top1_agreement, 4)
-            if verdict.embedding_error is not None and group.role == "mmproj":
-                build.embedding_error = float(f"{verdict.embedding_error:.4g}")
-            self.warnings += verdict.warnings
+    def _describe(self) -> None:
+        """Learn what the card is to tell from the files that are on disk. What was known of the others stays."""
+        keys = [key for key in self.files if self.found[key] != "published" or self._is_on_disk(self.builds[key].files)]
+        on_disk = {self._path_of(key): self.builds[key] for key in keys}
+        if first := next((path for path, build in on_disk.items() if build.role == "model"), None):
+            model = read_model(first)
+            self.license, self.about = license_of(model), about(model, self.inputs.folder)
+            if self.entry.verify == "full":
+                try_runtimes(on_disk, self.about, self.settings.runtimes, self.warnings)
 
     def _manifest(self) -> Manifest:
+        options = {name: value for name, value in self.entry.given().items() if name in RECIPE_OPTIONS and value}
         return Manifest(
             name=self.entry.name,
             source=self.inputs.origin,
             base=self.inputs.base,
             tool_version=tool_version(),
-            options=self.inputs.recorded,
+            options=self.inputs.recorded(options | ({"no_mtp": True} if self.entry.mtp else {})),
             license=self.license,
+            about=self.about,
+            matrix=self.matrix,
+            own_text_sha256=self.card.uploaded_digest,
             adapters={name: adapter.origin for name, adapter in self.inputs.adapters.items()},
-            builds=[
-                self.builds[key] for key in self.group_of if self.builds[key].files[0].sha256
-            ],  # not those only planned
+            builds=[self.builds[key] for key in self.files if self.builds[key].files[0].sha256],
         )
 
     def _save_progress(self) -> None:
-        progress = WorkInProgress(**dict(self._manifest()), failures=self.failures)
+        progress = WorkInProgress(**dict(self._manifest()), failures=self.checks.failures)
         write_text(self.folder / _PROGRESS, progress.text())
 
     def _publish(self) -> str | None:
-        """Write the manifest and the card, and upload. Gives the commit, or None if nothing was uploaded."""
+        """Write the card and the manifest, and upload. Gives the commit, or None if nothing was uploaded."""
         content = self._manifest()
-        write_text(self.folder / manifest.NAME, content.text())
+        memories = [file.memory for file in self.files.values() if file.memory]
         repo = self.repository.id if self.repository else self.entry.repo
-        write_text(self.folder / _CARD, model_card(content, repo))
-        if self.failures:  # of files that this release does not have, but a later recipe may ask for again
+        content.other_files = self.card.write(content, repo, self.entry.context_length, memories)
+        if self.repository:
+            content.own_text_sha256 = self.card.own_digest
+        write_text(self.folder / manifest.NAME, content.text())
+        self._save_progress()  # it has the digest of the text as it is on the Hub, should the upload fail
+        small = [self.card.path, *(self.folder / name for name in (manifest.NAME, *content.other_files))]
+        commit = self.repository.release(content, self.folder, small) if self.repository else None
+        self.card.uploaded_digest = content.own_text_sha256
+        if self.checks.failures:  # of files that this release does not have, but a later recipe may ask for again
             self._save_progress()
         else:
-            (self.folder / _PROGRESS).unlink(missing_ok=True)
-        if self.repository is None:
-            return None
-        return self.repository.release(content, self.folder, [self.folder / _CARD, self.folder / manifest.NAME])
+            (self.folder / _PROGRESS).unlink()
+        return commit
 
-    def _report_of(self, kind: str) -> BuildReport:
-        build = self.builds[kind]
+    def _report_of(self, key: str) -> BuildReport:
+        build = self.builds[key]
+        better = self._manifest().better_than(build) if build.role == "model" else None
         return BuildReport(
-            type=kind,
-            found=self.found[kind],
+            type=key,
+            found=self.found[key],
+            edited=key in self.editable,
             files=[file.name for file in build.files],
             size_bytes=build.size_bytes,
             mean_kld=build.mean_kld,
-            problems=self.problems[kind],
+            outdone_by=better and better.files[0].name,
+            runtimes=build.runtimes,
+            problems=self.checks.problems[key],
         )
-
-
-def _failure_keys(build: Build) -> tuple[str, str]:
-    """Where a failure of all of gguf-verify is recorded, and where one of its exact checks alone."""
-    return build.digest, f"exact:{build.digest}"
-
-
-def _license_of(path: Path) -> dict[str, str]:
-    """A GGUF file's licence, under the names that a model card uses."""
-    metadata = read_model(path).metadata
-    return {name: readable(str(metadata[key].decode())) for name, key in _LICENSE_KEYS.items() if key in metadata}

@@ -14,9 +14,12 @@ class BuildReport(Record):
 
     type: str
     found: State = Field(description="Before the run: current on the Hub, current on disk, or missing or stale.")
+    edited: bool = Field(False, description="Whether only its metadata was stale, so that nothing is encoded again.")
     files: list[str]
     size_bytes: int
     mean_kld: float | None
+    outdone_by: str | None = Field(None, description="A file that is both smaller and nearer to the source.")
+    runtimes: dict[str, bool] = Field({}, description="Whether it runs in each runtime that was tried.")
     problems: list[str] = Field(description="What gguf-check or gguf-verify found.")
 
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,7 +16,7 @@ from gguf_tools.common.steps import log_step
 
 from ..checkpoint.hub.retries import retried
 from . import manifest
-from .manifest import Build, Manifest, read_manifest
+from .manifest import File, Manifest, read_manifest, sha256_of
 from .recipe import Entry
 
 T = TypeVar("T")
@@ -33,6 +35,7 @@ class Repository:
         self._warnings = warnings
         self.id = entry.repo or f"{entry.name}-GGUF"
         self.manifest: Manifest | None = None
+        self._commit: str | None = None
         self._digests: dict[str, str | None] = {}  # by file name: the SHA-256 of an LFS file, else git's blob id
         if not hub.get_token():
             raise Error("Uploading needs a token with write access. Set HF_TOKEN, or pass --no-upload.")
@@ -65,9 +68,29 @@ class Repository:
         self._check_privacy(info)
         for file in info.siblings or []:
             self._digests[file.rfilename] = file.lfs.sha256 if file.lfs else file.blob_id
-        if manifest.NAME in self._digests:
-            path = self._call(lambda: self._api.hf_hub_download(self.id, manifest.NAME, revision=info.sha))
-            self.manifest = read_manifest(Path(str(path)), self._warnings)
+        self._commit = info.sha
+        if path := self.small_file(manifest.NAME):
+            self.manifest = read_manifest(path, self._warnings)
+
+    def small_file(self, name: str) -> Path | None:
+        """Where a copy of a file of the repository is, in the Hub's cache; None if it has no such file."""
+        if name not in self._digests:
+            return None
+        return Path(str(self._call(lambda: self._api.hf_hub_download(self.id, name, revision=self._commit))))
+
+    def fetch(self, files: Sequence[File], folder: Path) -> None:
+        """Download files that it `holds` into `folder`. Raises `Error` if that fails, or one arrives damaged."""
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:  # the client leaves records of its own
+            for file in files:
+                log_step("Downloading %s from %s", file.name, self.id, has_own_bar=True)
+                self._call(partial(self._download, file.name, scratch))
+                if sha256_of(Path(scratch, file.name)) != file.sha256:
+                    raise Error(f"{file.name} came damaged from {self.id}. Run again.")
+                Path(scratch, file.name).replace(folder / file.name)
+
+    def _download(self, name: str, folder: str) -> None:
+        self._api.hf_hub_download(self.id, name, revision=self._commit, local_dir=folder)
 
     def _check_privacy(self, info: hub.ModelInfo) -> None:
         if self._private and not info.private:
@@ -76,22 +99,19 @@ class Repository:
                 "Make it private in its settings on the Hub, or name another repo."
             )
 
-    def holds(self, build: Build) -> bool:
-        """Whether every file of this build is on the Hub, with the same content."""
-        return all(self._digests.get(file.name) == file.sha256 for file in build.files)
+    def holds(self, files: Sequence[File]) -> bool:
+        """Whether each of these files is on the Hub, with the same content."""
+        return all(self._digests.get(file.name) == file.sha256 for file in files)
 
-    def release(self, new: Manifest, folder: Path, texts: list[Path]) -> str | None:
-        """Upload the GGUF files in `folder` and the `texts`, as far as they differ from the Hub's, in one commit.
+    def release(self, new: Manifest, folder: Path, small: list[Path]) -> str | None:
+        """Upload the GGUF files in `folder` and the `small` ones, as far as they differ from the Hub's, in one commit.
 
         The commit also removes the files that only the last release had. Gives its id, or None if nothing differs.
         Raises `Error` if the Hub refuses it, or if a repository that must be private no longer is.
         """
-        files = [file for build in new.builds for file in build.files]
-        added = [folder / file.name for file in files if self._digests.get(file.name) != file.sha256]
-        added += [path for path in texts if self._digests.get(path.name) != _git_digest(path)]
-        earlier_builds = self.manifest.builds if self.manifest else []
-        earlier = {file.name for build in earlier_builds for file in build.files}
-        removed = earlier - {file.name for file in files}
+        added = [folder / file.name for file in new.files if not self.holds([file])]
+        added += [path for path in small if self._digests.get(path.name) not in (_git_digest(path), sha256_of(path))]
+        removed = _names_in(self.manifest) - _names_in(new) if self.manifest else set()
         if not added and removed.isdisjoint(self._digests):
             return None
         labels = ", ".join(build.label for build in new.builds)
@@ -134,6 +154,10 @@ class Repository:
         else:
             cause = _without_secrets(f"{type(error).__name__}: {error}")
         return Error(f"Cannot publish to {self.id}: {cause}. The files are kept, so a rerun only uploads.")
+
+
+def _names_in(release: Manifest) -> set[str]:
+    return {file.name for file in release.files} | set(release.other_files)
 
 
 def _without_secrets(text: str) -> str:

@@ -18,5 +18,6 @@ class Settings:
     scheduler: str | None
     device: str
     threads: int | None
+    runtimes: tuple[Path, ...]  # the folders in which to look for runtimes; with none, those of PATH
     progress: Progress | None
     layer_progress: Progress | None

@@ -57,7 +57,8 @@ def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
 
 def _starts(widths: Sequence[int], screen: int) -> list[int]:
     """Where each column begins on its line."""
-    starts, at = [], 0
+    starts: list[int] = []
+    at = 0
     for width in widths:
         if starts and at + width > screen:
             at = _INDENT

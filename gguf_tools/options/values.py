@@ -114,7 +114,8 @@ def types_by_pattern(given: Mapping[str, str]) -> Mapping[str, GgmlType]:
 
 def layer_numbers(given: str | Iterable[int | str]) -> tuple[int, ...]:
     """From numbers, or from texts with commas between them. Raises `Error` for anything else."""
-    texts = [text.strip() for each in one_or_several(given) for text in str(each).split(",")]
+    listed = [given] if isinstance(given, str) else given
+    texts = [text.strip() for each in listed for text in str(each).split(",")]
     if not all(map(str.isdecimal, texts)):
         raise Error(f"'{','.join(texts):.200}' is not a list of layers. Give numbers with commas, such as 20,21.")
     return tuple(sorted(set(map(int, texts))))

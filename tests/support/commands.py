@@ -5,14 +5,17 @@ import os
 import subprocess
 import sys
 from functools import cache
+from importlib.metadata import distribution
 from pathlib import Path
 
 import huggingface_hub
 import jsonschema
+from click.testing import CliRunner
 
 ROOT = Path(__file__).parents[2]
 CHECKPOINTS = ROOT / "tests/data/checkpoints"
 PEER = ROOT / ".cache/llama.cpp"  # `make test` puts llama.cpp's source there
+TOOLS, OLLAMA = ROOT / ".cache/tools/bin", ROOT / ".cache/ollama/bin"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -28,11 +31,16 @@ def run(command, *arguments, code=0, env=None, **options):
     return done
 
 
+def invoke(command, *arguments, code=0):
+    """As `run`, but in this process, which is quicker."""
+    done = CliRunner().invoke(distribution("hf2gguf").entry_points[command].load(), list(map(str, arguments)))
+    assert done.exit_code == code and "error: unexpected" not in done.stderr, (done.output, done.exception)
+    return done
+
+
 def tool(name, *arguments):
     """One of the programs that `make test` installs."""
-    done = subprocess.run(
-        [ROOT / ".cache/tools/bin" / name, *map(str, arguments)], capture_output=True, text=True, errors="replace"
-    )
+    done = subprocess.run([TOOLS / name, *map(str, arguments)], capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
 

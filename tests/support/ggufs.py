@@ -75,3 +75,23 @@ def without(source, target, *names):
     tensors = [kept(name, tensor) for name, tensor in sources_of(file).items() if name not in names]
     write_plans([{target: Plan(metadata, tensors)}])
     return target
+
+
+def skeleton(path, layers, heads, kv_heads, experts, tied, width):
+    """The quantizer reads only the names and the row lengths, so two rows to a matrix will do."""
+    shapes = {"token_embd": (2, 256), "output_norm": (256,), **({} if tied else {"output": (2, 256)})}
+    outer, suffix = ((experts,), "_exps") if experts else ((), "")
+    for layer in range(layers):
+        shapes |= {f"blk.{layer}.attn_{name}": (2, 256) for name in ("q", "k", "v", "output")}
+        shapes |= {f"blk.{layer}.ffn_{name}{suffix}": (*outer, 2, 256) for name in ("gate", "up")}
+        shapes |= {f"blk.{layer}.ffn_down{suffix}": (*outer, 2, width)}
+        shapes |= {f"blk.{layer}.ffn_gate_inp": (experts, 256)} if experts else {}
+    keys = {"block_count": layers, "context_length": 64, "embedding_length": 256, "vocab_size": 2}
+    keys |= {
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    keys |= {"expert_count": experts, "expert_used_count": 2} if experts else {}
+    keys = {f"llama.{key}": value for key, value in keys.items()} | {"general.file_type": 0}
+    return write(path, {f"{name}.weight": random(*shape) for name, shape in shapes.items()}, keys=keys)

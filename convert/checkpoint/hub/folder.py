@@ -146,6 +146,18 @@ def _open_commit(repo: str, revision: str | None, remote: bool) -> Folder:
     return HubFolder(repo, commit, files)
 
 
+def blob_ids(folder: Folder) -> dict[str, str]:
+    """What stands for the content of each file of a Hub model, by name. Nothing, if the Hub cannot be reached."""
+    look_up = partial(
+        hub.model_info, folder.label, revision=folder.commit, files_metadata=True, timeout=_LOOKUP_SECONDS
+    )
+    with contextlib.suppress(Unreachable), explained(folder.label, folder.commit):
+        files = retried(look_up, attempts=3).siblings or []
+        if all(file.blob_id for file in files):
+            return dict(sorted((file.rfilename, str(file.blob_id)) for file in files))
+    return {}
+
+
 def _remember(repo: str, revision: str | None, commit: str, files: list[str]) -> None:
     """Have the client record the commit's list of files, and the branch that names it, for a run with no network.
 

@@ -1,0 +1,119 @@
+"""Try a release's files in the runtimes that are installed: builds of llama.cpp, and Ollama."""
+
+import contextlib
+import logging
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from gguf_tools.common.errors import Error
+from gguf_tools.common.steps import log_step
+
+from . import ollama
+from .manifest import About, Build, Role, Use
+
+logger = logging.getLogger(__name__)
+
+OLLAMA = "Ollama"
+SIDE_FLAGS = {"mmproj": ["--mmproj"], "mtp": ["--spec-type", "draft-mtp", "--model-draft"], "lora": ["--lora"]}
+_TRIALS: dict[Use, list[str]] = {
+    "chat": ["llama-cli", "--single-turn", "-n", "1"],
+    "completion": ["llama-completion", "-no-cnv", "-n", "1"],
+    "embedding": ["llama-embedding"],
+    "ranking": ["llama-embedding", "--pooling", "rank"],
+}
+_SECONDS = 3600  # a large model loads slowly
+
+# Whether a text model runs, with these side files. None if there is no way to try.
+_Runs = Callable[[Path, Mapping[Role, Path]], bool | None]
+
+
+def check_folders(folders: Sequence[Path]) -> None:
+    """Raise `Error` if one holds no runtime."""
+    for folder in folders:
+        if not _programs("llama-cli", [folder]) + _programs("ollama", [folder]):
+            raise Error(
+                f"{folder} has neither llama-cli nor ollama. Give --runtimes the folder that holds the program."
+            )
+
+
+def _programs(name: str, folders: Sequence[Path]) -> list[Path]:
+    found = [shutil.which(name, path=folder) for folder in folders] if folders else [shutil.which(name)]
+    return [Path(os.path.abspath(path)) for path in found if path]  # noqa: PTH100 - its neighbours are beside the link
+
+
+def try_runtimes(on_disk: Mapping[Path, Build], about: About, folders: Sequence[Path], warnings: list[str]) -> None:
+    """Note in each build how it does in each runtime that it was not yet tried in. The keys are the builds' paths."""
+    for program in _programs("llama-cli", folders):
+        if name := _llama_cpp_name(program, warnings):
+            _try_each(name, partial(_runs_in_llama_cpp, program, about), on_disk)
+    for program in _programs("ollama", folders):
+        version = re.findall(r"version is (\S+)", _printed(program, "--version"))
+        name = f"{OLLAMA} {version[-1]}" if version else OLLAMA  # the last is the client's own
+        if about.use == "ranking" or all(name in build.runtimes for build in on_disk.values() if build.role != "mtp"):
+            continue
+        try:
+            with ollama.serving(program, next(iter(on_disk)).parent) as server:
+                _try_each(name, partial(_runs_in_ollama, server, about), on_disk)
+        except Error as error:
+            warnings.append(f"{error}, so the files were not tried in Ollama.")
+
+
+def _try_each(name: str, runs: _Runs, on_disk: Mapping[Path, Build]) -> None:
+    """A side file is tried with the smallest text model that runs there."""
+    for path, build in sorted(on_disk.items(), key=lambda item: (item[1].role != "model", item[1].size_bytes)):
+        models = [it for it, other in on_disk.items() if other.role == "model" and other.runtimes.get(name)]
+        if name in build.runtimes or not (models or build.role == "model"):
+            continue
+        log_step("Trying %s in %s", path.name, name)
+        if build.role == "model":
+            outcome = runs(path, {})
+        else:
+            outcome = runs(min(models, key=lambda model: on_disk[model].size_bytes), {build.role: path})
+        if outcome is not None:
+            build.runtimes[name] = outcome
+
+
+def _runs_in_ollama(server: ollama.Server, about: About, model: Path, side_files: Mapping[Role, Path]) -> bool | None:
+    return None if "mtp" in side_files else server.runs(about, model, side_files)
+
+
+def _runs_in_llama_cpp(cli: Path, about: About, model: Path, side_files: Mapping[Role, Path]) -> bool | None:
+    name, *flags = _TRIALS["chat" if side_files.keys() - {"lora"} else about.use]
+    program = shutil.which(name, path=cli.parent)
+    if not program:
+        return None
+    flags += [word for role, path in side_files.items() for word in (*SIDE_FLAGS[role], str(path))]
+    command = [program, "-m", str(model), *flags, "-p", "Hello", "-c", "512", "--no-warmup"]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        return None
+    if done.returncode:
+        logger.info("%s ends with: %s", name, done.stderr[-1000:].decode(errors="replace"))
+    return done.returncode == 0
+
+
+def _llama_cpp_name(program: Path, warnings: list[str]) -> str | None:
+    """By the number of its build. conda-forge's do not state that, but their package does."""
+    stated = re.search(r"version: (?:\S+ \(build )?(\d+)(?:,? \(?(?:commit )?(\w+))?", _printed(program, "--version"))
+    if not stated:
+        warnings.append(f"{program} does not tell its version, so the files were not tried in it.")
+        return None
+    packages = [path.name.split("-")[1] for path in program.parent.parent.glob("conda-meta/llama.cpp-*.json")]
+    number = packages[0] if packages else stated[1]
+    return f"llama.cpp {stated[2] or 'of no known build'}" if number in ("0", "1") else f"llama.cpp b{number}"
+
+
+def _printed(program: Path, *arguments: str) -> str:
+    # Ollama would ask the user's own server for its version. Nothing listens on port 0.
+    environment = os.environ | {"OLLAMA_HOST": "127.0.0.1:0"}
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        command = [str(program), *arguments]
+        done = subprocess.run(command, env=environment, capture_output=True, timeout=60, check=False)
+        return (done.stdout + done.stderr).decode(errors="replace")
+    return ""
