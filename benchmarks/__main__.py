@@ -12,6 +12,7 @@ from .measure import WORK, missed
 GROUPS = {
     "start": converting.start,
     "convert": converting.convert,
+    "edit": converting.edit,
     "repack": machine.repack,
     "serial": machine.serial,
     "projector": converting.projector,

@@ -1,7 +1,9 @@
 """Start-up, conversion and memory."""
 
+import sys
+
 from . import inputs, machine
-from .measure import MEMORY_LIMIT_MB, OUT, WORK, beside_copying, ours, peer_convert, row
+from .measure import CACHE, MEMORY_LIMIT_MB, OUT, WORK, beside_copying, ours, peer_convert, row, timed
 
 
 def start() -> None:
@@ -18,6 +20,23 @@ def convert() -> None:
     ratios = f"{peer.seconds / run.seconds:.1f}x the peer", f"{run.seconds / copy.seconds:.2f} of copying"
     met = run.seconds <= 1.3 * copy.seconds and run.megabytes < MEMORY_LIMIT_MB
     row("SmolLM2-1.7B to BF16", run, peer, copy, *ratios, met=met)
+
+
+def edit() -> None:
+    source, change = inputs.smol_bf16(), ("--chat-template", "{{ messages[0].content }}", "--force")
+    run, copy = beside_copying([source], "gguf-edit", source, OUT, *change)
+    script = CACHE / "llama.cpp/gguf-py/gguf/scripts/gguf_new_metadata.py"
+    OUT.unlink()
+    peer = timed("sh", "-c", '"$@" && sync "$0"', OUT, sys.executable, script, source, OUT, *change)
+    ratios = f"{peer.seconds / run.seconds:.1f}x the peer", f"{run.seconds / copy.seconds:.2f} of copying"
+    row(
+        "A new chat template for SmolLM2-1.7B",
+        run,
+        f"{peer.seconds:.2f} s",
+        copy,
+        *ratios,
+        met=run.seconds <= copy.seconds,
+    )
 
 
 def projector() -> None:

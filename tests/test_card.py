@@ -29,7 +29,7 @@ def published(folder, tmp_path, monkeypatch):
 
     def go(keys='types = ["q8_0"]\nverify = "none"', source="tiny", **options):
         (tmp_path / "recipe.toml").write_text(f'schema_version = 2\n[[model]]\nsource = "{source}"\nname = "T"\n{keys}')
-        (model,) = publish(tmp_path / "recipe.toml", tmp_path, upload=False, **options).models
+        (model,) = publish(tmp_path / "recipe.toml", tmp_path, upload=False, threads=1, **options).models
         assert model.outcome == "done", (model.error, model.builds)
         return model, (tmp_path / "T-GGUF/README.md").read_text()
 
@@ -43,13 +43,13 @@ def server(tmp_path_factory):
 
 
 def paste(card, heading, folder, environment):
-    """Run the commands under a heading as a user would, who then types one line and leaves."""
+    """Run the commands under a heading as a user would, who then leaves at once."""
     (block,) = re.findall(rf"{heading}.*?```sh\n(.*?)\n```", card, re.DOTALL)
     for line in block.splitlines():
-        brief = " -n 1 --single-turn" if line.startswith("llama-cli") else ""
+        brief = " -n 1 -t 1 --single-turn -p Hi" if line.startswith("llama-cli") else ""
         path = {"PATH": f"{TOOLS}:{OLLAMA}:{os.environ['PATH']}"}
         options = {"cwd": folder, "env": {**environment, **path}, "capture_output": True, "timeout": 120}
-        done = subprocess.run(["sh", "-c", line + brief], input=b"Hi\n", **options)
+        done = subprocess.run(["sh", "-c", line + brief], input=b"", **options)
         assert done.returncode == 0, (line, done.stderr[-500:])
     return [shlex.split(line) for line in block.splitlines()]
 

@@ -15,6 +15,7 @@ from support import families, ggufs, judge, tiny
 from support.commands import PEER, invoke, tool
 
 MODELS = {"dense": (24, 8, 2, 0, False, 256), "tied": (9, 4, 2, 0, True, 96), "experts": (12, 4, 4, 4, False, 256)}
+DECODERS = [name for name, row in families.ROWS.items() if not row.is_encoder and not row.expected]
 LINES = [
     "in.gguf out.gguf Q4_K_M",
     "in.gguf q5_k",
@@ -61,6 +62,8 @@ def outputs(folder):
 def test_each_line_gives_the_peers_files(model, tmp_path, monkeypatch):
     original = prepared(tmp_path / "original", model)
     for number, line in enumerate(LINES):
+        if model == "tied" and "--pure in.gguf q4_k_m" in line:
+            continue  # b9222 fails on rows that the blocks of a pure type do not divide
         theirs, ours = (shutil.copytree(original, tmp_path / f"{side}{number}") for side in ("theirs", "ours"))
         monkeypatch.chdir(theirs)
         tool("llama-quantize", *shlex.split(line))
@@ -143,7 +146,19 @@ def test_a_pruned_model_gives_what_transformers_gives_without_those_layers(tmp_p
     assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < 0.01
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "lfm2", "nemotron_h moe"])
+@pytest.mark.parametrize("name", families.sample("qwen3_next", "gemma3n_text", among=DECODERS))
+def test_a_pruned_model_is_refused_or_runs(name, tmp_path):
+    convert(families.build(name, tmp_path), whole := tmp_path / "whole.gguf")
+    for layer in (0, next(it for key, it in ggufs.keys(whole).items() if key.endswith(".block_count")) - 1):
+        try:
+            requantize(whole, pruned := tmp_path / f"{layer}.gguf", prune_layers=[layer])
+        except Error as error:
+            assert re.search("of each kind|another kind|depend on each other", str(error))
+        else:
+            assert np.isfinite(judge.logits(pruned, tiny.TOKENS[:8])).all()
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "apertus"])
 def test_pruning_corrects_the_keys_that_count_layers(family, tmp_path, out):
     convert(families.build(family, tmp_path), whole := tmp_path / "whole.gguf")
     requantize(whole, out, prune_layers=[0])
@@ -151,7 +166,7 @@ def test_pruning_corrects_the_keys_that_count_layers(family, tmp_path, out):
 
 
 def test_pruning_that_llama_cpp_could_not_load_is_refused(tmp_path, out):
-    convert(families.build("qwen3_next", tmp_path), whole := tmp_path / "whole.gguf")
+    convert(families.build("hy_v3", tmp_path), whole := tmp_path / "whole.gguf")
     for layers, message in (([0], "another kind of layer"), ([99], "has the layers 0 to")):
         with pytest.raises(Error, match=message):
             requantize(whole, out, prune_layers=layers)

@@ -66,8 +66,8 @@ def through_both(line):
     "line",
     [
         "-m model.gguf -f text.txt -o OUT --chunks 2 -c 64 -t 1 -ngl 99 --output-frequency 10 -fa off",
-        "--model model.gguf --file text.txt --output-file OUT --ctx-size 128 -b 128 -ub 128 -ngl 0 --no-repack --no-ppl "
-        "--chunk 2 --chunks 3 --process-output --parse-special --no-mmap --seed 1 -lv 1 -fa off -t 1",
+        "--model model.gguf --file text.txt --output-file OUT --ctx-size 128 -b 128 -ub 128 -ngl 0 --no-repack "
+        "--no-ppl --chunk 2 --chunks 3 --process-output --parse-special --no-mmap --seed 1 -lv 1 -fa off -t 1",
     ],
 )
 def test_a_line_of_llama_imatrix_gives_its_matrix(line, here):

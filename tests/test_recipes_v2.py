@@ -144,7 +144,7 @@ def test_text_is_generated_once(release, monkeypatch):
     assert calls == [1]
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "qwen3_next", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "granitemoehybrid", "lfm2"])
 def test_the_cache_is_the_size_that_llama_cpp_gives_it(family, tmp_path, out):
     convert(families.build(family, tmp_path), out)
     printed = tool("llama-completion", "-m", out, "-c", 8192, "-n", 1, "-p", "a", "-no-cnv", "--no-warmup", "-v")

@@ -251,7 +251,11 @@ def _distance(build: Build) -> str:
 
 
 def _named(group: Sequence[Build], among: Sequence[Build]) -> str:
-    return "all files" if group == among else ", ".join(f"`{build.files[0].name}`" for build in group)
+    if group == among:
+        return "all files"
+    if group == [build for build in among if build.role == "model"]:
+        return "all files of the text model"
+    return ", ".join(f"`{build.files[0].name}`" for build in group)
 
 
 def _calibration(manifest: Manifest) -> list[str]:
@@ -293,4 +297,7 @@ def _verification(builds: list[Build]) -> list[str]:
             [build for build in builds if build not in (*full, *exact)],
         ),
     ]
-    return [f"{level}, for {_named(group, builds)}: {text}" for level, text, group in groups if group]
+    parts = [f"{level}, for {_named(group, builds)}: {text}" for level, text, group in groups if group]
+    if changed := dict.fromkeys(as_text(name) for build in builds for name in build.accepted):
+        parts.append(f"Changed on purpose, and so not held to the source: {', '.join(changed)}.")
+    return parts

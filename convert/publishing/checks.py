@@ -70,7 +70,7 @@ class Checks:
         due = [self._files[key] for key in paths if self._needs_verifying(builds[key])]
         groups: dict[object, list[WantedFile]] = {}  # each takes a run of the source
         for file in due if self._can_verify else []:
-            groups.setdefault((file.stem, file.max_kld, file.accept, _changed_on_purpose(file)), []).append(file)
+            groups.setdefault((file.stem, file.max_kld, file.accept, changed_on_purpose(file)), []).append(file)
         for group in groups.values():
             files, text_model = [paths[file.key] for file in group], self._text_model(builds, paths)
             verdicts = verify_group(group[0], files, text_model, self._inputs, self._settings)
@@ -108,7 +108,7 @@ class Checks:
             build.top1_agreement = round(found.top1_agreement, 4)
         if verdict.embedding_error is not None:
             build.embedding_error = float(f"{verdict.embedding_error:.4g}")
-        implied = tuple(f"--accept '{pattern}'" for pattern in _changed_on_purpose(self._files[build.type]))
+        implied = tuple(f"--accept '{pattern}'" for pattern in changed_on_purpose(self._files[build.type]))
         self._warnings += [warning for warning in verdict.warnings if not warning.startswith(implied)]
 
     def recall_failures(self, builds: Mapping[str, Build]) -> None:
@@ -133,7 +133,7 @@ def _failure_keys(build: Build) -> tuple[str, str]:
     return build.digest, f"exact:{build.digest}"
 
 
-def _changed_on_purpose(file: WantedFile) -> tuple[str, ...]:
+def changed_on_purpose(file: WantedFile) -> tuple[str, ...]:
     """Globs for the keys in which the recipe makes a file differ from its source."""
     given = file.keywords
     roles = (*given.get("special_tokens", ()), *given.get("special_token_ids", ()))
@@ -155,7 +155,7 @@ def verify_group(
         "text": inputs.entry.verify_text and inputs.home / inputs.entry.verify_text,
     }
     if like.adapter is None:
-        accept = (*like.accept, *_changed_on_purpose(like))
+        accept = (*like.accept, *changed_on_purpose(like))
         return verify(inputs.source, paths, **inputs.reading, max_kld=like.max_kld, accept=accept, **running).files
     adapter, running["remote"] = inputs.adapters[like.adapter.name], inputs.reading["remote"]
     with tempfile.TemporaryDirectory(dir=paths[0].parent) as scratch:

@@ -40,6 +40,7 @@ class Build(Document):
     bits_per_weight: float
     runtime_requirements: list[str]
     checks: list[Check] = Field([], description="Those that it has passed.")
+    accepted: list[str] = Field([], description="Globs for the keys and tensors that differ on purpose.")
     verify_text: str | None = Field(None, description="The name and digest of the text that was run, unless built in.")
     runtimes: dict[str, bool] = Field({}, description="Whether it runs in each runtime that was tried.")
     mean_kld: float | None = None

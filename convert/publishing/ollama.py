@@ -23,7 +23,7 @@ _INSTRUCTIONS = {"mmproj": "FROM", "lora": "ADAPTER"}
 
 
 def modelfile(about: About, model: str, side_files: Mapping[Role, str]) -> str:
-    """For files that lie beside it."""
+    """The files' names are relative to it."""
     lines = [f"FROM ./{model}", *(f"{_INSTRUCTIONS[role]} ./{name}" for role, name in side_files.items())]
     if about.ollama_template:
         lines.append(f'TEMPLATE """{about.ollama_template}"""')
@@ -52,14 +52,15 @@ class Server:
         done = subprocess.run(command, env=self.environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
         return done.returncode == 0
 
-    def runs(self, about: About, model: Path, side_files: Mapping[Role, Path]) -> bool:
+    def runs(self, about: About, threads: int, model: Path, side_files: Mapping[Role, Path]) -> bool:
         """Whether it loads these files of one folder, and computes a token or an embedding."""
-        text = modelfile(about, model.name, {role: path.name for role, path in side_files.items()})
+        text = modelfile(about, f"../{model.name}", {role: f"../{path.name}" for role, path in side_files.items()})
         with tempfile.TemporaryDirectory(dir=model.parent, prefix=".") as folder:
-            (path := Path(folder, "Modelfile")).write_text(text.replace(" ./", " ../", 1 + len(side_files)), "utf-8")
+            (path := Path(folder, "Modelfile")).write_text(text, "utf-8")
             if not self.create("trial", path):
                 return False
-        request = {"model": "trial", "stream": False, "keep_alive": 0, "options": {"num_predict": 1, "num_ctx": 512}}
+        briefly = {"num_predict": 1, "num_ctx": 512, "num_thread": threads}
+        request = {"model": "trial", "stream": False, "keep_alive": 0, "options": briefly}
         try:
             if about.use == "embedding":
                 return bool(self.ask("embed", request | {"input": "Hello"})["embeddings"])

@@ -71,13 +71,13 @@ def _go_template(with_system: str, alone: str, longer: str) -> str | None:
         given = _literal(system[0]) + "{{ .System }}" + _literal(system[1])
         opening = _choice(".System", given, opening)
     user = "{{ .Content }}" + _choice("$last", generation, before_reply)
-    assistant = "{{ .Content }}" + _choice("$last", "", after_reply)
+    assistant = "{{ .Content }}" + _choice("not $last", after_reply, "")
     message = _choice('eq .Role "user"', user, _choice('eq .Role "assistant"', assistant, ""))
     return opening + _FOR_EACH_MESSAGE + message + "{{ end }}"
 
 
 def _choice(condition: str, then: str, otherwise: str) -> str:
-    return "{{ if " + condition + " }}" + then + "{{ else }}" + otherwise + "{{ end }}"
+    return "{{ if " + condition + " }}" + then + (otherwise and "{{ else }}" + otherwise) + "{{ end }}"
 
 
 def _around(text: str, *marks: str) -> list[str] | None:

@@ -19,7 +19,7 @@ from . import manifest
 from .about import about, license_of
 from .building import Builder, Built, together
 from .card_file import CardFile
-from .checks import Checks
+from .checks import Checks, changed_on_purpose
 from .inputs import pin
 from .manifest import About, Build, File, Manifest, Matrix, WorkInProgress, file_at, read_manifest, read_progress
 from .recipe import RECIPE_OPTIONS, Entry
@@ -106,7 +106,7 @@ class Release:
             repo=self.repository and self.repository.id,
             commit=commit,
             builds=builds,
-            warnings=list(dict.fromkeys(self.warnings)),
+            warnings=self._warnings_for_recipes(),
         )
 
     def _take_stock(self) -> None:
@@ -213,13 +213,17 @@ class Release:
             else "importance matrix"
             if has_matrix
             else None,
+            accepted=[*file.accept, *changed_on_purpose(file)],
             files=files,
             bits_per_weight=round(report.bits_per_weight, 3),
             runtime_requirements=report.runtime_requirements,
         )
-        for warning in report.warnings:  # the one about a tower names a flag, where a recipe has a key
-            if not (self.entry.mmproj and PROJECTOR_ADVICE in warning):
-                self.warnings.append(warning.replace(PROJECTOR_ADVICE, "add `mmproj = true` to the recipe."))
+        self.warnings += report.warnings
+
+    def _warnings_for_recipes(self) -> list[str]:
+        """Each warning once. The one about a tower names a flag, where a recipe has a key."""
+        wanted = [warning for warning in self.warnings if not (self.entry.mmproj and PROJECTOR_ADVICE in warning)]
+        return list(dict.fromkeys(it.replace(PROJECTOR_ADVICE, "add `mmproj = true` to the recipe.") for it in wanted))
 
     def _note_change(self) -> None:
         """The manifest and the card describe files that are now replaced."""
@@ -234,8 +238,10 @@ class Release:
         if first := next((path for path, build in on_disk.items() if build.role == "model"), None):
             model = read_model(first)
             self.license, self.about = license_of(model), about(model, self.inputs.folder)
+            if self.about.use == "chat" and not self.about.prompt_format:
+                self.warnings.append("The chat template fails on a plain chat, or leaves its text out. Check it.")
             if self.entry.verify == "full":
-                try_runtimes(on_disk, self.about, self.settings.runtimes, self.warnings)
+                try_runtimes(on_disk, self.about, self.settings, self.warnings)
 
     def _manifest(self) -> Manifest:
         options = {name: value for name, value in self.entry.given().items() if name in RECIPE_OPTIONS and value}

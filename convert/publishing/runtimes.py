@@ -12,9 +12,11 @@ from pathlib import Path
 
 from gguf_tools.common.errors import Error
 from gguf_tools.common.steps import log_step
+from gguf_tools.workers.threads import thread_count
 
 from . import ollama
 from .manifest import About, Build, Role, Use
+from .settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -46,11 +48,12 @@ def _programs(name: str, folders: Sequence[Path]) -> list[Path]:
     return [Path(os.path.abspath(path)) for path in found if path]  # noqa: PTH100 - its neighbours are beside the link
 
 
-def try_runtimes(on_disk: Mapping[Path, Build], about: About, folders: Sequence[Path], warnings: list[str]) -> None:
+def try_runtimes(on_disk: Mapping[Path, Build], about: About, settings: Settings, warnings: list[str]) -> None:
     """Note in each build how it does in each runtime that it was not yet tried in. The keys are the builds' paths."""
+    folders, threads = settings.runtimes, thread_count(settings.threads)
     for program in _programs("llama-cli", folders):
         if name := _llama_cpp_name(program, warnings):
-            _try_each(name, partial(_runs_in_llama_cpp, program, about), on_disk)
+            _try_each(name, partial(_runs_in_llama_cpp, program, about, threads), on_disk)
     for program in _programs("ollama", folders):
         version = re.findall(r"version is (\S+)", _printed(program, "--version"))
         name = f"{OLLAMA} {version[-1]}" if version else OLLAMA  # the last is the client's own
@@ -58,7 +61,7 @@ def try_runtimes(on_disk: Mapping[Path, Build], about: About, folders: Sequence[
             continue
         try:
             with ollama.serving(program, next(iter(on_disk)).parent) as server:
-                _try_each(name, partial(_runs_in_ollama, server, about), on_disk)
+                _try_each(name, partial(_runs_in_ollama, server, about, threads), on_disk)
         except Error as error:
             warnings.append(f"{error}, so the files were not tried in Ollama.")
 
@@ -78,17 +81,21 @@ def _try_each(name: str, runs: _Runs, on_disk: Mapping[Path, Build]) -> None:
             build.runtimes[name] = outcome
 
 
-def _runs_in_ollama(server: ollama.Server, about: About, model: Path, side_files: Mapping[Role, Path]) -> bool | None:
-    return None if "mtp" in side_files else server.runs(about, model, side_files)
+def _runs_in_ollama(
+    server: ollama.Server, about: About, threads: int, model: Path, side_files: Mapping[Role, Path]
+) -> bool | None:
+    return None if "mtp" in side_files else server.runs(about, threads, model, side_files)
 
 
-def _runs_in_llama_cpp(cli: Path, about: About, model: Path, side_files: Mapping[Role, Path]) -> bool | None:
+def _runs_in_llama_cpp(
+    cli: Path, about: About, threads: int, model: Path, side_files: Mapping[Role, Path]
+) -> bool | None:
     name, *flags = _TRIALS["chat" if side_files.keys() - {"lora"} else about.use]
     program = shutil.which(name, path=cli.parent)
     if not program:
         return None
     flags += [word for role, path in side_files.items() for word in (*SIDE_FLAGS[role], str(path))]
-    command = [program, "-m", str(model), *flags, "-p", "Hello", "-c", "512", "--no-warmup"]
+    command = [program, "-m", str(model), *flags, "-p", "Hello", "-c", "512", "-t", str(threads), "--no-warmup"]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS, check=False)
     except subprocess.TimeoutExpired:

@@ -56,8 +56,8 @@ def from_checkpoint(checkpoint: Checkpoint, folder: Path) -> Towers:
     require_extra("verify", "torch", "transformers", "PIL")
     from ..running.towers import load_towers, tower_embeddings
 
-    log_step("Running the source's towers in transformers")
     mapped = map_projector(checkpoint, MappingOptions())
+    log_step("Running the source's towers in transformers")
     assert mapped.model.weights
     model = load_towers(checkpoint.whole_config, mapped.model.weights)
     media = [medium_for(probe) for probe in mapped.model.probes]

@@ -12,9 +12,10 @@ from ..options.values import Fallback
 from ..runtimes.architectures import architecture_of
 from ..runtimes.mtp import is_skipped_by_default
 from ..runtimes.targets import Target
-from ..tensors.names import TOKEN_EMBEDDING
+from ..tensors.names import EMBEDDINGS, TOKEN_EMBEDDING
 from ..tensors.sources import Source
 from .draft import Choice, Draft
+from .low_bits import TERNARY, is_ternary
 from .mix_types import mix_types
 from .named_types import HEADS, TypeRequest, as_llama_quantize_names, named_requests
 from .plan import PlannedTensor, planned
@@ -78,6 +79,10 @@ def _target_requests(
     reason = Reason(Cause.MIX if target.mix else Cause.PLAIN_TYPE, (target.name,))
     left = HEADS if options.leave_output_tensor else ()
     requests = {name: TypeRequest(kind, reason) for name, kind in kinds.items() if name not in left}
+    if target.type in TERNARY and not target.mix:  # a ternary model's own are floats
+        for name in requests.keys() & {*EMBEDDINGS, *HEADS}:
+            if not is_ternary(draft.weights[name].source):
+                requests[name] = TypeRequest(types.F16, Reason(Cause.NOT_TERNARY))
     if kinds.get(TOKEN_EMBEDDING) == types.NVFP4 and _is_tied(draft) and not _includes_embedding(draft, options):
         requests[TOKEN_EMBEDDING] = TypeRequest(types.Q8_0, Reason(Cause.TIED_HEAD))
     return requests

@@ -31,6 +31,7 @@ class Cause(Enum):
     MIX = "the {} mix"
     OPTION = "{}"
     TIED_HEAD = "it is the head too, and older builds of llama.cpp abort on a tied head of NVFP4"
+    NOT_TERNARY = "an embedding or a head that is not ternary stays in 16 bits"
     MTP_SCALE = "llama.cpp refuses a scale in an MTP layer, so the scale is folded in"
     UNCOVERED = "{} needs an importance matrix, and none covers this tensor"
     MISFIT = "{} blocks of {} do not divide rows of {}"
