@@ -136,6 +136,15 @@ def test_a_split_model_is_edited_in_its_first_part_alone(model, clean, clean_ggu
     assert names(tmp_path) == ["model.gguf"] and model.read_bytes() == clean_gguf.read_bytes()
 
 
+def test_an_input_stays_if_another_output_is_named(model, tmp_path):
+    parts = edit(model, model, split_max_tensors=8).files
+    model.unlink()
+    edit(parts[0], model, merge=True)
+    assert len(names(tmp_path)) == len(parts) + 1 == 4
+    with pytest.raises(Error, match="also an input"):
+        edit(parts[0], parts[1], merge=True)
+
+
 def test_gguf_check_lists_what_the_gguf_package_reads(model):
     flags = [model, "--list-keys", "--list-tensors"]
     report = conforming(json.loads(invoke("gguf-check", *flags, "--json").stdout), "check")

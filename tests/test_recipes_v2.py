@@ -18,7 +18,7 @@ from hf2gguf.options import ConvertOptions
 from hf2gguf.publishing.memory import memory_beside_the_weights
 from hf2gguf.publishing.recipe import Entry
 from support import families, ggufs, tiny
-from support.commands import conforming, invoke, run_json, tool
+from support.commands import conforming, invoke, run, run_json, tool
 from support.hub import TOKEN
 
 TEMPLATE = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
@@ -160,6 +160,8 @@ def test_a_ladder_of_memory_budgets_leaves_room_for_the_cache(release, dist):
     beside = about["working_bytes"] + 200 * about["cache_bytes_per_token"]
     assert 501.9e6 < sizes[0] + beside <= 502e6 < sizes[1] + beside <= 502.3e6
     assert "| 502 MB | [T-for_502MB.gguf]" in (dist / "README.md").read_text()
+    (warning,) = release('memory = ["8GB", "16GB"]\nchunks = 1\ncontext = 32').warnings
+    assert warning.startswith("T-for_16GB.gguf is the same file as T-for_8GB.gguf")
     assert "shorter context_length" in release('memory = "400MB"', "failed").error
 
 
@@ -224,6 +226,9 @@ def test_a_fresh_runner_edits_the_files_that_are_on_the_hub(hub, clean, tmp_path
     is_edited, files = published('general_description = "Better"')
     assert is_edited and TEMPLATE.encode() in files["T-Q4_0.gguf"] and b"Better" in files["T-Q4_0.gguf"]
     assert files["README.md"].endswith(b"\nThanks to all.\n") and b"[{prompt}]" in files["README.md"]
+    download = re.findall(r"^hf download.*", files["README.md"].decode(), re.MULTILINE)[0]
+    run(*shlex.split(download), env=hub.env, cwd=tmp_path)
+    assert (tmp_path / "T-Q4_0.gguf").read_bytes() == files["T-Q4_0.gguf"]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from gguf_tools.tensors.from_gguf import sources_of
 from hf2gguf import convert, templates, verify
 from hf2gguf.child_process import RuntimeFailure, in_child
 from support import families, ggufs, tiny
-from support.commands import SMOL, run, run_json
+from support.commands import SMOL, invoke, run, run_json
 from support.mutants import Mutant
 
 QUICK = {"chunks": 1, "context": 128, "threads": 1}
@@ -27,6 +27,14 @@ def test_right_files_pass(name, tmp_path):
     folder = families.build(name, tmp_path)
     files = [it.output for it in convert(folder, tmp_path / "{ftype}.gguf", outtype=["bf16", "q8_0", "q4_0", "nvfp4"])]
     assert [it.problems for it in verify(folder, files, **QUICK).files] == [[]] * 4
+
+
+def test_several_files_end_in_one_table_and_keep_their_names_apart(clean_gguf, tmp_path):
+    files = [requantize(clean_gguf, tmp_path / kind / "model.gguf", type=kind).output for kind in ("q8_0", "q4_0")]
+    shown = invoke("gguf-verify", clean_gguf, *files, "--chunks", 1, "--context", 32, "--plot", tmp_path / "p.svg")
+    rows = [row.split() for row in shown.stdout.strip().splitlines()[-2:]]
+    assert [(row[0], row[-1]) for row in rows] == [("q8_0/model.gguf", "passed"), ("q4_0/model.gguf", "passed")]
+    assert all(f"{kind}/model" in (tmp_path / "p.svg").read_text() for kind in ("q8_0", "q4_0"))
 
 
 def test_a_real_model(tmp_path):

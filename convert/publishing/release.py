@@ -93,11 +93,7 @@ class Release:
             self._describe()
             commit = self._publish()
         builds = list(map(self._report_of, self.files))
-        self.warnings += [
-            f"{it.files[0]} is both larger than {it.outdone_by} and further from the source. Leave it out."
-            for it in builds
-            if it.outdone_by
-        ]
+        self._warn_of_needless_files(builds)
         return ModelReport(
             name=self.entry.name,
             outcome="done" if has_passed else "check failed",
@@ -281,6 +277,15 @@ class Release:
         else:
             (self.folder / _PROGRESS).unlink()
         return commit
+
+    def _warn_of_needless_files(self, reports: list[BuildReport]) -> None:
+        first_with: dict[str, str] = {}  # by digest
+        for report in reports:
+            name, digest = report.files[0], self.builds[report.type].digest
+            if report.outdone_by:
+                self.warnings.append(f"{name} is both larger than {report.outdone_by} and further from the source.")
+            elif digest.strip("+") and first_with.setdefault(digest, name) != name:
+                self.warnings.append(f"{name} is the same file as {first_with[digest]}. Leave one of them out.")
 
     def _report_of(self, key: str) -> BuildReport:
         build = self.builds[key]

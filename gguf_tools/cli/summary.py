@@ -66,7 +66,7 @@ def _show_summary(report: Report) -> None:
         elif report.tensor_type_file:
             say(f"  The types that were picked are in {report.tensor_type_file}")
         elif _is_plain_quantized(report):
-            say("  A plain type, the same for each chosen tensor; --mix gives llama-quantize's")
+            say("  A plain type, for every chosen tensor. --mix does as llama-quantize does.")
         say(f"  Tensors: {report.quantized} quantized, {report.fallback} fallen back, {report.kept} kept")
         say(wrapped("Types: " + ", ".join(f"{count} {name}" for name, count in kinds.most_common()), "  "))
     tags = Counter(tensor.prec_a4 for tensor in report.tensors if tensor.prec_a4 is not None)

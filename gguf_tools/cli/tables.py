@@ -22,8 +22,9 @@ def _width() -> int:
 
 
 def wrapped(text: str, indent: str = "", hanging: str = "  ") -> str:
-    """A paragraph in lines that fit."""
-    return "\n".join(_wrap(text, _width(), initial_indent=indent, subsequent_indent=indent + hanging))
+    """A paragraph in lines that fit. A flag stays with the command before it."""
+    glued = text.replace(" --", "\N{NO-BREAK SPACE}--")
+    return "\n".join(_wrap(glued, _width(), indent, indent + hanging)).replace("\N{NO-BREAK SPACE}--", " --")
 
 
 def _wrap(text: str, width: int, initial_indent: str = "", subsequent_indent: str = "") -> list[str]:

@@ -14,7 +14,7 @@ from ..planning.edit_keys import with_pre_tokenizer
 from ..planning.order import PlannedModel
 from ..planning.plan import kept
 from ..planning.split_plan import split_plan
-from ..storage.targets import is_among, names_folder
+from ..storage.targets import is_among, names_folder, real_path
 from ..tensors.from_gguf import sources_of
 from ..writing.report import Report, report_of
 from .rewriting import rewrite
@@ -39,7 +39,9 @@ def edit(source: PathLike, output: PathLike | None = None, **options: Any) -> Re
     model = read_model(Path(source))
     own_path = whole_path(model.paths[0]) if len(model.parts) > 1 else model.paths[0]
     path = own_path if output is None else Path(output, own_path.name) if names_folder(output) else Path(output)
-    if len(model.parts) > 1 and is_among(path, model.paths):
+    names_the_input = is_among(path, model.paths) or real_path(path) == real_path(own_path)
+    is_in_place = output is None or (names_the_input and not parsed.changes_parts)
+    if is_in_place:
         path = own_path
 
     warnings: list[str] = []
@@ -53,6 +55,5 @@ def edit(source: PathLike, output: PathLike | None = None, **options: Any) -> Re
     )
     plan = build_plan(draft, None, {}, {}, parsed)
     planned = PlannedModel(plan, split_plan(plan, path, parsed, draft.part_of), path)
-    is_replaced = parsed.delete_splits or path == own_path or is_among(path, model.paths)
-    planned = rewrite(model, planned, files_named(parsed), parsed, is_replaced=is_replaced)
+    planned = rewrite(model, planned, files_named(parsed), parsed, is_replaced=is_in_place or parsed.delete_splits)
     return report_of(planned, str(source), dry_run=parsed.dry_run, seconds=time.perf_counter() - started)
