@@ -46,7 +46,7 @@ def paste(card, heading, folder, environment):
     """Run the commands under a heading as a user would, who then leaves at once."""
     (block,) = re.findall(rf"{heading}.*?```sh\n(.*?)\n```", card, re.DOTALL)
     for line in block.splitlines():
-        brief = " -n 1 -t 1 --single-turn -p Hi" if line.startswith("llama-cli") else ""
+        brief = " -n 1 -t 1 --single-turn -p Hi --grammar 'root ::= [a-z]+'" if line.startswith("llama-cli") else ""
         path = {"PATH": f"{TOOLS}:{OLLAMA}:{os.environ['PATH']}"}
         options = {"cwd": folder, "env": {**environment, **path}, "capture_output": True, "timeout": 120}
         done = subprocess.run(["sh", "-c", line + brief], input=b"", **options)

@@ -29,7 +29,7 @@ def test_what_it_shows(packed):
     assert report["tokenizer"] == {"model": "gpt2", "pre": "llama-bpe", "tokens": 512, "has_chat_template": True}
     bits = {role["role"]: round(role["bits_per_weight"], 2) for role in report["roles"]}
     assert bits == {"embedding": 16, "output": 4.5, "attention": 6.25, "feed-forward": 4.5, "norms and biases": 32}
-    shown = run("gguf-check", packed, "--no-data", env={"GGML_CUDA_MMQ_PREC": "Q4"}).stdout
+    shown = run("gguf-check", packed, "--no-data", "--verbose", env={"GGML_CUDA_MMQ_PREC": "Q4"}).stdout
     assert "FP8 weights" in shown and shown.count("W4A4") == 11
 
 

@@ -82,7 +82,6 @@ def test_every_option_that_shapes_a_file_is_a_key():
         *about_the_run.split(),
         *refused.split(),
         *other_files.split(),
-        "base_revision",
     }
 
 
@@ -90,7 +89,7 @@ def test_a_type_has_keys_of_its_own_and_the_cards_commands_reproduce_it(release,
     (tmp_path / "my template.jinja").write_text(TEMPLATE)
     convert(tmp_path / "tiny", other := tmp_path / "other.gguf", outtype="q3_k_l")
     release("""
-        override_kv = { "general.author" = "It's $me", "general.note" = true }
+        override_kv = { general.author = "It's $me", "general.note" = true }
         tensor_types = { attn = "q5_0" }
         special_tokens = { eot = "<|start|>" }
         types = [

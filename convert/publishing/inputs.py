@@ -157,7 +157,7 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
     source = _folder_or_id(entry.source, home)
     base = _folder_or_id(entry.base, home) if entry.base else None
     given = open_folder(source, entry.revision)
-    folder = with_base(given, base)
+    folder = with_base(given, base, commit=entry.base_revision)
     base_folder = folder.base if isinstance(folder, AdapterFolder) else None
     if entry.adapter and base_folder:
         raise Error(f"{entry.source} is itself an adapter, so no other is published for it. Make its base the source.")
@@ -191,7 +191,11 @@ def _check_keys(entry: Entry, is_gguf: bool) -> None:
     options = {name: value for name, value in given.items() if name in RECIPE_OPTIONS}
     foreign = options.keys() - only_those_of(RequantOptions if is_gguf else ConvertOptions, options).keys()
     if is_gguf:
-        foreign |= {name for name in ("revision", "base", "remote", "mmproj", "mtp", "adapter") if getattr(entry, name)}
+        foreign |= {
+            name
+            for name in ("revision", "base", "base_revision", "remote", "mmproj", "mtp", "adapter")
+            if getattr(entry, name)
+        }
     if foreign:
         kind = "a GGUF file" if is_gguf else "a checkpoint"
         raise Error(f"{entry.source} is {kind}, which has no use for {some(sorted(foreign))}. Leave that out.")

@@ -59,7 +59,7 @@ class Server:
             (path := Path(folder, "Modelfile")).write_text(text, "utf-8")
             if not self.create("trial", path):
                 return False
-        briefly = {"num_predict": 1, "num_ctx": 512, "num_thread": threads}
+        briefly = {"num_predict": 1, "temperature": 0, "num_ctx": 512, "num_thread": threads}
         request = {"model": "trial", "stream": False, "keep_alive": 0, "options": briefly}
         try:
             if about.use == "embedding":

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import click
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, create_model, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, create_model, field_validator, model_validator
 
 from gguf_tools.common.errors import Error
 from gguf_tools.options import RequantOptions
@@ -51,6 +51,18 @@ class _FileKeys(_OptionKeys):
     max_kld: float | None = Field(None, ge=0, description="As in gguf-verify, which it makes a requirement.")
     accept: list[str] = Field([], description="As in gguf-verify. The keys that the recipe changes need no entry.")
     error_feedback: bool = Field(True, description="If false, `calibrate` gives only the importance matrix.")
+
+    @field_validator("override_kv", "tensor_types", "prec_a4", mode="before", check_fields=False)
+    @classmethod
+    def _with_dots(cls, given: object) -> object:
+        """TOML takes a name with dots and no quotes, such as general.author, for a table within a table."""
+        if not isinstance(given, dict):
+            return given
+        flat = {}
+        for name, value in given.items():
+            inner = cls._with_dots(value)
+            flat |= {f"{name}.{key}": it for key, it in inner.items()} if isinstance(inner, dict) else {name: inner}
+        return flat
 
     def given(self) -> dict[str, Any]:
         """Those of these keys that the recipe has."""
@@ -116,6 +128,7 @@ class Entry(_FileKeys):
     context_length: int = Field(8192, ge=1, description="The tokens whose cache must fit in memory beside a file.")
     revision: str | None = None
     base: str | None = None
+    base_revision: str | None = None
     repo: str | None = Field(None, pattern=f"^{_NAME}/{_NAME}$", description="Default: NAME-GGUF, of the token's user.")
     private: bool = Field(False, description="Create the repository as private, and refuse a public one.")
     remote: bool = False

@@ -22,12 +22,15 @@ logger = logging.getLogger(__name__)
 
 OLLAMA = "Ollama"
 SIDE_FLAGS = {"mmproj": ["--mmproj"], "mtp": ["--spec-type", "draft-mtp", "--model-draft"], "lora": ["--lora"]}
+_ONE_TOKEN = ["-n", "1", "--grammar", "root ::= [a-z ]+"]  # llama-cli aborts on an answer of half a character
 _TRIALS: dict[Use, list[str]] = {
-    "chat": ["llama-cli", "--single-turn", "-n", "1"],
-    "completion": ["llama-completion", "-no-cnv", "-n", "1"],
+    "chat": ["llama-cli", "--single-turn", *_ONE_TOKEN],
+    "completion": ["llama-completion", "-no-cnv", *_ONE_TOKEN],
     "embedding": ["llama-embedding"],
     "ranking": ["llama-embedding", "--pooling", "rank"],
 }
+# As in "version: 9222 (3c585b3)", or in "version: 1.0.0 (build 12000, commit 3c585b3)".
+_VERSION = re.compile(r"version: (?:\S+ \(build )?(?P<build>\d+)(?: \(|, commit )(?P<commit>\w+)")
 _SECONDS = 3600  # a large model loads slowly
 
 # Whether a text model runs, with these side files. None if there is no way to try.
@@ -55,12 +58,10 @@ def try_runtimes(on_disk: Mapping[Path, Build], about: About, settings: Settings
         if name := _llama_cpp_name(program, warnings):
             _try_each(name, partial(_runs_in_llama_cpp, program, about, threads), on_disk)
     for program in _programs("ollama", folders):
-        version = re.findall(r"version is (\S+)", _printed(program, "--version"))
-        name = f"{OLLAMA} {version[-1]}" if version else OLLAMA  # the last is the client's own
-        if about.use == "ranking" or all(name in build.runtimes for build in on_disk.values() if build.role != "mtp"):
-            continue
+        log_step("Starting %s", program)
         try:
             with ollama.serving(program, next(iter(on_disk)).parent) as server:
+                name = f"{OLLAMA} {server.ask('version')['version']}"
                 _try_each(name, partial(_runs_in_ollama, server, about, threads), on_disk)
         except Error as error:
             warnings.append(f"{error}, so the files were not tried in Ollama.")
@@ -84,7 +85,7 @@ def _try_each(name: str, runs: _Runs, on_disk: Mapping[Path, Build]) -> None:
 def _runs_in_ollama(
     server: ollama.Server, about: About, threads: int, model: Path, side_files: Mapping[Role, Path]
 ) -> bool | None:
-    return None if "mtp" in side_files else server.runs(about, threads, model, side_files)
+    return None if "mtp" in side_files or about.use == "ranking" else server.runs(about, threads, model, side_files)
 
 
 def _runs_in_llama_cpp(
@@ -106,21 +107,14 @@ def _runs_in_llama_cpp(
 
 
 def _llama_cpp_name(program: Path, warnings: list[str]) -> str | None:
-    """By the number of its build. conda-forge's do not state that, but their package does."""
-    stated = re.search(r"version: (?:\S+ \(build )?(\d+)(?:,? \(?(?:commit )?(\w+))?", _printed(program, "--version"))
+    """By the number of its build, or else by its commit. conda-forge's state no number, but their package does."""
+    stated = None
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        done = subprocess.run([program, "--version"], capture_output=True, timeout=60, check=False)
+        stated = _VERSION.search((done.stdout + done.stderr).decode(errors="replace"))
     if not stated:
         warnings.append(f"{program} does not tell its version, so the files were not tried in it.")
         return None
     packages = [path.name.split("-")[1] for path in program.parent.parent.glob("conda-meta/llama.cpp-*.json")]
-    number = packages[0] if packages else stated[1]
-    return f"llama.cpp {stated[2] or 'of no known build'}" if number in ("0", "1") else f"llama.cpp b{number}"
-
-
-def _printed(program: Path, *arguments: str) -> str:
-    # Ollama would ask the user's own server for its version. Nothing listens on port 0.
-    environment = os.environ | {"OLLAMA_HOST": "127.0.0.1:0"}
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        command = [str(program), *arguments]
-        done = subprocess.run(command, env=environment, capture_output=True, timeout=60, check=False)
-        return (done.stdout + done.stderr).decode(errors="replace")
-    return ""
+    number = packages[0] if packages else stated["build"]
+    return f"llama.cpp, commit {stated['commit']}" if number in ("0", "1") else f"llama.cpp b{number}"
