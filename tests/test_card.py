@@ -1,6 +1,5 @@
 """The model card: its commands are run, its Modelfile is loaded, and the publisher's text must stay."""
 
-import json
 import os
 import re
 import shlex
@@ -16,9 +15,8 @@ from hf2gguf import convert, publish
 from hf2gguf.publishing import ollama, release
 from hf2gguf.publishing.about import about
 from hf2gguf.publishing.card_file import CardFile
-from hf2gguf.publishing.manifest import Manifest
 from support import families
-from support.commands import OLLAMA, ROOT, TOOLS
+from support.commands import OLLAMA, TOOLS
 
 B9222, OLLAMA_24 = "llama.cpp b9222", "Ollama 0.24.0"
 
@@ -156,13 +154,14 @@ def test_the_text_that_was_changed_wins_and_two_changes_are_refused(here, there,
             (tmp_path / "hub.md").write_text(there)
             return tmp_path / "hub.md"
 
-    def digest_of(text, repository=None, last_run=None):
+    def digest_of(text, repository=None, uploaded=None):
         (tmp_path / "README.md").write_text(text)
-        (card := CardFile(tmp_path, None, [])).read(repository, last_run)
+        card = CardFile(tmp_path, None, [])
+        card.uploaded_digest = uploaded
+        card.read(repository)
         return card.own_digest
 
-    stored = json.loads((ROOT / "tests/data/release-0.1.0/manifest.json").read_text())
-    uploaded = Manifest(**stored, own_text_sha256=digest_of("A"))
+    uploaded = digest_of("A")
     if expected:
         assert digest_of(here, OnTheHub(), uploaded) == digest_of(expected)
     else:

@@ -217,6 +217,20 @@ def test_nor_to_one_that_becomes_public_meanwhile(served, publishing, moment, up
     assert not served.commits and bool(served.large_files) == uploads
 
 
+def test_text_that_is_added_to_the_card_during_a_build_stays(served, publishing, monkeypatch):
+    def building_slowly(*arguments):
+        if not arguments[1][0].options.dry_run:
+            served.repos[REPO]["README.md"] += b"Added meanwhile.\n"
+        return convert_together(*arguments)
+
+    assert publishing().commit
+    with monkeypatch.context() as patch:
+        patch.setattr(building, "convert_together", building_slowly)
+        assert publishing(types=["q4_0"]).commit
+    served.repos[REPO]["README.md"] += b"And later.\n"
+    assert publishing().commit and served.repos[REPO]["README.md"].endswith(b"Added meanwhile.\nAnd later.\n")
+
+
 def test_a_private_repository_is_created_and_used_again(served, publishing):
     assert publishing(private=True).commit and served.private == {REPO}
     assert publishing(private=True, types=["q4_0"]).commit

@@ -34,6 +34,8 @@ from .settings import Settings
 from .wanted import BUDGETS, WantedFile
 
 DEFAULT_SPLIT_SIZE = 199 * 10**9  # the Hub recommends files of less than 200 GB
+_PARTS_OF_A_MATRIX = ("include_weights", "exclude_weights")
+_MOST_BITS = 8.5  # Q8_0, the widest type that a budget picks
 # Files that differ only in these share one read of the source, and one calibration.
 _OWN_TO_A_FILE = {*(declaration.name for declaration in declarations(PlanOptions)), *BUDGETS}
 
@@ -91,7 +93,7 @@ class Builder:
         for file in filter(lambda file: file.has_budget, files):
             options, report = _budget_in(self._keywords(file)), planned[file.key].report
             budget = options.target_size or int((options.target_bpw or 0) * report.parameters / 8)
-            update = {"size_bytes": min(budget, report.size_bytes), "warnings": []}
+            update = {"size_bytes": min(budget, int(_MOST_BITS * report.parameters / 8)), "warnings": []}
             planned[file.key] = Built(report.model_copy(update=update), "")
         return planned
 
@@ -100,11 +102,12 @@ class Builder:
         keywords = {name: value for name, value in file.keywords.items() if name not in BUDGETS}
         if file.uses_matrix:
             keywords = self._inputs.matrix_keywords | keywords
-            keywords = {name: value for name, value in keywords.items() if not name.endswith("clude_weights")}
+            keywords = {name: value for name, value in keywords.items() if name not in _PARTS_OF_A_MATRIX}
         if is_generated(self._inputs.resolved(keywords).get("calibrate")):
             keywords["calibrate"] = BUILT_IN_TEXT
         if file.has_budget:
-            return replace(file, kind="q8_0", keywords=keywords, memory=None, uses_matrix=False)
+            # Any type will do that the source is unlikely to have already.
+            return replace(file, kind="q5_1", keywords=keywords, memory=None, uses_matrix=False)
         return replace(file, keywords=keywords, uses_matrix=False)
 
     def build(self, files: Sequence[WantedFile]) -> dict[str, Built]:
@@ -172,7 +175,7 @@ class Builder:
         if not file.memory and report.size_bytes > (budget := _budget_in(keywords).target_size or report.size_bytes):
             excess = size_text(report.size_bytes - budget)
             report.warnings.append(
-                f"New metadata takes {earlier.name} {excess} over its size. Delete it to encode anew."
+                f"New metadata takes {earlier.name} {excess} over its size. Lower that to encode anew."
             )
         new = planned.plan.metadata
         changed = {key for key in (*new, *old.metadata) if new.get(key) != old.metadata.get(key)}

@@ -82,9 +82,8 @@ class CardFile:
         """What stands for the publisher's text; None if there is none."""
         return self._own.digest
 
-    def read(self, repository: Repository | None, last_run: Manifest | None) -> None:
+    def read(self, repository: Repository | None) -> None:
         """Find the publisher's text: on the Hub, unless it was changed here. Raises `Error` if both changed."""
-        self.uploaded_digest = last_run.own_text_sha256 if last_run else None
         here = _own_text(self.path) if self.path.is_file() else None
         on_hub = repository and repository.small_file(_NAME)
         there = _own_text(on_hub) if on_hub else None
@@ -103,20 +102,18 @@ class CardFile:
         chosen = (here if is_changed_here else there or here) or _OwnText()
         fields = (here.fields if here else {}) | (there.fields if there else {}) | chosen.fields
         self._own = _OwnText(chosen.before, chosen.after, fields)
-        if there and chosen is there:
-            self.uploaded_digest = there.digest
 
     def withdraw(self) -> None:
         """Take our part out of the file, which then claims nothing of the files beside it."""
-        if self._own.digest or self.path.exists():
-            self._write(self._own.fields, "")
+        if self.path.is_file():
+            self._write(own := _own_text(self.path), own.fields, "")
 
     def write(self, manifest: Manifest, repo: str | None, context_length: int, memories: Sequence[int]) -> list[str]:
         """Write the card, with its plot and its Modelfile if it has them. Gives the names of those."""
         card = Card(manifest, repo, context_length, memories, can_plot=not lacking("matplotlib"))
         folder, sections = self.path.parent, card.sections()
         body = _PLACE.sub(lambda place: sections.get(place[1], place[0]), self._template)
-        self._write(self._fields(card.fields()), body.strip("\n"))
+        self._write(self._own, self._fields(card.fields()), body.strip("\n"))
         if card.points:
             log_step("Drawing %s", card.plot_name)
             from ..plot import draw  # matplotlib is slow to import
@@ -134,13 +131,12 @@ class CardFile:
         earlier = {key: it for key, it in self._own.fields.items() if not ("license" in ours and "license" in str(key))}
         lists = [fields.get("tags") for fields in (ours, self._template_fields, earlier)]
         tags = [str(tag) for each in lists if each for tag in (each if isinstance(each, list) else [each])]
-        return ours | earlier | ours | self._template_fields | {"tags": list(dict.fromkeys(tags))}
+        added = {key: value for key, value in earlier.items() if key not in ours}
+        return ours | added | self._template_fields | {"tags": list(dict.fromkeys(tags))}
 
-    def _write(self, fields: dict[str, Any], body: str) -> None:
+    def _write(self, own: _OwnText, fields: dict[str, Any], body: str) -> None:
         front = f"---\n{yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)}---"
-        write_text(
-            self.path, "\n\n".join(filter(None, [front, self._own.before, _BEGIN, body, _END, self._own.after])) + "\n"
-        )
+        write_text(self.path, "\n\n".join(filter(None, [front, own.before, _BEGIN, body, _END, own.after])) + "\n")
 
 
 def _default_template() -> str:

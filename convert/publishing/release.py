@@ -112,7 +112,9 @@ class Release:
         on_disk = read_manifest(self.folder / manifest.NAME, self.warnings)
         if progress:
             self.checks.failures = progress.all_failures()
-        self.card.read(self.repository, progress or on_disk)
+        if last_run := progress or on_disk:
+            self.card.uploaded_digest = last_run.own_text_sha256
+        self.card.read(self.repository)  # so that a conflict shows before any work
         for earlier in filter(None, [on_hub, progress, on_disk]):
             for build in earlier.builds:
                 if self.found.get(build.type) == "missing" and self._adopt(build):
@@ -261,6 +263,9 @@ class Release:
 
     def _publish(self) -> str | None:
         """Write the card and the manifest, and upload. Gives the commit, or None if nothing was uploaded."""
+        if self.repository and any(state != "published" for state in self.found.values()):
+            self.repository.refresh()  # the work may have taken hours, in which the card was changed
+        self.card.read(self.repository)
         content = self._manifest()
         memories = [file.memory for file in self.files.values() if file.memory]
         repo = self.repository.id if self.repository else self.entry.repo
@@ -268,7 +273,7 @@ class Release:
         if self.repository:
             content.own_text_sha256 = self.card.own_digest
         write_text(self.folder / manifest.NAME, content.text())
-        self._save_progress()  # it has the digest of the text as it is on the Hub, should the upload fail
+        self._save_progress()  # with the earlier digest of the card's text, should the upload fail
         small = [self.card.path, *(self.folder / name for name in (manifest.NAME, *content.other_files))]
         commit = self.repository.release(content, self.folder, small) if self.repository else None
         self.card.uploaded_digest = content.own_text_sha256

@@ -43,7 +43,7 @@ class Repository:
             self.id = f"{self._writer()}/{self.id}"
         self._exists = self._call(lambda: self._api.repo_exists(self.id))
         if self._exists:
-            self._read()
+            self.refresh()
         elif entry.repo:
             self._writer()  # with no repository to ask about, the token's role is all that can be checked
 
@@ -52,7 +52,7 @@ class Repository:
         if not self._exists:
             self._call(lambda: self._api.create_repo(self.id, private=self._private, exist_ok=True))
             self._exists = True
-            self._read()  # someone else may have created it meanwhile
+            self.refresh()  # someone else may have created it meanwhile
 
     def _writer(self) -> str:
         """The name of the token's user. Raises `Error` if the token is unknown, or may only read."""
@@ -62,7 +62,8 @@ class Repository:
             raise self._refused("it may only read")
         return str(account["name"])
 
-    def _read(self) -> None:
+    def refresh(self) -> None:
+        """Read the list of its files, and its manifest."""
         self._call(lambda: self._api.auth_check(self.id, write=True))
         info = self._call(lambda: self._api.model_info(self.id, files_metadata=True))
         self._check_privacy(info)
