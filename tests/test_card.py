@@ -76,6 +76,13 @@ def test_an_embedder_gets_a_command_for_embeddings(published, tmp_path):
     assert paste(card, "With llama.cpp", tmp_path / "T-GGUF", os.environ)[0][0] == "llama-embedding"
 
 
+def test_a_model_with_no_template_gets_a_command_for_completion(published, folder, tmp_path):
+    (folder / "chat_template.jinja").unlink()
+    model, card = published('types = ["q8_0"]', runtimes=TOOLS)
+    assert model.builds[0].runtimes == {B9222: True}
+    assert paste(card, "With llama.cpp", tmp_path / "T-GGUF", os.environ)[0][0] == "llama-completion"
+
+
 def test_a_folder_with_no_runtime_is_refused(published, tmp_path):
     with pytest.raises(Error, match="neither llama-cli nor ollama"):
         published(runtimes=[tmp_path])
