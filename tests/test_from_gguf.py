@@ -31,10 +31,11 @@ REFUSED = {
     *("minimax_m3_vl_text", "minimax_m3_vl_text published", "mistral_large4_text", "mpt", "mt5", "muse_spark_text"),
     *("qwen4_exp_text", "step3p5", "step3p5 unstated", "t5", "t5 flan", "umt5", "voxtral_realtime_text", "zaya"),
 }
+# Not GPT-2 or DeepSeek V2: llama.cpp does not load what the peer makes of their tiny models' settings.
 POPULAR = (
     *("llama", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "gemma2"),
-    *("gemma3_text", "gemma4_text", "phi3", "granite", "granitemoe", "deepseek_v2", "deepseek_v3", "glm4_moe"),
-    *("gpt_oss", "olmo", "olmo3", "gpt2", "llama4_text", "nemotron_h moe"),
+    *("gemma3_text", "gemma4_text", "phi3", "granite", "granitemoe", "deepseek_v3", "glm4_moe"),
+    *("gpt_oss", "olmo", "olmo3", "llama4_text", "nemotron_h moe"),
 )
 
 
@@ -58,7 +59,12 @@ def test_a_file_gives_what_its_checkpoint_gives_or_is_refused(name, tmp_path, ou
     calibrate(out, from_file := tmp_path / "a.gguf", text=TEXT, **SAMPLE)
     calibrate(folder, from_checkpoint := tmp_path / "b.gguf", text=TEXT, **SAMPLE)
     assert ggufs.shapes(from_file) == ggufs.shapes(from_checkpoint)
-    assert largest_error(from_file, from_checkpoint) < 1e-3
+    if not name.startswith("falcon_h1"):
+        assert largest_error(from_file, from_checkpoint) < 1e-3
+        return
+    for entry in ggufs.shapes(from_file):  # its inputs' multipliers are folded into the file's weights
+        ratios = ggufs.values(from_file, entry) / ggufs.values(from_checkpoint, entry)
+        assert ratios.max() < 1.001 * ratios.min()
 
 
 @pytest.mark.sweep
@@ -67,7 +73,8 @@ def test_the_peers_file_is_run_as_llama_cpp_runs_it(name, peer, tmp_path):
     folder = families.build(name, tmp_path)
     if name == "deepseek_v3":  # the peer goes by this key, which published configs have
         tiny.edit_json(folder / "config.json", scoring_func="sigmoid")
-    assert judge.distance(logits_of(peer(folder)), judge.logits(folder / "peer.gguf", tiny.TOKENS)) < 3e-3
+    flags = ["--no-mtp"] if name.startswith(("qwen3_5", "qwen3_next")) else []  # else it looks for that layer
+    assert judge.distance(logits_of(peer(folder, *flags)), judge.logits(folder / "peer.gguf", tiny.TOKENS)) < 3e-3
 
 
 def test_a_split_file_with_fused_weights_gives_llama_imatrixs_matrix(tmp_path, out):

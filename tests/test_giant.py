@@ -147,7 +147,7 @@ def test_every_family_resumes_its_matrix(name, tmp_path, monkeypatch):
 def test_a_conversion_resumes(kind, name, how, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
     assert resumed_at_every_step(kind, families.build(name, tmp_path), tmp_path, monkeypatch)
-    assert how in caplog.text and ("Resuming after chunk 2" in caplog.text) == (kind != "feedback")
+    assert how in caplog.text and ("Resuming after chunk 2" in caplog.text) == (kind != "feedback" and name != "t5")
 
 
 @pytest.mark.parametrize("harm", ["feedback.data", "feedback.bookmark", "feedback.0.1", None])

@@ -12,7 +12,7 @@ _BLOCK_BYTES = 110
 _TOP_BITS_AT = 66
 _SIGNS_AT = 74
 _SCALES_AT = 106
-_GRID = Grid(codebook_of("IQ3_S"), 32, ANY_SIGNS, top_scale=15.0, unit=1.0, typical_level=5.7, fits=1, trials=7)
+_GRID = Grid(codebook_of("IQ3_S"), 32, ANY_SIGNS, top_scale=15.0, unit=1.0, typical_level=5.7, fits=3, trials=8)
 
 
 @kernel
