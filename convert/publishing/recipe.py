@@ -58,7 +58,7 @@ class _FileKeys(_OptionKeys):
         """TOML takes a name with dots and no quotes, such as general.author, for a table within a table."""
         if not isinstance(given, dict):
             return given
-        flat = {}
+        flat: dict[str, object] = {}
         for name, value in given.items():
             inner = cls._with_dots(value)
             flat |= {f"{name}.{key}": it for key, it in inner.items()} if isinstance(inner, dict) else {name: inner}
