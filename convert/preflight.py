@@ -88,7 +88,7 @@ def is_worth_a_rehearsal(
         check_writable(path)
     if options.remote:
         return False
-    names_tensors = options.names_tensor_types or options.prec_a4 or options.imatrix or options.fallback
+    names_tensors = options.names_tensor_types or options.imatrix or options.fallback
     if names_tensors or options.changes_keys or options.runs_the_model or any(map(may_need_importance, targets)):
         return True
     about = checkpoint.folder.json(_INDEX).get("metadata")

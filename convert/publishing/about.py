@@ -1,13 +1,12 @@
 """Read what the card tells of a model: from one of its files, and from the source's own card."""
 
 import contextlib
-from typing import Any
 
 from gguf import Keys, PoolingType
 
 from gguf_tools.common.records import readable
 from gguf_tools.container.parts import GgufModel
-from gguf_tools.container.values import Metadata
+from gguf_tools.container.values import Metadata, value_at
 from gguf_tools.runtimes.architectures import architecture_of, hyperparameter
 
 from ..checkpoint.folder import Folder
@@ -53,12 +52,8 @@ def about(model: GgufModel, source: Folder | None) -> About:
     )
 
 
-def _value(metadata: Metadata, key: str) -> Any:
-    return metadata[key].decode() if key in metadata else None
-
-
 def _texts(metadata: Metadata, key: str) -> list[str]:
-    found = _value(metadata, key)
+    found = value_at(metadata, key)
     return [readable(str(each)) for each in found] if isinstance(found, list) else []
 
 
@@ -72,6 +67,6 @@ def _use(metadata: Metadata) -> Use:
 
 
 def _stop_tokens(metadata: Metadata) -> list[str]:
-    tokens = _value(metadata, Keys.Tokenizer.LIST) or []
-    ids = [_value(metadata, key) for key in (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)]
+    tokens = value_at(metadata, Keys.Tokenizer.LIST) or []
+    ids = [value_at(metadata, key) for key in (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)]
     return [readable(tokens[number]) for number in dict.fromkeys(ids) if number is not None and number < len(tokens)]

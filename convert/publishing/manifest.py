@@ -13,6 +13,7 @@ from gguf_tools.storage.inputs import InputFile
 
 NAME = "manifest.json"
 Role: TypeAlias = Literal["model", "mmproj", "mtp", "lora"]
+Calibration: TypeAlias = Literal["importance matrix", "error feedback"]
 Use: TypeAlias = Literal["chat", "completion", "embedding", "ranking"]
 Check: TypeAlias = Literal["gguf-check", "gguf-verify", "gguf-verify --exact-only"]
 EXACT_CHECKS: Check = "gguf-verify --exact-only"
@@ -35,7 +36,7 @@ class Build(Document):
     fingerprint: str = Field(description="A digest of the source, the options, the type and the converter.")
     weights_fingerprint: str | None = Field(None, description="Likewise, without all that changes only metadata.")
     command: str | None = Field(None, description="The command line that makes it.")
-    calibration: Literal["importance matrix", "error feedback"] | None = None
+    calibration: Calibration | None = None
     files: list[File] = Field(min_length=1)
     bits_per_weight: float
     runtime_requirements: list[str]

@@ -8,7 +8,7 @@ from typing import Any
 
 from gguf import Keys
 
-from gguf_tools.container.values import Metadata
+from gguf_tools.container.values import Metadata, value_at
 
 from .. import templates
 from ..child_process import RuntimeFailure, in_child
@@ -44,7 +44,7 @@ def prompt_format_of(metadata: Metadata) -> PromptFormat | None:
     rendered = [text.replace(templates.BOS, bos).replace(templates.EOS, eos) for text in rendered]
     for with_system, alone, longer in (rendered[:3], rendered[3:]):
         if _PROMPT in alone:
-            adds_bos = Keys.Tokenizer.ADD_BOS in metadata and metadata[Keys.Tokenizer.ADD_BOS].decode()
+            adds_bos = value_at(metadata, Keys.Tokenizer.ADD_BOS, False)
             prompts = [text.removeprefix(bos if adds_bos else "") for text in (with_system, alone, longer)]
             return PromptFormat(with_system if _SYSTEM in with_system else alone, _go_template(*prompts))
     return None
@@ -56,7 +56,7 @@ def _message(role: str, text: str, in_parts: bool) -> dict[str, Any]:
 
 
 def _token(metadata: Metadata, key: str, tokens: list[str]) -> str:
-    number = metadata[key].decode() if key in metadata else len(tokens)
+    number = value_at(metadata, key, len(tokens))
     return tokens[number] if number < len(tokens) else ""
 
 

@@ -197,7 +197,6 @@ class Release:
             files = [File(name=path.name, size_bytes=report.size_bytes // len(paths), sha256="") for path in paths]
         else:
             files = list(map(file_at, paths))
-        has_matrix = file.uses_matrix or "imatrix" in file.keywords
         whole, of_weights = self.inputs.fingerprints(file)
         self.builds[key] = Build(
             type=key,
@@ -206,11 +205,7 @@ class Release:
             fingerprint=whole,
             weights_fingerprint=of_weights,
             command=built.command,
-            calibration="error feedback"
-            if "calibrate" in file.keywords
-            else "importance matrix"
-            if has_matrix
-            else None,
+            calibration=file.calibration,
             accepted=[*file.accept, *changed_on_purpose(file)],
             files=files,
             bits_per_weight=round(report.bits_per_weight, 3),

@@ -12,7 +12,7 @@ from gguf_tools.runtimes.mixes import ALIASES, MIXES
 from gguf_tools.runtimes.targets import Target, target_named
 
 from ..options import ConvertOptions
-from .manifest import Role
+from .manifest import Calibration, Role
 from .recipe import RECIPE_OPTIONS, SIDE_FILE_WORDS, AdapterEntry, Entry, TypeEntry
 
 OPENING = ("architecture", "mistral_format")  # gguf-verify too must open the source so
@@ -48,6 +48,13 @@ class WantedFile:
     def has_budget(self) -> bool:
         """Whether its types are picked for a size."""
         return bool(self.memory or any(name in self.keywords for name in BUDGETS))
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """How it is calibrated, in the manifest's words."""
+        if "calibrate" in self.keywords:
+            return "error feedback"
+        return "importance matrix" if self.uses_matrix or "imatrix" in self.keywords else None
 
 
 def files_of(entry: Entry) -> list[WantedFile]:

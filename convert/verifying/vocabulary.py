@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from gguf import Keys, TokenType
 
 from gguf_tools.common.errors import some
 from gguf_tools.common.steps import log_step
-from gguf_tools.container.values import Metadata
+from gguf_tools.container.values import Metadata, value_at
 
 from .. import templates
 from ..child_process import RuntimeFailure, in_child
@@ -95,18 +94,14 @@ def vocabulary_differences(
     yield from _template_differences(metadata, original)
 
 
-def _value(metadata: Metadata, key: str) -> Any:
-    return metadata[key].decode() if key in metadata else None
-
-
 def _ordinary_tokens(metadata: Metadata) -> list[int]:
     """Converters differ, to no effect, in how they spell the other kinds: padding, bytes and added tokens."""
-    kinds = _value(metadata, _KEYS.TOKEN_TYPE) or []
+    kinds = value_at(metadata, _KEYS.TOKEN_TYPE) or []
     return [token for token, kind in enumerate(kinds) if kind == TokenType.NORMAL]
 
 
 def _renamed_tokens(metadata: Metadata, original: Metadata) -> Iterator[Difference]:
-    texts, wanted = _value(metadata, _KEYS.LIST), _value(original, _KEYS.LIST)
+    texts, wanted = value_at(metadata, _KEYS.LIST), value_at(original, _KEYS.LIST)
     if not isinstance(texts, list) or not wanted:
         return  # then llama.cpp does not load it
     if renamed := [token for token in _ordinary_tokens(original) if texts[token : token + 1] != [wanted[token]]]:
@@ -132,10 +127,10 @@ def _template_differences(metadata: Metadata, original: Metadata) -> Iterator[Di
     for key in original:
         is_template = key == _KEYS.CHAT_TEMPLATE or key.startswith(f"{_KEYS.CHAT_TEMPLATE}.")
         if is_template and metadata.get(key) != original[key]:
-            yield _template_difference(key, str(_value(metadata, key) or ""), str(_value(original, key)))
-    template = str(_value(metadata, _KEYS.CHAT_TEMPLATE))
+            yield _template_difference(key, str(value_at(metadata, key) or ""), str(value_at(original, key)))
+    template = str(value_at(metadata, _KEYS.CHAT_TEMPLATE))
     for variable, key in (("bos_token", _KEYS.BOS_ID), ("eos_token", _KEYS.EOS_ID)):
-        token, wanted = _value(metadata, key), _value(original, key)
+        token, wanted = value_at(metadata, key), value_at(original, key)
         if variable in template and token != wanted:
             yield Difference(
                 (key,), f"{key} is {token}, where the source gives {wanted}, and the chat template uses it."

@@ -4,14 +4,13 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from ..codecs.coding import is_finite
 from ..common.errors import Error, some
 from ..container import types
 from ..container.header import alignment_of, padded
 from ..container.parts import GgufModel
-from ..container.values import Kind
+from ..container.values import Kind, value_at
 from ..runtimes.architectures import architecture_name, architecture_of, hyperparameter
 from ..runtimes.mtp import is_skipped_by_default
 from ..runtimes.precision import read_tags
@@ -33,10 +32,6 @@ _FUSED = {
 def header_faults(model: GgufModel) -> list[str]:
     """The problems that the header shows, with no tensor read."""
     return [fault for find in (_layout, _layers, _vocabulary, _scales, _tags) for fault in find(model)]
-
-
-def _value(model: GgufModel, key: str) -> Any:
-    return model.metadata[key].decode() if key in model.metadata else None
 
 
 def _layout(model: GgufModel) -> Iterator[str]:
@@ -107,7 +102,7 @@ def _vocabulary(model: GgufModel) -> Iterator[str]:
     if not model.metadata[_TOKENS].is_array_of(Kind.STRING):
         yield f"{_TOKENS} is not an array of strings."
         return
-    tokens = _value(model, _TOKENS)
+    tokens = value_at(model.metadata, _TOKENS)
     count = len(tokens)
     if len(set(tokens)) < count:
         twice = [repr(text[:40]) for text, times in Counter(tokens).items() if text and times > 1]
@@ -125,10 +120,10 @@ def _vocabulary(model: GgufModel) -> Iterator[str]:
             yield f"{name} has {rows} rows, but there are {count} tokens."
     for key in model.metadata:
         if key.startswith("tokenizer.ggml.") and key.endswith("_token_id"):
-            at = _value(model, key)
+            at = value_at(model.metadata, key)
             if type(at) is not int or not 0 <= at < count:
                 yield f"{key} is {at!r:.40}, outside the {count} tokens."
-    if _value(model, "tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.merges" not in model.metadata:
+    if value_at(model.metadata, "tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.merges" not in model.metadata:
         yield "The BPE tokenizer has no tokenizer.ggml.merges."
 
 

@@ -131,3 +131,8 @@ def array(kind: Kind, items: Sequence[Any]) -> Value:
 def natural(item: bool | int | float | str) -> Value:
     """Encode a Python value in the type that llama.cpp expects of most keys."""
     return scalar(_NATURAL_KINDS[type(item)], item)
+
+
+def value_at(metadata: Metadata, key: str, default: Any = None) -> Any:
+    """The decoded value of a key that a file may lack."""
+    return metadata[key].decode() if key in metadata else default

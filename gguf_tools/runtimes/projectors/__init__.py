@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...container.header import TensorInfo
-from ...container.values import Metadata
+from ...container.values import Metadata, value_at
 from ..architectures import architecture_name
 from . import audio, vision
 from .tower import Tower
@@ -30,12 +30,12 @@ class StoredTower:
 
     def get(self, name: str, default: Any = None) -> Any:
         """The value of one of the tower's keys."""
-        return _value(self.metadata, self.key(name), default)
+        return value_at(self.metadata, self.key(name), default)
 
     @property
     def type(self) -> str:
         """Its projector type; empty if the file states none."""
-        return str(_value(self.metadata, TYPE_KEY) or self.get("projector_type", ""))
+        return str(value_at(self.metadata, TYPE_KEY) or self.get("projector_type", ""))
 
     @property
     def record(self) -> Tower | None:
@@ -82,16 +82,12 @@ class StoredTower:
 
 def is_projector(metadata: Metadata) -> bool:
     """Whether a file says that it is a projector. clip.cpp's models have the same architecture, and a text encoder."""
-    is_clip = architecture_name(metadata) == "clip" and not _value(metadata, "clip.has_text_encoder")
-    return is_clip or _value(metadata, "general.type") in ("mmproj", "clip-vision")
+    is_clip = architecture_name(metadata) == "clip" and not value_at(metadata, "clip.has_text_encoder")
+    return is_clip or value_at(metadata, "general.type") in ("mmproj", "clip-vision")
 
 
 def towers_of(metadata: Metadata, tensors: Mapping[str, TensorInfo]) -> list[StoredTower]:
     """The towers that libmtmd loads from a file."""
-    towers = [StoredTower(it, metadata, tensors) for it in RECORDS if _value(metadata, f"clip.has_{it}_encoder")]
+    towers = [StoredTower(it, metadata, tensors) for it in RECORDS if value_at(metadata, f"clip.has_{it}_encoder")]
     # Gemma 3n's files have an audio tower, which it cannot run and passes over.
     return towers[:1] if towers and towers[0].type == "gemma3nv" else towers
-
-
-def _value(metadata: Metadata, key: str, default: Any = None) -> Any:
-    return metadata[key].decode() if key in metadata else default
