@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from gguf_tools.common.diagnostics import Diagnostic
+from gguf_tools.common.records import warning_fields
 from gguf_tools.common.errors import Error
 from gguf_tools.common.steps import log_step
 from gguf_tools.options import PathLike, Progress, values
@@ -62,7 +64,7 @@ def calibrate(
     thread_count(threads)
     check_sample(None, context, chunks)
     matrices = [read_matrix(file, context or CONTEXT) for file in earlier_paths]
-    warnings: list[str] = []
+    warnings: list[Diagnostic] = []
     with ExitStack() as stack:
         if source is not None and text:
             from .calibrating.matrix import measured  # it says so if torch is missing
@@ -98,6 +100,6 @@ def calibrate(
         entries=len(matrix.entries),
         unrouted_experts=matrix.unrouted_experts(),
         merged=[str(file) for file in earlier_paths],
-        warnings=warnings,
+        **warning_fields(warnings),
         seconds=round(time.perf_counter() - started, 3),
     )

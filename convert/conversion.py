@@ -19,6 +19,7 @@ from gguf_tools.writing.report import Report
 from gguf_tools.writing.resuming import resuming_requests
 
 from .checkpoint.members import versions_of
+from .drafts.acceptance import NotAccepted
 from .drafts.outputs import outputs_of, targets_named
 from .loading import Checkpoint, load, with_target
 from .options import ConvertOptions
@@ -138,6 +139,8 @@ def _rehearse(
     try:
         checkpoint = with_target(load(source, options.replace(remote=True)), options.target_model_dir)
         outputs = outputs_of(checkpoint, output, targets, options)
+    except NotAccepted:
+        raise
     except Error as error:  # not every model can be streamed; a real fault is found again after the download
         log.info("The plan cannot be checked before the download: %s", error)
         return

@@ -193,4 +193,4 @@ def _choose_family(folder: Folder, config: dict[str, Any], architecture: str | N
     except UnknownArchitecture as unknown:
         holder = folder.base if isinstance(folder, AdapterFolder) else folder
         advice = [suggestion(holder, text_model(config)), "--print-supported-models lists the classes that convert."]
-        raise Error(" ".join([str(unknown), *advice, *warnings])) from None
+        raise Error(" ".join([str(unknown), *advice, *map(str, warnings)])) from None

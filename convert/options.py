@@ -123,7 +123,20 @@ class LayoutOptions(Options):
             raise Error("--mtp, --ple-only and --no-ple each write another file. Give one in each run.")
 
 
-class DraftOptions(LayoutOptions, MappingOptions, PackedOptions, ProjectorOptions):
+class AcceptOptions(Options):
+    """Which differences from the source the file may have."""
+
+    accept: tuple[str, ...] = option(
+        (),
+        "Write the file although it has this difference from its source. A refusal gives the name. Repeatable.",
+        metavar="NAME",
+        multiple=True,
+        parse=values.one_or_several,
+        recipe_type=list[str],
+    )
+
+
+class DraftOptions(AcceptOptions, LayoutOptions, MappingOptions, PackedOptions, ProjectorOptions):
     """All that decides which drafts a checkpoint gives, and what they hold."""
 
 
@@ -182,7 +195,7 @@ class ConvertOptions(
 ADAPTER_TYPES = ("f32", "f16", "bf16", "q8_0", "auto")
 
 
-class AdapterOptions(ScriptOptions, RunOptions):
+class AdapterOptions(ScriptOptions, RunOptions, AcceptOptions):
     """The options of lora2gguf."""
 
     base: PathLike | None = option(

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from gguf_tools.common.diagnostics import Diagnostic
 from gguf_tools.common.records import Record
 
 # How a verdict's problem begins if llama.cpp gave no outputs, as when the file does not fit in memory.
@@ -25,6 +26,7 @@ class CalibrationReport(Record):
     unrouted_experts: dict[str, list[int]] = Field(description="By weight: the experts that no token reached.")
     merged: list[str] = Field([], description="The matrices that were added in.")
     warnings: list[str]
+    diagnostics: list[Diagnostic] = Field([], description="The warnings, with their codes and subjects.")
     seconds: float
 
 
@@ -66,6 +68,7 @@ class FileVerdict(Record):
     suspects: list[str] = Field(description="On failure: the first keys and tensors that differ from the source.")
     accepted: list[str] = Field([], description="The differences from the source that --accept lets pass.")
     warnings: list[str]
+    diagnostics: list[Diagnostic] = Field([], description="The warnings, with their codes and subjects.")
     size_bytes: int
     divergence: Divergence | None = Field(None, description="Null for an encoder, or if the file did not run.")
     embedding_error: float | None = Field(

@@ -28,6 +28,7 @@ from ..lora.updates import Layer, Update, read_pairs
 from ..mapping.builder import Mapped, Model, Role
 from ..options import AdapterOptions, PackedOptions
 from .adapter_base import MappedBase, Place, is_head, map_base
+from .acceptance import with_acceptance
 from .default_types import default_types
 from .description import Override, adapter_file_name, describe, general_keys, read_override
 from .listing import NamedDraft
@@ -72,7 +73,7 @@ def adapter_draft(checkpoint: Checkpoint, options: AdapterOptions) -> NamedDraft
     for name, update in _by_tensor(base, updates, checkpoint).items():
         pairs |= _pair(name, base.model.tensors[name], update, adapter.settings.lora_alpha)
     if not pairs:
-        raise Error(f"The adapter changes nothing in the text model. {' '.join(warnings)}".strip())
+        raise Error(f"The adapter changes nothing in the text model. {' '.join(map(str, warnings))}".strip())
 
     parameters = sum(math.prod(each.source.shape) for each in pairs.values())
     about = describe(adapter.folder.adapter, -parameters, override, warnings)  # to `gguf`, a negative count is a LoRA's
@@ -81,7 +82,8 @@ def adapter_draft(checkpoint: Checkpoint, options: AdapterOptions) -> NamedDraft
     kind = commonest_type(tensors)
     assert kind and kind.file_type is not None
     metadata |= {FILE_TYPE_KEY: natural(kind.file_type), QUANTIZATION_VERSION_KEY: natural(QUANTIZATION_VERSION)}
-    return NamedDraft(Draft(metadata, tensors, weights, warnings), partial(adapter_file_name, about))
+    (draft,) = with_acceptance([Draft(metadata, tensors, weights, warnings)], options.accept)
+    return NamedDraft(draft, partial(adapter_file_name, about))
 
 
 def _text_updates(adapter: Adapter, checkpoint: Checkpoint) -> list[Update]:

@@ -1,13 +1,14 @@
 """Which files a conversion writes. A new kind of output is a file in this folder, and an entry here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from gguf_tools.planning.draft import Draft
 
 from ..loading import Checkpoint
 from ..options import DraftOptions
+from .acceptance import with_acceptance
 from .description import side_file_name
 from .fusion import fused
 from .mapped import MappedModel, map_model
@@ -36,6 +37,12 @@ class NamedDraft:
 
 def drafts_of(checkpoint: Checkpoint, options: DraftOptions) -> list[NamedDraft]:
     """The drafts that the options ask for, the main one first. Raises `Error` if the checkpoint cannot give them."""
+    named = _drafts(checkpoint, options)
+    accepted = with_acceptance([each.draft for each in named], options.accept)
+    return [replace(each, draft=draft) for each, draft in zip(named, accepted, strict=True)]
+
+
+def _drafts(checkpoint: Checkpoint, options: DraftOptions) -> list[NamedDraft]:
     if options.mmproj:
         return [_projector(checkpoint, options, None)]
     if options.with_mmproj:

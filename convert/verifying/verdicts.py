@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gguf_tools import check
-from gguf_tools.common.records import readable
+from gguf_tools.common.records import readable, warning_fields
 from gguf_tools.container.parts import GgufModel, read_model
 
 from ..reports import FileVerdict
@@ -54,7 +54,7 @@ def verdict_on(path: Path, examine: Callable[[GgufModel], Evidence], demands: De
         problems=list(map(readable, problems)),
         suspects=list(dict.fromkeys(readable(fault.names[0]) for fault in faults))[:_MOST_SUSPECTS],
         accepted=_texts(accepted),
-        warnings=[*found.warnings, *_texts(remarks), *_unused(demands.accept, found.differences)],
+        **warning_fields([*found.warnings, *_texts(remarks), *_unused(demands.accept, found.differences)]),
         size_bytes=checked.size_bytes,
         **found.measures,
     )

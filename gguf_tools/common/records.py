@@ -1,6 +1,12 @@
 """What the reports of all commands share."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TypedDict
+
 from pydantic import BaseModel, ConfigDict
+
+from .diagnostics import Diagnostic, note
 
 
 class Record(BaseModel):
@@ -12,3 +18,17 @@ class Record(BaseModel):
 def readable(text: str) -> str:
     """Spell out the bytes of a name that are not UTF-8, which JSON cannot carry."""
     return text.encode(errors="backslashreplace").decode()
+
+
+class WarningFields(TypedDict):
+    """The two fields in which a report gives its warnings: as sentences, and with their codes."""
+
+    warnings: list[str]
+    diagnostics: list[Diagnostic]
+
+
+def warning_fields(found: Iterable[Diagnostic]) -> WarningFields:
+    """Those fields, with each warning once."""
+    found = [note("uncoded", "", each) if isinstance(each, str) else each for each in found]
+    distinct = dict.fromkeys(replace(each, subject=readable(each.subject), text=readable(each.text)) for each in found)
+    return WarningFields(warnings=list(dict.fromkeys(each.text for each in distinct)), diagnostics=list(distinct))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
+from ..common.diagnostics import Diagnostic
 from ..container.values import Metadata
 from ..tensors.sources import Source
 from .plan import PlannedTensor
@@ -32,7 +33,7 @@ class Draft:
     metadata: Metadata
     tensors: list[PlannedTensor]
     weights: Mapping[str, Weight]
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Diagnostic] = field(default_factory=list)
     version: int = 3
     part_of: Mapping[str, int] | None = None  # each tensor's part, if the output is to be split as the input is
     pruned_layers: tuple[int, ...] = ()  # by their numbers in the source

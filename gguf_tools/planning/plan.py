@@ -8,6 +8,7 @@ from functools import cached_property
 
 from ..container.header import Header, TensorInfo, alignment_of, padded
 from ..container.types import GgmlType
+from ..common.diagnostics import Diagnostic
 from ..container.values import Metadata
 from ..tensors.names import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
 from ..tensors.sources import Source
@@ -57,7 +58,7 @@ class Plan:
     metadata: Metadata
     tensors: list[PlannedTensor]
     file_type: str | None = None
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Diagnostic] = field(default_factory=list)
     version: int = 3
     is_mix: bool = False
 

@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from ..common.records import Record, readable
+from ..common.diagnostics import Diagnostic
+from ..common.records import Record, readable, warning_fields
 from ..planning.order import PlannedModel
 from ..planning.plan import PlannedTensor
 from ..planning.reasons import Action
@@ -48,6 +49,7 @@ class Report(Record):
     kept: int
     runtime_requirements: list[str] = Field(description="Why the file needs a recent llama.cpp; empty if it does not.")
     warnings: list[str]
+    diagnostics: list[Diagnostic] = Field([], description="The warnings, with their codes and subjects.")
     tensor_type_file: str | None = Field(None, description="Where the types picked for a target size were written.")
     seconds: float
     tensors: list[TensorReport]
@@ -89,7 +91,7 @@ def report_of(model: PlannedModel, source: str, *, dry_run: bool, seconds: float
         fallback=actions[Action.FALLBACK],
         kept=actions[Action.KEPT],
         runtime_requirements=list(map(readable, needs)),
-        warnings=list(map(readable, plan.warnings)),
+        **warning_fields(plan.warnings),
         seconds=round(seconds, 3),
         tensors=tensors,
     )
