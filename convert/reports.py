@@ -9,7 +9,6 @@ from pydantic import Field
 from gguf_tools.common.diagnostics import Diagnostic
 from gguf_tools.common.records import Record
 
-# How a verdict's problem begins if llama.cpp gave no outputs, as when the file does not fit in memory.
 CANNOT_RUN = "llama.cpp cannot run the file"
 
 
@@ -66,7 +65,8 @@ class FileVerdict(Record):
     passed: bool
     problems: list[str]
     suspects: list[str] = Field(description="On failure: the first keys and tensors that differ from the source.")
-    accepted: list[str] = Field([], description="The differences from the source that --accept lets pass.")
+    accepted: list[str] = Field([], description="The differences that --accept, or the file's own record, lets pass.")
+    could_not_run: bool = Field(False, description="llama.cpp gave no outputs, as when the file does not fit in memory.")
     warnings: list[str]
     diagnostics: list[Diagnostic] = Field([], description="The warnings, with their codes and subjects.")
     size_bytes: int

@@ -1,8 +1,10 @@
 """What differs between a file and its source, and which of that the user has accepted."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+from gguf_tools.common.diagnostics import Diagnostic, Severity
 
 
 @dataclass(frozen=True)
@@ -12,6 +14,18 @@ class Difference:
     names: tuple[str, ...]  # the tensors and keys that it is about, the likeliest first; any of them accepts it
     text: str
     is_fault: bool = True  # if not, it is only a warning
+    is_declared: bool = False  # a conversion of the source refuses it by this name, so the file may record it
+
+
+def declared(diagnostics: Iterable[Diagnostic]) -> list[Difference]:
+    """The major differences that every file of the source has, each under its name for `--accept`."""
+    major = [each for each in diagnostics if getattr(each, "severity", None) == Severity.MAJOR]
+    return [Difference((each.code,), f"{each.code}: {each.text}", is_declared=True) for each in major]
+
+
+def minor(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+    """The minor differences that every file of the source has."""
+    return [each for each in diagnostics if getattr(each, "severity", None) == Severity.MINOR]
 
 
 def is_accepted(difference: Difference, patterns: Sequence[str]) -> bool:

@@ -3,15 +3,16 @@
 import math
 from functools import partial
 
+from gguf_tools.common.diagnostics import note
 from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import GgufModel
 from gguf_tools.runtimes.architectures import architecture_of
 from gguf_tools.workers.threads import thread_count
 
 from ..child_process import RuntimeFailure, in_child
-from ..reports import CANNOT_RUN
 from . import llama
 from .adapter import AdapterFindings
+from .differences import declared, minor
 from .limit import default_limit
 from .outcomes import Outcome, judge_outputs, with_scores
 from .reference import Reference
@@ -32,13 +33,16 @@ def examine_model(
     log_step("Comparing the keys and tensors of %s with the source's", model.paths[0])
     findings = compare_structure(model, reference.original, demands.threads)
     differences, problems, warnings = list(findings.differences), list(expected.problems), list(expected.warnings)
-
+    if reference.model:
+        differences += declared(reference.model.warnings)
+        warnings += minor(reference.model.warnings)
     if adapter:
         problems = adapter.problems_with(model) + problems
         differences += adapter.differences
     threads, flash_attention = thread_count(demands.threads), architecture_of(model.metadata).needs_flash_attention
     adapter_path = adapter.path if adapter else None
     run = llama.Run(model.paths[0], reference.chunks, reference.is_encoder, threads, flash_attention, adapter_path)
+    could_not_run = False
     try:
         differences += vocabulary_differences(model.paths[0], model.metadata, reference, expected)
         if demands.exact_only:
@@ -47,7 +51,8 @@ def examine_model(
         measures = in_child(partial(llama.compare, run, reference.outputs))
         scores = None if reference.scores is None else in_child(partial(llama.scores, run))
     except RuntimeFailure as failure:
-        outcome = Outcome(f"{CANNOT_RUN}: {failure}.")
+        outcome = Outcome(f"llama.cpp cannot run the file: {failure}.")
+        could_not_run = True
     else:
         outcome = judge_outputs(measures, model, reference, findings.squared_error, demands.max_kld)
         if scores is not None:
@@ -62,11 +67,12 @@ def examine_model(
 
         study = study_activations(model, reference)
         if study is None:
-            warnings.append("The file has no FP4 weights, so --activations has nothing to simulate.")
+            warnings.append(note("no-effect", "--activations", "The file has no FP4 weights, so nothing is simulated."))
     figures = {
         "divergence": outcome.divergence,
         "embedding_error": outcome.embedding_error,
         "score_error": outcome.score_error,
         "activations": study,
+        "could_not_run": could_not_run,
     }
     return Evidence(differences, problems, outcome.problem, warnings, figures)

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from gguf_tools import check
+from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.records import readable, warning_fields
 from gguf_tools.container.parts import GgufModel, read_model
+from gguf_tools.runtimes.accepted import read_accepted
 
 from ..reports import FileVerdict
 from .differences import Difference, is_accepted
@@ -32,7 +34,7 @@ class Evidence:
     differences: list[Difference]
     problems: list[str] = field(default_factory=list)  # those that cannot be accepted
     outcome: str | None = None  # what was wrong with the run
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Diagnostic] = field(default_factory=list)
     measures: dict[str, Any] = field(default_factory=dict)  # further fields of the verdict
 
 
@@ -43,10 +45,15 @@ def verdict_on(path: Path, examine: Callable[[GgufModel], Evidence], demands: De
     if not checked.parts:
         return FileVerdict(file=label, passed=False, problems=checked.problems, suspects=[], warnings=[], size_bytes=0)
 
-    found = examine(read_model(path))
-    accepted = [each for each in found.differences if is_accepted(each, demands.accept)]
-    others = [each for each in found.differences if not is_accepted(each, demands.accept)]
-    faults, remarks = [each for each in others if each.is_fault], [each for each in others if not each.is_fault]
+    model = read_model(path)
+    found = examine(model)
+    # A file's own record accepts only what a conversion can: never a tensor or a key.
+    recorded = read_accepted(model.metadata).keys() & {each.names[0] for each in found.differences if each.is_declared}
+    patterns = [*demands.accept, *recorded]
+    accepted = [each for each in found.differences if is_accepted(each, patterns)]
+    others = [each for each in found.differences if not is_accepted(each, patterns)]
+    faults = [each for each in others if each.is_fault]
+    remarks = [note("harmless-change", each.names[0], each.text) for each in others if not each.is_fault]
     problems = [*checked.problems, *found.problems, *_texts(faults), *filter(None, [found.outcome])]
     return FileVerdict(
         file=label,
@@ -54,7 +61,7 @@ def verdict_on(path: Path, examine: Callable[[GgufModel], Evidence], demands: De
         problems=list(map(readable, problems)),
         suspects=list(dict.fromkeys(readable(fault.names[0]) for fault in faults))[:_MOST_SUSPECTS],
         accepted=_texts(accepted),
-        **warning_fields([*found.warnings, *_texts(remarks), *_unused(demands.accept, found.differences)]),
+        **warning_fields([*found.warnings, *remarks, *_unused(demands.accept, found.differences)]),
         size_bytes=checked.size_bytes,
         **found.measures,
     )
@@ -64,6 +71,9 @@ def _texts(differences: list[Difference]) -> list[str]:
     return list(dict.fromkeys(readable(difference.text) for difference in differences))
 
 
-def _unused(patterns: Sequence[str], differences: list[Difference]) -> list[str]:
+def _unused(patterns: Sequence[str], differences: list[Difference]) -> list[Diagnostic]:
     unused = [pattern for pattern in patterns if not any(is_accepted(each, [pattern]) for each in differences)]
-    return [f"--accept '{readable(pattern)}' matches nothing that differs from the source." for pattern in unused]
+    return [
+        note("needless-accept", pattern, f"--accept '{pattern}' matches nothing that differs from the source.")
+        for pattern in unused
+    ]
