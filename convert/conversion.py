@@ -93,7 +93,7 @@ def convert_together(source: PathLike, wanted: Sequence[Wanted], started: float)
         for each, output in zip(wanted, outputs, strict=True):
             check_plans([output, *side_files], inputs.paths, each.options)
 
-    with resuming_requests(requests, partial(versions_of, checkpoint.folder)) as saved:
+    with resuming_requests(requests, partial(versions_of, *checkpoint.folders)) as saved:
         side_orders = [output.order() for output in side_files]
         if not (runs_the_model and main.named.model):
             return produce([output.order() for output in outputs] + side_orders, inputs, options, saved)

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from gguf_tools.common.diagnostics import Diagnostic, major_difference, note
 from gguf_tools.common.errors import Error
 from gguf_tools.common.steps import log_step
 from gguf_tools.options import PathLike
@@ -21,6 +22,7 @@ from .checkpoint.opening import open_folder
 from .formats import detect_format
 from .formats.base import Format
 from .lora.adapter import Adapter
+from .lora.folder import CONFIG as ADAPTER_CONFIG
 from .lora.folder import AdapterFolder, is_adapter, with_base
 from .lora.merging import Merging
 from .mapping.config import Config
@@ -47,7 +49,7 @@ class Checkpoint:
     family: Family
     config: Config  # `text_config` as the family reads it
     adapter: Adapter | None
-    warnings: list[str]  # it grows as more is read
+    warnings: list[Diagnostic]  # it grows as more is read
     is_mistral_format: bool = False  # the configs above were then made from params.json
     stated_type: str | None = None  # the config's own model type, if --architecture overrules it
     target: "Checkpoint | None" = None  # the model that a draft model drafts for
@@ -58,9 +60,14 @@ class Checkpoint:
         return self.family.model_type in DRAFT_TYPES
 
     @property
+    def folders(self) -> list[Folder]:
+        """Its folder, and its target's."""
+        return [self.folder, *(self.target.folders if self.target else [])]
+
+    @property
     def files(self) -> list[Path]:
         """Its files on disk, and its target's, which no output may replace."""
-        return model_files(self.folder) + (self.target.files if self.target else [])
+        return [file for folder in self.folders for file in model_files(folder)]
 
     @property
     def given_folder(self) -> Folder:
@@ -99,16 +106,15 @@ class Checkpoint:
         tower_heads = self.whole_config.get("vision_config", {}).get("num_attention_heads")
         return MistralWeights(self.folder.label, tensors, source_format, head_size, tower_heads)
 
-    def tokenizer(self, options: MappingOptions) -> Tokenizer:
+    def tokenizer(self, options: MappingOptions, warnings: list[Diagnostic]) -> Tokenizer:
         """The tokenizer as llama.cpp's keys. Raises `Error` if llama.cpp has none like it."""
         if self.target:
-            of_target = replace(self.target, warnings=self.warnings)
-            return of_target.tokenizer(options)
+            return self.target.tokenizer(options, warnings)
         return read_tokenizer(
             self.folder,
             self.text_config,
             self.config.vocab_size,
-            self.warnings,
+            warnings,
             pre_tokenizer=options.pre_tokenizer,
             drop_extra_tokens=options.drop_extra_tokens,
             mistral_format=self.is_mistral_format,
@@ -125,7 +131,7 @@ def load(source: PathLike, options: SourceOptions, *, adapter_apart: bool = Fals
     given = open_folder(source, options.revision, remote=options.remote)
     commit = options.base_revision
     folder = with_base(given, options.base, commit=commit, remote=options.remote, is_kept_apart=adapter_apart)
-    warnings: list[str] = []
+    warnings: list[Diagnostic] = []
     is_mistral_format = options.mistral_format or (folder.has(PARAMS) and not folder.has("config.json"))
     whole_config = _read_config(folder, is_mistral_format, warnings)
     text_config = text_model(whole_config)
@@ -136,11 +142,10 @@ def load(source: PathLike, options: SourceOptions, *, adapter_apart: bool = Fals
     if adapter and adapter.embedding_rows and not adapter_apart:
         text_config = text_config | {"vocab_size": adapter.embedding_rows}
     if not adapter and is_adapter(folder):
-        warnings.append(
-            "The folder's own weights are converted, without its adapter. To merge it, pass it as --base too."
-        )
+        warnings.append(_unmerged_adapter(folder))
+    has_own_code = bool(whole_config.get("auto_map") or text_config.get("auto_map"))
     config = validated(family.config, text_config, "config.json")
-    warnings += check_settings(config, text_config)
+    warnings += check_settings(config, text_config, has_own_code=has_own_code)
     stated_type = str(text_config.get("model_type")) if options.architecture else None
     return Checkpoint(
         folder, whole_config, text_config, family, config, adapter, warnings, is_mistral_format, stated_type
@@ -170,7 +175,17 @@ def with_target(checkpoint: Checkpoint, target: PathLike | None) -> Checkpoint:
     return replace(checkpoint, target=loaded)
 
 
-def _read_config(folder: Folder, is_mistral_format: bool, warnings: list[str]) -> dict[str, Any]:
+def _unmerged_adapter(folder: Folder) -> Diagnostic:
+    """Nothing tells whether the weights hold the adapter already, so merging it could apply it twice."""
+    text = (
+        f"A LoRA adapter of rank {folder.json(ADAPTER_CONFIG).get('r')!s:.10} lies beside the weights. transformers "
+        "applies it, and the file goes without all that it learned. To merge it, pass the folder as --base too. If the "
+        f"weights hold it already, remove {ADAPTER_CONFIG}."
+    )
+    return major_difference("unmerged-adapter", ADAPTER_CONFIG, text)
+
+
+def _read_config(folder: Folder, is_mistral_format: bool, warnings: list[Diagnostic]) -> dict[str, Any]:
     if is_mistral_format:
         if isinstance(folder, AdapterFolder):
             raise Error("An adapter is not merged into Mistral's own format. Give a --base that has a config.json.")
@@ -180,12 +195,19 @@ def _read_config(folder: Folder, is_mistral_format: bool, warnings: list[str]) -
     return folder.json("config.json")
 
 
-def _choose_family(folder: Folder, config: dict[str, Any], architecture: str | None, warnings: list[str]) -> Family:
+def _choose_family(
+    folder: Folder, config: dict[str, Any], architecture: str | None, warnings: list[Diagnostic]
+) -> Family:
     if architecture:
         family = family_named(architecture)
         warnings.append(
-            f"The model is treated as {family.model_type}, as --architecture says. Its tensors must fit, but its own "
-            f"code may compute something else: check the file with gguf-verify --architecture {family.model_type}."
+            note(
+                "architecture-overruled",
+                "--architecture",
+                f"The model is treated as {family.model_type}, as --architecture says. Its tensors must fit, but its "
+                "own code may compute something else: check the file with gguf-verify --architecture "
+                f"{family.model_type}.",
+            )
         )
         return family
     try:

@@ -1,5 +1,6 @@
 """What another package needs to add a family. The names in `__all__` are public; see docs/adding-a-family.md."""
 
+from gguf_tools.common.diagnostics import major_difference, minor_difference, note
 from gguf_tools.runtimes.architecture import Architecture
 
 from .mapping.blocks import rope
@@ -20,6 +21,9 @@ __all__ = [
     "add_rope",
     "add_with_head_and_norm",
     "family",
+    "major_difference",
+    "minor_difference",
+    "note",
     "paired_order",
     "set_architecture",
 ]

@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import Error, nearest
 from gguf_tools.storage.documents import Document, validated
 
@@ -61,10 +62,10 @@ def family_named(name: str) -> Family:
     refusal = (
         f"--architecture {name:.200} is no supported class or model type; the nearest is {nearest(name, by_name)}."
     )
-    raise Error(" ".join([refusal, "See the classes with --print-supported-models.", *_load_plugins()]))
+    raise Error(" ".join([refusal, "See the classes with --print-supported-models.", *map(str, _load_plugins())]))
 
 
-def family_of(config: dict[str, Any], warnings: list[str]) -> Family:
+def family_of(config: dict[str, Any], warnings: list[Diagnostic]) -> Family:
     """The family that converts a text model's config. Raises `UnknownArchitecture` if there is none.
 
     The class, if the config names one, must be known. The model type then decides, as it does in transformers, and the
@@ -84,7 +85,13 @@ def family_of(config: dict[str, Any], warnings: list[str]) -> Family:
         raise Error("config.json has neither architectures nor model_type. Use the one that transformers saved.")
     if not by_type:
         raise _unsupported(identity.model_type)
-    warnings.append(f"config.json names no architectures, so its model_type is taken: {by_type.classes[0]}.")
+    warnings.append(
+        note(
+            "no-architectures",
+            "config.json",
+            f"config.json names no architectures, so its model_type is taken: {by_type.classes[0]}.",
+        )
+    )
     return by_type
 
 
@@ -136,8 +143,8 @@ def _import_all() -> None:
 
 
 @cache
-def _load_plugins() -> tuple[str, ...]:
-    """Import other packages' families, and give a sentence for each package that fails. It must not stop the rest."""
+def _load_plugins() -> tuple[Diagnostic, ...]:
+    """Import other packages' families, and give a warning for each package that fails. It must not stop the rest."""
     from importlib.metadata import entry_points  # it is slow to import, and a known model does not need it
 
     failures = []
@@ -147,7 +154,8 @@ def _load_plugins() -> tuple[str, ...]:
             entry.load()
         except Exception as error:
             cause = str(error).rstrip(".")
-            failures.append(f"The plugin {entry.value} failed to load: {cause:.300}. Upgrade or uninstall it.")
+            text = f"The plugin {entry.value} failed to load: {cause:.300}. Upgrade or uninstall it."
+            failures.append(note("plugin-failed", entry.value, text))
     return tuple(failures)
 
 

@@ -78,7 +78,7 @@ def bailing_moe_v2(model: Model, config: BailingMoeV2) -> None:
             _add_experts(layer.at("mlp"), config)
     for layer in mtp.layers_after(model, config.num_hidden_layers):
         layer.leave_out(".*")
-        model.warnings.append("The MTP layers are left out, since llama.cpp does not run them for this family.")
+        mtp.note_left_out(model, "llama.cpp does not run this family's.")
 
 
 def _add_experts(block: Scope, config: BailingMoeV2) -> None:

@@ -1,5 +1,7 @@
 """BERT, as an embedding model or a cross-encoder."""
 
+from gguf_tools.common.diagnostics import major_difference
+
 from ..mapping.blocks.bert import Bert, add_bert
 from ..mapping.blocks.classifier import add_classifier
 from ..mapping.builder import Model
@@ -15,7 +17,12 @@ def bert(model: Model, config: Bert) -> None:
     add_classifier(model, config.hidden_size, "pooler.dense", "classifier")
     if config.type_vocab_size > 1:
         model.warnings.append(
-            "llama.cpp gives every token the first token type, while BERT marks the second text of a pair with "
-            "another. So pairs can get very different scores, and another order, than in transformers. Single texts "
-            "are not affected, nor are rerankers that are built on RoBERTa, DistilBERT or ModernBERT."
+            major_difference(
+                "token-types",
+                "type_vocab_size",
+                "llama.cpp gives every token the first token type, while BERT marks the second text of a pair with "
+                "another. So pairs get other scores and another order: ms-marco-MiniLM-L6-v2's move by up to 12 "
+                "logits. Single texts are not affected, nor are rerankers that are built on RoBERTa, DistilBERT or "
+                "ModernBERT.",
+            )
         )

@@ -2,14 +2,19 @@
 
 from typing import Literal
 
+import numpy as np
 from gguf import ExpertGatingFuncType
 from pydantic import Field
+
+from gguf_tools.common.diagnostics import major_difference
 
 from ..checkpoint.fields import Count, Flag, Length, Size
 from ..mapping.blocks.deepseek import DeepSeek, add_deepseek
 from ..mapping.blocks.experts import EXPERT_COUNT
 from ..mapping.builder import Model
 from ..mapping.family import family
+
+_SIMULATED_SCORES = 1 << 17
 
 
 class DeepSeekV2(DeepSeek):
@@ -36,8 +41,25 @@ def deepseek_v2(model: Model, config: DeepSeekV2) -> None:
         config = config.model_copy(update={"n_group": 1})
     add_deepseek(model, config, ExpertGatingFuncType.SOFTMAX)
     model.require(not config.norm_topk_prob, "norm_topk_prob on V2")
-    if is_grouped:
-        model.warnings.append(
-            "llama.cpp ranks a group of experts by its best two, and this model by its best one, so some tokens get "
-            "other experts. Any converter's file has this limit."
+    if is_grouped and (share := _share_routed_otherwise(config)):
+        text = (
+            "llama.cpp ranks a group of experts by its best two, and this model by its best one. With normal router "
+            f"logits, {share:.0%} of the tokens get another expert in each layer."
         )
+        model.warnings.append(major_difference("expert-group-routing", "topk_method", text))
+
+
+def _share_routed_otherwise(config: DeepSeekV2) -> float:
+    """The share of random tokens for which the two rankings of groups select other experts."""
+    groups, kept = config.n_group or 1, config.topk_group or 1
+    size = config.n_routed_experts // groups
+    if kept >= groups or size < 2:
+        return 0.0
+    tokens = max(1, _SIMULATED_SCORES // config.n_routed_experts)
+    scores = np.sort(np.exp(np.random.default_rng(0).standard_normal((tokens, groups, size))))
+
+    def selected(group_scores: np.ndarray) -> np.ndarray:
+        best = np.take_along_axis(scores, np.argsort(group_scores)[:, -kept:, None], axis=1)
+        return np.sort(best.reshape(tokens, -1))[:, -config.num_experts_per_tok :]
+
+    return float((selected(scores[..., -1]) != selected(scores[..., -2:].sum(-1))).any(-1).mean())

@@ -161,9 +161,7 @@ def deepseek_v4(model: Model, config: DeepSeekV4) -> None:
         _add_mtp(model, config)
     elif root.leave_out(r"mtp\.") and not model.skips_mtp:
         remedy = "Write it with --mtp." if root.has("mtp.0.e_proj.") else "These are of a kind that is not converted."
-        model.warnings.append(
-            f"The MTP layers are left out: llama.cpp takes this family's only in a file of their own. {remedy}"
-        )
+        mtp.note_left_out(model, f"llama.cpp takes this family's only in a file of their own. {remedy}")
 
 
 def _add_layer(layer: Scope, config: DeepSeekV4, ratio: int) -> None:

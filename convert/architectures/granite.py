@@ -2,6 +2,8 @@
 
 from pydantic import Field
 
+from gguf_tools.common.diagnostics import major_difference
+
 from ..checkpoint.fields import Count, Size
 from ..mapping.blocks import experts
 from ..mapping.blocks.experts import EXPERT_COUNT
@@ -58,9 +60,10 @@ def _set_deepstack_mapping(model: Model, config: Granite) -> None:
         return
     projectors = {layer % count: index for index, layer in enumerate(targets) if index > 0 and -count <= layer < count}
     if len(projectors) < len(targets) - 1:
-        model.warnings.append(
-            f"Image features go to the layers {targets!s:.200}, which are not distinct layers of the model. The file "
-            "is right for text, and takes no images."
+        text = (
+            f"Image features go to the layers {targets!s:.200}, which are not distinct layers of the model. llama.cpp "
+            f"adds only 1 of the {len(targets)} sets, at the input."
         )
+        model.image_differences.append(major_difference("deepstack-layers", "deepstack_layer_map", text))
         return
     model.set({"deepstack_mapping": [projectors.get(layer, -1) for layer in range(count)]})

@@ -5,6 +5,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from gguf_tools.common.diagnostics import major_difference
 from gguf_tools.tensors.operations import take
 
 from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
@@ -61,8 +62,12 @@ def hrm_text(model: Model, config: HrmText) -> None:
     )
     if config.prefix_lm:
         model.warnings.append(
-            "The model was trained to read its prompt in both directions, and llama.cpp reads it causally, as "
-            "transformers does when it is given no token_type_ids. Any converter's file has this limit."
+            major_difference(
+                "prefix-lm",
+                "prefix_lm",
+                "The model was trained to read its prompt in both directions, and llama.cpp reads it causally, "
+                "so every token of a prompt gets another state.",
+            )
         )
     embeddings.add_with_head(model, config)
     model.root.put("hrm.z_l_init", model.root.read("z_L_init", config.hidden_size))

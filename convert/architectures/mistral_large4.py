@@ -10,7 +10,7 @@ from gguf_tools.common.arrays import Floats
 from gguf_tools.tensors.operations import apply
 
 from ..checkpoint.fields import Count, Layers, Length, Positive, Size
-from ..mapping.blocks import deepseek, experts, indexer, latent_attention, numbered_feed_forward
+from ..mapping.blocks import deepseek, experts, indexer, latent_attention, mtp, numbered_feed_forward
 from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
 from ..mapping.builder import Model, Role, Scope
 from ..mapping.config import all_but_every
@@ -117,7 +117,7 @@ def mistral_large4(model: Model, config: MistralLarge4) -> None:
         _add_attention(layer.at("attention"), config)
         _add_feed_forward(layer, config)
     if root.leave_out("mtp_") and not model.skips_mtp:
-        model.warnings.append("The MTP layers are left out: they are a DSpark draft model, which is not converted.")
+        mtp.note_left_out(model, "they are a DSpark draft model, which is not converted.")
 
 
 def _as_divisors(logarithms: Floats) -> Floats:

@@ -2,6 +2,8 @@
 
 from pydantic import Field
 
+from gguf_tools.common.diagnostics import minor_difference
+
 from ..checkpoint.fields import Count, Flag, Layers, Positive, Size
 from ..mapping.blocks import attention, feed_forward, mrope, norms
 from ..mapping.blocks.experts import EXPERT_COUNT
@@ -74,8 +76,12 @@ def qwen2_vl(model: Model, config: Qwen2) -> None:
     _add_dense(model, "qwen2vl", config)
     mrope.set_sections(model, config, [16, 24, 24])
     model.warnings.append(
-        f"llama.cpp's qwen2vl architecture does not read rms_norm_eps, and uses 0 for {config.rms_norm_eps}, so its "
-        "logits differ slightly from the model's. Any converter's file has this limit."
+        minor_difference(
+            "norm-epsilon",
+            "rms_norm_eps",
+            f"llama.cpp's qwen2vl architecture does not read rms_norm_eps, and uses 0 for {config.rms_norm_eps}, so "
+            "its logits differ slightly from the model's.",
+        )
     )
 
 

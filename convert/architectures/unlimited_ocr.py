@@ -1,5 +1,7 @@
 """The text model of Unlimited-OCR."""
 
+from gguf_tools.common.diagnostics import major_difference
+
 from ..checkpoint.fields import Layers, Length, Size
 from ..mapping.blocks.deepseek_ocr import DeepSeekOcr, add_deepseek_ocr
 from ..mapping.builder import Model
@@ -29,6 +31,10 @@ def unlimited_ocr(model: Model, config: UnlimitedOcr) -> None:
     add_deepseek_ocr(model, config)
     if config.sliding_window < config.max_position_embeddings:
         model.warnings.append(
-            f"This model attends to the prompt and to the last {config.sliding_window} tokens that it wrote, but "
-            "llama.cpp attends to all, so longer answers differ. Any converter's file has this limit."
+            major_difference(
+                "output-window",
+                "sliding_window",
+                f"This model attends to the prompt and to the last {config.sliding_window} tokens that it wrote, but "
+                "llama.cpp attends to all, so every later token of an answer is computed otherwise.",
+            )
         )

@@ -9,6 +9,7 @@ from functools import partial
 
 import gguf
 
+from gguf_tools.common.diagnostics import Diagnostic, major_difference, minor_difference, note
 from gguf_tools.common.errors import Error, raise_all, some
 from gguf_tools.container.values import Kind, Metadata, array, natural
 from gguf_tools.planning.draft import Draft
@@ -27,8 +28,8 @@ from ..lora.low_rank import LowRank, NotLowRank, as_one_pair, carried, origins_o
 from ..lora.updates import Layer, Update, read_pairs
 from ..mapping.builder import Mapped, Model, Role
 from ..options import AdapterOptions, PackedOptions
-from .adapter_base import MappedBase, Place, is_head, map_base
 from .acceptance import with_acceptance
+from .adapter_base import MappedBase, Place, is_head, map_base
 from .default_types import default_types
 from .description import Override, adapter_file_name, describe, general_keys, read_override
 from .listing import NamedDraft
@@ -65,8 +66,12 @@ def adapter_draft(checkpoint: Checkpoint, options: AdapterOptions) -> NamedDraft
     architecture = base.model.architecture
     if architecture_named(architecture) == Architecture():
         warnings.append(
-            f"It is not known which weights llama.cpp's {architecture} architecture applies an adapter to. "
-            "Check the file with gguf-verify --lora."
+            major_difference(
+                "unknown-adapter-support",
+                architecture,
+                f"It is not known which weights llama.cpp's {architecture} architecture applies an adapter to, so any "
+                "of its updates may be lost. Check the file with gguf-verify --lora.",
+            )
         )
 
     pairs: dict[str, Mapped] = {}
@@ -94,8 +99,13 @@ def _text_updates(adapter: Adapter, checkpoint: Checkpoint) -> list[Update]:
     of_towers += [tensor.name for name, tensor in whole.items() if is_of_tower(name)]
     if of_towers:
         checkpoint.warnings.append(
-            f"llama.cpp applies an adapter only to the text model, so {some(of_towers, 2)} are left out. "
-            "For pictures or sound, make the projector from the adapter's folder too, with hf2gguf --mmproj."
+            major_difference(
+                "adapter-towers",
+                of_towers[0],
+                f"llama.cpp applies an adapter only to the text model, so {len(of_towers)} of its updates are left "
+                f"out: {some(of_towers, 2)}. For images or audio, make the projector from the adapter's folder too, "
+                "with hf2gguf --mmproj.",
+            )
         )
     _check_whole_tensors({name: it for name, it in whole.items() if not is_of_tower(name)}, adapter, checkpoint)
     return [update for update in updates if not is_of_tower(update.name)]
@@ -123,8 +133,12 @@ def _check_whole_tensors(tensors: Mapping[str, RawTensor], adapter: Adapter, che
     raise_all("The adapter", problems)
     if copies:
         checkpoint.warnings.append(
-            f"The copies that PEFT saved of {some(copies)} are left out. "
-            "If they were changed before training, merge the adapter instead."
+            minor_difference(
+                "adapter-copies-left-out",
+                copies[0],
+                f"The copies that PEFT saved of {some(copies)} are left out. "
+                "If they were changed before training, merge the adapter instead.",
+            )
         )
 
 
@@ -220,7 +234,7 @@ def _shares(places: Mapping[Update, Place]) -> tuple[dict[Source, LowRank], dict
     return shares, owners
 
 
-def _check_left_over(updates: Sequence[Update], base: MappedBase, warnings: list[str]) -> None:
+def _check_left_over(updates: Sequence[Update], base: MappedBase, warnings: list[Diagnostic]) -> None:
     """Raise `Error` for updates that reach no tensor, unless the family leaves their weights out on purpose."""
     unused = [update for update in updates if any(re.match(pattern, update.name) for pattern in base.left_out)]
     if homeless := [update.label for update in updates if update not in unused]:
@@ -229,7 +243,13 @@ def _check_left_over(updates: Sequence[Update], base: MappedBase, warnings: list
             "that it was trained on with --base, or merge it with PEFT's merge_and_unload()."
         )
     if changed := [update.label for update in unused if not update.is_zero()]:
-        warnings.append(f"The base's GGUF file does without {some(changed)}, so their updates are left out.")
+        warnings.append(
+            note(
+                "unused-updates",
+                changed[0],
+                f"The base's GGUF file does without {some(changed)}, so their updates are left out.",
+            )
+        )
 
 
 def _refuse(obstacles: Mapping[_Obstacle, Mapping[Update, None]]) -> None:
@@ -282,7 +302,11 @@ def _adapter_keys(adapter: Adapter, checkpoint: Checkpoint) -> Metadata:
             )
         keys[adapters.INVOCATION_KEY] = array(Kind.UINT32, tokens)
         checkpoint.warnings.append(
-            "This is an activated LoRA. llama-server applies it from its invocation on, and llama.cpp's other programs "
-            "to every token."
+            note(
+                "activated-lora",
+                adapters.INVOCATION_KEY,
+                "This is an activated LoRA. llama-server applies it from its invocation on, and llama.cpp's other "
+                "programs to every token.",
+            )
         )
     return keys

@@ -7,6 +7,7 @@ from typing import Any
 
 import gguf
 
+from gguf_tools.common.diagnostics import Diagnostic, Severity, note
 from gguf_tools.common.errors import Error, raise_all, some
 from gguf_tools.container.values import Metadata, natural
 from gguf_tools.options import PathLike
@@ -15,6 +16,7 @@ from gguf_tools.runtimes.architectures import architecture_named
 from ..checkpoint.folder import Folder
 from ..checkpoint.names import canonical, mtp_prefixes
 from ..loading import Checkpoint, load
+from ..mapping.blocks import mtp
 from ..mapping.blocks.classifier import separator_keys
 from ..mapping.blocks.dense_modules import add_dense_modules
 from ..mapping.blocks.pooling import add_pooling
@@ -59,7 +61,7 @@ class MappedModel:
     about: gguf.Metadata
     metadata: Metadata
     tensors: dict[str, Mapped]
-    warnings: list[str]
+    warnings: list[Diagnostic]
 
 
 def map_model(
@@ -85,9 +87,10 @@ def map_model(
 
     problems: list[str] = []
     tokenizer = Tokenizer({}, strips_like_phi3=False)
+    of_tokenizer: list[Diagnostic] = []
     try:
         if not layout.ple_only:
-            tokenizer = checkpoint.tokenizer(options)
+            tokenizer = checkpoint.tokenizer(options, of_tokenizer)
     except Error as error:
         problems.append(str(error))
     # Finding more problems is not worth a download.
@@ -121,7 +124,13 @@ def map_model(
         is_headless=model.is_headless,
         scores=model.scores,
     )
-    distinct_warnings = list(dict.fromkeys(warnings + model.warnings))
+    # A plugin's family may give plain sentences.
+    warnings = warnings + [
+        note("plugin", model.architecture, it) if isinstance(it, str) else it for it in model.warnings
+    ]
+    if options.vocab_only:  # such a file computes nothing
+        warnings = [each for each in warnings if getattr(each, "severity", None) != Severity.MAJOR]
+    distinct_warnings = list(dict.fromkeys(of_tokenizer + warnings))
     return MappedModel(source, model.architecture, about, metadata, tensors, distinct_warnings)
 
 
@@ -145,6 +154,13 @@ def open_model(
         )
     options = MappingOptions(drop_extra_tokens=True, sentence_transformers_dense_modules=dense_modules)
     return map_model(checkpoint, options)
+
+
+def image_differences(checkpoint: Checkpoint) -> list[Diagnostic]:
+    """How the text model's file would differ from its source on images. No weight is read."""
+    model = _new_model(checkpoint, None)
+    checkpoint.family.build(model, checkpoint.config)
+    return model.image_differences
 
 
 def other_parts(checkpoint: Checkpoint) -> str:
@@ -178,10 +194,10 @@ def _with_weights(checkpoint: Checkpoint, layout: LayoutOptions, problems: list[
     is_mtp_optional = not (layout.mtp or layout.no_mtp)
     if faults and is_mtp_optional and any(weights.has(prefix) for prefix in mtp_prefixes(weights.tensors)):
         # transformers never loads MTP layers, so tools that prune or quantize a model often leave them unfit for it.
-        cause = faults[0].partition(". ")[0].rstrip(".")
+        fault = faults[0]
         weights = checkpoint.open_weights()
         model, faults = _mapped(checkpoint, weights, skips_mtp=True)
-        model.warnings.append(f"The MTP layers do not fit the model, so they are left out. {cause:.400}.")
+        mtp.note_left_out(model, f"they do not fit the model. {fault:.400}")
     problems += faults
     checkpoint.warnings.extend(weights.format.warnings)
     return model
@@ -200,9 +216,9 @@ def _mapped(
     return model, weights.all_problems()
 
 
-def _towers_warning(checkpoint: Checkpoint, left_out: list[str]) -> str:
+def _towers_warning(checkpoint: Checkpoint, left_out: list[str]) -> Diagnostic:
     parts = some(dict.fromkeys(canonical(name).partition(".")[0] for name in left_out))
     warning = f"Only the text model is converted: {len(left_out)} tensors are left out, of {parts}."
     if kind_of(checkpoint.whole_config):
         warning += f" The model sees or hears only with its projector: {PROJECTOR_ADVICE}"
-    return warning
+    return note("towers-left-out", parts, warning)

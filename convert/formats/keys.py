@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from gguf_tools.common.diagnostics import Diagnostic, major_difference
 from gguf_tools.common.errors import Error, some
 
 _ROTATES = "rotates activations at run time, which llama.cpp cannot do"
@@ -41,8 +42,8 @@ CONFIG_GROUPS = (
 )
 
 
-def check_keys(configs: Collection[Mapping[str, Any]], known: frozenset[str]) -> list[str]:
-    """Give a warning if keys outside `known` are set. Raises `Error` for one that changes the computation."""
+def check_keys(configs: Collection[Mapping[str, Any]], known: frozenset[str]) -> list[Diagnostic]:
+    """Give a major difference if keys outside `known` are set. Raises `Error` for one that changes the computation."""
     unknown: dict[str, Any] = {}
     for config in configs:
         unknown.update(_unknown(config, known, ""))
@@ -58,10 +59,11 @@ def check_keys(configs: Collection[Mapping[str, Any]], known: frozenset[str]) ->
     if not unknown:
         return []
     listing = some((f"{path:.80}" for path in unknown), 8)
-    return [
-        f"The quantization config has settings that are unknown, and so not applied: {listing}. If one changes the "
-        "computation, the file is wrong: compare its output with the producer's own runtime."
-    ]
+    text = (
+        f"The quantization config has settings that are unknown, and so not applied: {listing}. They may change every "
+        "quantized weight, and only the producer's own runtime can show by how much."
+    )
+    return [major_difference("unknown-quantization-key", listing, text)]
 
 
 def _unknown(config: Mapping[str, Any], known: frozenset[str], parent: str) -> Iterator[tuple[str, Any]]:

@@ -26,7 +26,7 @@ class Module:
     is_parameter: bool  # not a layer but a bare parameter, such as fused experts, whose parts are `name_part`
     is_transposed: bool = False  # its matrices are stored with inputs first
     used: list[str] = field(default_factory=list)  # the keys of the parts that were read or skipped
-    notes: list[str] = field(default_factory=list)  # warnings, each of which goes on from the names that it is about
+    notes: list[str] = field(default_factory=list)  # on its activation scale; each goes on from the module's name
 
     @property
     def inputs(self) -> int:

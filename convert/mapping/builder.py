@@ -8,6 +8,7 @@ from enum import Enum, auto
 import numpy as np
 
 from gguf_tools.common.arrays import Floats, Indices
+from gguf_tools.common.diagnostics import Diagnostic
 from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Kind, Metadata, array, natural
 from gguf_tools.tensors.operations import apply, take
@@ -140,7 +141,8 @@ class Model:
         self.keys: Metadata = {}
         self.tokenizer_keys: Metadata = {}  # these replace the tokenizer's own
         self.tensors: dict[str, Mapped] = {}
-        self.warnings: list[str] = []
+        self.warnings: list[Diagnostic] = []
+        self.image_differences: list[Diagnostic] = []  # only images show these, so they count against the projector
         self.norms_start_at_zero = False  # the checkpoint stores each norm's weight minus one
         self.root = Scope(self)
         self.saved_class = ""  # as `architectures` in config.json names it

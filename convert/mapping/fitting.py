@@ -15,7 +15,7 @@ from ..formats.base import Format
 from .builder import Model
 from .config import Config
 from .family import Family
-from .settings import check_settings
+from .settings import unknown_settings
 from .weights import Absent, Weights
 
 log = logging.getLogger(__name__)
@@ -75,11 +75,10 @@ def _closest_first(families: Iterable[Family], settings: dict[str, Any]) -> list
     for family in families:
         try:
             config = validated(family.config, settings, "config.json")
-            warnings = check_settings(config, settings)
+            ignored = len(unknown_settings(config, settings))
         except Exception as error:
             log.debug("%s refuses the config: %s", family.model_type, error)
             continue
-        ignored = sum(map(len, warnings))  # they list the keys that the family does not know
         place = _USUAL_FIRST.index(family.model_type) if family.model_type in _USUAL_FIRST else len(_USUAL_FIRST)
         ranked.append(((ignored, place, family.model_type), family, config))
     return [(family, config) for _, family, config in sorted(ranked, key=lambda entry: entry[0])]

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel
 
+from gguf_tools.common.diagnostics import Diagnostic, major_difference, note
 from gguf_tools.common.errors import raise_all, some
 
 from .blocks.rope import Rope, rope_of, stated_parameters
@@ -42,8 +43,25 @@ _HARMLESS_IN_ROPE = {"mrope_interleaved", "max_position_embeddings", "finetuned"
 _LAYER_KINDS = ("full_attention", "sliding_attention")
 
 
-def check_settings(config: Config, stated: Mapping[str, Any]) -> list[str]:
-    """Warnings of the keys in `stated` that `config`, which was made of them, does not account for.
+def check_settings(config: Config, stated: Mapping[str, Any], *, has_own_code: bool = False) -> list[Diagnostic]:
+    """Warnings of the keys in `stated` that the file goes without. Raises `Error` as `unknown_settings` does.
+
+    transformers' own classes ignore a key that the family does not know. A checkpoint's own code may read it.
+    """
+    warnings = _overruled_in_rope(config) if isinstance(config, Decoder) else []
+    unknown = unknown_settings(config, stated)
+    listing = some((key[:80] for key in unknown), 50)
+    text = f"config.json has settings that the conversion does not know: {listing}."
+    if unknown and has_own_code:
+        effect = "The model's own code (auto_map) may read them, and so compute anything else."
+        warnings.append(major_difference("unknown-config-key", listing, f"{text} {effect}"))
+    elif unknown:
+        warnings.append(note("ignored-config-key", listing, f"{text} The model has no code of its own to read them."))
+    return warnings
+
+
+def unknown_settings(config: Config, stated: Mapping[str, Any]) -> list[str]:
+    """The keys in `stated` that `config`, which was made of them, does not account for.
 
     Raises `Error` for a key that has another value than the family assumes. A null counts as no key.
     """
@@ -57,16 +75,7 @@ def check_settings(config: Config, stated: Mapping[str, Any]) -> list[str]:
     raise_all("config.json", [_refusal(key, given[key], assumed[key]) for key in unusual])
 
     unknown = [key for key in given if key not in assumed and not _IS_HARMLESS.fullmatch(key)]
-    warnings = []
-    if isinstance(config, Decoder):
-        unknown += _unknown_in_rope(config)
-        warnings += _overruled_in_rope(config)
-    if unknown:
-        warnings.append(
-            f"config.json has settings that the conversion does not know: {some((key[:80] for key in unknown), 50)}. "
-            "If the model's own code reads them, the file may compute something else."
-        )
-    return warnings
+    return unknown + (_unknown_in_rope(config) if isinstance(config, Decoder) else [])
 
 
 def _keys_of(document: type[BaseModel]) -> set[str]:
@@ -97,7 +106,7 @@ def _unknown_in_rope(config: Decoder) -> list[str]:
     return unknown
 
 
-def _overruled_in_rope(config: Decoder) -> list[str]:
+def _overruled_in_rope(config: Decoder) -> list[Diagnostic]:
     """A warning if the config states a RoPE setting that transformers, and so the file, goes without."""
     blocks: dict[str, dict[str, Any]] = {}
     if config.rope_scaling and "rope_parameters" in config.model_fields_set:
@@ -117,7 +126,8 @@ def _overruled_in_rope(config: Decoder) -> list[str]:
     ]
     if not lost:
         return []
-    return [
+    text = (
         f"config.json states RoPE in several places, and transformers' choice is followed: {'; '.join(lost)}. "
         "If that is not meant, put all the settings in rope_parameters, and remove the others."
-    ]
+    )
+    return [note("rope-overruled", "rope_parameters", text)]

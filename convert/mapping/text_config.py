@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from gguf_tools.common.diagnostics import Diagnostic, major_difference
 from gguf_tools.common.errors import Error
 
 from .draft_models import draft_settings
@@ -45,12 +46,12 @@ def text_model(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def text_family(
-    config: dict[str, Any], family_of: Callable[[dict[str, Any], list[str]], Family], warnings: list[str]
+    config: dict[str, Any], family_of: Callable[[dict[str, Any], list[Diagnostic]], Family], warnings: list[Diagnostic]
 ) -> Family:
     """The family of a checkpoint's text model. Raises `Error` if there is none.
 
-    `family_of` finds the family of a plain model. In a wrapper the text model's own type decides, with a warning if
-    nothing is known of the wrapper.
+    `family_of` finds the family of a plain model. In a wrapper the text model's own type decides. A wrapper
+    of which nothing is known is a major difference.
     """
     name, text = _class_of(config), text_model(config)
     by_type = {"model_type": text.get("model_type")}
@@ -69,8 +70,12 @@ def text_family(
         except Error:
             raise unknown_class from None
     warnings.append(
-        f"The class {name:.200} is not known, so the {family.model_type} model inside it is converted by itself. "
-        "If the class changes how text is computed, the file will compute something else."
+        major_difference(
+            "unknown-class",
+            name,
+            f"The class {name:.200} is not known, so the {family.model_type} model inside it is converted by itself. "
+            "The class may change how any text is computed, and only its own code can show by how much.",
+        )
     )
     return family
 

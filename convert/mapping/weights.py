@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gguf_tools.common.arrays import Floats
+from gguf_tools.common.diagnostics import note
 from gguf_tools.common.errors import Error, raise_all, some
 from gguf_tools.tensors.sources import Source
 
@@ -88,8 +89,8 @@ class Weights:
             else:
                 self._unused.difference_update(module.used)
                 self.taken[name] = Taken(source, transposed)
-                for note in module.notes:
-                    self._noted.setdefault(note, []).append(module.name)
+                for text in module.notes:
+                    self._noted.setdefault(text, []).append(module.name)
                 return source
         else:
             self._missing.append(prefix + name)
@@ -123,7 +124,9 @@ class Weights:
 
         It also completes the format's warnings.
         """
-        self.format.warnings += [f"{some(names)}: {note}" for note, names in self._noted.items()]
+        self.format.warnings += [
+            note("activation-scale", some(names), f"{some(names)}: {text}") for text, names in self._noted.items()
+        ]
         modules = set(self.tensors)
         for parent in {name.rpartition(".")[0] for name in self.tensors}:
             modules.update(lineage(parent))

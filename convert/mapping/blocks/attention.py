@@ -5,6 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from gguf_tools.common.arrays import Indices
+from gguf_tools.common.diagnostics import minor_difference, note
 from gguf_tools.tensors.operations import reshape
 
 from ..builder import Model, Scope
@@ -67,7 +68,13 @@ def add_kv_cache_scales(block: Scope) -> None:
             if stored.count == 1:
                 block.put(f"attn_{letter}.{letter}_scale", reshape(scale, (1,)))
             else:
-                block.model.warnings.append("KV-cache scales are left out: llama.cpp takes one a layer, not several.")
+                block.model.warnings.append(
+                    note(
+                        "kv-scales-left-out",
+                        "kv_scale",
+                        "KV-cache scales are left out: llama.cpp takes one a layer, not several.",
+                    )
+                )
 
 
 def set_sliding_window(model: Model, window: int, slides: list[bool]) -> None:
@@ -82,8 +89,12 @@ def limit_context_to_window(model: Model, config: Decoder, window: int | None) -
     if window and window < config.max_position_embeddings:
         model.set({"context_length": window})
         model.warnings.append(
-            f"llama.cpp's {model.architecture} architecture has no sliding window, so the context length is written "
-            f"as the window's {window}, not {config.max_position_embeddings}."
+            minor_difference(
+                "context-cut-to-window",
+                "sliding_window",
+                f"llama.cpp's {model.architecture} architecture has no sliding window, so the context length is "
+                f"written as the window's {window}, not {config.max_position_embeddings}.",
+            )
         )
 
 

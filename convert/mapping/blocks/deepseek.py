@@ -118,7 +118,7 @@ def _leave_out_mtp(model: Model, config: DeepSeek) -> None:
     for layer in mtp.layers_after(model, count):
         left_out += layer.leave_out(".*")
     if left_out:
-        model.warnings.append("The MTP layers are left out, since llama.cpp runs them only with a q_lora_rank.")
+        mtp.note_left_out(model, "llama.cpp runs them only with a q_lora_rank.")
     else:
         mtp.set_layer_count(model, count, config.num_nextn_predict_layers, found=0)
 

@@ -1,5 +1,6 @@
 """What the draft models share: how they fit their target."""
 
+from gguf_tools.common.diagnostics import note
 from gguf_tools.common.errors import Error
 from gguf_tools.runtimes.architectures import architecture_named
 
@@ -29,8 +30,12 @@ def set_target_layers(model: Model, target: Target, layers: list[int]) -> None:
         raise _misfit(f"reads the inputs of the layers {layers}, and this target has {target.layers} layers")
     if not architecture_named(target.architecture).gives_layer_inputs:
         model.warnings.append(
-            f"llama.cpp's {target.architecture} architecture is not known to give a draft model its layers' inputs. "
-            "A build that does not will abort when it drafts with this file."
+            note(
+                "draft-target-untested",
+                target.architecture,
+                f"llama.cpp's {target.architecture} architecture is not known to give a draft model its layers' "
+                "inputs. A build that does not will abort when it drafts with this file.",
+            )
         )
     model.set({"target_layers": layers})
 

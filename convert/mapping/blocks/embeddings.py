@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gguf_tools.common.diagnostics import note
 from gguf_tools.storage.held import shared_reads
 from gguf_tools.tensors.sources import Source
 
@@ -39,7 +40,13 @@ def add_with_head(model: Model, config: Decoder, module: str = "embed_tokens", *
     model.ties_head = head is embedding
     is_shared = is_tied and (head is embedding or _same_values(embedding, head, model.folder.is_only_planned))
     if is_tied and not is_shared and not head.is_quantized:
-        model.warnings.append("The config ties lm_head to the embedding, but the two differ, so both are written.")
+        model.warnings.append(
+            note(
+                "untied-head",
+                "lm_head",
+                "The config ties lm_head to the embedding, but the two differ, so both are written.",
+            )
+        )
     if not (is_shared and can_tie):
         root.put("output.weight", head, Role.MATMUL)
 

@@ -30,7 +30,7 @@ def add_dense_glm(model: Model, config: Decoder, *, bias: bool, has_mrope: bool 
         feed_forward.add_fused(layer.at("mlp"), config.hidden_size, config.intermediate_size)
     for layer in mtp.layers_after(model, config.num_hidden_layers):
         layer.leave_out(".")
-        model.warnings.append("The MTP layers are left out, since llama.cpp's glm4 architecture never runs them.")
+        mtp.note_left_out(model, "llama.cpp does not run this family's.")
 
 
 def _add_projections_in_halves(block: Scope, config: Decoder, bias: bool) -> None:

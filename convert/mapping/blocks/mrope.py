@@ -2,6 +2,8 @@
 
 import math
 
+from gguf_tools.common.diagnostics import major_difference
+
 from ..builder import Model
 from ..config import Decoder
 from .rope import rope_of
@@ -27,10 +29,11 @@ def set_interleaved_sections(model: Model, config: Decoder, default: list[int]) 
     fits = 0 < sum(sections) <= config.head_size
     if not fits or _fastest_unrotated(sections, pairs, rope.rope_theta) > _NEGLIGIBLE_FREQUENCY:
         even = [math.ceil(pairs / _AXES)] * _AXES
-        model.warnings.append(
-            f"llama.cpp cannot follow mrope_section {sections}, so {even} is written. Text is computed exactly, but "
-            "the positions within an image are not."
+        text = (
+            f"llama.cpp cannot follow mrope_section {sections}, so the text model's file has {even}. Text is computed "
+            "exactly, but the positions within an image are not."
         )
+        model.image_differences.append(major_difference("mrope-sections", "mrope_section", text))
         sections = even
     _write(model, sections)
 

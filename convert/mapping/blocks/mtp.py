@@ -1,5 +1,7 @@
 """Multi-token prediction (MTP) layers, which llama.cpp can use for speculative decoding."""
 
+from gguf_tools.common.diagnostics import note
+
 from ..builder import Model, Role, Scope
 
 
@@ -10,7 +12,11 @@ def set_layer_count(model: Model, layers: int, declared: int, found: int) -> Non
     """
     if model.weights and declared != found and not model.skips_mtp:
         model.warnings.append(
-            f"The config has {declared} MTP layers and the weights have {found}; {found} are written."
+            note(
+                "mtp-layer-count",
+                "config.json",
+                f"The config has {declared} MTP layers and the weights have {found}; {found} are written.",
+            )
         )
     if found:
         model.set({"block_count": layers + found, "nextn_predict_layers": found})
@@ -48,9 +54,14 @@ def layers_after(model: Model, count: int) -> list[Scope]:
     return found
 
 
+def note_left_out(model: Model, reason: str) -> None:
+    """Say that the file has no MTP layers. They only draft tokens, so the model computes the same."""
+    model.warnings.append(note("mtp-left-out", model.architecture, f"The MTP layers are left out: {reason}"))
+
+
 def leave_out(model: Model, pattern: str, declared: int) -> None:
     """Drop the MTP layers, whose names begin with a match of `pattern`. Warn if any are stored or `declared`."""
     if model.root.leave_out(pattern) and not model.skips_mtp:
-        model.warnings.append("The MTP layers are left out, so the file cannot draft tokens for itself.")
+        note_left_out(model, "llama.cpp does not run this family's.")
     else:
         set_layer_count(model, 0, declared, found=0)

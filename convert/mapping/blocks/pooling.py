@@ -5,6 +5,7 @@ from typing import Any
 
 from gguf import PoolingType
 
+from gguf_tools.common.diagnostics import note
 from gguf_tools.common.errors import Error
 from gguf_tools.storage.documents import Document, parse_json, read_text, validated
 
@@ -73,8 +74,12 @@ def add_pooling(model: Model) -> None:
             raise cannot_run(module)
     if model.is_headless and f"{model.architecture}.pooling_type" not in model.keys:
         model.warnings.append(
-            "The checkpoint has no head, so the file is for embeddings, but no modules.json says how to pool them. "
-            "Tell llama.cpp with --pooling, which is 'last' for most such models."
+            note(
+                "no-pooling",
+                "modules.json",
+                "The checkpoint has no head, so the file is for embeddings, but no modules.json says how to pool them. "
+                "Tell llama.cpp with --pooling, which is 'last' for most such models.",
+            )
         )
 
 
