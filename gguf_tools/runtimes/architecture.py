@@ -75,6 +75,7 @@ class Architecture:
     # Whether it computes the same from `attn_qkv` and `ffn_gate_up_exps` as from their parts, as logits have shown.
     takes_fused_qkv: bool = False
     takes_fused_experts: bool = False
+    takes_hadamard: bool = False  # it rotates the inputs of the weights that `prism.hadamard.*` names
     gives_layer_inputs: bool = False  # which an EAGLE-3 or a DFlash draft model reads
     runs_mtp: bool = False  # it drafts with MTP layers, in the model's file or in one of their own
     has_uniform_layers: bool = False  # every layer holds the same weights

@@ -1,0 +1,107 @@
+"""Run Hadamard-folded weights as they are stored, by rotating their inputs.
+
+The rotation goes by the checkpoint's own weights, and not by a file's keys, so it can judge those. Watchers see the
+rotated inputs, which are the ones that a folded weight's rounding error meets.
+"""
+
+import contextlib
+from collections.abc import Mapping
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gguf_tools.common.errors import Error
+
+from ..mapping.hadamard import Folded
+from .parameters import Parameter
+from .watching import Watcher, Watching
+
+
+def watching_for(folded: Folded | None, parameters: Mapping[str, Parameter], place: torch.device) -> Watching:
+    """What hands a model's matmuls to watchers. Raises `Error` if only some of a parameter is folded."""
+    return _RotatedWatching(_Rotations(folded, parameters, place)) if folded else Watching()
+
+
+def folded_parameters(folded: Folded | None, parameters: Mapping[str, Parameter]) -> set[str]:
+    """The parameters whose inputs are rotated. Raises `Error` if only some of one is folded."""
+    names = set()
+    for name, parameter in parameters.items() if folded else ():
+        pieces = (parameter.cut_from,) if parameter.cut_from else parameter.pieces
+        are_folded = [folded is not None and piece in folded.sources for piece in pieces]
+        if any(are_folded) and not all(are_folded):
+            raise Error(
+                f"transformers multiplies by {name} at once, and only some of it is Hadamard-folded, so it cannot run "
+                "the model. Run its GGUF file in llama.cpp instead, as llama-imatrix does."
+            )
+        if any(are_folded):
+            names.add(name)
+    return names
+
+
+class _Rotations:
+    """D and H on the device."""
+
+    def __init__(self, folded: Folded, parameters: Mapping[str, Parameter], place: torch.device) -> None:
+        self.parameters = folded_parameters(folded, parameters)
+        matrix = torch.ones(1, 1)
+        while len(matrix) < folded.rotation.block_size:
+            matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
+        self._matrix = (matrix / len(matrix) ** 0.5).to(place)
+        self._signs = {
+            width: torch.tensor(signs, dtype=torch.float32, device=place)
+            for width, signs in folded.rotation.signs.items()
+        }
+        self._rotated = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+    def rotated(self, inputs: torch.Tensor) -> torch.Tensor:
+        """H·D·x. Matmuls that share an input get one tensor, since watchers know by that what they can share."""
+        if torch.is_grad_enabled():  # the result would keep its own key alive
+            return self._mixed(self._flipped(inputs))
+        if inputs not in self._rotated:
+            self._rotated[inputs] = self._mixed(self._flipped(inputs))
+        rotated: torch.Tensor = self._rotated[inputs]
+        return rotated
+
+    def turned_back(self, rows: torch.Tensor) -> torch.Tensor:
+        """D·H·z, for the rows of a rotated embedding."""
+        return self._flipped(self._mixed(rows))
+
+    def _flipped(self, values: torch.Tensor) -> torch.Tensor:
+        return values * self._signs[values.shape[-1]] if self._signs else values
+
+    def _mixed(self, values: torch.Tensor) -> torch.Tensor:
+        size = len(self._matrix)
+        return (torch.unflatten(values, -1, (values.shape[-1] // size, size)) @ self._matrix).flatten(-2)
+
+
+class _Rotating(Watcher):
+    """Stands between the model and another watcher."""
+
+    def __init__(self, rotations: _Rotations, inner: Watcher) -> None:
+        self._rotations, self._inner = rotations, inner
+
+    def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
+        is_folded = name in self._rotations.parameters
+        return self._inner.before(name, expert, self._rotations.rotated(inputs) if is_folded else inputs)
+
+    def matrix_for(self, name: str, expert: int, matrix: torch.Tensor) -> torch.Tensor:
+        return self._inner.matrix_for(name, expert, matrix)
+
+    def after(self, name: str, expert: int, outputs: torch.Tensor) -> torch.Tensor:
+        return self._inner.after(name, expert, outputs)
+
+    def looked_up(self, name: str, rows: torch.Tensor) -> None:
+        if name in self._rotations.parameters:
+            rows.detach().copy_(self._rotations.turned_back(rows.detach()))
+        self._inner.looked_up(name, rows)
+
+
+class _RotatedWatching(Watching):
+    """It sees every matmul even when nobody watches."""
+
+    def __init__(self, rotations: _Rotations) -> None:
+        super().__init__()
+        self._rotations = rotations
+
+    def by(self, watcher: Watcher | None) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        return super().by(_Rotating(self._rotations, watcher or Watcher()))
