@@ -10,9 +10,10 @@ from pathlib import Path
 from .common.errors import Error
 from .common.steps import log_step
 from .container.parts import PART_NAME
-from .options import RunOptions, WorkerOptions
+from .options import PathLike, RunOptions, WorkerOptions
 from .planning.order import Order, PlannedModel, measured_plans
 from .storage.held import HELD
+from .storage.renaming import Replacement
 from .storage.saved_work import SavedWork, discard_saved_work
 from .storage.targets import check_space, check_target, check_writable, explained, is_among, real_path
 from .workers.cluster import on_cluster
@@ -35,6 +36,7 @@ class Inputs:
     label: str  # the source as the user gave it
     paths: Sequence[Path]  # the files that no output may replace
     started: float  # by `time.perf_counter`
+    outputs: Sequence[PathLike | None] = ()  # as the user gave them; None stands for the usual name
 
 
 def produce(
@@ -58,7 +60,7 @@ def produce(
                 models = measured_plans(orders, measure)
             log_step("Writing %s", ", ".join(str(next(iter(model.parts))) for model in models))
             parts, obsolete = [model.parts for model in models], obsolete_files(models, inputs.paths)
-            write_plans(parts, run, options.progress, obsolete, saved)
+            write_plans(parts, run, options.progress, Replacement(obsolete), saved)
         if not saved:
             discard_saved_work(path for model in models for path in model.parts)
     HELD.clear()

@@ -14,6 +14,7 @@ from ..pipeline import obsolete_files
 from ..planning.order import PlannedModel
 from ..planning.plan import Plan
 from ..storage.held import HELD
+from ..storage.renaming import Replacement
 from ..storage.targets import check_target, check_writable, is_among
 from ..workers.threads import on_threads
 from ..writing.write_plan import write_plans
@@ -44,7 +45,7 @@ def rewrite(
         if changed:
             check_writable(next(iter(changed)))
             log_step("Writing %s", next(iter(changed)))
-            write_plans([changed], on_threads(options.threads), options.progress, obsolete)
+            write_plans([changed], on_threads(options.threads), options.progress, Replacement(obsolete))
             HELD.clear()
     return replace(planned, plan=replace(planned.plan, warnings=list(dict.fromkeys(planned.plan.warnings + faults))))
 

@@ -247,6 +247,7 @@ class CopyOptions(ThreadOptions):
     """How a file is written on this machine. `progress` is called with the bytes written and the total."""
 
     dry_run: bool = option(False, "Show what would be written, and write nothing.")
+    overwrite: bool = option(False, "Also replace files that you did not name, such as another model's parts.")
     progress: Progress | None = option(None, None)
 
 

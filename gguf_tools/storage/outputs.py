@@ -2,15 +2,17 @@
 
 import contextlib
 import os
+import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from io import BufferedWriter, FileIO
+from itertools import count
 from pathlib import Path
 
 from .ranges import open_to_write, write_all
-from .renaming import replace_all
+from .renaming import Replacement, copy_access, replace_all
 from .targets import check_space, explained, real_path
 from .temporaries import create_locked, follower_of, remove_abandoned
 
@@ -25,6 +27,21 @@ def write_text(target: Path, text: str) -> None:
     write_bytes(target, text.encode(errors="backslashreplace"))
 
 
+def write_text_beside(target: Path, text: str) -> Path:
+    """Like `write_text`, for a name that the user did not give. If that holds anything else, a number is added to it."""
+    data = text.encode(errors="backslashreplace")
+    numbered = (target.with_stem(f"{target.stem}-{number}") if number > 1 else target for number in count(1))
+    with explained(target):
+        path = next(it for it in numbered if not os.path.lexists(it) or _holds(it, data))
+    if not path.exists():
+        write_bytes(path, data)
+    return path
+
+
+def _holds(path: Path, data: bytes) -> bool:
+    return path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data
+
+
 def write_bytes(target: Path, data: bytes) -> None:
     """Write a small file, replacing the target only once it is complete. Raises Error if that fails."""
     with explained(target):
@@ -32,6 +49,7 @@ def write_bytes(target: Path, data: bytes) -> None:
         remove_abandoned([target])
         temporary, file = create_locked(target)
         try:
+            copy_access(target, None, temporary)
             with BufferedWriter(file) as stream:
                 stream.write(data)
             temporary.replace(target)
@@ -136,12 +154,12 @@ class Output:
 
 @contextlib.contextmanager
 def atomic_outputs(
-    models: Sequence[Mapping[Path, int]], obsolete: Sequence[Path] = (), lasting: Mapping[Path, Path] | None = None
+    models: Sequence[Mapping[Path, int]], replacement: Replacement, lasting: Mapping[Path, Path] | None = None
 ) -> Iterator[tuple[dict[Path, Output], Handles]]:
     """Open an Output for each path, and rename them all into place if the block ends with no exception.
 
     `models` gives, for each model, the size of each of its parts. No target is touched until all files are complete,
-    and only then are the `obsolete` files removed. With `lasting`, each path is written to the file that it gives,
+    and only then are the obsolete files removed. With `lasting`, each path is written to the file that it gives,
     which stays after a failure. Raises Error if the disk is too small or a write fails.
     """
     sizes = {path: size for parts in models for path, size in parts.items()}
@@ -157,6 +175,8 @@ def atomic_outputs(
                 _create_temporaries(parts, temporaries, locks)
         handles = cleanup.enter_context(contextlib.closing(Handles(_OPEN_PARTS_OF_A_MODEL * len(models))))
         outputs = {path: Output(real_path(path), temporaries[path], handles) for path in sizes}
+        for output in outputs.values():  # so that a private model is never open to others
+            copy_access(output.final, replacement.like, output.temporary, also=stat.S_IRUSR | stat.S_IWUSR)
         yield outputs, handles
         handles.flush()
         for output in outputs.values():
@@ -165,7 +185,7 @@ def atomic_outputs(
         handles.close_files()
         if sys.platform == "win32":  # Windows cannot rename an open file; elsewhere the locks must outlast this
             locks.close()
-        replace_all({output.final: output.temporary for output in outputs.values()}, obsolete)
+        replace_all({output.final: output.temporary for output in outputs.values()}, replacement)
 
 
 def _create_temporaries(parts: Mapping[Path, int], made: dict[Path, Path], locks: contextlib.ExitStack) -> None:

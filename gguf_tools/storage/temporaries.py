@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 RESUME_FOLDERS = ".gguf-????????-resume"
 
 
-def _prefix(final: Path) -> str:
+def hidden_prefix(final: Path) -> str:
     """A digest stands for the name, which may be too long to extend. It is the same however the model is split."""
     whole_name = re.sub(r"-\d{5}-of-\d{5}\.gguf$", ".gguf", final.name)
     return f".gguf-{zlib.crc32(os.fsencode(whole_name)):08x}-"
@@ -28,13 +28,13 @@ def _prefix(final: Path) -> str:
 
 def resume_folder(final: Path) -> Path:
     """Where runs with `--resume` keep their work on `final`."""
-    return final.parent / f"{_prefix(final)}resume"
+    return final.parent / f"{hidden_prefix(final)}resume"
 
 
 def create_locked(final: Path) -> tuple[Path, FileIO]:
     """Make an empty file beside `final`. Other runs leave it alone for as long as it is open."""
     while True:
-        path = final.parent / f"{_prefix(final)}{secrets.token_hex(6)}.partial"
+        path = final.parent / f"{hidden_prefix(final)}{secrets.token_hex(6)}.partial"
         file = FileIO(path, "xb")
         try:
             if sys.platform != "win32":  # there the handle is enough, and a lock would bar the other writers
@@ -56,7 +56,7 @@ def follower_of(locked: Path, number: int) -> Path:
 
 def remove_abandoned(finals: Iterable[Path]) -> None:
     """Delete what killed runs left. A running one holds a lock, or on Windows a handle that forbids deletion."""
-    places = {(final.parent, _prefix(final)) for final in finals}
+    places = {(final.parent, hidden_prefix(final)) for final in finals}
     for path in [path for folder, prefix in places for path in folder.glob(f"{prefix}*.partial")]:
         leader = path.with_name(f"{path.stem.partition('+')[0]}.partial")
         with contextlib.suppress(OSError):

@@ -9,6 +9,7 @@ from ..common.errors import Error
 from ..options import Progress
 from ..planning.plan import Plan
 from ..storage.outputs import atomic_outputs
+from ..storage.renaming import Replacement
 from ..storage.saved_work import SavedWork
 from ..workers.cluster import Cluster
 from ..workers.threads import Runner, on_threads
@@ -22,13 +23,13 @@ def write_plans(
     models: Sequence[Mapping[Path, Plan]],
     run: Runner | None = None,
     progress: Progress | None = None,
-    obsolete: Sequence[Path] = (),
+    replacement: Replacement | None = None,
     saved: SavedWork | None = None,
 ) -> None:
     """Write models, each given as its parts in order. A form that several files share is encoded once.
 
     Raises `Error` if a source cannot be read or a file cannot be written. No target is touched until all are complete.
-    The `obsolete` files go when the new ones come. Jobs that `saved` records as finished are not run again.
+    Obsolete files go when the new ones come. Jobs that `saved` records as finished are not run again.
     """
     plans = {path: plan for parts in models for path, plan in parts.items()}
     total = sum(plan.size for plan in plans.values())
@@ -36,7 +37,8 @@ def write_plans(
     sizes = [{path: plan.size for path, plan in parts.items()} for parts in models]
     ledger = Ledger(saved, plans) if saved else None
     with ExitStack() as stack:
-        outputs, handles = stack.enter_context(atomic_outputs(sizes, obsolete, ledger.files if ledger else None))
+        lasting = ledger.files if ledger else None
+        outputs, handles = stack.enter_context(atomic_outputs(sizes, replacement or Replacement(), lasting))
         places: Places = defaultdict(list)
         for path, plan in plans.items():
             outputs[path].write_header(plan.encoded_header)
