@@ -1,22 +1,28 @@
 """The `general.*` keys: who made the model, under which licence, and how to sample from it."""
 
+import logging
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gguf
-import yaml
 from pydantic import ConfigDict, Field
 
+from gguf_tools.common import limits
+from gguf_tools.common.diagnostics import Diagnostic, note
+from gguf_tools.common.errors import some
 from gguf_tools.container.values import Kind, Metadata, array, scalar
 from gguf_tools.storage.documents import Document, read_object, read_text, validated
 from gguf_tools.storage.inputs import InputFile
 
-from ..checkpoint.folder import Folder
+from ..checkpoint.folder import Folder, LocalFolder
+from .front_matter import parse_front_matter, split_card
+from .local_paths import holds_path
 
-FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)??---[ \t]*(\n|$)", re.DOTALL)
-_MAX_FRONT_MATTER = 1 << 18
+log = logging.getLogger(__name__)
+
+_MAX_KEYS = limits.MAX_KEYS // 16  # the rest are for the model
 _SAMPLING = {
     "top_k": "top_k",
     "top_p": "top_p",
@@ -85,13 +91,14 @@ def read_override(path: Path) -> Override:
     return validated(Override, read_object(InputFile.at(path)), str(path))
 
 
-def describe(folder: Folder, parameters: int, override: Override, warnings: list[str]) -> gguf.Metadata:
+def describe(folder: Folder, parameters: int, override: Override, warnings: list[Diagnostic]) -> gguf.Metadata:
     """What the model card, generation_config.json and the override say of the model. The last wins."""
     try:
         about = _from_card(folder, read_card(folder), parameters)
     except Exception as error:  # a card is free-form, and the model is right without it
         cause = str(error).splitlines()[0] if str(error) else type(error).__name__
-        warnings.append(f"The model card in README.md is left out, because its YAML is broken: {cause:.200}")
+        text = f"The model card in README.md is left out, because its YAML is broken: {cause:.200}"
+        warnings.append(note("broken-card", "README.md", text))
         about = _from_card(folder, {}, parameters)
     generation = folder.json("generation_config.json")
     for name, key in _SAMPLING.items():
@@ -107,16 +114,31 @@ def describe(folder: Folder, parameters: int, override: Override, warnings: list
 
 
 def read_card(folder: Folder) -> dict[str, Any]:
-    """The front matter of a model's card. A broken one raises whatever the YAML parser does."""
-    match = FRONT_MATTER.match(read_text(folder.file("README.md"))) if folder.has("README.md") else None
-    text = (match[1] or "") if match else ""
-    if len(text) > _MAX_FRONT_MATTER:
-        raise ValueError(f"it is longer than the limit of {_MAX_FRONT_MATTER} characters")
-    # As plain strings, so that the language `no` does not become False, nor a version a number.
-    card = yaml.load(text.replace("\t", "  "), yaml.BaseLoader) or {}
-    if not isinstance(card, dict):
-        raise TypeError("it is not a mapping")
-    return {key: value for key, value in card.items() if value not in ("", "null")}
+    """The front matter of a model's card, less each value that holds a local path. Raises `BrokenYaml` or `Error`."""
+    text = read_text(folder.file("README.md")) if folder.has("README.md") else ""
+    card = parse_front_matter(split_card(text)[0])
+    # A path in the card is from where the trainer ran, which is often here or above the model.
+    on_disk = [side.path.absolute() for side in folder.sides or [folder] if isinstance(side, LocalFolder)]
+    kept = _without_paths(card, [home for path in on_disk for home in (Path(), *path.parents[:2])])
+    link = card.get("license_link")
+    if isinstance(link, str) and _is_file_of(folder, link):
+        kept["license_link"] = link
+    if left_out := [key for key in card if kept.get(key) != card[key]]:
+        log.info("Local paths are left out of the card's %s", some(left_out))
+    return {key: value for key, value in kept.items() if value not in ("", "null", [])}
+
+
+def _without_paths(value: Any, homes: list[Path]) -> Any:
+    """None, for a string that holds one."""
+    if isinstance(value, dict):
+        return {key: kept for key, item in value.items() if (kept := _without_paths(item, homes)) is not None}
+    if isinstance(value, list):
+        return [kept for item in value if (kept := _without_paths(item, homes)) not in (None, {})]
+    return None if holds_path(value, homes) else value
+
+
+def _is_file_of(folder: Folder, link: str) -> bool:
+    return bool(re.fullmatch(r"(\./)?(\w[\w.-]*/)*\w[\w.-]*", link)) and folder.has(link.removeprefix("./"))
 
 
 def _from_card(folder: Folder, card: dict[str, Any], parameters: int) -> gguf.Metadata:
@@ -124,7 +146,8 @@ def _from_card(folder: Folder, card: dict[str, Any], parameters: int) -> gguf.Me
     known = {"_name_or_path": folder.model_id}
     about = gguf.Metadata.apply_metadata_heuristic(gguf.Metadata(), card, known, None, parameters)
     about.name = about.name or "model"
-    general_keys(about)  # it raises for a value that no key can hold
+    if len(general_keys(about)) > _MAX_KEYS:  # it also raises for a value that no key can hold
+        raise ValueError(f"it gives more keys than the limit of {_MAX_KEYS}")
     return about
 
 
@@ -167,7 +190,7 @@ def side_file_name(prefix: str, about: gguf.Metadata, type_name: str) -> str:
     return prefix + file_name(replace(about, size_label=None), type_name, vocab_only=False)
 
 
-def fit_name(about: gguf.Metadata, strips_like_phi3: bool, warnings: list[str]) -> None:
+def fit_name(about: gguf.Metadata, strips_like_phi3: bool, warnings: list[Diagnostic]) -> None:
     """llama.cpp strips spaces after special tokens if, and only if, the name looks like Phi-3's."""
     given = about.name or ""
     defused = re.sub(r"(?i)(phi)-?3", r"\1 3", given)
@@ -176,4 +199,5 @@ def fit_name(about: gguf.Metadata, strips_like_phi3: bool, warnings: list[str]) 
     elif defused == given:
         about.name = f"{given} (Phi-3)"
     if about.name != given:
-        warnings.append(f"The name is written as '{about.name}': llama.cpp tokenizes by whether it holds 'phi-3'.")
+        text = f"The name is written as '{about.name}': llama.cpp tokenizes by whether it holds 'phi-3'."
+        warnings.append(note("name-changed", "general.name", text))

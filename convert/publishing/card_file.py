@@ -18,7 +18,7 @@ from gguf_tools.storage.documents import read_text
 from gguf_tools.storage.inputs import InputFile
 from gguf_tools.storage.outputs import write_text
 
-from ..drafts.description import FRONT_MATTER
+from ..drafts.front_matter import _FRONT_MATTER as FRONT_MATTER
 from .card import SECTIONS, Card
 from .manifest import Manifest
 from .repository import Repository
