@@ -73,7 +73,7 @@ def convert_adapter(
     given = checkpoint.given_folder
     home = given.path if type(given) is LocalFolder else Path()  # never the Hub's cache
     wanted = Output(adapter_draft(checkpoint, parsed), targets_named(kinds), PlanOptions(), output, home)
-    inputs = Inputs(os.fspath(adapter), [*model_files(checkpoint.folder), *files_named(parsed)], started)
+    inputs = Inputs(os.fspath(adapter), [*model_files(checkpoint.folder), *files_named(parsed)], started, [output])
     order = wanted.order()
     with resuming(order.path_for(kinds[0]), partial(versions_of, checkpoint.folder), kinds, parsed) as saved:
         reports = produce([order], inputs, parsed, saved)

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from gguf_tools.common.diagnostics import Diagnostic
-from gguf_tools.common.records import warning_fields
 from gguf_tools.common.errors import Error
+from gguf_tools.common.records import warning_fields
 from gguf_tools.common.steps import log_step
 from gguf_tools.options import PathLike, Progress, values
 from gguf_tools.storage.targets import check_target, check_writable
@@ -19,10 +19,12 @@ from .matrix_files import WRITERS, merged, read_matrix
 from .options import MatrixOptions
 from .reports import CalibrationReport
 
+_USUAL_NAME = "imatrix.gguf"
+
 
 def calibrate(
     source: PathLike | None = None,
-    output: PathLike = "imatrix.gguf",
+    output: PathLike | None = None,
     *,
     text: PathLike | None = None,
     in_files: PathLike | Sequence[PathLike] = (),
@@ -48,16 +50,20 @@ def calibrate(
     The matrices `in_files` are added to the result; with no source, they are only merged. `progress` is called with
     the layers done and their number.
 
+    With no `output` it writes imatrix.gguf, but replaces no file of that name.
+
     Raises `Error` if an input cannot be read or run, or the output cannot be written.
     """
     started = time.perf_counter()
     listed = [in_files] if isinstance(in_files, str | os.PathLike) else in_files
-    path, earlier_paths = Path(output), [Path(file) for file in listed]
+    path, earlier_paths = Path(_USUAL_NAME if output is None else output), [Path(file) for file in listed]
     if source is None and (text or not earlier_paths):
         raise Error("There is no model to run. Give a SOURCE, or only matrices to merge with --in-file.")
     if source is not None and not text:
         raise Error("There is no text to run the model on. Give a file, or `self` for text that the model generates.")
     check_target(path, [*earlier_paths, *([] if not text or values.is_generated(text) else [Path(text)])])
+    if output is None and path.exists():  # a matrix does not say which model it is of
+        raise Error(f"{path} was not named as an output. Name it with --output to replace it, or name another file.")
     check_writable(path)
     if output_format not in WRITERS or from_chunk < 0:
         raise Error(f"output_format must be {' or '.join(WRITERS)}, and from_chunk 0 or more.")
@@ -93,7 +99,7 @@ def calibrate(
         WRITERS[output_format](matrix, path)
     return CalibrationReport(
         source="" if source is None else os.fspath(source),
-        output=os.fspath(output),
+        output=os.fspath(output or path),
         device="" if source is None else device,
         tokens=matrix.tokens,
         chunks=matrix.chunks,

@@ -1,20 +1,27 @@
 """Refuse a conversion that is bound to fail, before anything is downloaded or any layer is run."""
 
+import contextlib
+import glob
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from gguf_tools.container.parts import read_model
+from gguf_tools.common.errors import Error
+from gguf_tools.container.parts import GgufModel, read_model, whole_path
 from gguf_tools.options import PathLike, files_named
 from gguf_tools.options.values import is_generated
-from gguf_tools.pipeline import check_distinct, check_orders, check_workers
+from gguf_tools.pipeline import Inputs, check_distinct, check_orders, check_way, check_workers
 from gguf_tools.planning.edit_keys import chat_templates_of
 from gguf_tools.planning.importance import read_importance
 from gguf_tools.planning.low_bits import may_need_importance
 from gguf_tools.planning.named_types import read_patterns
-from gguf_tools.planning.order import Order, in_place_of_calibration
+from gguf_tools.planning.order import Order, PlannedModel, in_place_of_calibration
 from gguf_tools.runtimes.targets import Target
+from gguf_tools.storage.documents import read_text
+from gguf_tools.storage.inputs import InputFile
 from gguf_tools.storage.targets import (
+    check_is_no_type,
     check_space,
     check_target,
     check_writable,
@@ -35,6 +42,7 @@ _USUAL_UNSHARDED_BYTES = 2 << 30
 
 def check_request(output: PathLike | None, targets: Sequence[Target | None], options: ConvertOptions) -> None:
     """Raise `Error` for all that is wrong whatever the model is: a path, a file, the device or the cluster."""
+    check_is_no_type(output)
     paths = [_provisional_path(output, target.name if target else "auto") for target in targets]
     check_distinct(paths)
     if output is not None:  # otherwise the source decides the folder
@@ -100,14 +108,18 @@ def is_worth_a_rehearsal(
 def check_plans(outputs: Sequence[Output], inputs: Sequence[Path], options: ConvertOptions) -> None:
     """Raise `Error` for all that the plans show with no weight read."""
     orders = [output.order(in_place_of_calibration(options) if output.named.model else None) for output in outputs]
-    check_calibrated_orders(orders, inputs, options)
+    models = check_calibrated_orders(orders, inputs, options)
+    with_final_names = models[1:] if options.has_budget else models
+    check_way(with_final_names, Inputs("", inputs, 0, [output.asked for output in outputs]), options)
 
 
-def check_calibrated_orders(orders: Sequence[Order], inputs: Sequence[Path], options: ConvertOptions) -> None:
-    """Likewise, for orders that are yet to be calibrated. The text model's comes first."""
-    models = check_orders(orders, inputs, options, sizes_are_final=not options.has_budget)
+def check_calibrated_orders(
+    orders: Sequence[Order], inputs: Sequence[Path], options: ConvertOptions, source: GgufModel | None = None
+) -> list[PlannedModel]:
+    """Likewise, for orders that are yet to be calibrated, and give their plans. The text model's comes first."""
+    models = check_orders(orders, inputs, options, source=source, sizes_are_final=not options.has_budget)
     if options.has_budget:
-        _check_types_file(models[0].path, inputs)
+        _check_types_file(models[0].path, inputs, options)
         weights = sum(tensor.weights for tensor in models[0].plan.tensors)
         budget = options.target_size or int((options.target_bpw or 0) * weights / 8)
         if not options.dry_run:
@@ -116,19 +128,37 @@ def check_calibrated_orders(orders: Sequence[Order], inputs: Sequence[Path], opt
         from .calibrating.conversion import require_work
 
         require_work(orders[0])
+    return models
 
 
 def check_types_files(orders: Sequence[Order], inputs: Sequence[Path]) -> None:
-    """Raise `Error` if the list of the types that a budget has picked would replace an input.
+    """Raise `Error` if the list of the types that a budget has picked would replace an input, or somebody's own.
 
     Only now is the type known that may be in the file's name.
     """
     for order in orders:
         if isinstance(order.options, ConvertOptions) and order.options.has_budget:
-            _check_types_file(order.plans()[0].path, inputs)
+            _check_types_file(order.plans()[0].path, inputs, order.options)
 
 
-def _check_types_file(output: Path, inputs: Sequence[Path]) -> None:
+def _check_types_file(output: Path, inputs: Sequence[Path], options: ConvertOptions) -> None:
     from .calibrating.conversion import types_file_of
 
-    check_target(types_file_of(output), inputs)
+    path = types_file_of(output)
+    check_target(path, inputs)
+    if path.exists() and not options.overwrite and not _lists_an_earlier_output(path, whole_path(output)):
+        raise Error(
+            f"{path} was not named as an output, and does not list the types of an earlier {output.name}. "
+            "Choose another output name, move it away, or add --overwrite to replace it."
+        )
+
+
+def _lists_an_earlier_output(types_file: Path, whole: Path) -> bool:
+    """Whether it says nothing that the file beside it does not, so that nobody has edited it."""
+    first_parts = whole.parent.glob(f"{glob.escape(whole.name.removesuffix('.gguf'))}-00001-of-*.gguf")
+    for path in (whole, *first_parts):
+        with contextlib.suppress(Error):
+            true = {f"^{re.escape(name)}$={it.type.name.lower()}" for name, it in read_model(path).tensors.items()}
+            if true.issuperset(read_text(InputFile.at(types_file)).splitlines()):
+                return True
+    return False

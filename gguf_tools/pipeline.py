@@ -1,28 +1,27 @@
 """The steps that every command which writes a model shares: from orders to plans, files and reports."""
 
-import logging
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from .checking.gate import gated
 from .common.errors import Error
 from .common.steps import log_step
-from .container.parts import PART_NAME
+from .container.parts import GgufModel
 from .options import PathLike, RunOptions, WorkerOptions
 from .planning.order import Order, PlannedModel, measured_plans
 from .storage.held import HELD
-from .storage.renaming import Replacement
+from .storage.renaming import recover
 from .storage.saved_work import SavedWork, discard_saved_work
-from .storage.targets import check_space, check_target, check_writable, explained, is_among, real_path
+from .storage.targets import check_is_no_type, check_space, check_targets, check_writable, real_path
 from .workers.cluster import on_cluster
 from .workers.threads import Runner, on_threads
 from .writing.ledger import remembering
+from .writing.replacing import ClearedModel, cleared, is_named, joined
 from .writing.report import Report, report_of
 from .writing.write_plan import write_plans
-
-log = logging.getLogger(__name__)
 
 
 class NothingToDo(Error):
@@ -37,6 +36,7 @@ class Inputs:
     paths: Sequence[Path]  # the files that no output may replace
     started: float  # by `time.perf_counter`
     outputs: Sequence[PathLike | None] = ()  # as the user gave them; None stands for the usual name
+    model: GgufModel | None = None  # the source, if it is a GGUF file
 
 
 def produce(
@@ -48,7 +48,7 @@ def produce(
     is recorded there, and what it holds already is not done again.
     """
     # First without reading a weight, so that a refusal does not wait for a pass over them.
-    models = check_orders(orders, inputs.paths, options)
+    models = check_way(check_orders(orders, inputs.paths, options, source=inputs.model), inputs, options)
     if not options.dry_run:
         if saved:
             for model in models:  # so that a second run is refused before it has done any work
@@ -56,34 +56,60 @@ def produce(
         with _workers(options) as run:
             if any(order.needs_a_pass(on_cluster=bool(options.scheduler)) for order in orders):
                 log_step("Reading the weights for global scales or calibration")
-                measure = remembering(run, saved.folder) if saved else run
-                models = measured_plans(orders, measure)
+                measured = measured_plans(orders, remembering(run, saved.folder) if saved else run)
+                models = check_way(_gated(orders, measured, inputs.model), inputs, options)
             log_step("Writing %s", ", ".join(str(next(iter(model.parts))) for model in models))
-            parts, obsolete = [model.parts for model in models], obsolete_files(models, inputs.paths)
-            write_plans(parts, run, options.progress, Replacement(obsolete), saved)
+            replacement = joined([model.replacement for model in models])
+            write_plans([model.parts for model in models], run, options.progress, replacement, saved)
         if not saved:
             discard_saved_work(path for model in models for path in model.parts)
     HELD.clear()
     seconds = time.perf_counter() - inputs.started
-    return [report_of(model, inputs.label, dry_run=options.dry_run, seconds=seconds) for model in models]
+    return [
+        report_of(model, inputs.label, dry_run=options.dry_run, seconds=seconds, removed=model.replacement.obsolete)
+        for model in models
+    ]
 
 
 def check_orders(
-    orders: Sequence[Order], inputs: Sequence[Path], options: RunOptions, *, sizes_are_final: bool = True
+    orders: Sequence[Order],
+    inputs: Sequence[Path],
+    options: RunOptions,
+    *,
+    source: GgufModel | None = None,
+    sizes_are_final: bool = True,
 ) -> list[PlannedModel]:
-    """Plan every output without reading a weight. Raises `Error` if one cannot be planned, or could not be written."""
-    models = [model for order in orders for model in order.plans()]
+    """Plan every output without reading a weight. Raises `Error` if one cannot be planned, written or loaded."""
+    models = _gated(orders, [model for order in orders for model in order.plans()], source)
     check_distinct([model.path for model in models])
     sizes = {path: part.size for model in models for path, part in model.parts.items()}
     check_distinct(list(sizes))
-    for path in sizes:
-        check_target(path, inputs)
+    check_targets(sizes, inputs)
     if not options.dry_run:
         for model in models:
             check_writable(next(iter(model.parts)))
         if sizes_are_final:
             check_space(sizes, resuming=options.resume)
     return models
+
+
+def _gated(orders: Sequence[Order], models: Sequence[PlannedModel], source: GgufModel | None) -> list[PlannedModel]:
+    drafts = [order.draft for order in orders for _ in order.targets]
+    return [gated(model, draft.metadata, source) for model, draft in zip(models, drafts, strict=True)]
+
+
+def check_way(models: Sequence[PlannedModel], inputs: Inputs, options: RunOptions) -> list[ClearedModel]:
+    """Find what the outputs replace and remove. Raises `Error` if that would be a file that is not theirs."""
+    for output in inputs.outputs:
+        check_is_no_type(output)
+    written = [path for model in models for path in model.parts]
+    if not options.dry_run:
+        recover(written)
+    protected = [*inputs.paths, *written]
+    return [
+        cleared(model, is_named=is_named(model.path, inputs.outputs), protected=protected, overwrite=options.overwrite)
+        for model in models
+    ]
 
 
 def check_distinct(paths: Sequence[Path]) -> None:
@@ -96,22 +122,6 @@ def check_workers(options: WorkerOptions) -> None:
     """Raise `Error` if the jobs would have nowhere to run."""
     with _workers(options):
         pass
-
-
-def obsolete_files(models: Sequence[PlannedModel], inputs: Sequence[Path]) -> list[Path]:
-    """What earlier runs wrote under the same names, whole or split in another way. It is never an input."""
-    written = {real_path(path) for model in models for path in model.parts}
-    found = []
-    for model in models:
-        stem = model.path.name.removesuffix(".gguf")
-        with explained(model.path):
-            for path in sorted(model.path.parent.glob("*")):
-                part = PART_NAME.fullmatch(path.name)
-                has_its_name = path.name == model.path.name or (part is not None and part[1] == stem)
-                if has_its_name and path.is_file() and real_path(path) not in written and not is_among(path, inputs):
-                    log.info("%s is left from an earlier output, and will be removed", path)
-                    found.append(path)
-    return found
 
 
 def _workers(options: WorkerOptions) -> AbstractContextManager[Runner]:

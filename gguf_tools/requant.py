@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, overload
 
 from .codecs.coding import can_decode
+from .common.diagnostics import note
 from .common.errors import Error, some
 from .common.extras import require_extra
 from .common.patterns import layer_patterns, matching
@@ -17,7 +18,7 @@ from .container import types
 from .container.parts import GgufModel, part_path, read_model, whole_path
 from .options import PathLike, RequantOptions, SelectionOptions, files_named
 from .options.declaration import parse_options
-from .pipeline import Inputs, NothingToDo, produce
+from .pipeline import Inputs, NothingToDo, check_orders, check_way, produce
 from .planning.draft import Draft, Weight
 from .planning.edit_keys import with_pre_tokenizer
 from .planning.order import Order, Request, in_place_of_calibration, order_of
@@ -92,21 +93,30 @@ def requantize(
         folder = fill_folder(Path(output), label or "GGUF") if output else path.parent
         return folder / name
 
-    reports = requantize_together(model, [Request(targets, parsed, path_for)], str(path), started)
+    reports = requantize_together(model, [Request(targets, parsed, path_for)], str(path), started, [output])
     return reports if isinstance(type, list) else reports[0]
 
 
 def requantize_together(
-    model: GgufModel, requests: Sequence[Request[RequantOptions]], label: str, started: float
+    model: GgufModel,
+    requests: Sequence[Request[RequantOptions]],
+    label: str,
+    started: float,
+    outputs: Sequence[PathLike | None] = (),
 ) -> list[Report]:
     """Write the files of all requests from one read and one calibration, and give a report for each.
 
-    Their options may differ in types, budgets, keys and splits. In all else the first one's hold.
+    Their options may differ in types, budgets, keys and splits. In all else the first one's hold. `outputs` are
+    the paths as the user gave them.
     """
     first = requests[0]
     draft = draft_of(model, first.options)
     orders = [order_for(model, draft, request) for request in requests]
-    inputs = Inputs(label, [*model.paths, *(path for it in requests for path in files_named(it.options))], started)
+    read = [*model.paths, *(path for it in requests for path in files_named(it.options))]
+    inputs = Inputs(label, read, started, outputs, model)
+    for order, request in zip(orders, requests, strict=True):
+        if request.options.runs_the_model and not request.options.has_budget:  # a budget's name is not known yet
+            check_way(check_orders([order], read, request.options, source=model), inputs, request.options)
     with resuming_requests(requests, partial(file_versions, model.paths)) as saved:
         if any(request.options.runs_the_model for request in requests):
             return _calibration()(model, draft, requests, inputs, saved)
@@ -194,10 +204,9 @@ def draft_of(model: GgufModel, options: RequantOptions) -> Draft:
                 scales = tuple(scale_names(source))
                 weights[name] = Weight(with_scale(source, sources), scales, is_matmul, is_locked=lock is not None)
         tensors.append(kept(name, source, reason))
-    warnings: list[str] = []
-    metadata = with_pre_tokenizer(model.metadata, options.pre_tokenizer, warnings)
+    metadata = with_pre_tokenizer(model.metadata, options.pre_tokenizer)
     part_of = model.part_of if options.keep_split else None
-    draft = Draft(metadata, tensors, weights, warnings, model.parts[0].header.version, part_of)
+    draft = Draft(metadata, tensors, weights, [], model.parts[0].header.version, part_of)
     return without_layers(draft, options.prune_layers) if options.prune_layers else draft
 
 
@@ -238,7 +247,8 @@ def _with_work(order: Order, model: GgufModel) -> Order:
     if not chosen:
         raise _nothing_chosen(order, model)
     if all(tensor.copied for tensor in chosen):
-        warnings = [*order.draft.warnings, "Every chosen tensor already has its type, so no weight changes."]
+        text = "Every chosen tensor already has its type, so no weight changes."
+        warnings = [*order.draft.warnings, note("no-weight-changes", model.paths[0].name, text)]
         return replace(order, draft=replace(order.draft, warnings=warnings))
     return order
 

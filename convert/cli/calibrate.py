@@ -38,7 +38,7 @@ from .llama_imatrix import HELP, llama_imatrix_flags
     help="Add this matrix to the result. Repeatable. With no SOURCE, the matrices are only merged.",
 )
 @click.option(
-    "-o", "--output", "--output-file", default="imatrix.gguf", show_default=True, metavar="FILE", shell_complete=files
+    "-o", "--output", "--output-file", metavar="FILE", shell_complete=files, help="Default: imatrix.gguf, if it is new."
 )
 @click.option(
     "--output-format", type=click.Choice(["gguf", "dat"]), default="gguf", help="dat is the legacy one. Default: gguf."

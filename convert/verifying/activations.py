@@ -12,7 +12,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import GgufModel, whole_path
 from gguf_tools.container.types import MXFP4, GgmlType
-from gguf_tools.storage.outputs import write_text
+from gguf_tools.storage.outputs import write_text_beside
 from gguf_tools.storage.scratch import Scratch
 from gguf_tools.tensors.operations import take
 
@@ -132,8 +132,8 @@ def study(model: GgufModel, reference: Reference) -> ActivationStudy | None:
         harm = _Harm(prepared, scratch, sites, kinds)
         harm.measure()
     tensors = _suggested_tags(harm, sites)
-    tags_file = whole_path(Path(model.paths[0])).with_suffix(".prec-a4.txt")
-    write_text(tags_file, "".join(f"{tensor.name}={str(tensor.prec_a4).lower()}\n" for tensor in tensors))
+    tags = "".join(f"{tensor.name}={str(tensor.prec_a4).lower()}\n" for tensor in tensors)
+    tags_file = write_text_beside(whole_path(Path(model.paths[0])).with_suffix(".prec-a4.txt"), tags)
 
     all_8_bits: dict[str, GgmlType | None] = dict.fromkeys(kinds)
     barred = {sites[tensor.name].parameter: None for tensor in tensors if not tensor.prec_a4}

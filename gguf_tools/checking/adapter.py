@@ -7,7 +7,7 @@ from ..common.errors import some
 from ..container.header import TensorInfo
 from ..container.parts import GgufModel
 from ..container.values import Kind, Metadata
-from ..runtimes import adapters
+from ..runtimes import adapters, hadamard
 from ..runtimes.architecture import Architecture
 from ..runtimes.architectures import NAME_KEY, architecture_name, architecture_of
 from ..tensors.names import OUTPUT, TOKEN_EMBEDDING
@@ -38,6 +38,8 @@ def misfits(adapter: GgufModel, base: GgufModel) -> Iterator[str]:
             yield f"The adapter's update of {name} has the shape {list(shape)}, and the base's {list(weight.shape)}."
         elif name == TOKEN_EMBEDDING and OUTPUT not in base.tensors and adapters.needs_own_head(ours or ""):
             yield f"llama.cpp aborts on an adapter for {name}, since that is also the base's head."
+        elif name == TOKEN_EMBEDDING and f"{hadamard.KEY_PREFIX}inverse_weight_names" in base.metadata:
+            yield f"llama.cpp refuses an adapter for {name}, since the base stores that with a Hadamard rotation."
 
 
 def _is_unmarked_adapter(model: GgufModel) -> bool:

@@ -4,21 +4,26 @@ import os
 from pathlib import Path
 from typing import get_args
 
+from ..common.diagnostics import Diagnostic
 from ..common.errors import Error
-from ..common.records import readable
+from ..common.records import readable, warning_fields
 from ..common.steps import log_step
 from ..container.parts import GgufModel, read_model
-from ..runtimes.jinja import template_faults
+from ..runtimes.accepted import read_accepted
+from ..runtimes.hadamard import folding_faults
+from ..runtimes.jinja import template_faults, template_warnings
 from ..runtimes.requirements import requirements
 from ..storage.inputs import InputFile
 from .adapter import adapter_faults
 from .contents import activations, role_sizes, text_at, tokenizer_summary
 from .diff import difference
-from .faults import header_faults, key_faults, value_faults
+from .faults import header_faults, value_faults
 from .fit import Fit, fit_of
+from .keys import key_faults
 from .listing import listed_keys, listed_tensors
 from .projector import projector_faults
 from .report import CheckReport, Gpu, MmqPrec
+from .unknown_names import unknown_names
 
 
 def check(
@@ -62,7 +67,7 @@ def check(
         file=label,
         passed=not problems,
         problems=list(map(readable, problems)),
-        warnings=list(map(readable, fit.warnings)),
+        **warning_fields(warnings_in_header(model) + fit.warnings),
         text_model=None if text_model is None else readable(os.fspath(text_model)),
         fits_text_model=None if text_model is None else not fit.problems,
         data_checked=data,
@@ -75,6 +80,7 @@ def check(
         roles=roles,
         tokenizer=tokenizer_summary(model),
         runtime_requirements=list(map(readable, needs)),
+        accepted={readable(name): readable(text) for name, text in read_accepted(model.metadata).items()},
         gpu=gpu,
         mmq_prec=setting,
         activations=activations(model, gpu, setting),
@@ -87,7 +93,13 @@ def check(
 def faults_in_header(model: GgufModel) -> list[str]:
     """All the problems that show with no tensor read."""
     problems = header_faults(model) + key_faults(model) + template_faults(model.metadata)
+    problems += folding_faults(model.metadata, {name: tensor.shape for name, tensor in model.tensors.items()})
     return problems + adapter_faults(model) + projector_faults(model)
+
+
+def warnings_in_header(model: GgufModel) -> list[Diagnostic]:
+    """What may go wrong in some chats, or in some builds of llama.cpp."""
+    return unknown_names(model.metadata) + template_warnings(model.metadata)
 
 
 def _setting_in_environment() -> MmqPrec:

@@ -4,13 +4,14 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from ..codecs.coding import is_finite
 from ..common.errors import Error, some
 from ..container import types
 from ..container.header import alignment_of, padded
 from ..container.parts import GgufModel
-from ..container.values import Kind, value_at
+from ..container.values import Kind, Value, value_at
 from ..runtimes.architectures import architecture_name, architecture_of, hyperparameter
 from ..runtimes.mtp import is_skipped_by_default
 from ..runtimes.precision import read_tags
@@ -102,12 +103,9 @@ def _vocabulary(model: GgufModel) -> Iterator[str]:
     if not model.metadata[_TOKENS].is_array_of(Kind.STRING):
         yield f"{_TOKENS} is not an array of strings."
         return
-    tokens = value_at(model.metadata, _TOKENS)
-    count = len(tokens)
-    if len(set(tokens)) < count:
-        twice = [repr(text[:40]) for text, times in Counter(tokens).items() if text and times > 1]
-        if twice:
-            yield f"Tokens occur twice: {some(twice)}."
+    count = model.metadata[_TOKENS].length or 0
+    if twice := _repeated(model.metadata[_TOKENS]):
+        yield f"Tokens occur twice: {some(twice)}."
     for key in ("tokenizer.ggml.token_type", "tokenizer.ggml.scores"):
         if key in model.metadata and model.metadata[key].length != count:
             yield f"{key} has {model.metadata[key].length} entries for {count} tokens."
@@ -125,6 +123,14 @@ def _vocabulary(model: GgufModel) -> Iterator[str]:
                 yield f"{key} is {at!r:.40}, outside the {count} tokens."
     if value_at(model.metadata, "tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.merges" not in model.metadata:
         yield "The BPE tokenizer has no tokenizer.ggml.merges."
+
+
+@lru_cache(maxsize=1)  # a run checks the same vocabulary for each of its outputs
+def _repeated(vocabulary: Value) -> list[str]:
+    tokens = vocabulary.decode()
+    if len(set(tokens)) == len(tokens):
+        return []
+    return [repr(text[:40]) for text, times in Counter(tokens).items() if text and times > 1]
 
 
 def _scales(model: GgufModel) -> Iterator[str]:
@@ -176,10 +182,3 @@ def value_faults(model: GgufModel, threads: int | None) -> list[str]:
     )
     names = dict.fromkeys(job.source.origin for job, is_sound in run_in_order(jobs, threads) if not is_sound)
     return [f"{name} holds NaN or infinity." for name in names]
-
-
-def key_faults(model: GgufModel) -> list[str]:
-    """Name the keys that are NaN."""
-    floats = (Kind.FLOAT32, Kind.FLOAT64)
-    numbers = {key: value.decode() for key, value in model.metadata.items() if value.kind in floats}
-    return [f"{key} is {number}." for key, number in numbers.items() if math.isnan(number)]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..common.diagnostics import Diagnostic, note
 from ..common.errors import Error, some
 from ..container.parts import GgufModel
 from ..container.values import Kind, Metadata
@@ -19,7 +20,7 @@ class Fit(NamedTuple):
     """With a problem, llama.cpp refuses the pair. With a warning it loads them, but they seem to be no pair."""
 
     problems: list[str]
-    warnings: list[str]
+    warnings: list[Diagnostic]
 
 
 def fit_of(file: GgufModel, text: GgufModel) -> Fit:
@@ -56,16 +57,19 @@ def _input_width(text: Metadata) -> int | None:
     return width
 
 
-def _doubts(tower: StoredTower, text: Metadata) -> Iterator[str]:
+def _doubts(tower: StoredTower, text: Metadata) -> Iterator[Diagnostic]:
     record = tower.record
     if record is None or tower.width is None:
-        yield f"The width of the {tower.modality} tower's embeddings is not known, so it was not compared."
+        doubt = f"The width of the {tower.modality} tower's embeddings is not known, so it was not compared."
+        yield note("tower-width-unknown", tower.modality, doubt)
         return
     if record.needs_mrope and not hyperparameter(text, "rope.dimension_sections"):
-        yield f"The text model has no M-RoPE, so the embeddings of a {tower.type} tower lose their rows and columns."
+        doubt = f"The text model has no M-RoPE, so the embeddings of a {tower.type} tower lose their rows and columns."
+        yield note("text-model-lacks-mrope", tower.modality, doubt)
     vocabulary = set(_tokens(text))
     if missing := [marker for marker in record.markers if marker not in vocabulary]:
-        yield f"libmtmd marks the {tower.modality} input with tokens that the text model lacks: {some(missing)}."
+        doubt = f"libmtmd marks the {tower.modality} input with tokens that the text model lacks: {some(missing)}."
+        yield note("text-model-lacks-markers", tower.modality, doubt)
 
 
 def _head_misfits(head: Metadata, text: Metadata) -> Iterator[str]:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from ..common.diagnostics import Diagnostic
 from ..common.records import Record
 
 Gpu = Literal["blackwell", "other"]
@@ -91,7 +92,10 @@ class CheckReport(Record):
     file: str
     passed: bool
     problems: list[str]
-    warnings: list[str] = Field([], description="Signs that the file is for another text model. They do not fail it.")
+    warnings: list[str] = Field(
+        [], description="What may be wrong in some uses, or with that text model. They do not fail it."
+    )
+    diagnostics: list[Diagnostic] = Field([], description="The warnings, with their codes and subjects.")
     text_model: str | None = None
     fits_text_model: bool | None = Field(None, description="If not, the problems say why. Null with no text_model.")
     data_checked: bool = False
@@ -104,6 +108,7 @@ class CheckReport(Record):
     roles: list[RoleSize] = []
     tokenizer: TokenizerSummary | None = None
     runtime_requirements: list[str] = Field([], description="Why the file needs a recent llama.cpp.")
+    accepted: dict[str, str] = Field({}, description="How it differs from its source, by the name that was accepted.")
     gpu: Gpu
     mmq_prec: MmqPrec
     activations: list[Activation] = []

@@ -10,7 +10,7 @@ from ..options import ThreadOptions
 from .completion import files
 from .options import command, flags_of, reporting_flags
 from .process import CHECK_FAILED, exit_on_failure
-from .tables import like_layers, show_requirements, show_table
+from .tables import like_layers, show_accepted, show_requirements, show_table
 from .terminal import say, show_json
 
 if TYPE_CHECKING:
@@ -75,6 +75,7 @@ def _show_model(report: "CheckReport") -> None:
         show_requirements(report.runtime_requirements)
     else:
         say("  Needs no recent runtime feature")
+    show_accepted(report.accepted)
     say("")
 
 

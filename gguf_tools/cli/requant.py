@@ -35,7 +35,7 @@ def main(rest: tuple[str, ...], type: list[str] | None, as_json: bool, verbose: 
     """
     if type and len(rest) > 1:
         raise click.UsageError(f"Got unexpected extra argument ({rest[1]}). Give either --type or a TYPE.")
-    if not type and (len(rest) > 1 or (rest and llama_quantize_name(rest[0]))):
+    if not type and (len(rest) > 1 or (rest and _is_meant_as_type(rest[0]))):
         options |= _as_llama_quantize(list(rest))
     else:
         options |= {"output": rest[0] if rest else None, "type": type or []}
@@ -52,9 +52,18 @@ def main(rest: tuple[str, ...], type: list[str] | None, as_json: bool, verbose: 
         show_reports(reports, as_json=as_json, verbose=verbose)
 
 
+def _is_meant_as_type(argument: str, following: str = "") -> bool:
+    """With `Q4_K_L Q8_0` the first is an output, which is then refused as such."""
+    from ..storage.targets import is_like_a_type  # only now, since it would slow `--help`
+
+    is_followed_by_type = bool(following) and not following.isdecimal()
+    is_unknown_type = (is_like_a_type(argument) or argument.isdecimal()) and not is_followed_by_type
+    return bool(llama_quantize_name(argument)) or is_unknown_type
+
+
 def _as_llama_quantize(arguments: list[str]) -> dict[str, Any]:
     """The keywords for the arguments [OUT] TYPE [THREADS]."""
-    output = None if llama_quantize_name(arguments[0]) else arguments.pop(0)
+    output = None if _is_meant_as_type(arguments[0], *arguments[1:2]) else arguments.pop(0)
     given, *others = arguments
     if not llama_quantize_name(given):
         raise click.UsageError(

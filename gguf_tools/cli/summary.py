@@ -54,6 +54,8 @@ def _show_outcome(report: Report) -> None:
         say(f"Would write {report.output} ({size})")
     else:
         say(f"Wrote {report.output} ({size}) in {report.seconds:.1f} s")
+    for path in report.removed:
+        say(f"  {'Would remove' if report.dry_run else 'Removed'} {path}")
 
 
 def _show_summary(report: Report) -> None:

@@ -4,7 +4,7 @@ import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from .terminal import say
@@ -76,6 +76,13 @@ def like_layers(rows: Iterable[tuple[str, Row]], *, apart: bool = False) -> list
     for name, row in rows:
         groups.setdefault((_NUMBER_IN_A_NAME.sub("*", name), row), []).append(name)
     return [(pattern if len(names) > 1 else names[0], len(names), row) for (pattern, row), names in groups.items()]
+
+
+def show_accepted(accepted: Mapping[str, str]) -> None:
+    """Print how a file differs from its source, if it records that."""
+    if accepted:
+        lines = (wrapped(f"- {name}: {text}", "    ") for name, text in accepted.items())
+        say("\n".join(["  Differs from its source, as was accepted:", *lines]))
 
 
 def show_requirements(requirements: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..common.errors import Error, some
+from ..storage.renaming import files_set_aside
 from .header import TensorInfo
 from .reader import GgufFile, read_gguf
 from .values import Metadata
@@ -58,6 +59,25 @@ class GgufModel:
 
 def read_model(path: Path) -> GgufModel:
     """Read the headers of a model, from any one of its parts. Raises Error if one is missing, damaged or foreign."""
+    try:
+        return _read_parts(path)
+    except Error as error:
+        if folders := files_set_aside(with_its_other_parts(path)):
+            raise Error(
+                f"{error}\nAn interrupted run has set files of this model aside in {folders[0]}. Run its command "
+                "again, which puts them back."
+            ) from error
+        raise
+
+
+def with_its_other_parts(path: Path) -> list[Path]:
+    """The path, and all that its name says belong with it. They need not exist."""
+    match = PART_NAME.fullmatch(path.name)
+    count = int(match[3]) if match else 0
+    return [path, *(part_path(whole_path(path), index, count) for index in range(count))]
+
+
+def _read_parts(path: Path) -> GgufModel:
     given = read_gguf(path)
     count = _number(given, COUNT_KEY) or 0
     if count <= 1:

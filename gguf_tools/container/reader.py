@@ -1,7 +1,8 @@
 """Read and validate the header of a GGUF file."""
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from io import BytesIO
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
@@ -11,7 +12,7 @@ from ..common.errors import Error
 from ..storage.inputs import InputFile
 from .header import ALIGNMENT_KEY, MAGIC, Header, TensorInfo, alignment_of, padded
 from .types import BY_ID
-from .values import STRUCT_CODES, Kind, Metadata, Value
+from .values import STRUCT_CODES, Kind, Metadata, Value, array
 
 _VERSIONS = (2, 3)
 _BIG_ENDIAN_VERSIONS = (2 << 24, 3 << 24)  # the same, read with their bytes reversed
@@ -50,6 +51,26 @@ def read_gguf(path: Path) -> GgufFile:
     return GgufFile(file, header, data_start)
 
 
+def why_unreadable(header: Header, size: int) -> str | None:
+    """Why `read_gguf` would refuse a header that takes `size` bytes, if it would. Arrays are judged by their length."""
+    if size > limits.MAX_HEADER_BYTES:
+        return f"its header has {size} bytes, over the limit of {limits.MAX_HEADER_BYTES}"
+    for key, value in header.metadata.items():
+        if (value.length or 0) > limits.MAX_ARRAY_ITEMS:
+            return f"{key:.200} has {value.length} items, over the limit of {limits.MAX_ARRAY_ITEMS}"
+    without_items = {key: array(Kind.UINT8, []) if it.length else it for key, it in header.metadata.items()}
+    encoded = replace(header, metadata=without_items).encode()
+    try:
+        _Parser(InputFile(Path(), len(encoded), 0), BytesIO(encoded)).header()
+    except _Damaged as damage:
+        return f"{damage.cause:.300}"
+    return None
+
+
+class _Damaged(Error):
+    cause: str
+
+
 class _Parser:
     """Reads a header from front to back. Each read names its field, for the message if it fails."""
 
@@ -60,7 +81,9 @@ class _Parser:
 
     def damaged(self, cause: str) -> Error:
         """The error to raise for a fault in this file."""
-        return Error(f"{self.file.path} is damaged: {cause}. Download or convert it again.")
+        error = _Damaged(f"{self.file.path} is damaged: {cause}. Download or convert it again.")
+        error.cause = cause
+        return error
 
     def header(self) -> Header:
         """Read the whole header, which leaves `at` on its end."""

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..container.parts import read_model, whole_path
+from ..container.parts import read_model, whole_path, with_its_other_parts
 from ..options import EditOptions, PathLike, files_named
 from ..options.declaration import parse_options
 from ..pipeline import NothingToDo
@@ -14,7 +14,8 @@ from ..planning.edit_keys import with_pre_tokenizer
 from ..planning.order import PlannedModel
 from ..planning.plan import kept
 from ..planning.split_plan import split_plan
-from ..storage.targets import is_among, names_folder, real_path
+from ..storage.renaming import recover
+from ..storage.targets import check_is_no_type, names_folder, real_path
 from ..tensors.from_gguf import sources_of
 from ..writing.report import Report, report_of
 from .rewriting import rewrite
@@ -28,7 +29,8 @@ def edit(source: PathLike, output: PathLike | None = None, **options: Any) -> Re
     With no `output`, the file is replaced. The keywords are the flags of `gguf-edit`. `progress` is called with the
     bytes written and the total.
 
-    Raises `Error` if the result has a fault that the source lacks, or the writing fails. Nothing is then changed.
+    Raises `Error` if the result has a fault that the source lacks, a file is in the way, or the writing fails.
+    Nothing is then changed.
     """
     started = time.perf_counter()
     parsed = parse_options(EditOptions, options)
@@ -36,24 +38,41 @@ def edit(source: PathLike, output: PathLike | None = None, **options: Any) -> Re
         raise NothingToDo("Nothing to do. Give keys or tags to change, a split, or --merge.")
     if parsed.split and not (parsed.split_max_size or parsed.split_max_tensors):
         parsed = parsed.replace(split_max_tensors=_TENSORS_IN_A_PART)
-    model = read_model(Path(source))
+    check_is_no_type(output)
+    given = Path(source)
+    result = None if parsed.dry_run else recover(with_its_other_parts(given))
+    if result and not given.exists():  # a killed run had already moved the model there
+        given = result
+        if output is not None and real_path(_path_in(output, whole_path(result))) == real_path(whole_path(result)):
+            output = None
+    model = read_model(given)
     own_path = whole_path(model.paths[0]) if len(model.parts) > 1 else model.paths[0]
-    path = own_path if output is None else Path(output, own_path.name) if names_folder(output) else Path(output)
-    names_the_input = is_among(path, model.paths) or real_path(path) == real_path(own_path)
+    path = own_path if output is None else _path_in(output, own_path)
+    # A hard link is a file of its own here, since a rename would part it from the input.
+    names_the_input = real_path(path) in map(real_path, [own_path, *model.paths])
     is_in_place = output is None or (names_the_input and not parsed.changes_parts)
     if is_in_place:
         path = own_path
 
-    warnings: list[str] = []
     draft = Draft(
-        with_pre_tokenizer(model.metadata, parsed.pre_tokenizer, warnings),
+        with_pre_tokenizer(model.metadata, parsed.pre_tokenizer),
         [kept(name, tensor) for name, tensor in sources_of(*model.parts).items()],
         weights={},
-        warnings=warnings,
         version=model.parts[0].header.version,
         part_of=None if parsed.changes_parts else model.part_of,
     )
     plan = build_plan(draft, None, {}, {}, parsed)
-    planned = PlannedModel(plan, split_plan(plan, path, parsed, draft.part_of), path)
-    planned = rewrite(model, planned, files_named(parsed), parsed, is_replaced=is_in_place or parsed.delete_splits)
-    return report_of(planned, str(source), dry_run=parsed.dry_run, seconds=time.perf_counter() - started)
+    written = rewrite(
+        model,
+        PlannedModel(plan, split_plan(plan, path, parsed, draft.part_of), path),
+        files_named(parsed),
+        parsed,
+        is_replaced=is_in_place or parsed.delete_splits,
+        is_named=not (output is None or is_in_place or names_folder(output)),
+    )
+    seconds, removed = time.perf_counter() - started, written.replacement.obsolete
+    return report_of(written, str(source), dry_run=parsed.dry_run, seconds=seconds, removed=removed)
+
+
+def _path_in(output: PathLike, usual: Path) -> Path:
+    return Path(output, usual.name) if names_folder(output) else Path(output)

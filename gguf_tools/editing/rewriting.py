@@ -4,54 +4,74 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..checking.check import faults_in_header
-from ..common.errors import raise_all
+from ..checking.gate import gated
+from ..common.errors import Error
 from ..common.steps import log_step
 from ..container.parts import GgufModel
-from ..container.reader import GgufFile
 from ..options import CopyOptions
-from ..pipeline import obsolete_files
 from ..planning.order import PlannedModel
 from ..planning.plan import Plan
 from ..storage.held import HELD
-from ..storage.renaming import Replacement
-from ..storage.targets import check_target, check_writable, is_among
+from ..storage.inputs import InputFile
+from ..storage.renaming import Replacement, recover, state_of
+from ..storage.targets import check_not_read_only, check_targets, check_writable, real_path
 from ..workers.threads import on_threads
+from ..writing.replacing import ClearedModel, cleared
 from ..writing.write_plan import write_plans
 
 
 def rewrite(
-    model: GgufModel, planned: PlannedModel, other_inputs: Sequence[Path], options: CopyOptions, *, is_replaced: bool
-) -> PlannedModel:
+    model: GgufModel,
+    planned: PlannedModel,
+    other_inputs: Sequence[Path],
+    options: CopyOptions,
+    *,
+    is_replaced: bool,
+    is_named: bool = False,
+) -> ClearedModel:
     """Write `planned`, whose tensors are those of `model`. Gives it back, with a warning for each fault that stays.
 
     If the model `is_replaced`, its files go once the new ones are complete, and a part that does not change is left
-    alone. Raises `Error` if the new header has a fault that the old one lacks, or the writing fails.
+    alone. Raises `Error` if the new header has a fault that the old one lacks, if a file is in the way and the
+    user has not named it, or if the writing fails.
     """
-    first = model.parts[0]
-    result = GgufModel([replace(first, header=part.header) for part in planned.parts.values()])
-    known, faults = faults_in_header(model), faults_in_header(result)
-    new_faults = [f"The edit is refused, and nothing was changed. {fault}" for fault in faults if fault not in known]
-    raise_all("The edited file", new_faults)
-
+    planned = gated(planned, model.metadata, model, keeps_faults=True)
     protected = [*other_inputs, *([] if is_replaced else model.paths)]
-    changed = {path: part for path, part in planned.parts.items() if not _is_there(path, part, model)}
-    for path in planned.parts:
-        check_target(path, protected)
+    check_targets(planned.parts, protected)
     if not options.dry_run:
-        obsolete = obsolete_files([planned], protected)
-        if is_replaced:
-            obsolete += [path for path in model.paths if not is_among(path, [*planned.parts, *obsolete])]
-        if changed:
-            check_writable(next(iter(changed)))
-            log_step("Writing %s", next(iter(changed)))
-            write_plans([changed], on_threads(options.threads), options.progress, Replacement(obsolete))
-            HELD.clear()
-    return replace(planned, plan=replace(planned.plan, warnings=list(dict.fromkeys(planned.plan.warnings + faults))))
+        recover(planned.parts)
+    old_parts = {real_path(part.file.path): part for part in model.parts} if is_replaced else {}
+    successors = {path: old for path in planned.parts if (old := old_parts.pop(real_path(path), None))}
+    obsolete = [part.file.path for part in old_parts.values()]
+    changed: dict[Path, Plan] = {
+        path: part
+        for path, part in planned.parts.items()
+        if path not in successors or successors[path].header.encode() != part.encoded_header
+    }
+    check_not_read_only([*changed, *obsolete])
+    own = {*successors, *obsolete}
+    result = cleared(
+        planned,
+        is_named=is_named,
+        protected=protected,
+        overwrite=options.overwrite,
+        must_be_a_copy=not is_named,
+        own=own,
+    )
+    if is_replaced:
+        states = {**result.replacement.states, **_states_as_read(model)}
+        result = replace(result, replacement=Replacement(obsolete, states, like=model.paths[0]))
+    if changed and not options.dry_run:
+        check_writable(next(iter(changed)))
+        log_step("Writing %s", next(iter(changed)))
+        write_plans([changed], on_threads(options.threads), options.progress, result.replacement)
+        HELD.clear()
+    return result
 
 
-def _is_there(path: Path, part: Plan, model: GgufModel) -> bool:
-    def is_it(old: GgufFile) -> bool:
-        return is_among(path, [old.file.path]) and old.header.encode() == part.encoded_header
-
-    return any(map(is_it, model.parts))
+def _states_as_read(model: GgufModel) -> dict[Path, str]:
+    states = {path: state_of(path) for path in model.paths}
+    for part in model.parts:
+        if InputFile.at(part.file.path) != part.file:
+            raise Error(f"{part.file.path} changed while it was being read. Run again once nothing is writing to it.")
+    return states

@@ -1,16 +1,17 @@
 """Change the keys that the options name: names, chat templates, special tokens, and any other."""
 
 import contextlib
-import re
 
+from ..common import limits
+from ..common.diagnostics import Diagnostic, note
 from ..common.errors import Error, nearest, some
 from ..container.header import ALIGNMENT_KEY
-from ..container.values import Kind, Metadata, natural
+from ..container.values import Kind, Metadata, natural, value_at
 from ..options import KeyOptions
 from ..options.values import special_token_key
+from ..runtimes import accepted, hadamard, model_names
 from ..runtimes.architectures import NAME_KEY
 from ..runtimes.chat_templates import is_template_key, template_keys
-from ..runtimes.pre_tokenizers import check_name
 from ..storage.documents import parse_json, read_object, read_text
 from ..storage.inputs import InputFile
 from .override_keys import override_keys
@@ -21,10 +22,10 @@ _TOKENS_KEY, _TOKENIZER_KEY = "tokenizer.ggml.tokens", "tokenizer.ggml.model"
 _INDISPENSABLE = (NAME_KEY, ALIGNMENT_KEY, _TOKENS_KEY, _TOKENIZER_KEY)
 
 
-def edit_keys(metadata: Metadata, options: KeyOptions) -> list[str]:
+def edit_keys(metadata: Metadata, options: KeyOptions) -> list[Diagnostic]:
     """Change `metadata` in place, and give warnings. Raises `Error` for a change that the file cannot take."""
-    warnings: list[str] = []
-    was_phi3 = _is_named_phi3(metadata)
+    warnings: list[Diagnostic] = []
+    before = dict(metadata)
     _remove(metadata, options.remove_metadata, warnings)
     texts = {"general.name": options.general_name, "general.description": options.general_description}
     metadata |= {key: natural(text) for key, text in texts.items() if text}
@@ -34,34 +35,57 @@ def edit_keys(metadata: Metadata, options: KeyOptions) -> list[str]:
         metadata |= template_keys(templates)
     _set_special_tokens(metadata, options, warnings)
     override_keys(metadata, options.override_kv)
-    if _TOKENS_KEY in metadata and _is_named_phi3(metadata) != was_phi3:
-        warnings.append("The new name changes the tokens: llama.cpp tokenizes by whether general.name holds 'phi-3'.")
+    _check_fixed_keys(before, metadata)
+    _keep_tokenization(before, metadata, warnings)
     return warnings
 
 
-def with_pre_tokenizer(metadata: Metadata, name: str | None, warnings: list[str]) -> Metadata:
+def with_pre_tokenizer(metadata: Metadata, name: str | None) -> Metadata:
     """The keys of a GGUF file, with this pre-tokenizer if one is named. Raises `Error` if it has no tokenizer."""
     if not name:
         return metadata
     if _TOKENS_KEY not in metadata:
         raise Error("The file has no tokenizer. Leave out --pre-tokenizer.")
-    if name != "default":
-        check_name(name, warnings)
     return metadata | {PRE_TOKENIZER_KEY: natural(name)}
 
 
-def _is_named_phi3(metadata: Metadata) -> bool:
-    name = metadata.get("general.name")
-    return name is not None and bool(re.search(r"(?i)phi-?3", str(name.decode())))
+def _check_fixed_keys(before: Metadata, after: Metadata) -> None:
+    for key in before | after:
+        if before.get(key) == after.get(key):
+            continue
+        if key.startswith(hadamard.KEY_PREFIX):
+            raise Error(f"{key:.200} says how the weights are stored, so a change gives garbage. Leave it as it is.")
+        if key in (accepted.NAMES_KEY, accepted.DESCRIPTIONS_KEY):
+            raise Error(
+                f"{key} records how the file differs from its source, which no edit changes. Leave it as it is."
+            )
 
 
-def _remove(metadata: Metadata, keys: tuple[str, ...], warnings: list[str]) -> None:
+def _keep_tokenization(before: Metadata, after: Metadata, warnings: list[Diagnostic]) -> None:
+    """Adapt a new name by which llama.cpp would tokenize otherwise than by the old one."""
+    key = model_names.NAME_KEY
+    if before.get(key) == after.get(key):
+        return
+    same_but_for_the_name = {name: it for name, it in after.items() if name != key}
+    same_but_for_the_name |= {key: before[key]} if key in before else {}
+    is_unloadable = model_names.lacks_phi3_tokens(same_but_for_the_name)
+    wanted = model_names.Stripping() if is_unloadable else model_names.stripping_of(same_but_for_the_name)
+    if model_names.stripping_of(after) != wanted:
+        name = model_names.fitted_name(str(value_at(after, key, "")), wanted)
+        after[key] = natural(name)
+        text = (
+            f"The name is written as '{name:.200}': llama.cpp tokenizes by whether it holds 'phi-3' or 'modern-bert'."
+        )
+        warnings.append(note("name-adapted", key, text))
+
+
+def _remove(metadata: Metadata, keys: tuple[str, ...], warnings: list[Diagnostic]) -> None:
     if needed := [key for key in keys if key in _INDISPENSABLE and key in metadata]:
         raise Error(f"The file cannot be read without {some(needed)}. Leave that out of --remove-metadata.")
     for key in dict.fromkeys(keys):
         if metadata.pop(key, None) is None:
             hint = f" The nearest is {nearest(key, metadata)}." if metadata else ""
-            warnings.append(f"There is no key {key:.200} to remove.{hint}")
+            warnings.append(note("no-key-to-remove", key[:200], f"There is no key {key:.200} to remove.{hint}"))
 
 
 def chat_templates_of(options: KeyOptions) -> dict[str, str]:
@@ -70,7 +94,7 @@ def chat_templates_of(options: KeyOptions) -> dict[str, str]:
     As in gguf_new_metadata.py, a template's own file wins over a config, and that over text.
     """
     if path := options.chat_template_file:
-        templates = _by_name(read_text(InputFile.at(path)))
+        templates = _by_name(read_text(InputFile.at(path, limits.MAX_SETTINGS_BYTES)))
     elif path := options.chat_template_config:
         templates = _by_name(read_object(InputFile.at(path)).get("chat_template"))
     elif text := options.chat_template:
@@ -96,7 +120,7 @@ def _by_name(given: object) -> dict[str, str]:
     return {}
 
 
-def _set_special_tokens(metadata: Metadata, options: KeyOptions, warnings: list[str]) -> None:
+def _set_special_tokens(metadata: Metadata, options: KeyOptions, warnings: list[Diagnostic]) -> None:
     if not (options.special_tokens or options.special_token_ids):
         return
     if _TOKENS_KEY not in metadata or not metadata[_TOKENS_KEY].is_array_of(Kind.STRING):
@@ -108,7 +132,8 @@ def _set_special_tokens(metadata: Metadata, options: KeyOptions, warnings: list[
         if not ids:
             raise Error(f"The file has no token {text!r:.80}. Correct it, or give its id with --special-token-by-id.")
         if len(ids) > 1:
-            warnings.append(f"The tokens {some(map(str, ids))} are all {text!r:.80}, and {role} gets the first.")
+            doubt = f"The tokens {some(map(str, ids))} are all {text!r:.80}, and {role} gets the first."
+            warnings.append(note("ambiguous-token", role, doubt))
         chosen[role] = ids[0]
     for role, number in (chosen | dict(options.special_token_ids)).items():
         if number >= len(tokens):

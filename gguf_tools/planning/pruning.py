@@ -7,15 +7,23 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ..common.errors import Error, some
-from ..container.values import Metadata, array, scalar
+from ..container.values import Kind, Metadata, array, scalar
+from ..runtimes.architecture import Architecture
 from ..runtimes.architectures import architecture_name, architecture_of, hyperparameter
+from ..runtimes.hadamard import with_folded_renamed
+from ..runtimes.hyperparameters import effective_hyperparameters
 from ..runtimes.precision import read_tags, write_tags
 from ..tensors.names import layer_of, without_layer
 from .draft import Draft
 
 T = TypeVar("T")
 _ABOUT_LAYERS = re.compile(r"(?<!nextn_predict)[._]layers$|layer_(count|ids|index|indices)|\.loop\.")
-_LONGEST_PATTERN = 6  # Gemma 3 has five layers with a window for each without
+_PATTERN = "attention.sliding_window_pattern"
+# In these, every fourth layer has no RoPE, and no key can say otherwise.
+_ROPE_BY_NUMBER, _ROPE_PERIOD = ("llama4", "smollm3", "afmoe", "smallthinker"), 4
+# llama.cpp knows some models by their depth, and gives them another attention scale, window or position encoding.
+_SPECIAL_DEPTHS = {"gemma2": (46,), "gemma3": (62,), "exaone4": (64,), "baichuan": (32, 40)}
+_DEPTHS_WITHOUT_Q_LORA = (26, 27)  # in deepseek2
 
 
 def renumbered(by_name: Mapping[str, T], pruned: Collection[int]) -> dict[str, T]:
@@ -31,7 +39,7 @@ def _new_name(name: str, pruned: Collection[int]) -> str | None:
 
 
 def without_layers(draft: Draft, pruned: tuple[int, ...]) -> Draft:
-    """The draft with those layers left out. Raises `Error` if llama.cpp would not load what is left."""
+    """The draft with those layers left out. Raises `Error` if llama.cpp would not run the others as it does now."""
     count = hyperparameter(draft.metadata, "block_count")
     if type(count) is not int or not any(layer_of(name) is not None for name in draft.defaults):
         raise Error("The file has no numbered layers. Leave out --prune-layers.")
@@ -39,10 +47,11 @@ def without_layers(draft: Draft, pruned: tuple[int, ...]) -> Draft:
         raise Error(f"The model has the layers 0 to {count - 1}. Give some of them to --prune-layers, and not all.")
     _check_independent_layers(draft, count)
     _check_kinds_of_layers(draft, pruned, count)
+    _check_layers_by_number(draft.metadata, pruned, count)
     metadata = _keys_without(draft.metadata, pruned, count)
-    warnings = list(draft.warnings)
-    if _has_windows_by_number(metadata):
-        warnings.append("llama.cpp gives layers a sliding window by their numbers, which pruning changes.")
+    metadata |= _keys_in_place_of_rules(draft.metadata, metadata, pruned)
+    old_names = renumbered({name: name for name in draft.defaults}, pruned)
+    metadata = with_folded_renamed(metadata, {old: new for new, old in old_names.items()})
     weights = {
         name: replace(weight, scales=tuple(renumbered(dict.fromkeys(weight.scales), pruned)))
         for name, weight in renumbered(draft.weights, pruned).items()
@@ -52,7 +61,6 @@ def without_layers(draft: Draft, pruned: tuple[int, ...]) -> Draft:
         metadata=metadata,
         tensors=[replace(tensor, name=name) for name, tensor in renumbered(draft.defaults, pruned).items()],
         weights=weights,
-        warnings=warnings,
         part_of=draft.part_of and renumbered(draft.part_of, pruned),
         pruned_layers=pruned,
     )
@@ -78,7 +86,7 @@ def _keys_without(metadata: Metadata, pruned: tuple[int, ...], count: int) -> Me
 
 def _lists_by_layer(metadata: Metadata, count: int) -> list[str]:
     """The keys with an entry for each layer. RoPE's sections may be as many by chance."""
-    others = ("general.", "tokenizer.")
+    others = ("general.", "tokenizer.", "prism.", "hf2gguf.")
     return [
         key
         for key, it in metadata.items()
@@ -106,14 +114,14 @@ def _check_kinds_of_layers(draft: Draft, pruned: tuple[int, ...], count: int) ->
         if name.endswith(".weight"):
             weights[layer_of(name)].add(without_layer(name))
     lists = [draft.metadata[key].decode() for key in _lists_by_layer(draft.metadata, count)]
+    slides = _sliding_layers(draft.metadata, count)
     kinds = [
-        (frozenset(name for name in weights[layer] if "ffn" not in name), *(bool(each[layer]) for each in lists))
+        (frozenset(it for it in weights[layer] if "ffn" not in it), *(bool(each[layer]) for each in (*lists, slides)))
         for layer in range(count)
     ]
     first = hyperparameter(draft.metadata, "leading_dense_block_count") or 0
     end = count - (hyperparameter(draft.metadata, "nextn_predict_layers") or 0)
-    is_too_short = _has_windows_by_number(draft.metadata) and end - len(pruned) < _LONGEST_PATTERN
-    if is_too_short or set(kinds[:end]) - {kinds[layer] for layer in range(end) if layer not in pruned}:
+    if set(kinds[:end]) - {kinds[layer] for layer in range(end) if layer not in pruned}:
         raise Error("llama.cpp needs a layer of each kind that the model has. Prune fewer layers, or others.")
     staying = [layer for layer in range(first, end) if layer not in pruned]
     moved = [str(layer) for place, layer in enumerate(staying, first) if weights[layer] != weights[place]]
@@ -124,8 +132,50 @@ def _check_kinds_of_layers(draft: Draft, pruned: tuple[int, ...], count: int) ->
         )
 
 
-def _has_windows_by_number(metadata: Metadata) -> bool:
-    is_listed = isinstance(hyperparameter(metadata, "attention.sliding_window_pattern"), list)
+def _check_layers_by_number(metadata: Metadata, pruned: tuple[int, ...], count: int) -> None:
+    """Raise `Error` where llama.cpp goes by a layer's number or by the depth, and reads no key in its place."""
+    name, depth = architecture_name(metadata), count - (hyperparameter(metadata, "nextn_predict_layers") or 0)
+    staying = [layer for layer in range(depth) if layer not in pruned]
+    special = set(_SPECIAL_DEPTHS.get(name or "", ())) & {depth, len(staying)}
+    if name == "deepseek2" and hyperparameter(metadata, "attention.q_lora_rank"):
+        special = set(_DEPTHS_WITHOUT_Q_LORA) & {len(staying)}
+    if special and len(staying) != depth:
+        raise Error(
+            f"llama.cpp runs a {name} of {min(special)} layers otherwise than one of another depth, so the layers "
+            "that stay would compute something else. Prune another number of layers, or none."
+        )
     window = hyperparameter(metadata, "attention.sliding_window")
-    usual_window = architecture_of(metadata).key_defaults.get("attention.sliding_window")
-    return bool(usual_window if window is None else window) and not is_listed
+    if name in _ROPE_BY_NUMBER and not (name == "llama4" and window == 0):
+        moved = [layer for place, layer in enumerate(staying) if (layer - place) % _ROPE_PERIOD]
+    elif window and architecture_of(metadata) == Architecture() and not _is_listed(metadata):  # its rule is not known
+        moved = [layer for place, layer in enumerate(staying) if layer != place]
+    else:
+        moved = []
+    if moved:
+        raise Error(
+            f"Pruning would move the layers {some(map(str, moved))} to where llama.cpp may expect another kind of "
+            "layer. Prune whole repeats of the model's pattern, or its last layers."
+        )
+
+
+def _keys_in_place_of_rules(before: Metadata, after: Metadata, pruned: tuple[int, ...]) -> Metadata:
+    """The keys that say what llama.cpp went by numbers for, where the new numbers would mislead it."""
+    name, count, keys = architecture_name(before), hyperparameter(before, "block_count"), {}
+    slides = [it for layer, it in enumerate(_sliding_layers(before, count)) if layer not in pruned]
+    if slides != _sliding_layers(after, len(slides)):
+        keys[f"{name}.{_PATTERN}"] = array(Kind.BOOL, slides)
+    if name == "deepseek2" and hyperparameter(before, "attention.q_lora_rank") is None:
+        keys[f"{name}.attention.q_lora_rank"] = scalar(Kind.UINT32, 0)
+    return keys
+
+
+def _sliding_layers(metadata: Metadata, count: int) -> list[bool]:
+    """Whether llama.cpp gives each layer a sliding window by its number. None does so, if the file lists them."""
+    if architecture_of(metadata).sliding_layers is None or _is_listed(metadata):
+        return [False] * count
+    pattern = effective_hyperparameters(metadata).get(_PATTERN, False)
+    return (pattern + [False] * count)[:count] if isinstance(pattern, list) else [bool(pattern)] * count
+
+
+def _is_listed(metadata: Metadata) -> bool:
+    return isinstance(hyperparameter(metadata, _PATTERN), list)

@@ -28,7 +28,7 @@ def write_text(target: Path, text: str) -> None:
 
 
 def write_text_beside(target: Path, text: str) -> Path:
-    """Like `write_text`, for a name that the user did not give. If that holds anything else, a number is added to it."""
+    """Like `write_text`, for a name that the user did not give. If that holds anything else, a number is added."""
     data = text.encode(errors="backslashreplace")
     numbered = (target.with_stem(f"{target.stem}-{number}") if number > 1 else target for number in count(1))
     with explained(target):

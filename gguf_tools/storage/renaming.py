@@ -111,7 +111,8 @@ def _swap(temporaries: Mapping[Path, Path], obsolete: Sequence[Path]) -> None:
     except BaseException:
         _undo(begun, set_aside)
         for folder in folders:
-            _delete(folder)
+            if not any(folder.glob("*/*")):
+                _delete(folder)
         raise
     for folder in folders:
         _delete(folder.with_suffix(_FINISHED))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -12,6 +13,9 @@ from pathlib import Path
 from ..common.errors import Error
 from ..common.system_errors import cause_and_remedy
 from .temporaries import remove_abandoned, resume_folder
+
+# With the types that only forks and publishers have, such as Q4_K_L and UD-IQ2_M.
+_LIKE_A_TYPE = re.compile(r"(?i)(ud-)?([it]?q\d|b?fp?\d|(nv|mx)fp\d|int\d)[\w-]*")
 
 
 def fill_template(output: Path, type_name: str) -> Path:
@@ -31,6 +35,20 @@ def fill_folder(folder: Path, type_name: str) -> Path:
 def names_folder(output: str | os.PathLike[str]) -> bool:
     """Whether `output` is a folder, or ends with a slash as one would."""
     return os.fspath(output).endswith(("/", os.sep)) or os.path.isdir(output)  # noqa: PTH112 - it never raises
+
+
+def is_like_a_type(output: str) -> bool:
+    """Whether an argument that could name a file is rather a type, or a list of them, known or not."""
+    return all(map(_LIKE_A_TYPE.fullmatch, output.split(","))) and not names_folder(output)
+
+
+def check_is_no_type(output: str | os.PathLike[str] | None) -> None:
+    """Raise `Error` for an output that was surely meant as a type. A `Path` says by itself that it is a file."""
+    if isinstance(output, str) and is_like_a_type(output):
+        raise Error(
+            f"The output '{output}' looks like a type. Give a type that --help lists with its flag, or write "
+            f"./{output} if a file of that name is meant."
+        )
 
 
 def real_path(path: Path) -> Path:
@@ -54,28 +72,50 @@ def explained(target: Path) -> Iterator[None]:
         ) from error
 
 
-def is_among(path: Path, files: Iterable[Path]) -> bool:
-    """Whether `path` is one of `files`, under any name or link."""
-    for file in files:
+def file_ids(paths: Iterable[Path]) -> set[tuple[int, int]]:
+    """What tells each of these files from all others, under any name or link. A missing one gives nothing."""
+    ids = set()
+    for path in paths:
         with contextlib.suppress(OSError):
-            if path.samefile(file):
-                return True
-    return False
+            status = path.stat()
+            ids.add((status.st_dev, status.st_ino))
+    return ids
+
+
+def is_read_only(path: Path) -> bool:
+    """Whether it is a file that may not be written. A rename would replace it all the same, and so would root."""
+    try:
+        return not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
+    except OSError:
+        return False
 
 
 def check_target(target: Path, inputs: Iterable[Path]) -> None:
     """Raise `Error` for a target that is no valid path, or that it would do harm to replace."""
-    final = real_path(target)
-    with explained(target):
-        try:
-            # Some links, such as /dev/stdout, lead to no path.
-            status = (target if os.path.lexists(target) else final).stat()
-        except FileNotFoundError:
-            return
-    if not stat.S_ISREG(status.st_mode):
-        raise Error(f"The output {target} is not a regular file. Name a file to write.")
-    if is_among(final, inputs):
-        raise Error(f"The output {target} is also an input. Choose another output name.")
+    check_targets([target], inputs)
+    check_not_read_only([target])
+
+
+def check_targets(targets: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Raise `Error` for a target that is no valid path, no regular file, or an input."""
+    input_ids = file_ids(inputs)
+    for target in targets:
+        with explained(target):
+            try:
+                # Some links, such as /dev/stdout, lead to no path.
+                status = (target if os.path.lexists(target) else real_path(target)).stat()
+            except FileNotFoundError:
+                continue
+        if not stat.S_ISREG(status.st_mode):
+            raise Error(f"The output {target} is not a regular file. Name a file to write.")
+        if (status.st_dev, status.st_ino) in input_ids:
+            raise Error(f"The output {target} is also an input. Choose another output name.")
+
+
+def check_not_read_only(paths: Iterable[Path]) -> None:
+    """Raise `Error` if one of these files, which are to be replaced or removed, is read-only."""
+    if path := next(filter(is_read_only, paths), None):
+        raise Error(f"{path} is read-only, so it stays as it is. Make it writable, or name another output.")
 
 
 def check_writable(target: Path) -> None:

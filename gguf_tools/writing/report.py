@@ -1,6 +1,8 @@
 """What a run did, or with `dry_run` would do. `--json` prints it, and `schemas/report.json` describes it."""
 
 from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
@@ -37,6 +39,7 @@ class Report(Record):
     source: str
     output: str = Field(description="The file to load: the first part, if there are several.")
     files: list[str]
+    removed: list[str] = Field([], description="The files that went: an earlier output's, or an edited model's.")
     dry_run: bool
     architecture: str | None
     file_type: str | None = Field(description="The type that names the file; null if it holds no weights.")
@@ -55,7 +58,9 @@ class Report(Record):
     tensors: list[TensorReport]
 
 
-def report_of(model: PlannedModel, source: str, *, dry_run: bool, seconds: float) -> Report:
+def report_of(
+    model: PlannedModel, source: str, *, dry_run: bool, seconds: float, removed: Sequence[Path] = ()
+) -> Report:
     """Describe one output. `source` is the input as the user gave it."""
     plan, parts = model.plan, model.parts
     tags = read_tags(plan.metadata)
@@ -80,6 +85,7 @@ def report_of(model: PlannedModel, source: str, *, dry_run: bool, seconds: float
         source=readable(source),
         output=readable(str(next(iter(parts)))),
         files=[readable(str(path)) for path in parts],
+        removed=[readable(str(path)) for path in removed],
         dry_run=dry_run,
         architecture=architecture and readable(architecture),
         file_type=plan.file_type,
