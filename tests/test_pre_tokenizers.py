@@ -98,19 +98,18 @@ def test_another_spelling_of_a_pattern(name, old, new, tmp_path):
     assert ggufs.keys(vocabulary_file(tmp_path))["tokenizer.ggml.pre"] == name
 
 
-def test_a_name_that_llama_cpp_lacks_is_warned_of(tmp_path):
+def test_a_name_that_llama_cpp_lacks_is_refused(tmp_path):
     tokenizers.byte_level().save_pretrained(tmp_path)
-    assert tokenizers.warnings_of(tmp_path, pre_tokenizer="inkling2") == []
-    (warning,) = tokenizers.warnings_of(tmp_path, pre_tokenizer="qwen-2")
-    assert "'qwen-2'" in warning and "nearest name is 'qwen2'" in warning
-    with pytest.raises(ValueError, match="Failed to load"):
-        judge.tokenize(tmp_path / "vocab.gguf", ["a"])
+    assert tokenizers.warnings_of(tmp_path, pre_tokenizer="llama3") == []
+    with pytest.raises(Error, match=r"'qwen-2'.*nearest name is 'qwen2'"):
+        vocabulary_file(tmp_path, pre_tokenizer="qwen-2")
 
 
-def test_a_normalizer_that_llama_cpp_lacks_names_the_way_round(tmp_path):
+def test_a_normalizer_that_llama_cpp_lacks_must_be_accepted(tmp_path):
     tokenizers.byte_level(tokenizers.split(r"\p{N}", GPT2), normalizer=normalizers.NFKC()).save_pretrained(tmp_path)
-    with pytest.raises(Error, match=r"NFKC.*--pre-tokenizer smollm"):
+    with pytest.raises(Error, match=r"NFKC(?s:.*)--accept normalizer"):
         vocabulary_file(tmp_path)
+    assert ggufs.keys(vocabulary_file(tmp_path, accept=["normalizer"]))["tokenizer.ggml.pre"] == "smollm"
 
 
 @pytest.mark.parametrize("splits", [True, False], ids=["mmbert", "sarvam-moe and domyn-small"])

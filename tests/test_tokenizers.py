@@ -1,9 +1,7 @@
 import base64
-import io
 import json
 
 import pytest
-import sentencepiece
 import tiktoken
 import transformers
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
@@ -13,7 +11,7 @@ from gguf_tools.runtimes.pre_tokenizers import PRE_TOKENIZERS
 from hf2gguf import Error
 from support import ggufs, judge, tiny, tokenizers
 from support.commands import PEER, downloaded
-from support.tokenizers import AWKWARD, WITHOUT_CASE_OR_MARKS, WITHOUT_HANGUL, vocabulary_file
+from support.tokenizers import AWKWARD, LLAMA, WITHOUT_CASE_OR_MARKS, WITHOUT_HANGUL, trained, vocabulary_file
 
 PATTERNS = {pre_tokenizer.name: pre_tokenizer.patterns for pre_tokenizer in PRE_TOKENIZERS}
 BYTE_LEVEL = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -31,7 +29,10 @@ def test_an_unknown_pre_tokenizer_can_be_named(tmp_path):
     tokenizers.byte_level(tokenizers.split(r"\p{N}{1,4}")).save_pretrained(tmp_path)
     with pytest.raises(Error, match=r"\\p\{N\}\{1,4\}"):
         vocabulary_file(tmp_path)
-    assert ggufs.keys(vocabulary_file(tmp_path, pre_tokenizer="qwen2"))["tokenizer.ggml.pre"] == "qwen2"
+    with pytest.raises(Error, match=r"lacks 1 of the source's 1 rules(?s:.*)--accept pre-tokenizer"):
+        vocabulary_file(tmp_path, pre_tokenizer="qwen2")
+    path = vocabulary_file(tmp_path, pre_tokenizer="qwen2", accept=["pre-tokenizer"])
+    assert ggufs.keys(path)["tokenizer.ggml.pre"] == "qwen2"
 
 
 @pytest.mark.parametrize(
@@ -65,22 +66,6 @@ def test_real_vocabularies_give_the_tokens_that_llama_cpp_records(name, steps, t
     assert len(texts) > 40 and judge.tokenize(vocabulary_file(tmp_path, len(tokens)), texts) == expected[: len(texts)]
 
 
-def trained(folder, name="tokenizer.model", **options):
-    model = io.BytesIO()
-    lines = iter(tokenizers.corpus())
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=lines, model_writer=model, vocab_size=600, hard_vocab_limit=False, minloglevel=2, **options
-    )
-    (folder / name).write_bytes(model.getvalue())
-    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-
-
-LLAMA = {
-    **{"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"},
-    **{"remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True, "character_coverage": 0.98},
-}
-
-
 @pytest.mark.parametrize("prefix", [True, False], ids=["Llama 2", "Gemma"])
 def test_sentencepiece_from_either_file_alone(prefix, tmp_path):
     processor = trained(tmp_path, **LLAMA, add_dummy_prefix=prefix, user_defined_symbols=[] if prefix else ["\n", "▁▁"])
@@ -92,10 +77,7 @@ def test_sentencepiece_from_either_file_alone(prefix, tmp_path):
     tokenizer = auto.from_pretrained(tmp_path, **names)
     tokenizer.save_pretrained(tmp_path)
     (tmp_path / "tokenizer.model").unlink()
-    found = judge.tokenize(vocabulary_file(tmp_path), AWKWARD)
-    # transformers adds no space to a text that begins with one; sentencepiece and llama.cpp do.
-    assert found == expected if prefix else found == tokenizer(AWKWARD).input_ids
-    assert found[0] == tokenizer(AWKWARD[0]).input_ids
+    assert judge.tokenize(vocabulary_file(tmp_path), AWKWARD) == tokenizer(AWKWARD).input_ids
 
 
 def test_unigram_from_a_model_file(tmp_path):

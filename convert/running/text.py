@@ -15,7 +15,8 @@ from gguf_tools.runtimes.pre_tokenizers import pre_tokenizer_named
 from gguf_tools.storage.documents import read_bytes, read_text
 
 from ..checkpoint.folder import Folder
-from ..tokenizer import mistral, tekken_file
+from ..tokenizer import chatglm, mistral, tekken_file
+from ..tokenizer.lower_case import embedder_lowers
 from ..tokenizer.sentencepiece_file import NAMES as SENTENCEPIECE_FILES
 from ..tokenizer.tiktoken_file import NAMES as TIKTOKEN_FILES
 
@@ -24,20 +25,58 @@ Encode = Callable[[str], list[int]]
 
 def source_tokenizer(folder: Folder, metadata: Metadata) -> Encode:
     """The model's own tokenizer, which adds its special tokens. No code from the folder is run."""
+    settings = folder.json("tokenizer_config.json")
     if folder.has("tokenizer.json"):
         fast = tokenizers.Tokenizer.from_str(read_text(folder.file("tokenizer.json")))
-        fast.no_truncation()
-        fast.no_padding()
+        if _is_rebuilt_from_settings(fast.model, settings):
+            fast = _in_transformers(folder, "tokenizer.json").backend_tokenizer
     elif any(map(folder.has, TIKTOKEN_FILES)):
         fast = _rebuilt_from_metadata(metadata)
     elif name := _mistrals_file(folder):
         return _mistrals_tokenizer(folder, name, metadata)
+    elif settings.get("tokenizer_class") == chatglm.CLASS and folder.has("tokenizer.model"):
+        return _chatglms_tokenizer(folder)
     else:
-        vocabulary_file = next(filter(folder.has, (*SENTENCEPIECE_FILES, "vocab.json", "vocab.txt")))
-        home = folder.file(vocabulary_file).path.parent
-        slow: Any = transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=False)
-        return lambda text: list(slow(text, verbose=False).input_ids)
+        slow = _in_transformers(folder, next(filter(folder.has, (*SENTENCEPIECE_FILES, "vocab.json", "vocab.txt"))))
+        if not slow.is_fast:
+            return lambda text: list(slow(text, verbose=False).input_ids)
+        fast = slow.backend_tokenizer
+    fast.no_truncation()
+    fast.no_padding()
+    if embedder_lowers(folder):
+        steps = [tokenizers.normalizers.Lowercase(), fast.normalizer]
+        fast.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
     return lambda text: list(fast.encode(text).ids)
+
+
+def _is_rebuilt_from_settings(model: Any, settings: dict[str, Any]) -> bool:
+    """Whether transformers may overrule tokenizer.json, as it does with `do_lower_case` and `legacy`."""
+    name = str(settings.get("tokenizer_class") or "")
+    if "auto_map" in settings:
+        return False
+    if isinstance(model, tokenizers.models.WordPiece):
+        return bool(name) or "do_lower_case" in settings
+    return name.startswith("LlamaTokenizer") and bool(getattr(model, "byte_fallback", False))
+
+
+def _in_transformers(folder: Folder, vocabulary_file: str) -> Any:
+    """Only the model's type decides the class, so a config that transformers would refuse does no harm."""
+    model_type = folder.json("config.json").get("model_type")
+    config: Any = transformers.PreTrainedConfig()
+    if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
+        config_class = transformers.CONFIG_MAPPING[model_type]
+        config = config if config_class.has_no_defaults_at_init else config_class()
+    home = folder.file(vocabulary_file).path.parent
+    return transformers.AutoTokenizer.from_pretrained(home, config=config, trust_remote_code=False)
+
+
+def _chatglms_tokenizer(folder: Folder) -> Encode:
+    processor = sentencepiece.SentencePieceProcessor(model_proto=read_bytes(folder.file("tokenizer.model")))
+    own = chatglm.own_tokens(len(processor))
+    opening = [own["[gMASK]"], own["sop"]]
+    markers = {"[gMASK]sop": opening} | {text: [token] for text, token in own.items() if not text.isalpha()}
+    encode = _with_markers(processor, markers)
+    return lambda text: [*opening, *encode(text)]
 
 
 def _mistrals_file(folder: Folder) -> str | None:
@@ -53,17 +92,17 @@ def _mistrals_tokenizer(folder: Folder, name: str, metadata: Metadata) -> Encode
         rebuilt = _rebuilt_from_metadata(metadata)
         return lambda text: [bos, *rebuilt.encode(text).ids]
     processor = sentencepiece.SentencePieceProcessor(model_proto=read_bytes(folder.file(name)))
-    encode = _with_control_tokens(processor)
+    controls = filter(processor.is_control, range(len(processor)))
+    encode = _with_markers(processor, {processor.id_to_piece(token): [token] for token in controls})
     return lambda text: [bos, *encode(text)]
 
 
-def _with_control_tokens(processor: Any) -> Encode:
+def _with_markers(processor: Any, markers: dict[str, list[int]]) -> Encode:
     """SentencePiece itself would spell out the control tokens that a chat template writes."""
-    controls = {processor.id_to_piece(token): token for token in range(len(processor)) if processor.is_control(token)}
-    pattern = re.compile(f"({'|'.join(map(re.escape, sorted(controls, key=len, reverse=True)))})")
+    pattern = re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True)))})")
 
     def encode(text: str) -> list[int]:
-        pieces = ([controls[part]] if part in controls else processor.encode(part) for part in pattern.split(text))
+        pieces = (markers[part] if part in markers else processor.encode(part) for part in pattern.split(text))
         return [token for piece in pieces for token in piece]
 
     return encode
@@ -84,4 +123,5 @@ def _rebuilt_from_metadata(metadata: Metadata) -> Any:
     byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     fast.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([*steps, byte_level])
     fast.add_special_tokens([text for text, kind in zip(tokens, kinds, strict=True) if kind == TokenType.CONTROL])
+    fast.add_tokens([text for text, kind in zip(tokens, kinds, strict=True) if kind == TokenType.USER_DEFINED])
     return fast

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -32,6 +33,32 @@ TokenTexts = Annotated[list[TokenText], BeforeValidator(_token_list)]
 _QWEN2_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# For these types of model transformers follows tokenizer.json, though the settings name LlamaTokenizer.
+_FOLLOWING_THE_FILE = (
+    *(
+        "arctic",
+        "ernie4_5",
+        "granite",
+        "internlm",
+        "iquestcoder",
+        "jamba",
+        "llava",
+        "minicpm3",
+        "minicpmv",
+        "ministral",
+    ),
+    *("mistral", "mixtral", "nemotron", "paddleocr_vl", "phi3", "phimoe", "pixtral", "stablelm", "vipllava"),
+)
+_BERT_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer", "MPNetTokenizer")
+
+
+class Prefix(Enum):
+    """Where a tokenizer puts a space in front of text. Special tokens cut a text into parts."""
+
+    NEVER = auto()
+    FIRST = auto()  # before the whole text, unless that begins with a space or a special token
+    ALWAYS = auto()  # before each part that does not begin with a space
+    EVERY_PART = auto()
 
 
 class AddedToken(Document):
@@ -42,6 +69,7 @@ class AddedToken(Document):
     special: bool = False
     lstrip: bool = False
     rstrip: bool = False
+    normalized: bool = False
 
 
 class Step(Document):
@@ -62,6 +90,7 @@ class Step(Document):
     split: bool | None = None
     precompiled_charsmap: str | None = None
     lowercase: bool = True
+    handle_chinese_chars: bool = True
     strip_accents: bool | None = None
     single: list[dict[str, dict[str, Any]]] = []
     special_tokens: dict[str, dict[str, Any]] = {}
@@ -129,7 +158,10 @@ class TokenizerConfig(Document):
     add_bos_token: bool | None = None
     add_eos_token: bool | None = None
     add_prefix_space: bool | None = None
-    do_lower_case: bool = True
+    legacy: bool | None = None
+    auto_map: Any = None
+    do_lower_case: bool | None = True
+    tokenize_chinese_chars: bool | None = True
     strip_accents: bool | None = None
     chat_template: str | list[NamedTemplate] | dict[str, str] | None = None
 
@@ -151,6 +183,11 @@ class TokenizerFiles:
     config: TokenizerConfig
     pipeline: Pipeline | None
     has_pipeline_file: bool  # else any pipeline is the one that older files imply
+
+    @property
+    def tokenizer_class(self) -> str:
+        """The class that transformers builds, as far as it overrules tokenizer.json with the settings."""
+        return _tokenizer_class(self.folder, self.config)
 
     def added_tokens(self) -> list[AddedToken]:
         """The added tokens of all files. tokenizer.json wins a conflict, but a token is special if any file says so."""
@@ -181,8 +218,31 @@ def read_files(folder: Folder, *, only_templates: bool = False) -> TokenizerFile
         return TokenizerFiles(folder, TokenizerConfig(chat_template=config.chat_template), None, False)
     if folder.has("tokenizer.json"):
         pipeline = validated(Pipeline, folder.json("tokenizer.json"), "tokenizer.json")
+        is_wordpiece = isinstance(pipeline.model.vocab, dict) and pipeline.model.merges is None
+        if is_wordpiece and _tokenizer_class(folder, config) in _BERT_CLASSES:
+            pipeline.normalizer = _bert_normalizer(config)
         return TokenizerFiles(folder, config, pipeline, has_pipeline_file=True)
     return TokenizerFiles(folder, config, _implied_pipeline(folder, config), has_pipeline_file=False)
+
+
+def _tokenizer_class(folder: Folder, config: TokenizerConfig) -> str:
+    model_type = str(folder.json("config.json").get("model_type"))
+    usual = (
+        "BertTokenizer" if model_type in ("bert", "distilbert") and "do_lower_case" in config.model_fields_set else ""
+    )
+    name = (config.tokenizer_class or usual).removesuffix("Fast")
+    if name == "LlamaTokenizer" and (config.auto_map or model_type.startswith(_FOLLOWING_THE_FILE)):
+        return ""
+    return name
+
+
+def _bert_normalizer(config: TokenizerConfig) -> Step:
+    return Step(
+        type="BertNormalizer",
+        lowercase=bool(config.do_lower_case),
+        strip_accents=config.strip_accents,
+        handle_chinese_chars=bool(config.tokenize_chinese_chars) and config.tokenizer_class != "BertJapaneseTokenizer",
+    )
 
 
 def _implied_pipeline(folder: Folder, config: TokenizerConfig) -> Pipeline | None:
@@ -190,7 +250,7 @@ def _implied_pipeline(folder: Folder, config: TokenizerConfig) -> Pipeline | Non
     if folder.has("vocab.txt"):
         words = read_text(folder.file("vocab.txt")).removesuffix("\n").split("\n")
         return Pipeline(
-            normalizer=Step(type="BertNormalizer", lowercase=config.do_lower_case, strip_accents=config.strip_accents),
+            normalizer=_bert_normalizer(config),
             pre_tokenizer=Step(type="BertPreTokenizer"),
             model=TokenModel(type="WordPiece", vocab={word: at for at, word in enumerate(words)}),
         )
@@ -203,10 +263,14 @@ def _implied_pipeline(folder: Folder, config: TokenizerConfig) -> Pipeline | Non
     steps = [Step(type="ByteLevel", use_regex=not is_qwen, add_prefix_space=bool(config.add_prefix_space))]
     if is_qwen:
         steps.insert(0, Step(type="Split", pattern={"Regex": _QWEN2_SPLIT}, behavior="Isolated"))
+    ids = token_ids(folder.json("vocab.json"), "vocab.json")
     return Pipeline(
+        added_tokens=[
+            AddedToken(id=ids[text], content=text, special=True) for text in ("<|endoftext|>",) if text in ids
+        ],
         normalizer=Step(type="NFC") if is_qwen else None,
         pre_tokenizer=Step(type="Sequence", pretokenizers=steps),
-        model=TokenModel(type="BPE", vocab=folder.json("vocab.json"), merges=merges),
+        model=TokenModel(type="BPE", vocab=ids, merges=merges),
     )
 
 
@@ -221,11 +285,17 @@ def known_steps(pipeline: Pipeline, is_known: Callable[[Step], bool]) -> list[St
     return steps
 
 
-def adds_space(steps: list[Step]) -> bool:
-    """Whether the steps put a space in front of the text."""
+def prefix_of(steps: list[Step]) -> Prefix:
+    """Where the steps put a space in front of text."""
     for step in steps:
         if step.type == "Prepend":
-            return True
+            return Prefix.EVERY_PART
         if step.type == "Metaspace" and step.prepend_scheme != "never" and step.add_prefix_space is not False:
-            return True
-    return False
+            return Prefix.FIRST if step.prepend_scheme == "first" else Prefix.ALWAYS
+    return Prefix.NEVER
+
+
+def llama_steps(config: TokenizerConfig) -> list[Step]:
+    """What transformers' LlamaTokenizer does before BPE, whatever tokenizer.json says."""
+    scheme = "always" if config.legacy else "first"
+    return [Step(type="Metaspace", prepend_scheme=scheme, add_prefix_space=config.add_prefix_space, split=False)]

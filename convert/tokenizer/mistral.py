@@ -5,6 +5,8 @@ from pathlib import Path
 
 from gguf import Keys
 
+from gguf_tools.common.diagnostics import Diagnostic, note
+
 from ..checkpoint.folder import Folder
 from . import sentencepiece_file, tekken_file
 from .files import TokenizerFiles
@@ -22,11 +24,11 @@ def tokenizer_file(folder: Folder) -> str | None:
     return next(filter(_VERSIONED_MODEL.fullmatch, folder.names()), None)
 
 
-def read(files: TokenizerFiles, name: str, pre_tokenizer: str | None) -> Vocabulary:
+def read(files: TokenizerFiles, name: str, pre_tokenizer: str | None, warnings: list[Diagnostic]) -> Vocabulary:
     """The vocabulary in one of Mistral's files, with its version. Raises `Error` if the file is damaged."""
     if name == tekken_file.NAME:
         tekken = tekken_file.parse(files.folder)
-        vocabulary = tekken_file.vocabulary_of(tekken, pre_tokenizer)
+        vocabulary = tekken_file.vocabulary_of(tekken, pre_tokenizer, warnings)
         vocabulary.mistral_version = tekken.config.version
     else:
         vocabulary = sentencepiece_file.read(files, name)
@@ -35,14 +37,20 @@ def read(files: TokenizerFiles, name: str, pre_tokenizer: str | None) -> Vocabul
     return vocabulary
 
 
-def add_chat_template(vocabulary: Vocabulary, warnings: list[str]) -> None:
+def ids_in(files: TokenizerFiles, name: str) -> dict[str, int]:
+    """The id of each token in one of Mistral's files. Raises `Error` if the file is damaged."""
+    return read(files, name, None, []).ids
+
+
+def add_chat_template(vocabulary: Vocabulary, warnings: list[Diagnostic]) -> None:
     """Add the template for the version of Mistral's tokenizer, or a warning if we do not know that version."""
     version = str(vocabulary.mistral_version)
     if version not in _VERSIONS_OF_TEMPLATE:
-        warnings.append(
+        text = (
             f"No chat template is written: the model has none, and ours does not cover Mistral's tokenizer "
             f"{version:.20}. Add a chat_template.jinja, or build prompts with mistral-common."
         )
+        warnings.append(note("no-chat-template", version[:20], text))
         return
     heading = f"{{%- set version = {version.removeprefix('v')} -%}}\n"
     vocabulary.keys[Keys.Tokenizer.CHAT_TEMPLATE] = heading + _TEMPLATE.read_text(encoding="utf-8")

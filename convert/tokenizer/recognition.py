@@ -1,10 +1,13 @@
 """Find the pre-tokenizer built into llama.cpp that splits text as a tokenizer's own does."""
 
 import re
+from collections.abc import Sequence
 
+from gguf_tools.common.diagnostics import Diagnostic, major_difference
 from gguf_tools.common.errors import Error, nearest
-from gguf_tools.runtimes.pre_tokenizers import CASED_LETTERS, CONTRACTIONS, GPT2, PRE_TOKENIZERS, PreTokenizer
+from gguf_tools.runtimes.pre_tokenizers import CASED_LETTERS, CONTRACTIONS, GPT2, PRE_TOKENIZERS, splitting_of
 
+from . import codes
 from .files import Step
 
 # Parts of a regular expression, each with the spelling that it is compared in.
@@ -19,23 +22,44 @@ _SAME_MEANING = {
 _ESCAPED_CHARACTER = re.compile(r"\\u([0-9A-Fa-f]{4})")
 
 
-def recognise_pre_tokenizer(steps: list[Step], ignore_merges: bool) -> PreTokenizer:
-    """The pre-tokenizer with the same patterns as the steps. Raises `Error`, naming the nearest, if there is none.
+def choose_pre_tokenizer(steps: list[Step], ignore_merges: bool, named: str | None, warnings: list[Diagnostic]) -> str:
+    """The name to write: the one that the user `named`, or else the pre-tokenizer with the same patterns as the steps.
 
-    Of two with the same patterns, the one that agrees on `ignore_merges` is chosen.
+    Raises `Error`, naming the nearest, if there is none. A named one with other patterns is a major difference.
     """
     patterns = [_respelled(pattern) for step in steps for pattern in _patterns(step)]
+    if named:
+        check_splitting(patterns, named, warnings)
+    return named or _recognised(patterns, ignore_merges)
+
+
+def check_splitting(patterns: Sequence[str], name: str, warnings: list[Diagnostic]) -> None:
+    """Report a major difference unless llama.cpp's pre-tokenizer of this name has these patterns."""
+    known = splitting_of(name)
+    ours, theirs = list(map(_respelled, patterns)), list(map(_respelled, known.patterns if known else ()))
+    if ours != theirs:
+        rules, shared = ([rule for pattern in side for rule in pattern.split("|")] for side in (ours, theirs))
+        other = [rule for rule in rules if rule not in shared]
+        size = f"it lacks {len(other)} of the source's {len(rules)} rules, such as {other[0]:.80}" if other else ""
+        size = size or f"it has {len(shared)} rules, and the source has {len(rules)} or another order"
+        text = f"The pre-tokenizer '{name}' is not the source's: {size}. gguf-verify counts the texts that differ."
+        warnings.append(major_difference(codes.PRE_TOKENIZER, name, text))
+
+
+def _recognised(patterns: list[str], ignore_merges: bool) -> str:
+    """Of two with the same patterns, the one that agrees on `ignore_merges` is chosen."""
     matches = [known for known in PRE_TOKENIZERS if list(map(_respelled, known.patterns)) == patterns]
     for match in matches:
         if match.ignore_merges == ignore_merges:
-            return match
+            return match.name
     if matches:
-        return matches[0]
+        return matches[0].name
     described = {" then ".join(known.patterns): known.name for known in reversed(PRE_TOKENIZERS)}
     structure = " then ".join(patterns) or "no splitting"
     raise Error(
         f"The pre-tokenizer is not one that llama.cpp is known to have: {structure[:600]}. The nearest is "
-        f"'{described[nearest(structure, described)]}'. If another splits alike, pass --pre-tokenizer NAME."
+        f"'{described[nearest(structure, described)]}'. To use one that splits otherwise, pass --pre-tokenizer NAME "
+        f"--accept {codes.PRE_TOKENIZER}."
     )
 
 

@@ -8,7 +8,8 @@ from gguf import Keys, TokenType
 from gguf_tools.common.errors import Error
 from gguf_tools.storage.documents import read_bytes
 
-from .files import TokenizerFiles
+from .byte_level import implied_merges
+from .files import Prefix, TokenizerFiles, llama_steps, prefix_of
 from .unigram import unigram_keys
 from .vocabulary import Algorithm, KeyValues, Role, Vocabulary, spaces_in_added
 
@@ -49,7 +50,7 @@ def read(files: TokenizerFiles, name: str) -> Vocabulary:
             f"{name} is of no kind that llama.cpp has: BPE with byte fallback and no normalization, or Unigram with no "
             "byte fallback. Check that it is the model's own."
         )
-    return Vocabulary(
+    vocabulary = Vocabulary(
         algorithm,
         ids={piece.text: at for at, piece in enumerate(pieces)},
         keys=keys,
@@ -59,6 +60,24 @@ def read(files: TokenizerFiles, name: str) -> Vocabulary:
         wrapped_in=wrapped_in,
         spell=spaces_in_added,
     )
+    if algorithm is Algorithm.SENTENCEPIECE_BPE and has_prefix:
+        _add_prefix(vocabulary, files, pieces)
+    return vocabulary
+
+
+def _add_prefix(vocabulary: Vocabulary, files: TokenizerFiles, pieces: list[_Piece]) -> None:
+    """sentencepiece puts a space before each part of a text. transformers may not, and then needs merges."""
+    if files.tokenizer_class == "LlamaTokenizer":  # it ranks the pieces by their ids
+        vocabulary.prefix = prefix_of(llama_steps(files.config))
+    elif files.config.legacy is False and not files.config.auto_map:
+        vocabulary.prefix = Prefix.FIRST
+        pieces = sorted(pieces, key=lambda piece: -piece.score)
+    else:
+        vocabulary.prefix = Prefix.EVERY_PART
+        return
+    ranks = {piece.text: rank for rank, piece in enumerate(pieces) if piece.type == TokenType.NORMAL}
+    vocabulary.merges = implied_merges(ranks)
+    vocabulary.scores = {vocabulary.ids[text]: -float(rank) for text, rank in ranks.items()}
 
 
 def _in_fairseq_order(pieces: list[_Piece]) -> list[_Piece]:

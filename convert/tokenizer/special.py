@@ -1,14 +1,18 @@
-"""Special tokens: which ones are added to a prompt, and which ones stop generation."""
+"""Special tokens: the role of each, and which ones are added to a prompt."""
 
 from typing import Annotated, Any
 
 from gguf import Keys
 from pydantic import BeforeValidator
 
+from gguf_tools.common.diagnostics import Diagnostic, major_difference, minor_difference
 from gguf_tools.common.errors import Error, some
 from gguf_tools.storage.documents import Document, validated
 
+from . import codes
 from .files import Pipeline, Step, TokenizerConfig, TokenizerFiles, flattened
+from .known_texts import STOPS
+from .stops import add_stops, add_suppressed, harmless_stop
 from .vocabulary import Algorithm, Role, Vocabulary
 
 _ID_KEYS = {
@@ -20,22 +24,6 @@ _ID_KEYS = {
     Role.MASK: Keys.Tokenizer.MASK_ID,
 }
 _CLEAN_SPACES_KEY = "tokenizer.ggml.clean_spaces"  # the gguf package has no name for it
-# llama.cpp stops at these by their text, so they need none of its three keys.
-_ALWAYS_STOP = {
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|eot|>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|return|>",
-    "<|call|>",
-    "<end_of_turn>",
-    "<turn|>",
-    "<eos>",
-    "<EOT>",
-    "<｜end▁of▁sentence｜>",
-}
 
 
 def _as_list(ids: object) -> object:
@@ -54,27 +42,38 @@ class _TokenIds(Document):
 
 
 def add_special_tokens(
-    vocabulary: Vocabulary, files: TokenizerFiles, config: dict[str, Any], warnings: list[str]
-) -> None:
-    """Mark the special tokens, and add the keys for their roles. `config` is config.json.
+    vocabulary: Vocabulary, files: TokenizerFiles, config: dict[str, Any], rows: int, warnings: list[Diagnostic]
+) -> set[int]:
+    """Mark the special tokens, and add the keys for their roles. Gives the ids that have a role, or stop generation.
 
-    Raises `Error` if the tokenizer wraps each text in tokens that llama.cpp cannot add.
+    `config` is config.json. Raises `Error` if the tokenizer ends each text with tokens that llama.cpp cannot add.
     """
     texts = {at: text for text, at in vocabulary.ids.items()}
     named = _named_tokens(vocabulary, files.config, warnings)
     listed = _listed_ids(files, config, texts)
     # The token that the tokenizer names for a role wins over the ids in the model's configs.
     ids = {role: found[0] for role, found in listed.items() if found} | named
-    stops = listed[Role.EOS]
+    stops = listed[Role.EOS] + vocabulary.stops
     if Role.EOS in ids:
         stops = [ids[Role.EOS], *stops]
-    stop_texts = _ALWAYS_STOP | {texts[at] for at in stops}
+    stop_texts = STOPS | {texts[at] for at in stops}
     vocabulary.hide_markers(stop_texts.__contains__)
 
     if files.has_pipeline_file and files.pipeline:  # transformers then ignores add_bos_token and add_eos_token
-        first, last = _wrapping_of_pipeline(files.pipeline, texts, warnings)
+        before, after = _wrapping_of_pipeline(files.pipeline, texts)
     else:
-        first, last = _wrapping_of_config(files.config, ids, vocabulary.wrapped_in)
+        before, after = _wrapping_of_config(files.config, ids, vocabulary.wrapped_in)
+    opening = vocabulary.opening or {texts.get(at, ""): at for at in before}
+    if len(before) > 1 or vocabulary.opening:  # GLM's [gMASK]<sop>
+        _report_opening(list(opening), files.config.tokenizer_class, warnings)
+        before = []
+    elif vocabulary.algorithm is Algorithm.WORDPIECE and not (before and after):
+        text = f"llama.cpp puts 2 tokens around each text, [CLS] and [SEP], and the source {len(before + after)}."
+        warnings.append(major_difference(codes.OPENING_TOKENS, "post_processor", text))
+    elif vocabulary.algorithm is Algorithm.GEMMA4_BPE and not before:
+        text = "llama.cpp begins each text with <bos>, as the model's chats begin. The source's tokenizer does not."
+        warnings.append(minor_difference(codes.OPENING_TOKENS, "<bos>", text))
+    first, last = next(iter(before), None), next(iter(after), None)
     for role, key, at in ((Role.BOS, Keys.Tokenizer.ADD_BOS, first), (Role.EOS, Keys.Tokenizer.ADD_EOS, last)):
         vocabulary.keys[key] = at is not None
         if at is None:
@@ -85,23 +84,37 @@ def add_special_tokens(
     if last is not None and vocabulary.algorithm is Algorithm.WORDPIECE:
         ids[Role.SEP] = last  # WordPiece ends a text with this one
 
+    if Role.EOS not in ids and (eos := harmless_stop(vocabulary, rows, warnings)) is not None:
+        ids[Role.EOS] = eos
     if Role.EOS in ids:
         ids.setdefault(Role.BOS, ids[Role.EOS])  # else the runtime takes token 11, whatever that is
-    else:
-        warnings.append("The model names no end-of-sequence token, so llama.cpp will guess one. Set eos_token_id.")
+        add_stops(vocabulary, ids[Role.EOS], {at: texts[at] for at in stops}, warnings)
     vocabulary.keys |= {_ID_KEYS[role]: at for role, at in ids.items() if role in _ID_KEYS}
     vocabulary.keys[_CLEAN_SPACES_KEY] = False
-    _add_other_stops(vocabulary, {at: texts[at] for at in stops if at != ids[Role.EOS]}, warnings)
+    add_suppressed(vocabulary, files.folder, config, rows, stops)
+    return {*ids.values(), *stops}
 
 
-def _named_tokens(vocabulary: Vocabulary, settings: TokenizerConfig, warnings: list[str]) -> dict[Role, int]:
+def _report_opening(tokens: list[str], tokenizer_class: str | None, warnings: list[Diagnostic]) -> None:
+    opening = "".join(tokens)
+    text = (
+        f"The tokenizer ({tokenizer_class or 'tokenizer.json':.80}) puts {opening:.200} before each text. llama.cpp "
+        f"can add only one token, so a plain prompt lacks these {len(tokens)} unless you write them. A chat gets them "
+        "from its template."
+    )
+    warnings.append(major_difference(codes.OPENING_TOKENS, opening, text))
+
+
+def _named_tokens(vocabulary: Vocabulary, settings: TokenizerConfig, warnings: list[Diagnostic]) -> dict[Role, int]:
     """Mark every token that the settings call special, and give the ids of those with a role."""
     named = {role: getattr(settings, f"{role}_token") or vocabulary.roles.get(role) for role in Role}
     for text in (*named.values(), *settings.additional_special_tokens, *settings.extra_special_tokens):
         vocabulary.mark_special(text)
     unknown = [f"{role}_token {text}" for role, text in named.items() if text and text not in vocabulary.ids]
     if unknown:
-        warnings.append(f"Not in the vocabulary, so left unset: {some(unknown)}.")
+        text = f"Not in the vocabulary, so left unset: {some(unknown)}."
+        warnings.append(minor_difference("unknown-special-token", unknown[0], text))
+    vocabulary.roles = {role: text for role, text in named.items() if text}
     return {role: vocabulary.ids[text] for role, text in named.items() if text in vocabulary.ids}
 
 
@@ -117,33 +130,18 @@ def _listed_ids(files: TokenizerFiles, config: dict[str, Any], texts: dict[int, 
     return {role: [at for at in ids if at in texts] for role, ids in listed.items()}
 
 
-def _add_other_stops(vocabulary: Vocabulary, stops: dict[int, str], warnings: list[str]) -> None:
-    """Beside EOS there are two keys for stop tokens. They go first to those that llama.cpp does not know by text."""
-    ranked = sorted(stops, key=lambda at: stops[at] in _ALWAYS_STOP)
-    keys = (Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)
-    vocabulary.keys |= dict(zip(keys, ranked, strict=False))
-    if without_key := ranked[len(keys) :]:
-        lost = [stops[at] for at in without_key if stops[at] not in _ALWAYS_STOP]
-        outcome = f"generation will not stop at {some(lost)}" if lost else "it knows the others by their text"
-        warnings.append(f"The model has {len(stops) + 1} stop tokens, and llama.cpp has keys for three; {outcome}.")
-
-
 def _wrapping_of_config(
     settings: TokenizerConfig, ids: dict[Role, int], usual: tuple[Role, ...]
-) -> tuple[int | None, int | None]:
+) -> tuple[list[int], list[int]]:
     """The tokens before and after every text. `usual` is what this kind of tokenizer adds unless told otherwise."""
-    if Role.CLS in usual:
-        return ids.get(Role.CLS), ids.get(Role.SEP)
-    adds_bos = Role.BOS in usual if settings.add_bos_token is None else settings.add_bos_token
-    adds_eos = Role.EOS in usual if settings.add_eos_token is None else settings.add_eos_token
-    first = ids.get(Role.BOS) if adds_bos else None
-    last = ids.get(Role.EOS) if adds_eos else None
-    return first, last
+    sides = (Role.CLS, Role.SEP) if Role.CLS in usual else (Role.BOS, Role.EOS)
+    stated = {Role.BOS: settings.add_bos_token, Role.EOS: settings.add_eos_token}
+    added = {role for role in usual if stated.get(role) is None} | {role for role, adds in stated.items() if adds}
+    before, after = ([ids[role]] if role in added and role in ids else [] for role in sides)
+    return before, after
 
 
-def _wrapping_of_pipeline(
-    pipeline: Pipeline, texts: dict[int, str], warnings: list[str]
-) -> tuple[int | None, int | None]:
+def _wrapping_of_pipeline(pipeline: Pipeline, texts: dict[int, str]) -> tuple[list[int], list[int]]:
     """The tokens that the post-processor puts before and after every text."""
     before: list[int] = []
     after: list[int] = []
@@ -157,20 +155,12 @@ def _wrapping_of_pipeline(
                 side.extend(_template_ids(step, str(item["SpecialToken"].get("id"))))
             else:
                 side = after
-    if len(before) > 1 and not after and all(at in texts for at in before):
-        # GLM's [gMASK]<sop>. transformers adds nothing to a chat prompt either: the template holds these itself.
-        opening = "".join(texts[at] for at in before)
-        warnings.append(
-            f"The tokenizer puts {opening:.200} before each text, but llama.cpp adds at most one token, so it will add "
-            "none. Chat prompts are not affected. Begin any other prompt with these tokens yourself."
-        )
-        return None, None
-    if len(before) > 1 or len(after) > 1:
+    if len(after) > 1 or (len(before) > 1 and (after or not all(at in texts for at in before))):
         raise Error(
             f"The tokenizer puts the ids {before} before each text and {after} after it, but llama.cpp adds at most "
             "one on each side. Move the others into the chat template."
         )
-    return next(iter(before), None), next(iter(after), None)
+    return before, after
 
 
 def _template_ids(step: Step, name: str) -> list[int]:

@@ -4,13 +4,14 @@ import base64
 
 from gguf import TokenType
 
+from gguf_tools.common.diagnostics import Diagnostic
 from gguf_tools.common.errors import Error
 from gguf_tools.storage.documents import Document, validated
 
 from ..checkpoint.fields import Size
 from ..checkpoint.folder import Folder
 from .files import Step, TokenId
-from .recognition import recognise_pre_tokenizer
+from .recognition import choose_pre_tokenizer
 from .tiktoken_file import ranked_vocabulary
 from .vocabulary import Role, Vocabulary
 
@@ -54,11 +55,10 @@ def parse(folder: Folder) -> Tekken:
     return validated(Tekken, folder.json(NAME), NAME)
 
 
-def vocabulary_of(tekken: Tekken, pre_tokenizer: str | None) -> Vocabulary:
+def vocabulary_of(tekken: Tekken, pre_tokenizer: str | None, warnings: list[Diagnostic]) -> Vocabulary:
     """Raises `Error` if the file is damaged, or if llama.cpp lacks its pattern and `pre_tokenizer` names no other."""
-    if pre_tokenizer is None:
-        split = Step(type="Split", pattern={"Regex": tekken.config.pattern}, behavior="Isolated")
-        pre_tokenizer = recognise_pre_tokenizer([split], ignore_merges=True).name
+    split = Step(type="Split", pattern={"Regex": tekken.config.pattern}, behavior="Isolated")
+    pre_tokenizer = choose_pre_tokenizer([split], True, pre_tokenizer, warnings)
     special = _special_tokens(tekken)
     ids = {}
     for token in tekken.vocab:

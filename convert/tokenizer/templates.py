@@ -1,11 +1,15 @@
 """Chat templates, chosen as transformers chooses them."""
 
+import json
 from pathlib import PurePosixPath
+
+from gguf import Keys
 
 from gguf_tools.storage.documents import read_text
 
 from ..checkpoint.folder import Folder
 from .files import TokenizerConfig
+from .vocabulary import Role, Vocabulary
 
 
 def all_templates(folder: Folder, config: TokenizerConfig) -> dict[str, str]:
@@ -14,6 +18,17 @@ def all_templates(folder: Folder, config: TokenizerConfig) -> dict[str, str]:
     if not templates and isinstance(legacy := folder.json("chat_template.json").get("chat_template"), str):
         templates = {"default": legacy}
     return templates
+
+
+def with_own_tokens(template: str, vocabulary: Vocabulary, config: TokenizerConfig) -> str:
+    """llama.cpp gives a template the file's BOS and EOS. Where the source gives it other texts, it gets those."""
+    for role, key in ((Role.BOS, Keys.Tokenizer.BOS_ID), (Role.EOS, Keys.Tokenizer.EOS_ID)):
+        name = f"{role}_token"
+        if name in template and name in config.model_fields_set and key in vocabulary.keys:
+            text = getattr(config, name) or ""
+            if vocabulary.ids.get(text) != vocabulary.keys[key]:
+                template = f"{{% set {name} = {json.dumps(text, ensure_ascii=False)} %}}\n{template}"
+    return template
 
 
 def _from_files(folder: Folder) -> dict[str, str]:

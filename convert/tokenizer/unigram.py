@@ -10,7 +10,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Kind, array
 from gguf_tools.storage.documents import Document, validated
 
-from .files import Pipeline, Step, adds_space, known_steps
+from .files import Pipeline, Prefix, Step, known_steps, prefix_of
 from .vocabulary import Algorithm, KeyValues, Role, Vocabulary
 
 
@@ -33,7 +33,7 @@ def read_unigram(pipeline: Pipeline) -> Vocabulary:
     return Vocabulary(
         Algorithm.UNIGRAM,
         ids={text: at for at, (text, _) in enumerate(pieces)},
-        keys=unigram_keys(adds_space(steps), any(map(_joins_spaces, steps)), charsmap),
+        keys=unigram_keys(prefix_of(steps) is not Prefix.NEVER, any(map(_joins_spaces, steps)), charsmap),
         types={unknown: TokenType.UNKNOWN},
         scores={at: score for at, (_, score) in enumerate(pieces)},
         roles={Role.UNK: pieces[unknown][0]},

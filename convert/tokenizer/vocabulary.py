@@ -7,10 +7,11 @@ from enum import StrEnum
 
 from gguf import Keys, TokenType
 
+from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import Error, some
 from gguf_tools.container.values import Kind, Metadata, Value, array, natural
 
-from .files import AddedToken
+from .files import AddedToken, Prefix
 
 _LOOKS_SPECIAL = re.compile(r"<[|｜].*[|｜]>")
 # Markers of turns and of fill-in-the-middle, which some tokenizers forget to call special.
@@ -56,9 +57,14 @@ class Vocabulary:
     keys: KeyValues
     types: dict[int, TokenType] = field(default_factory=dict)  # of the tokens that are not NORMAL
     scores: dict[int, float] | None = None
+    merges: list[str] | None = None  # each as "left right"; they are written only if there are no scores
+    prefix: Prefix = Prefix.NEVER  # of SentencePiece BPE
     # Defaults for what tokenizer_config.json may leave out: the token of each role, and those around each text.
     roles: dict[Role, str] = field(default_factory=dict)
     wrapped_in: tuple[Role, ...] = ()
+    # What only the tokenizer's own code says: the tokens before each text, and stop tokens.
+    opening: dict[str, int] = field(default_factory=dict)
+    stops: list[int] = field(default_factory=list)
     spell: Callable[[str, TokenType], str] | None = None  # from the tokenizer's text of a token to llama.cpp's
     added: set[int] = field(default_factory=set)  # the ids that only added tokens have
     mistral_version: str | None = None  # of a file that mistral-common reads, which implies a chat template
@@ -97,7 +103,7 @@ class Vocabulary:
             if at in printed and _LOOKS_SPECIAL.fullmatch(text) and is_marker(text):
                 self.mark_special(text)
 
-    def fit(self, rows: int, drop_extra: bool, warnings: list[str]) -> None:
+    def fit(self, rows: int, drop_extra: bool, warnings: list[Diagnostic]) -> None:
         """Leave out the added tokens past the embedding's `rows`, with a warning.
 
         Raises `Error` if an ordinary token has no row, or if an added one has none and `drop_extra` is not set.
@@ -116,7 +122,10 @@ class Vocabulary:
                 f"The embedding's {rows} rows end before the added {listing}. Resize the embedding, or leave such "
                 "tokens out with --drop-extra-tokens."
             )
-        warnings.append(f"Left out added tokens that have no embedding: {listing}.")
+        # The source cannot run them either.
+        warnings.append(
+            note("tokens-left-out", min(extra), f"Left out added tokens that have no embedding: {listing}.")
+        )
         for text in extra:
             del self.ids[text]
 
@@ -136,6 +145,8 @@ class Vocabulary:
         if self.scores is not None:
             scores = [self.scores.get(at, _UNREACHED) for at in range(rows)]
             keys[Keys.Tokenizer.SCORES] = array(Kind.FLOAT32, scores)
+        elif self.merges is not None:
+            keys[Keys.Tokenizer.MERGES] = array(Kind.STRING, self.merges)
         return {key: value if isinstance(value, Value) else natural(value) for key, value in keys.items()}
 
     def _filler(self, at: int) -> str:

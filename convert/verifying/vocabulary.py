@@ -1,36 +1,59 @@
 """Compare tokenization, stop tokens and the chat template."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from gguf import Keys, TokenType
 
-from gguf_tools.common.errors import some
+from gguf_tools.common.diagnostics import Diagnostic, Severity, minor_difference
+from gguf_tools.common.errors import Error, some
 from gguf_tools.common.steps import log_step
+from gguf_tools.container.parts import read_model
 from gguf_tools.container.values import Metadata, value_at
+from gguf_tools.runtimes.accepted import read_accepted
+from gguf_tools.runtimes.pre_tokenizers import PREPEND_SCHEME_KEY, runtime_names
 
 from .. import templates
 from ..child_process import RuntimeFailure, in_child
 from ..chunks import BUILT_IN_TEXT
+from ..tokenizer import PLAIN_SENTENCEPIECE, codes
+from ..tokenizer.known_texts import DISGUISE
+from ..tokenizer.sample_chats import sample_chats
+from ..tokenizer.stops import SUPPRESS_KEY
+from ..tokenizer.vocabulary import Algorithm
+from ..tokenizer.wordpiece import LOWERCASE_KEY, STRIP_ACCENTS_KEY
 from . import llama
 from .differences import Difference
 from .reference import Reference
 
 _KEYS = Keys.Tokenizer
 _TABLES = (_KEYS.LIST, _KEYS.MERGES, _KEYS.SCORES, _KEYS.TOKEN_TYPE)
-_SETTINGS = (_KEYS.PRE, _KEYS.ADD_BOS, _KEYS.ADD_EOS, _KEYS.BOS_ID, _KEYS.ADD_PREFIX, _KEYS.MODEL)
+_SETTINGS = (
+    *(_KEYS.PRE, _KEYS.ADD_BOS, _KEYS.ADD_EOS, _KEYS.BOS_ID, _KEYS.ADD_PREFIX, _KEYS.MODEL, PREPEND_SCHEME_KEY),
+    *(LOWERCASE_KEY, STRIP_ACCENTS_KEY, _KEYS.PRECOMPILED_CHARSMAP),
+)
+_STOP_KEYS = (_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID)
+_UNFORESEEN = "tokenization"  # the name for --accept of a difference that the conversion did not know of
 _TOKENS_IN_A_TEXT = 8
-_AWKWARD = [
+_ORDINARY = [
     "Hello world, it's 2024 and we'll count 10, 42, 128, 256, 1234567 or 3.14159!",
-    "one  two   three\ttabs\t\tand trailing   ",
+    "def f(x):\n    return x**2 // 10  # comment\n\nif a<=b: print(f'{x!r}/path/')",
+]
+# The first two show which tokens are put around a text.
+_UNUSUAL = [
+    "",
+    "a",
+    " one  two   three\ttabs\t\tand trailing   ",
     "lines.\n\n\nand?\r\nreturns,  \n \n end!\n\n",
     "café naïve Ångström Straße İstanbul",
+    "cafe\u0301 with a decomposed accent",
     "你好，世界。こんにちは мир مرحبا",
+    "안녕하세요 नमस्ते",
     "emoji 🦙🚀 ½ ²³",
-    "def f(x):\n    return x**2 // 10  # comment\n\nif a<=b: print(f'{x!r}/path/')",
     "CamelCaseWords HTTPServer DON'T They're ... ?!?! ((x)) $100 #1",
+    "<s>old</s> price",
 ]
 _USER = {"role": "user", "content": " Why is the sky blue? "}
 _REPLY = {"role": "assistant", "content": "Scattering.\n"}
@@ -40,39 +63,110 @@ _TEMPLATE_SECONDS = 30
 
 @dataclass(frozen=True)
 class Expected:
-    """What a right file gives in llama.cpp.
+    """What the source gives, and where llama.cpp gives something else even with a fresh conversion."""
 
-    Where even a fresh conversion differs from the source, llama.cpp falls short and a file is not to blame. Such texts
-    are left out of `tokens`, and noted in `warnings`, or in `problems` if they are most of the texts.
-    """
+    tokens: dict[str, list[int]]  # the source's
+    shortfalls: dict[str, list[int]]  # llama.cpp's, for the ordinary texts where they differ
+    chats: list[str]  # these are among the texts
+    stops: set[int]  # those of a fresh conversion
+    warnings: list[Diagnostic]  # the differences on unusual input, whose texts are left out of `tokens`
+    problems: tuple[str, ...] = ()
 
-    tokens: dict[str, list[int]]
-    stops: set[int]
-    problems: list[str]
-    warnings: list[str]
+
+def chosen_pre_tokenizer(paths: Iterable[Path]) -> str | None:
+    """The `--pre-tokenizer` whose difference one of the files records. The source is then converted with it too."""
+    for path in paths:
+        try:
+            metadata = read_model(path).metadata
+        except Error:  # a damaged file is reported in its turn
+            continue
+        accepted, name = read_accepted(metadata), value_at(metadata, _KEYS.PRE)
+        if name in runtime_names() and (codes.PRE_TOKENIZER in accepted or codes.IGNORE_MERGES in accepted):
+            return str(name)
+        if codes.SPACE_AFTER_SPECIAL in accepted and value_at(metadata, _KEYS.MODEL) == Algorithm.SENTENCEPIECE_BPE:
+            return PLAIN_SENTENCEPIECE
+    return None
 
 
 def expected_of(reference: Reference) -> Expected:
     """Tokenize the test texts with the source's tokenizer, and in llama.cpp with a fresh conversion of it."""
     log_step("Tokenizing the test texts")
-    texts = [*_AWKWARD, *BUILT_IN_TEXT.read_text(encoding="utf-8").split("\n\n")]
-    fresh = in_child(partial(llama.tokenize, reference.vocabulary_file, texts))
-    agreed = dict(zip(texts, fresh.tokens, strict=True))
-    if reference.encode:
-        agreed = {text: tokens for text, tokens in agreed.items() if tokens == reference.encode(text)}
+    original = reference.original.metadata
+    chats = [] if reference.is_encoder else _chats(original)
+    paragraphs = BUILT_IN_TEXT.read_text(encoding="utf-8").split("\n\n")
+    texts = [*_UNUSUAL, *_ORDINARY, *map(str.strip, paragraphs), *chats]
+    found = in_child(partial(llama.tokenize, reference.vocabulary_file, texts))
+    fresh = dict(zip(texts, found.tokens, strict=True))
+    if not reference.encode:
+        return Expected(fresh, {}, chats, found.stop_tokens, [])
 
-    problems: list[str] = []
-    warnings: list[str] = []
-    if differing := [text for text in texts if text not in agreed]:
-        share = f"{len(differing)} of {len(texts)} texts, such as {differing[0]!r:.80}"
-        note = f"llama.cpp cannot match the source's tokenizer on {share}."
-        if len(differing) > len(texts) // 2:
-            problems.append(note)
-        else:
-            warnings.append(note)
-    if lost := reference.stop_tokens - fresh.stop_tokens:
-        warnings.append(f"llama.cpp cannot stop at the source's tokens {_listed(lost)}.")
-    return Expected(agreed, fresh.stop_tokens, problems, warnings)
+    source = {text: reference.encode(text) for text in texts}
+    if codes.OPENING_TOKENS in _codes(reference):
+        source = _wrapped_as(fresh, source)
+    rows = len(value_at(original, _KEYS.LIST))
+    source = {text: tokens for text, tokens in source.items() if max(tokens, default=0) < rows}  # or it cannot run
+    differing = [text for text in source if source[text] != fresh[text]]
+    warnings = [*_bos_in_chats(chats, original), *_further_stops(found.stop_tokens, reference)]
+    if unusual := [text for text in differing if text in _UNUSUAL]:
+        share = f"{len(unusual)} of {len(_UNUSUAL)} unusual texts: {some(f'{text!r:.60}' for text in unusual)}"
+        warnings.append(minor_difference("unusual-text", unusual[0], f"llama.cpp gives other tokens for {share}."))
+    return Expected(
+        tokens={text: tokens for text, tokens in source.items() if text not in unusual},
+        shortfalls={text: fresh[text] for text in differing if text not in unusual},
+        chats=chats,
+        stops=found.stop_tokens,
+        warnings=warnings,
+    )
+
+
+def _codes(reference: Reference, severity: Severity | None = None) -> set[str]:
+    """The codes of what a conversion of the source reports."""
+    reported = reference.model.warnings if reference.model else []
+    return {each.code for each in reported if severity in (None, each.severity)}
+
+
+def _text_of(metadata: Metadata, key: str) -> str:
+    token, texts = value_at(metadata, key), value_at(metadata, _KEYS.LIST, [])
+    return str(texts[token]) if isinstance(token, int) and 0 <= token < len(texts) else ""
+
+
+def _chats(metadata: Metadata) -> list[str]:
+    template = value_at(metadata, _KEYS.CHAT_TEMPLATE)
+    if not isinstance(template, str):
+        return []
+    return sample_chats(template, _text_of(metadata, _KEYS.BOS_ID), _text_of(metadata, _KEYS.EOS_ID))
+
+
+def _wrapped_as(fresh: dict[str, list[int]], source: dict[str, list[int]]) -> dict[str, list[int]]:
+    """The source's tokens between those that llama.cpp puts around a text, so that other faults still show."""
+
+    def sides(tokens: dict[str, list[int]]) -> tuple[list[int], list[int]]:
+        around = tokens[""]
+        count = sum(one == other for one, other in zip(around, tokens["a"], strict=False))
+        return around[:count], around[count:]
+
+    (before, after), (opening, closing) = sides(source), sides(fresh)
+    return {text: [*opening, *ids[len(before) : len(ids) - len(after)], *closing] for text, ids in source.items()}
+
+
+def _bos_in_chats(chats: list[str], original: Metadata) -> Iterator[Diagnostic]:
+    bos = _text_of(original, _KEYS.BOS_ID)
+    if value_at(original, _KEYS.ADD_BOS) and not all(chat.startswith(bos) for chat in chats):
+        text = (
+            f"The tokenizer begins each text with {bos:.80}, and the chat template does not. llama.cpp's server adds "
+            "it to chats too, as the tokenizer does with a rendered chat; transformers' apply_chat_template does not."
+        )
+        yield minor_difference("bos-in-chats", bos, text)
+
+
+def _further_stops(stops: set[int], reference: Reference) -> Iterator[Diagnostic]:
+    original = reference.original.metadata
+    further = stops - reference.stop_tokens - {value_at(original, _KEYS.EOS_ID)} - _ordinary_tokens(original)
+    if further and not reference.is_encoder:
+        texts = value_at(original, _KEYS.LIST)
+        names = [f"{texts[token]:.80}" for token in sorted(further)]
+        text = f"llama.cpp also stops at special tokens that the source's configs do not list: {some(names)}."
+        yield minor_difference("further-stop-tokens", names[0], text)
 
 
 def vocabulary_differences(
@@ -84,27 +178,47 @@ def vocabulary_differences(
     wanted = dict(expected.tokens)
     if any(key in _TABLES for key in changed):
         yield from _renamed_tokens(metadata, original)
-        wanted |= _whole_vocabulary(reference)
+        if value_at(metadata, _KEYS.MODEL) == value_at(original, _KEYS.MODEL):  # other kinds differ on unusual texts
+            wanted |= _whole_vocabulary(reference)
     found = in_child(partial(llama.tokenize, path, list(wanted)))
-    if wrong := [text for text, tokens in zip(wanted, found.tokens, strict=True) if tokens != wanted[text]]:
-        names = changed or (Keys.General.NAME,)  # llama.cpp tokenizes a model named Phi-3 in its own way
-        share = f"{len(wrong)} of {len(wanted)} texts get other tokens than in the source"
-        yield Difference(names, f"{share}, such as {wrong[0]!r:.80}. Check {some(names)}.")
-    yield from _stop_differences(found.stop_tokens, expected.stops, original)
+
+    texts_by_name: dict[tuple[str, ...], list[str]] = {}
+    declared = _codes(reference, Severity.MAJOR)
+    for text, tokens in zip(wanted, found.tokens, strict=True):
+        if tokens == wanted[text]:
+            continue
+        causes = (*codes.OF_CHATS, *codes.OF_ANY_TEXT) if text in expected.chats else codes.OF_ANY_TEXT
+        if tokens == expected.shortfalls.get(text):
+            names = tuple(code for code in causes if code in declared) or (_UNFORESEEN,)
+        else:  # llama.cpp tokenizes a model named Phi-3 in its own way
+            names = changed or (Keys.General.NAME,)
+        texts_by_name.setdefault(names, []).append(text)
+    for names, wrong in texts_by_name.items():
+        share = f"{len(wrong)} of {len(wanted)} texts get other tokens than in the source, such as {wrong[0]!r:.80}"
+        if names[0] in (*declared, _UNFORESEEN):
+            yield Difference(names, f"{names[0]}: {share}.", is_declared=names[0] in declared)
+        else:
+            yield Difference(names, f"{share}. Check {some(names)}.")
+    if not reference.is_encoder:
+        yield from _stop_differences(found.stop_tokens, reference, expected)
+        yield from _suppression_differences(metadata, original)
     yield from _template_differences(metadata, original)
 
 
-def _ordinary_tokens(metadata: Metadata) -> list[int]:
+def _ordinary_tokens(metadata: Metadata) -> set[int]:
     """Converters differ, to no effect, in how they spell the other kinds: padding, bytes and added tokens."""
     kinds = value_at(metadata, _KEYS.TOKEN_TYPE) or []
-    return [token for token, kind in enumerate(kinds) if kind == TokenType.NORMAL]
+    return {token for token, kind in enumerate(kinds) if kind == TokenType.NORMAL}
 
 
 def _renamed_tokens(metadata: Metadata, original: Metadata) -> Iterator[Difference]:
     texts, wanted = value_at(metadata, _KEYS.LIST), value_at(original, _KEYS.LIST)
     if not isinstance(texts, list) or not wanted:
         return  # then llama.cpp does not load it
-    if renamed := [token for token in _ordinary_tokens(original) if texts[token : token + 1] != [wanted[token]]]:
+    spellings = {
+        token: ([wanted[token]], [wanted[token].removesuffix(DISGUISE)]) for token in _ordinary_tokens(original)
+    }
+    if renamed := [token for token, right in spellings.items() if texts[token : token + 1] not in right]:
         yield Difference((_KEYS.LIST,), f"{_KEYS.LIST} has other texts than the source at {_listed(set(renamed))}.")
 
 
@@ -115,12 +229,31 @@ def _whole_vocabulary(reference: Reference) -> dict[str, list[int]]:
     return {text: tokens for text, tokens in fresh if not reference.encode or reference.encode(text) == tokens}
 
 
-def _stop_differences(stops: set[int], wanted: set[int], original: Metadata) -> Iterator[Difference]:
-    names = (_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID)
-    if lost := wanted - stops:
-        yield Difference(names, f"Generation does not stop at {_listed(lost)}. Check {_KEYS.EOS_ID}.")
-    if early := (stops - wanted).intersection(_ordinary_tokens(original)):
-        yield Difference(names, f"Generation stops at the ordinary tokens {_listed(early)}. Check {some(names)}.")
+def _stop_differences(stops: set[int], reference: Reference, expected: Expected) -> Iterator[Difference]:
+    original = reference.original.metadata
+    kinds = value_at(original, _KEYS.TOKEN_TYPE) or []
+    real = {token for token, kind in enumerate(kinds) if kind != TokenType.UNUSED}
+    is_declared = codes.STOP_TOKENS in _codes(reference, Severity.MAJOR)
+    if lost := (expected.stops & real) - stops:
+        yield Difference(_STOP_KEYS, f"Generation does not stop at {_listed(lost)}. Check {_KEYS.EOS_ID}.")
+    if lost := (reference.stop_tokens & real) - expected.stops - stops:
+        text = f"{codes.STOP_TOKENS}: generation does not stop at {_listed(lost)}, as the source's does."
+        yield Difference((codes.STOP_TOKENS,), text, is_declared=is_declared)
+
+    allowed = reference.stop_tokens | {value_at(original, key) for key in _STOP_KEYS}
+    if not reference.model or is_declared or codes.STOP_BY_TEXT in _codes(reference):
+        allowed |= expected.stops
+    if early := (stops - allowed) & _ordinary_tokens(original):
+        texts, template = value_at(original, _KEYS.LIST), value_at(original, _KEYS.CHAT_TEMPLATE, "")
+        if early := {token for token in early if token not in expected.stops or texts[token] not in template}:
+            names = (*_STOP_KEYS, _KEYS.LIST)
+            yield Difference(names, f"Generation stops at the ordinary tokens {_listed(early)}. Check {some(names)}.")
+
+
+def _suppression_differences(metadata: Metadata, original: Metadata) -> Iterator[Difference]:
+    found, wanted = (value_at(keys, SUPPRESS_KEY) for keys in (metadata, original))
+    if other := set(found if isinstance(found, list) else []).symmetric_difference(wanted or []):
+        yield Difference((SUPPRESS_KEY,), f"{SUPPRESS_KEY} differs from the source's at {_listed(other)}.")
 
 
 def _template_differences(metadata: Metadata, original: Metadata) -> Iterator[Difference]:

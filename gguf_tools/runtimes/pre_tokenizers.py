@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..common.errors import nearest
+from ..common.errors import Error, nearest
 
 CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -151,13 +151,28 @@ PRE_TOKENIZERS = (
         ),
     ),
 )
-# llama.cpp has these too, for byte-level BPE. They are written only if the user names them; see docs/tokenizers.md.
-NAMED_ONLY = ("default", "granite-embed-multi-97m", "inkling2", "nemotron-3.5-embed")
+# llama.cpp has these too, for byte-level BPE. They are not recognised by their patterns; see docs/tokenizers.md.
+_VARIANTS = {"granite-embed-multi-97m": "gpt-4o", "inkling2": "gpt-4o", "nemotron-3.5-embed": "tekken"}
+NAMED_ONLY = ("default", *_VARIANTS)
+# BPE over characters, which splits no words. With "first" in this key, only the start of a text gets a space.
+METASPACE_FIRST = "domyn-small"
+PREPEND_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
 
 
 def pre_tokenizer_named(name: str) -> PreTokenizer | None:
     """The entry that splits as llama.cpp's pre-tokenizer of this name does, if there is one."""
     return next((known for known in PRE_TOKENIZERS if name == known.name or name in known.alike.split()), None)
+
+
+def splitting_of(name: str) -> PreTokenizer | None:
+    """Like `pre_tokenizer_named`, but also for the names that add only a flag or a normalizer to an entry."""
+    return pre_tokenizer_named(_VARIANTS.get(name, name))
+
+
+def ignores_merges(name: str) -> bool:
+    """Whether llama.cpp keeps a word that is a token whole, under this name."""
+    known = pre_tokenizer_named(name)
+    return known.ignore_merges if known else name in _VARIANTS
 
 
 def runtime_names() -> list[str]:
@@ -168,10 +183,10 @@ def runtime_names() -> list[str]:
     return names
 
 
-def check_name(name: str, warnings: list[str]) -> None:
-    """Warn of a name that llama.cpp lacks. It is not refused, since a later build may have it."""
+def require_known_name(name: str) -> None:
+    """Raises `Error` if llama.cpp has no such pre-tokenizer for byte-level BPE, and so would not load the file."""
     if name not in runtime_names():
-        warnings.append(
-            f"llama.cpp is not known to have a pre-tokenizer '{name:.80}' for byte-level BPE, and does not load a "
-            f"file that names one it lacks. The nearest name is '{nearest(name, runtime_names())}'."
+        raise Error(
+            f"llama.cpp has no pre-tokenizer '{name:.80}' for byte-level BPE, and would not load the file. The nearest "
+            f"name is '{nearest(name, runtime_names())}'."
         )

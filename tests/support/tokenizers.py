@@ -1,8 +1,10 @@
 """Small tokenizers, trained by the `tokenizers` library."""
 
+import io
 import json
 import random
 
+import sentencepiece
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -28,6 +30,10 @@ AWKWARD = [
 # llama.cpp's own limits: its WordPiece drops the vowels of Hangul, and its Kimi pre-tokenizer knows no case or marks.
 WITHOUT_HANGUL = [text.replace("안녕하세요", "") for text in AWKWARD]
 WITHOUT_CASE_OR_MARKS = [text.replace("नमस्ते", "").lower() for text in AWKWARD]
+LLAMA = {
+    **{"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"},
+    **{"remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True, "character_coverage": 0.98},
+}
 
 
 def corpus():
@@ -57,6 +63,16 @@ def byte_level(pre_tokenizer=None, *, size=381, ignore_merges=True, normalizer=N
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<|begin|>", eos_token="<|stop|>", chat_template=TEMPLATE
     )
+
+
+def trained(folder, name="tokenizer.model", *, by_line=True, **options):
+    model = io.BytesIO()
+    lines = iter("\n".join(corpus()).split("\n") if by_line else corpus())
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=lines, model_writer=model, vocab_size=600, hard_vocab_limit=False, minloglevel=2, **options
+    )
+    (folder / name).write_bytes(model.getvalue())
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
 
 
 def warnings_of(folder, rows=1000, **options):

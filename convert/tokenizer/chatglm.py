@@ -1,0 +1,29 @@
+"""ChatGLM 2 and 3, whose tokenizer's own code adds tokens that no file lists."""
+
+from .files import AddedToken
+from .vocabulary import Role, Vocabulary
+
+CLASS = "ChatGLMTokenizer"
+# They follow the pieces of tokenizer.model.
+_TOKENS = ("[MASK]", "[gMASK]", "[sMASK]", "sop", "eop", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
+# llama.cpp would find `sop` in "philosophy" and `eop` in "people". A prompt has `sop` only after [gMASK], whose bracket
+# it is therefore given.
+_SPELLINGS = {"[gMASK]": "[gMASK", "sop": "]sop", "eop": "<eop>"}
+_STOPS = ("<|user|>", "<|observation|>")  # its `chat` method adds these to EOS
+
+
+def own_tokens(piece_count: int) -> dict[str, int]:
+    """The id of each token that the code adds."""
+    return {text: piece_count + place for place, text in enumerate(_TOKENS)}
+
+
+def adopt(vocabulary: Vocabulary, listed: list[AddedToken], rows: int) -> list[AddedToken]:
+    """Set what the code does around each text. Gives the added tokens: its own that have a row, and other `listed`."""
+    own = own_tokens(len(vocabulary.ids))
+    with_row = {text: at for text, at in own.items() if at < rows}
+    vocabulary.wrapped_in = ()
+    vocabulary.opening = {text: own[text] for text in ("[gMASK]", "sop") if text in with_row}
+    vocabulary.stops = [own[text] for text in _STOPS if text in with_row]
+    vocabulary.roles[Role.PAD] = vocabulary.roles.get(Role.UNK, "")
+    tokens = [AddedToken(id=at, content=_SPELLINGS.get(text, text), special=True) for text, at in with_row.items()]
+    return tokens + [token for token in listed if token.id not in own.values()]
