@@ -62,10 +62,8 @@ def _is_rebuilt_from_settings(model: Any, settings: dict[str, Any]) -> bool:
 def _in_transformers(folder: Folder, vocabulary_file: str) -> Any:
     """Only the model's type decides the class, so a config that transformers would refuse does no harm."""
     model_type = folder.json("config.json").get("model_type")
-    config: Any = transformers.PreTrainedConfig()
-    if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
-        config_class = transformers.CONFIG_MAPPING[model_type]
-        config = config if config_class.has_no_defaults_at_init else config_class()
+    is_known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
+    config = transformers.AutoConfig.for_model(str(model_type)) if is_known else transformers.PreTrainedConfig()
     home = folder.file(vocabulary_file).path.parent
     return transformers.AutoTokenizer.from_pretrained(home, config=config, trust_remote_code=False)
 

@@ -74,7 +74,7 @@ def read_tokenizer(
 
     added = files.added_tokens()
     if files.tokenizer_class == chatglm.CLASS and not files.pipeline:
-        added = chatglm.adopt(vocabulary, added, rows)
+        added = chatglm.adopt(vocabulary, added, rows, warnings)
     vocabulary.add(added)
     vocabulary.fit(rows, drop_extra_tokens, warnings)
     templates = all_templates(folder, files.config)
