@@ -87,7 +87,7 @@ def convert_together(source: PathLike, wanted: Sequence[Wanted], started: float)
     outputs = [replace(main, asked=each.output, targets=each.targets, options=each.options) for each in wanted]
     requests = [Request(it.targets, it.options, output.path_for) for it, output in zip(wanted, outputs, strict=True)]
     named_files = [path for each in wanted for path in files_named(each.options)]
-    inputs = Inputs(os.fspath(source), [*checkpoint.files, *named_files], started)
+    inputs = Inputs(os.fspath(source), [*checkpoint.files, *named_files], started, [each.output for each in wanted])
     runs_the_model = any(each.options.runs_the_model for each in wanted)
     if runs_the_model:
         for each, output in zip(wanted, outputs, strict=True):

@@ -143,7 +143,7 @@ def load(source: PathLike, options: SourceOptions, *, adapter_apart: bool = Fals
         text_config = text_config | {"vocab_size": adapter.embedding_rows}
     if not adapter and is_adapter(folder):
         warnings.append(_unmerged_adapter(folder))
-    has_own_code = bool(whole_config.get("auto_map") or text_config.get("auto_map"))
+    has_own_code = bool(whole_config.get("auto_map") or text_config.get("auto_map") or options.architecture)
     config = validated(family.config, text_config, "config.json")
     warnings += check_settings(config, text_config, has_own_code=has_own_code)
     stated_type = str(text_config.get("model_type")) if options.architecture else None

@@ -46,7 +46,7 @@ class MappingOptions(Options):
         False, "Write no chat template for a Mistral tokenizer that comes without one.", recipe_type=bool
     )
     sentence_transformers_dense_modules: bool = option(
-        False, "Keep the Dense modules that follow an embedder's pooling, as EmbeddingGemma's do.", recipe_type=bool
+        False, "No effect: an embedder's Dense modules are always kept.", recipe_type=bool
     )
 
 

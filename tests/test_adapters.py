@@ -161,10 +161,13 @@ def test_half_a_pair_is_refused(adapter, out):
         convert_adapter(adapter, out)
 
 
-def test_a_towers_updates_are_left_out_with_a_warning(llama, adapter, out):
+def test_a_towers_updates_are_left_out_once_accepted(llama, adapter, out):
     tower = {f"base_model.model.model.visual.qkv.lora_{letter}.weight": torch.ones(4, 4) for letter in "AB"}
     tiny.edit_tensors(adapter, lambda it: it | tower, WEIGHTS)
-    assert "model.visual.qkv are left out" in " ".join(convert_adapter(adapter, out).warnings)
+    with pytest.raises(Error, match=r"left out: model\.visual\.qkv"):
+        convert_adapter(adapter, out)
+    convert_adapter(adapter, out, accept="adapter-towers")
+    assert ggufs.keys(out)["hf2gguf.accepted.names"] == ["adapter-towers"]
     assert ggufs.shapes(out) == ggufs.shapes(llama / "lora.gguf")
 
 

@@ -174,14 +174,14 @@ def test_embeddings_are_sentence_transformers(name, pooling, tmp_path, out):
 )
 def test_dense_modules(name, sizes, tmp_path, out):
     stack = families.build(name, tmp_path) if families.is_encoder(name) else without_head(name, tmp_path)
-    _, before_them = embedder(stack, "mean")
     folder, expected = embedder(stack, "mean", *(linear(*size) for size in sizes))
-    assert "--sentence-transformers-dense-modules" in convert(folder, out, outtype="f32").warnings[0]
-    assert judge.distance(normalized(out), before_them) < LIMIT
-    assert convert(folder, out, outtype="f32", sentence_transformers_dense_modules=True).warnings == []
+    assert convert(folder, out, outtype="f32").warnings == []
     assert judge.distance(normalized(out), expected) < LIMIT
     verdict = verdict_of(folder, out)
     assert verdict.problems == [] and verdict.embedding_error < LIMIT
+    convert(embedder(stack, "mean")[0], out, outtype="f32")
+    folder, _ = embedder(stack, "mean", *(linear(*size) for size in sizes))
+    assert "dense_2.weight is missing." in verify(folder, out, exact_only=True).files[0].problems
 
 
 @pytest.mark.parametrize(
@@ -190,14 +190,75 @@ def test_dense_modules(name, sizes, tmp_path, out):
         ("gemma3_text encoder", Dense(128, 128, bias=False), "have an activation"),
         ("gemma3_text encoder", linear(128, 128, bias=True), "have a bias"),
         ("gemma3_text encoder", linear(128, 64), "end in another size"),
-        ("bert", linear(128, 128), "Dense module, which llama.cpp would not run"),
+        ("bert", linear(128, 128), "runs no Dense modules at all"),
     ],
     ids=["activation", "bias", "size", "bert"],
 )
 def test_dense_modules_that_llama_cpp_lacks_are_refused(name, dense, message, tmp_path, out):
-    folder, _ = embedder(families.build(name, tmp_path), "mean", dense)
+    stack = families.build(name, tmp_path)
+    _, before_them = embedder(stack, "mean")
+    folder, _ = embedder(stack, "mean", dense)
     with pytest.raises(Error, match=message):
-        convert(folder, out, sentence_transformers_dense_modules=True)
+        convert(folder, out)
+    convert(folder, out, outtype="f32", accept="dense-modules")
+    assert judge.distance(normalized(out), before_them) < LIMIT
+
+
+def saved_again(folder, template=None, include_prompt=True, **settings):
+    """The embedder as sentence-transformers saves it with these settings."""
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    modules = [Transformer(str(folder)), Pooling(128, "mean", include_prompt=include_prompt), Normalize()]
+    SentenceTransformer(modules=modules, device="cpu", **settings).save(str(folder), create_model_card=False)
+    return SentenceTransformer(str(folder), device="cpu")
+
+
+PROMPTS = {"query": "Find the passage: "}
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"prompts": PROMPTS, "default_prompt_name": "query"}, "default-prompt"),
+        ({"template": tokenizers.TEMPLATE}, "input-template"),
+        ({"truncate_dim": 32}, "truncate-dim"),
+    ],
+)
+def test_what_sentence_transformers_does_around_the_model_must_be_accepted(settings, name, tmp_path, out):
+    folder, plain = embedder(without_head("qwen3", tmp_path), "mean")
+    expected = saved_again(folder, **settings).encode(TEXTS, batch_size=1)
+    assert expected.shape != plain.shape or judge.distance(plain, expected) > 10 * LIMIT
+    with pytest.raises(Error, match=f"add --accept {name} \\("):
+        convert(folder, out)
+    convert(folder, out, outtype="f32", accept=name)
+    assert judge.distance(normalized(out), plain) < LIMIT
+
+
+def test_a_named_prompt_can_be_sent_unless_the_pooling_leaves_it_out(tmp_path, out):
+    folder, _ = embedder(without_head("qwen3", tmp_path), "mean")
+    expected = saved_again(folder, prompts=PROMPTS).encode_query(TEXTS, batch_size=1)
+    assert [each.code for each in convert(folder, out, outtype="f32").diagnostics] == ["named-prompts"]
+    found = judge.pooled(out, [PROMPTS["query"] + text for text in TEXTS])
+    assert judge.distance(found / np.linalg.norm(found, axis=1, keepdims=True), expected) < LIMIT
+    without = saved_again(folder, prompts=PROMPTS, include_prompt=False).encode_query(TEXTS, batch_size=1)
+    assert judge.distance(without, expected) > 10 * LIMIT
+    with pytest.raises(Error, match="--accept prompt-pooling"):
+        convert(folder, out)
+
+
+@pytest.mark.parametrize("name", ["modernbert", "gemma3_text encoder"])
+@pytest.mark.parametrize("kind", ["sliding_attention", "full_attention"])
+def test_an_encoder_with_one_kind_of_layer_runs_or_is_refused(name, kind, tmp_path, out):
+    stack = families.build(name, tmp_path)
+    layers = json.loads((stack / "config.json").read_text())["num_hidden_layers"]
+    tiny.edit_json(stack / "config.json", layer_types=[kind] * layers)
+    if (name, kind) != ("modernbert", "full_attention"):
+        with pytest.raises(Error, match="no layer with"):
+            convert(stack, out)
+        return
+    folder, expected = embedder(stack, "mean")
+    convert(folder, out, outtype="f32")
+    assert judge.distance(normalized(out), expected) < LIMIT
 
 
 @pytest.mark.parametrize(
@@ -248,10 +309,21 @@ def test_a_reranker_that_sentence_transformers_saved(tmp_path, out):
     assert judge.distance(judge.reranked(out, PAIRS)[1][:, 0], model.predict(PAIRS, batch_size=1)) < LIMIT
 
 
-def test_a_reranker_with_a_prompt_of_its_own_gets_a_warning(tmp_path, out):
+def test_a_reranker_with_a_prompt_of_its_own_is_refused(tmp_path, out):
     folder = classifier("qwen3", tmp_path)
     (folder / "chat_template.jinja").write_text(tokenizers.TEMPLATE)
-    assert "prompt is not known" in convert(folder, out).warnings[0]
+    with pytest.raises(Error, match="--accept input-template"):
+        convert(folder, out)
+
+
+def test_a_fine_tune_of_the_yes_no_reranker_may_have_another_prompt(tmp_path, out):
+    folder = yes_no_reranker(tmp_path)
+    (folder / "chat_template.jinja").write_text(tokenizers.TEMPLATE)
+    assert convert(folder, out).warnings == []
+    roles = "{{ messages[0].content }} or {{ (messages | selectattr('role', 'eq', 'document') | first).content }}?"
+    (folder / "chat_template.jinja").write_text(roles)
+    with pytest.raises(Error, match="--accept input-template"):
+        convert(folder, out)
 
 
 def test_nomic_berts_older_keys(tmp_path, out):

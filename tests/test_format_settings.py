@@ -35,10 +35,10 @@ def replace_layer(folder, parts, **config):
 
 
 @pytest.mark.parametrize("sample", sorted(path.stem for path in SAMPLES.glob("*.safetensors")))
-def test_only_an_unknown_key_is_warned_of(folder, out, sample):
+def test_only_an_unknown_key_is_refused(folder, out, sample):
     install(folder, sample, novel=False, unset=None)
-    (warning,) = [it for it in convert(folder, out, dry_run=True).warnings if "unknown" in it]
-    assert "not applied: novel. " in warning
+    with pytest.raises(Error, match=r"not applied: novel\. "):
+        convert(folder, out, dry_run=True)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,8 @@ def test_only_an_unknown_key_is_warned_of(folder, out, sample):
 )
 def test_nested_keys_are_checked(folder, out, sample, settings, path):
     install(folder, sample, **settings)
-    assert any(f"not applied: {path}. " in warning for warning in convert(folder, out).warnings)
+    found = convert(folder, out, accept="unknown-quantization-key").diagnostics
+    assert [each.subject for each in found if each.code == "unknown-quantization-key"] == [path]
 
 
 @pytest.mark.parametrize(

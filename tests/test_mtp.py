@@ -85,7 +85,7 @@ def test_one_that_does_not_fit_is_left_out_but_a_faulty_trunk_is_refused(name, t
     folder, mtp = with_mtp(name, tmp_path)
     wider = next(key for key in sorted(mtp) if key.endswith("o_proj.weight"))
     tiny.edit_tensors(folder, lambda it: it | {wider: torch.ones(128, 1024)})
-    assert "MTP layers do not fit" in str(convert(folder, out, outtype="f32").warnings)
+    assert "they do not fit the model" in str(convert(folder, out, outtype="f32").warnings)
     assert not has_mtp(out)
     assert judge.distance(families.found(name, out), families.expected(name, folder)) < 3e-3
     tiny.edit_tensors(folder, lambda it: it | {"lm_head.weight": torch.ones(3, 3)})

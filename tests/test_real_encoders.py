@@ -57,15 +57,15 @@ def test_t5s_tokens_and_logits(repo, out):
 
 def test_a_cross_encoders_scores(out):
     repo, pairs = "cross-encoder/ms-marco-MiniLM-L6-v2", [(QUERY, document) for document in DOCUMENTS]
-    (warning,) = convert(repo, out, outtype="f32").warnings
+    (warning,) = convert(repo, out, outtype="f32", accept="token-types").warnings
     model = CrossEncoder(str(downloaded(repo)), device="cpu")
     tokens, found = judge.reranked(out, pairs)
     assert tokens == [model.tokenizer(*pair).input_ids for pair in pairs]
     with_one_type = np.array([model.model(torch.tensor([each])).logits[0].numpy() for each in tokens])
     assert judge.distance(found, with_one_type) < LIMIT
-    # llama.cpp has no way to mark the document with the second token type. So the warning is needed.
+    # llama.cpp has no way to mark the document with the second token type. So it must be accepted.
     expected = model.predict(pairs)
-    assert "token type" in warning and judge.distance(found[:, 0], expected) > LIMIT
+    assert f"up to {np.abs(found[:, 0] - expected).max():.0f} logits" in warning
     verdict = verify(repo, out, chunks=2, context=64).files[0]
     assert verdict.score_error < LIMIT and verdict.embedding_error < LIMIT
 

@@ -15,7 +15,7 @@ from support.families import MODEL_TYPES, ROWS
 
 def warnings_of(model_type, settings):
     supported_models()
-    return check_settings(REGISTERED[model_type].config.model_validate(settings), settings)
+    return list(map(str, check_settings(REGISTERED[model_type].config.model_validate(settings), settings)))
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -120,7 +120,9 @@ def test_two_tokens_before_each_text_are_left_to_the_chat_template(tmp_path, out
     tokenizer.chat_template = "[gMASK]<sop>" + tokenizers.TEMPLATE
     tokenizer.save_pretrained(tmp_path)
     tiny.edit_json(tmp_path / "config.json", model_type="glm4")
-    assert "[gMASK]<sop> before each text" in str(convert(tmp_path, out, vocab_only=True).warnings)
+    assert "[gMASK]<sop> before each text" in str(
+        convert(tmp_path, out, vocab_only=True, accept="opening-tokens").warnings
+    )
     chat = [{"role": "user", "content": "Hello"}]
     prompt = tokenizer.apply_chat_template(chat, tokenize=False)
     assert judge.tokenize(out, [prompt]) == [tokenizer.apply_chat_template(chat, return_dict=False)]

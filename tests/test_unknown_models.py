@@ -48,7 +48,9 @@ def test_a_model_that_llama_cpp_computes_wrongly_is_refused_with_the_cause(name,
 def test_gguf_verify_runs_the_models_own_type_if_transformers_has_it(tmp_path, out):
     """Granite has Llama's tensors, and multiplies where Llama does not."""
     folder = families.build("granite", tmp_path)
-    assert "logits_scaling" in str(convert(folder, out, outtype="f32", architecture="llama").warnings)
+    with pytest.raises(Error, match="logits_scaling"):
+        convert(folder, out, architecture="llama")
+    convert(folder, out, outtype="f32", architecture="llama", accept="unknown-config-key")
     assert not verify(folder, out, architecture="llama", chunks=1, context=32).passed
     assert verify(disguised(folder), out, architecture="llama", chunks=1, context=32).passed
 

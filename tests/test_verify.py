@@ -167,7 +167,7 @@ def test_a_decoder_that_is_not_causal_and_a_tokenizer_that_opens_with_two_tokens
         single=[*(text for text, _ in opening), "$A"], special_tokens=opening
     )
     tokenizer.save(str(folder / "tokenizer.json"))
-    convert(folder, out)
+    convert(folder, out, accept="opening-tokens")
     (verdict,) = verify(folder, out, **QUICK).files
     assert verdict.problems == [] and verdict.divergence.mean_kld < 1e-3
 

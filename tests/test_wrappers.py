@@ -7,8 +7,10 @@ import torch
 import transformers
 
 from hf2gguf import Error, convert, supported_models
-from hf2gguf.drafts.mapped import open_model
+from hf2gguf.drafts.mapped import image_differences, open_model
+from hf2gguf.loading import load
 from hf2gguf.mapping.text_config import text_model
+from hf2gguf.options import SourceOptions
 from hf2gguf.running.devices import open_device
 from hf2gguf.running.runner import LayerRunner
 from support import families, ggufs, judge, tiny, wrapped
@@ -41,9 +43,9 @@ OTHERS = {
 }
 
 
-def assert_runs_as(folder, out, expected):
+def assert_runs_as(folder, out, expected, **options):
     """Both in llama.cpp and in the layer runner. Returns the conversion's warnings."""
-    warnings = convert(folder, out, outtype="f32").warnings
+    warnings = convert(folder, out, outtype="f32", **options).warnings
     assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < 3e-3
     runner = LayerRunner(open_model(folder, None, None).source, open_device("cpu"))
     assert judge.distance(next(runner.outputs([torch.tensor([tiny.TOKENS])]))[0].numpy(), expected) < 2e-5
@@ -96,9 +98,11 @@ def test_layouts_that_transformers_does_not_save(name, outer, nesting, prefix, t
     assert_runs_as(folder, out, expected)
 
 
-def test_an_unknown_wrapper_gives_its_text_model_with_a_warning(tmp_path, out):
+def test_an_unknown_wrapper_gives_its_text_model_once_accepted(tmp_path, out):
     folder = wrapped.build("video_llava", tmp_path / "model", {"model_type": "qwen3"})
-    assert "the qwen3 model inside it" in assert_runs_as(folder, out, wrapped.logits(folder))[0]
+    with pytest.raises(Error, match="the qwen3 model inside it"):
+        convert(folder, out)
+    assert_runs_as(folder, out, wrapped.logits(folder), accept="unknown-class")
     tiny.edit_tensors(folder, lambda it: it | {"model.layers.0.cross_attn.weight": torch.ones(2)})
     with pytest.raises(Error, match=r"no place for model\.layers\.0\.cross_attn"):
         convert(folder, out)
@@ -147,7 +151,9 @@ def test_llama_cpp_runs_qwen2_vl_with_no_epsilon(tmp_path, out):
     edit_text_config(folder, rms_norm_eps=0.0)
     without = wrapped.logits(folder)
     edit_text_config(folder, rms_norm_eps=0.1)
-    assert "uses 0 for 0.1" in str(convert(folder, out, outtype="f32").warnings)
+    with pytest.raises(Error, match=r"uses 0 for 0\.1"):
+        convert(folder, out)
+    convert(folder, out, outtype="f32", accept="norm-epsilon")
     found = judge.logits(out, tiny.TOKENS)
     assert judge.distance(found, without) < 3e-3 < judge.distance(found, wrapped.logits(folder))
 
@@ -172,9 +178,10 @@ def test_qwen3_vl_experts_as_published(tmp_path, out):
 def test_sections_are_evened_out_only_if_text_needs_it(head_size, theta, sections, written, tmp_path, out):
     text = {"head_dim": head_size, "rope_parameters": {"rope_theta": theta, "mrope_section": sections}}
     folder = wrapped.build("qwen3_vl", tmp_path / "model", text)
-    warnings = assert_runs_as(folder, out, wrapped.logits(folder))
+    assert_runs_as(folder, out, wrapped.logits(folder))
     assert ggufs.keys(out)["qwen3vl.rope.dimension_sections"] == written
-    assert ("mrope_section" in str(warnings)) == (written[:3] != sections)
+    for_the_projector = [each.code for each in image_differences(load(folder, SourceOptions()))]
+    assert for_the_projector == ["mrope-sections"] * (written[:3] != sections)
 
 
 def test_glm_ocrs_mtp_layer_is_left_out(tmp_path, out):

@@ -175,7 +175,7 @@ def _pair_indexer_by_halves(layer: Scope, config: Dots3Note) -> None:
 
 
 def _add_attention(block: Scope, config: Dots3Note) -> None:
-    latent_attention.add_projections(block, config)
+    latent_attention.add_projections(block, config, norm_eps=config.rms_norm_eps)
     block.norm("attn_k_norm", "k_rope_only_layernorm", config.qk_rope_head_dim)
     block.linear("attn_gate", "g_proj", config.num_attention_heads, config.hidden_size)
     # The model scales both low-rank vectors up after their norms. llama.cpp does not, so the norms take that on.

@@ -3,6 +3,7 @@
 import numpy as np
 from pydantic import Field, field_validator
 
+from gguf_tools.common.diagnostics import minor_difference
 from gguf_tools.tensors.operations import stack, take
 
 from ..checkpoint.fields import Count, Layers, Length, Positive, Size
@@ -98,6 +99,8 @@ def _require_fixed_settings(model: Model, config: Gemma3n, slides: list[bool]) -
     default = fixed if count > _SPARSE_LAYERS else [0.0] * count
     feature = f"an activation_sparsity_pattern other than {_SPARSITY} in just the first {_SPARSE_LAYERS} layers"
     model.require((config.sparsities or default) == fixed, feature)
+    text = "llama.cpp divides the variance in the sparse layers by n - 1, not n, which moves their cut-off by 1 in 2n."
+    model.warnings.append(minor_difference("sparsity-variance", "activation_sparsity_pattern", text))
 
 
 def _add_per_layer_embedding(root: Scope, config: Gemma3n) -> None:

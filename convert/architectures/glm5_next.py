@@ -97,7 +97,7 @@ def glm5_next(model: Model, config: Glm5Next) -> None:
         if is_recurrent[layer.index]:
             kimi_delta.add_delta_attention(block, config, read_decay(block, config.num_attention_heads))
         else:
-            latent_attention.add_projections(block, config)
+            latent_attention.add_projections(block, config, norm_eps=config.rms_norm_eps)
             if has_indexer[layer.index]:
                 _add_indexer(block.at("indexer"), config)
         experts.add_dense_or_grouped(layer, config, dense_layers, ExpertGatingFuncType.SIGMOID)

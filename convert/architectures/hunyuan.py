@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
+from gguf_tools.common.diagnostics import major_difference
 from gguf_tools.storage.documents import Document, validated
 
 from ..checkpoint.fields import Flag, Length, Positive, Size
@@ -132,6 +133,12 @@ def _set_sections(model: Model, sections: list[int], head_size: int) -> None:
     model.require(2 * sum(sections) == head_size, f"an mrope_section that does not fill heads of {head_size}")
     # llama.cpp holds a text token's fourth position at zero, where transformers counts on as in the other three.
     model.set({"rope.dimension_sections": [*sections[:2], sum(sections[2:]), 0]})
+    if joined := sum(sections[3:]):
+        text = (
+            f"In an image, llama.cpp turns the last {joined} of a head's {head_size // 2} RoPE pairs by the row, and "
+            "the model by the image's number."
+        )
+        model.image_differences.append(major_difference("mrope-sections", "mrope_section", text))
 
 
 def _layers(model: Model, architecture: str, config: Hunyuan) -> Iterator[Scope]:

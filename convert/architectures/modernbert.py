@@ -69,10 +69,12 @@ def modernbert(model: Model, config: ModernBert) -> None:
     model.require(rope.rope_type == "default", "scaled RoPE")
     add_rope(model, rope, config.head_size)
     set_sliding_theta(model, rope_of(config, sliding_theta=config.local_rope_theta))
+    # llama.cpp aborts if an encoder leaves one of its attention masks unused.
+    model.require(not all(config.slides), "no layer with full attention")
     model.set(
         {
             "attention.causal": False,
-            "attention.sliding_window": config.local_attention,
+            "attention.sliding_window": config.local_attention if any(config.slides) else 0,
             "attention.sliding_window_pattern": config.slides,
             "hidden_activation": config.hidden_act,
         }

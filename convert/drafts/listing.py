@@ -7,11 +7,12 @@ from functools import partial
 from gguf_tools.planning.draft import Draft
 
 from ..loading import Checkpoint
+from ..mapping.hadamard_manifest import require_plain_towers
 from ..options import DraftOptions
 from .acceptance import with_acceptance
 from .description import side_file_name
 from .fusion import fused
-from .mapped import MappedModel, map_model
+from .mapped import MappedModel, map_model, other_parts
 from .projector import PREFIX, check_projector, map_projector, projector_draft
 from .text_model import text_draft, text_file_name
 
@@ -63,5 +64,6 @@ def _text_model(checkpoint: Checkpoint, options: DraftOptions) -> NamedDraft:
 
 
 def _projector(checkpoint: Checkpoint, options: DraftOptions, side: SideFile | None) -> NamedDraft:
+    require_plain_towers(checkpoint.weights_folder, other_parts(checkpoint))
     projector = map_projector(checkpoint, options)
     return NamedDraft(projector_draft(projector, options), partial(side_file_name, PREFIX, projector.about), side=side)

@@ -19,10 +19,12 @@ from ..loading import Checkpoint, load
 from ..mapping.blocks import mtp
 from ..mapping.blocks.classifier import separator_keys
 from ..mapping.blocks.dense_modules import add_dense_modules
+from ..mapping.blocks.embedder_prompts import prompt_differences
 from ..mapping.blocks.pooling import add_pooling
 from ..mapping.blocks.qwen_reranker import add_yes_no_head
 from ..mapping.builder import Mapped, Model, Scores
 from ..mapping.draft_models import Target
+from ..mapping.hadamard import Folded, add_hadamard
 from ..mapping.headless import allow_missing_head, is_bare_class
 from ..mapping.in_transformers import InTransformers
 from ..mapping.text_config import towers_of
@@ -50,6 +52,7 @@ class SourceModel:
     stated_type: str | None = None  # the config's own model type, if --architecture overrules it
     is_headless: bool = False
     scores: Scores | None = None
+    folded: Folded | None = None  # the weights that are stored with a Hadamard rotation
 
 
 @dataclass(frozen=True)
@@ -104,8 +107,10 @@ def map_model(
         warnings.append(_towers_warning(checkpoint, model.left_out))
     ranking_keys = separator_keys(model, tokenizer.keys) | add_yes_no_head(model, tokenizer.keys)
     add_pooling(model)
-    add_dense_modules(model, wanted=options.sentence_transformers_dense_modules)
+    add_dense_modules(model)
+    model.warnings += prompt_differences(model, tokenizer.keys | ranking_keys)
     keep_part(model, layout)
+    folded = add_hadamard(model, checkpoint.weights_folder, has_adapter=checkpoint.adapter is not None)
 
     tensors = {} if options.vocab_only else model.tensors
     parameters = sum(mapped.source.rows * mapped.source.row_length for mapped in tensors.values())
@@ -123,6 +128,7 @@ def map_model(
         stated_type=checkpoint.stated_type,
         is_headless=model.is_headless,
         scores=model.scores,
+        folded=folded,
     )
     # A plugin's family may give plain sentences.
     warnings = warnings + [
@@ -143,7 +149,7 @@ def open_model(
     *,
     architecture: str | None = None,
     mistral_format: bool = False,
-    dense_modules: bool = False,
+    pre_tokenizer: str | None = None,
 ) -> MappedModel:
     """Load and map a model in order to run it, where tokens with no embedding do not matter."""
     opening = SourceOptions(revision=revision, base=base, base_revision=base_revision, remote=remote)
@@ -152,8 +158,7 @@ def open_model(
         raise Error(
             f"{checkpoint.folder.label} is a draft model, which does not run by itself. Check its file with gguf-check."
         )
-    options = MappingOptions(drop_extra_tokens=True, sentence_transformers_dense_modules=dense_modules)
-    return map_model(checkpoint, options)
+    return map_model(checkpoint, MappingOptions(drop_extra_tokens=True, pre_tokenizer=pre_tokenizer))
 
 
 def image_differences(checkpoint: Checkpoint) -> list[Diagnostic]:

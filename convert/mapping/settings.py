@@ -46,14 +46,15 @@ _LAYER_KINDS = ("full_attention", "sliding_attention")
 def check_settings(config: Config, stated: Mapping[str, Any], *, has_own_code: bool = False) -> list[Diagnostic]:
     """Warnings of the keys in `stated` that the file goes without. Raises `Error` as `unknown_settings` does.
 
-    transformers' own classes ignore a key that the family does not know. A checkpoint's own code may read it.
+    The family's class in transformers ignores a key that is unknown here. `has_own_code` says that another class runs
+    the model, as with `auto_map`, and that may read it.
     """
     warnings = _overruled_in_rope(config) if isinstance(config, Decoder) else []
     unknown = unknown_settings(config, stated)
     listing = some((key[:80] for key in unknown), 50)
     text = f"config.json has settings that the conversion does not know: {listing}."
     if unknown and has_own_code:
-        effect = "The model's own code (auto_map) may read them, and so compute anything else."
+        effect = "The model's own code may read them, and so compute anything else."
         warnings.append(major_difference("unknown-config-key", listing, f"{text} {effect}"))
     elif unknown:
         warnings.append(note("ignored-config-key", listing, f"{text} The model has no code of its own to read them."))

@@ -15,10 +15,10 @@ from gguf_tools.tensors.operations import take
 from ..drafts.mapped import SourceModel
 from .devices import Device
 from .experts import Experts
+from .hadamard import watching_for
 from .head import times_head
 from .parameters import find_parameter
 from .skeleton import empty_model, has_classifier
-from .watching import Watching
 
 
 class StreamedModel:
@@ -46,7 +46,7 @@ class StreamedModel:
         self._prefixes = tuple(f"{name}." for name in named_layers)
         self.layers = list(named_layers.values())
         self._names_by_layer = [[it for it in self.parameters if it.startswith(each)] for each in self._prefixes]
-        self._watching = Watching()
+        self._watching = watching_for(source.folded, self.parameters, device.place)
         self._experts = Experts(self.model, self.parameters, device, self._watching)
         self._loaded_layer: int | None = None
         self._at_head: Callable[[torch.Tensor], torch.Tensor] = self._whole_logits
@@ -65,7 +65,7 @@ class StreamedModel:
         """The model, to be called as any of transformers' is. Each call reads every layer as it reaches it."""
         self._around_layer, self._at_head = self._with_layer, self._whole_logits
         self._experts.wait_for = self._experts.load
-        with self._guarded(), torch.no_grad():
+        with self._guarded(), torch.no_grad(), self._watching.by(None):
             yield self.model
 
     def _with_layer(self, index: int, forward: Callable[[], Any]) -> Any:

@@ -68,12 +68,12 @@ def check_adapter_request(source: PathLike, activations: bool) -> None:
         raise Error("--activations studies a file's own weights. Leave out --lora, and give the base as the source.")
 
 
-def open_adapted(source: PathLike, opening: SourceOptions, *, dense_modules: bool) -> AdaptedSource:
+def open_adapted(source: PathLike, opening: SourceOptions) -> AdaptedSource:
     """Map an adapter's base twice. Raises `Error` if the source is no adapter, or does not fit its base."""
     checkpoint = load(source, opening, adapter_apart=True)
     adapter = checkpoint.adapter
     assert adapter
-    options = MappingOptions(drop_extra_tokens=True, sentence_transformers_dense_modules=dense_modules)
+    options = MappingOptions(drop_extra_tokens=True)
     base = map_model(replace(checkpoint, folder=adapter.folder.base, adapter=None, warnings=[]), options)
     merged = map_model(replace(checkpoint, folder=adapter.folder.base), options)
     return AdaptedSource(base, merged, adapter.settings.alora_invocation_tokens or [])

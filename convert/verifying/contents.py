@@ -12,6 +12,7 @@ from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import GgufModel
 from gguf_tools.container.types import GgmlType
+from gguf_tools.runtimes.guard import without_guard
 from gguf_tools.runtimes.precision import read_tags
 from gguf_tools.tensors.from_gguf import sources_of
 from gguf_tools.tensors.names import scale_name
@@ -60,7 +61,7 @@ def contents_of_file(model: GgufModel) -> dict[str, Tensor]:
     tags = {}
     with contextlib.suppress(Error):  # gguf-check reports malformed tags
         tags = read_tags(model.metadata)
-    sources = sources_of(*model.parts)
+    sources = without_guard(sources_of(*model.parts))
     return _with_scales({name: Tensor(source, a4=tags.get(name, True)) for name, source in sources.items()})
 
 

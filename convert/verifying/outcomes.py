@@ -22,6 +22,7 @@ class Outcome:
     divergence: Divergence | None = None
     embedding_error: float | None = None
     score_error: float | None = None
+    is_over_limit: bool = False  # the problem is only that a finite figure is too large
 
 
 def judge_outputs(
@@ -41,13 +42,13 @@ def judge_outputs(
         limit = math.sqrt(limit_for(error**2))
         if error > limit:
             problem = f"The embeddings' relative error is {error:.3g}, over {limit:.3g}."
-        return Outcome(problem, embedding_error=error)
+        return Outcome(problem, embedding_error=error, is_over_limit=bool(problem))
 
     limit = limit_for(float(measures[:, 0].mean()))
     divergence = _summary(measures, limit)
     if divergence.mean_kld > limit:
         problem = f"The mean KL divergence is {divergence.mean_kld:.3g}, over the limit of {limit:.3g}."
-    return Outcome(problem, divergence=divergence)
+    return Outcome(problem, divergence=divergence, is_over_limit=bool(problem))
 
 
 def with_scores(outcome: Outcome, found: Floats, reference: Reference, limit: float) -> Outcome:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from gguf import Keys, PoolingType
+from gguf import PoolingType
 
 from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
@@ -74,13 +74,6 @@ def _is_encoder(metadata: Metadata) -> bool:
     return architecture.is_encoder
 
 
-def _as_llama_cpp_opens_texts(encode: Callable[[str], list[int]], metadata: Metadata) -> Callable[[str], list[int]]:
-    """llama.cpp cannot put several tokens before each text, as GLM's tokenizer does. The chat template holds them."""
-    adds_any = any(metadata[key].decode() for key in (Keys.Tokenizer.ADD_BOS, Keys.Tokenizer.ADD_EOS))
-    opening = 0 if adds_any else len(encode(""))
-    return lambda text: encode(text)[opening:]
-
-
 def original_of(model: MappedModel) -> Original:
     """What a right file of a checkpoint holds."""
     tensors = contents_of_source({name: mapped.source for name, mapped in model.tensors.items()})
@@ -100,7 +93,6 @@ def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: 
         log_step("Running the source in transformers")
         prepared = prepare(model, sample.text, sample.device, sample.context, sample.chunks, sample.threads)
     encode = prepared.encode if prepared else source_tokenizer(model.source.folder, model.metadata)
-    encode = _as_llama_cpp_opens_texts(encode, model.metadata)
     reference = Reference(original_of(model), vocabulary_file, encode, _stop_tokens(model), [], [], model)
     if prepared is None:
         return reference

@@ -25,6 +25,7 @@ from . import yarn
 from .contents import Tensor, contents_of_file
 from .differences import Difference
 from .distances import Distance, distances
+from .hadamard import rotation_differences
 from .keys import architecture_difference, key_differences
 from .pairing import Pair, paired
 from .values import relative_error, value_differences
@@ -58,7 +59,7 @@ def compare_structure(model: GgufModel, original: Original, threads: int | None)
         wanted_keys = effective_hyperparameters(original.metadata)
         differences = list(key_differences(model.metadata, keys, wanted_keys, original.trained_length))
     pairs, unpaired = paired(tensors, original.tensors, original.metadata)
-    differences += unpaired
+    differences += unpaired + list(rotation_differences(model.metadata, original.metadata, pairs))
     for name, pair in list(pairs.items()):
         if not math.prod(pair.found.source.shape):
             del pairs[name]

@@ -1,6 +1,7 @@
 """Examine the file of a text model: its keys, tensors and vocabulary, and what llama.cpp computes from it."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from gguf_tools.common.diagnostics import note
@@ -12,13 +13,17 @@ from gguf_tools.workers.threads import thread_count
 from ..child_process import RuntimeFailure, in_child
 from . import llama
 from .adapter import AdapterFindings
-from .differences import declared, minor
+from .differences import Difference, declared, minor
 from .limit import default_limit
 from .outcomes import Outcome, judge_outputs, with_scores
 from .reference import Reference
 from .structure import compare_structure
 from .verdicts import Demands, Evidence
 from .vocabulary import Expected, vocabulary_differences
+
+# The source runs unaltered, so these major differences are part of the divergence, and accepting one accepts that.
+# The exact checks still hold every key and tensor, and --max-kld still sets a limit.
+_CHANGE_THE_LOGITS = ("expert-group-routing", "yarn-ramp")
 
 
 def examine_model(
@@ -32,12 +37,12 @@ def examine_model(
     """Apply every check to one file, from the cheapest to the dearest. It runs with the `adapter`, if there is one."""
     log_step("Comparing the keys and tensors of %s with the source's", model.paths[0])
     findings = compare_structure(model, reference.original, demands.threads)
-    differences, problems, warnings = list(findings.differences), list(expected.problems), list(expected.warnings)
+    differences, warnings = list(findings.differences), list(expected.warnings)
+    problems = adapter.problems_with(model) if adapter else []
     if reference.model:
         differences += declared(reference.model.warnings)
         warnings += minor(reference.model.warnings)
     if adapter:
-        problems = adapter.problems_with(model) + problems
         differences += adapter.differences
     threads, flash_attention = thread_count(demands.threads), architecture_of(model.metadata).needs_flash_attention
     adapter_path = adapter.path if adapter else None
@@ -60,6 +65,11 @@ def examine_model(
             if limit is None:
                 limit = default_limit(model, reference, findings.squared_error, 0)
             outcome = with_scores(outcome, scores, reference, math.sqrt(limit))
+
+    causes = tuple(each.names[0] for each in differences if each.is_declared and each.names[0] in _CHANGE_THE_LOGITS)
+    if causes and outcome.is_over_limit and demands.max_kld is None:
+        differences.append(Difference(causes, f"{outcome.problem} That includes the effect of {', '.join(causes)}."))
+        outcome = replace(outcome, problem=None)
 
     study = None
     if activations:

@@ -12,13 +12,11 @@ from gguf_tools.common.errors import Error
 from gguf_tools.common.extras import require_extra
 from gguf_tools.common.records import readable
 from gguf_tools.common.steps import log_step
-from gguf_tools.container.parts import read_model
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.options.values import one_or_several
 from gguf_tools.storage.inputs import InputFile
 
 from ..drafts.mapped import open_model
-from ..mapping.blocks.dense_modules import DENSE_NAMES
 from ..options import SourceOptions
 from ..reports import FileVerdict, VerifyReport, distinct_names
 from .adapter import AdapterFindings, check_adapter_request, judge_adapter, open_adapted
@@ -27,7 +25,7 @@ from .reference import Reference, Sample, from_checkpoint, from_gguf, original_o
 from .side_files import judge_side_files
 from .text_model import examine_model
 from .verdicts import Demands, verdict_on
-from .vocabulary import expected_of
+from .vocabulary import chosen_pre_tokenizer, expected_of
 
 _DEFAULT_CHUNKS = 8
 
@@ -118,9 +116,8 @@ def _reference(
     """Run the source. If it is an adapter, also compare the adapter's file with it."""
     if Path(source).is_file():
         return from_gguf(Path(source), sample, folder), None
-    dense_modules = any(map(_has_dense_modules, models))
     if adapters:
-        adapted = open_adapted(source, opening, dense_modules=dense_modules)
+        adapted = open_adapted(source, opening)
         findings = judge_adapter(adapters[0], adapted, sample.threads)
         reference = from_checkpoint(adapted.merged, sample, folder, progress)
         return replace(reference, original=original_of(adapted.base)), findings
@@ -132,16 +129,9 @@ def _reference(
         opening.base_revision,
         architecture=opening.architecture,
         mistral_format=opening.mistral_format,
-        dense_modules=dense_modules,
+        pre_tokenizer=chosen_pre_tokenizer(models),
     )
     return from_checkpoint(model, sample, folder, progress), None
-
-
-def _has_dense_modules(path: Path) -> bool:
-    try:
-        return f"{DENSE_NAMES[0]}.weight" in read_model(path).tensors
-    except Error:  # a damaged file is reported in its turn
-        return False
 
 
 def _require_plottable(plot: PathLike) -> None:

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 
 class Severity(StrEnum):
-    """How the file's behaviour relates to its source's. See docs/differences.md."""
+    """How the file's behaviour relates to its source's. See docs/accepting.md."""
 
     NOTE = "note"  # it behaves as its source, or as the user asked
     MINOR = "minor"  # only unusual input differs, or by less than Q8_0's rounding

@@ -1,5 +1,6 @@
 """The linear layers that a sentence-transformers model applies to its pooled embedding."""
 
+from gguf_tools.common.diagnostics import major_difference
 from gguf_tools.common.errors import Error, raise_all
 from gguf_tools.storage.documents import Document, validated
 
@@ -8,7 +9,7 @@ from ...checkpoint.inventory import read_weight_file
 from ...formats.base import Format
 from ..builder import Model, Role
 from ..weights import Weights
-from .pooling import Module, cannot_run, module_settings, modules_of
+from .pooling import Module, module_settings, modules_of
 
 # llama.cpp's names for the first module and the second.
 DENSE_NAMES = ("dense_2", "dense_3")
@@ -30,56 +31,45 @@ class _Dense(Document):
         return self.activation_function.endswith(".Identity") and not self.use_residual
 
 
-def add_dense_modules(model: Model, *, wanted: bool) -> None:
-    """Map the Dense modules of modules.json if they are `wanted`, and else warn that they are left out.
-
-    Raises `Error` if llama.cpp cannot run them.
-    """
+def add_dense_modules(model: Model) -> None:
+    """Map the Dense modules of modules.json. If llama.cpp cannot run them, they are left out as a major difference."""
     steps = modules_of(model.folder)
     modules = [module for module in steps if module.kind == "Dense"]
     if not modules:
         return
-    if model.architecture not in _TAKE_TWO + _TAKE_ONE:
-        raise cannot_run(modules[0])
-    if not wanted:
-        model.warnings.append(
-            "The Dense modules of modules.json are left out, so the embeddings are not those of sentence-transformers. "
-            "Add --sentence-transformers-dense-modules to keep them."
+    layers = [validated(_Dense, module_settings(model.folder, each), f"{each.path}/config.json") for each in modules]
+    hidden = model.keys[f"{model.architecture}.embedding_length"].decode()
+    if obstacle := _obstacle(model.architecture, [step.kind for step in steps], layers, hidden):
+        text = (
+            f"llama.cpp's {model.architecture} architecture runs no Dense modules {obstacle}. The file gives the "
+            f"{hidden} dimensions from before them, which are unrelated to the model's {layers[-1].out_features}."
         )
+        model.warnings.append(major_difference("dense-modules", "modules.json", text))
         return
 
-    layers = [validated(_Dense, module_settings(model.folder, each), f"{each.path}/config.json") for each in modules]
-    kinds = [module.kind for module in steps]
-    follows_normalize = "Normalize" in kinds and "Dense" in kinds[kinds.index("Normalize") :]
-    _require(model, not follows_normalize, "come after a Normalize module")
-    _require(model, all(layer.is_linear for layer in layers), "have an activation or a residual")
-    _set_sizes(model, layers)
-    if model.weights is not None:
-        for name, module, layer in zip(DENSE_NAMES, modules, layers, strict=False):
+    if model.architecture in _TAKE_ONE:
+        model.set({"embedding_length_out": layers[0].out_features})
+    for name, module, layer in zip(DENSE_NAMES, modules, layers, strict=False):
+        if model.architecture in _TAKE_TWO:
+            model.set({f"{name}_feat_in": layer.in_features, f"{name}_feat_out": layer.out_features})
+        if model.weights is not None:
             _add_weights(model, name, module, layer)
 
 
-def _require(model: Model, condition: bool, fault: str) -> None:
-    if not condition:
-        raise Error(
-            f"The Dense modules {fault}, which llama.cpp's {model.architecture} architecture cannot run. "
-            "Leave out --sentence-transformers-dense-modules, and apply them to the embeddings yourself."
-        )
-
-
-def _set_sizes(model: Model, layers: list[_Dense]) -> None:
-    hidden = model.keys[f"{model.architecture}.embedding_length"].decode()
+def _obstacle(architecture: str, kinds: list[str], layers: list[_Dense], hidden: int) -> str | None:
+    """What keeps llama.cpp from running these modules, in words that go on from "runs no Dense modules"."""
     sizes = [hidden, *(layer.out_features for layer in layers)]
-    _require(model, [layer.in_features for layer in layers] == sizes[:-1], "have sizes that do not follow on")
-    if model.architecture in _TAKE_ONE:
-        _require(model, len(layers) == 1, "are more than one")
-        model.set({"embedding_length_out": sizes[-1]})
-        return
-    _require(model, len(layers) <= len(DENSE_NAMES), "are more than two")
-    _require(model, sizes[-1] == hidden, "end in another size than hidden_size")
-    _require(model, not any(layer.bias for layer in layers), "have a bias")
-    for name, layer in zip(DENSE_NAMES, layers, strict=False):
-        model.set({f"{name}_feat_in": layer.in_features, f"{name}_feat_out": layer.out_features})
+    takes_two = architecture in _TAKE_TWO
+    obstacles = {
+        "at all": not takes_two and architecture not in _TAKE_ONE,
+        "that come after a Normalize module": "Normalize" in kinds and "Dense" in kinds[kinds.index("Normalize") :],
+        "that have an activation or a residual": not all(layer.is_linear for layer in layers),
+        "whose sizes do not follow on": [layer.in_features for layer in layers] != sizes[:-1],
+        f"after the {'second' if takes_two else 'first'}": len(layers) > 1 + takes_two,
+        "that end in another size than hidden_size": takes_two and sizes[-1] != hidden,
+        "that have a bias": takes_two and any(layer.bias for layer in layers),
+    }
+    return next((words for words, applies in obstacles.items() if applies), None)
 
 
 def _add_weights(model: Model, name: str, module: Module, layer: _Dense) -> None:

@@ -10,6 +10,9 @@ def begin_gemma_encoder(model: Model, architecture: str, config: Gemma, window: 
     hyperparameters.set_architecture(model, architecture, config, hyperparameters.GELU)
     model.require(not config.attention_bias, "attention_bias")
     model.require(not config.is_causal, "is_causal")
+    # llama.cpp aborts if an encoder leaves one of its attention masks unused.
+    model.require(not all(slides), "no layer with full attention")
+    model.require(any(slides), "no layer with a sliding window")
     model.set(
         {"attention.causal": False, "attention.sliding_window": window, "attention.sliding_window_pattern": slides}
     )

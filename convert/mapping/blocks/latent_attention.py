@@ -7,6 +7,7 @@ from gguf_tools.tensors.operations import reshape, take, transpose
 from ...checkpoint.fields import Size
 from ..builder import Model, Role, Scope
 from ..config import Decoder
+from .norms import epsilon_difference
 from .rope import Rope, RopeSupport, add_rope, yarn_gain
 
 
@@ -58,8 +59,13 @@ def set_rope(model: Model, rope: Rope, size: int) -> None:
             model.set({"rope.scaling.attn_factor": yarn_gain(rope.factor, rope.mscale) / yarn_gain(rope.factor)})
 
 
-def add_projections(block: Scope, config: LatentAttention, *, splits_kv_b: bool = True) -> None:
-    """Map an attention block. Most architectures take `kv_b_proj` split into a K and a V matrix for each head."""
+def add_projections(block: Scope, config: LatentAttention, *, splits_kv_b: bool = True, norm_eps: float = 1e-6) -> None:
+    """Map an attention block. Most architectures take `kv_b_proj` split into a K and a V matrix for each head.
+
+    `norm_eps` is the epsilon of the model's low-rank norms, which in transformers seldom follows the config.
+    """
+    if norm_eps != config.rms_norm_eps:
+        block.model.warnings.append(epsilon_difference("the low-rank norms", norm_eps, config.rms_norm_eps))
     hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
     key_size, value_size = config.qk_nope_head_dim, config.v_head_dim
     q_size = heads * (key_size + config.qk_rope_head_dim)

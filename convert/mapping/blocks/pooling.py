@@ -55,7 +55,7 @@ def module_settings(folder: Folder, module: Module) -> dict[str, Any]:
     return folder.json(name)
 
 
-def cannot_run(module: Module) -> Error:
+def _cannot_run(module: Module) -> Error:
     """The error for a module that llama.cpp lacks."""
     return Error(
         f"modules.json has a {module.kind:.40} module, which llama.cpp would not run. "
@@ -68,10 +68,10 @@ def add_pooling(model: Model) -> None:
     for module in modules_of(model.folder):
         if module.kind == "Pooling":
             if model.scores:
-                raise cannot_run(module)
+                raise _cannot_run(module)
             model.set({"pooling_type": _pooling_type(model.folder, module).value})
         elif module.kind not in _WITHOUT_KEYS and not (module.kind == "LogitScore" and model.scores):
-            raise cannot_run(module)
+            raise _cannot_run(module)
     if model.is_headless and f"{model.architecture}.pooling_type" not in model.keys:
         model.warnings.append(
             note(

@@ -6,7 +6,7 @@ import numpy as np
 from gguf import Keys
 
 from gguf_tools.common.errors import Error
-from gguf_tools.container.values import Kind, Metadata, array, natural
+from gguf_tools.container.values import Kind, Metadata, array, natural, value_at
 from gguf_tools.storage.documents import Document, read_text, validated
 from gguf_tools.tensors.names import OUTPUT, TOKEN_EMBEDDING
 from gguf_tools.tensors.operations import take
@@ -16,13 +16,15 @@ from ..builder import Model, Scores
 from .classifier import labels_of, set_scores
 from .pooling import module_settings, modules_of
 
+RERANK_TEMPLATE_KEY = Keys.Tokenizer.CHAT_TEMPLATE_N.format(name="rerank")
 _ARCHITECTURES = ("qwen3", "qwen3vl")
 _ANSWERS = ["yes", "no"]
 _NAME = r"qwen3-(vl-)?reranker"
+_TASK = "Judge whether the Document meets the requirements based on the Query and the Instruct provided."
 # The prompt that Qwen3-Reranker was trained on, with its default instruction. llama.cpp's server fills in the rest.
 _PROMPT = (
     "<|im_start|>system\n"
-    "Judge whether the Document meets the requirements based on the Query and the Instruct provided. "
+    f"{_TASK} "
     'Note that the answer can only be "yes" or "no".<|im_end|>\n'
     "<|im_start|>user\n"
     "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
@@ -62,21 +64,20 @@ def add_yes_no_head(model: Model, tokenizer: Metadata) -> Metadata:
         set_scores(model, _ANSWERS, Scores(tokens=answers, are_probabilities=True))
         head = model.tensors.get(OUTPUT) or model.tensors[TOKEN_EMBEDDING]
         model.root.put("cls.output.weight", take(head.source, -2, np.array(answers)))
-    if not model.scores:
-        return {}
-    if not is_named:
-        if Keys.Tokenizer.CHAT_TEMPLATE in tokenizer:
-            model.warnings.append(
-                "This reranker's prompt is not known, so llama.cpp's server will only join the query and the document. "
-                "If the model was trained on its chat template, apply that to them yourself."
-            )
+    if not (model.scores and is_named) or _has_other_prompt(tokenizer):
         return {}
     listed = tokenizer.get(Keys.Tokenizer.CHAT_TEMPLATES)
     names = {*(listed.decode() if listed else ()), "rerank"}
     return {
-        Keys.Tokenizer.CHAT_TEMPLATE_N.format(name="rerank"): natural(_PROMPT),
+        RERANK_TEMPLATE_KEY: natural(_PROMPT),
         Keys.Tokenizer.CHAT_TEMPLATES: array(Kind.STRING, sorted(names)),
     }
+
+
+def _has_other_prompt(tokenizer: Metadata) -> bool:
+    """A fine-tune may keep the name, and have a template for sentence-transformers' roles with its own wording."""
+    template = value_at(tokenizer, Keys.Tokenizer.CHAT_TEMPLATE, "")
+    return bool(re.search(r"[\"']document[\"']", template)) and _TASK not in template
 
 
 def _is_named_reranker(model: Model) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from gguf import RopeScalingType
 from pydantic import AliasChoices, Field
 
+from gguf_tools.common.diagnostics import Diagnostic, major_difference, minor_difference
 from gguf_tools.common.errors import Error, nearest
 from gguf_tools.storage.documents import Document, validated
 from gguf_tools.tensors.sources import constant
@@ -17,6 +18,7 @@ from ..builder import Model
 from ..config import Decoder, all_but_every
 
 _TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
+_SHORT_PROMPT = 512  # tokens
 
 
 class Rope(Document):
@@ -97,7 +99,7 @@ class RopeSupport(Flag):
     PARTIAL = auto()  # rotate part of a head
     FREQ_FACTORS = auto()  # divide the frequencies by the tensor `rope_freqs`
     LONG_ROPE = auto()
-    # The family's own releases ask for a YaRN ramp that llama.cpp only comes close to, so we warn and go on.
+    # The family's own releases ask for a YaRN ramp that llama.cpp lacks, so that is a difference and no refusal.
     APPROXIMATE_YARN = auto()
     YARN_BETAS = auto()  # read beta_fast and beta_slow from the file
 
@@ -110,7 +112,8 @@ def add_rope(model: Model, rope: Rope, head_size: int, support: RopeSupport = Ro
     model.require(dimensions > 0 and dimensions % 2 == 0, f"RoPE over {dimensions} dimensions")
     model.set({"rope.dimension_count": dimensions, "rope.freq_base": rope.rope_theta})
     if rope.rope_type == "dynamic":
-        model.warnings.append("llama.cpp has no dynamic RoPE scaling, so the model is right only up to its own length.")
+        text = "llama.cpp has no dynamic RoPE scaling, so the model is right only up to its own length."
+        model.warnings.append(minor_difference("dynamic-rope", "rope_scaling", text))
     elif rope.rope_type == "linear":
         model.set({"rope.scaling.type": RopeScalingType.LINEAR.value, "rope.scaling.factor": _needed(rope, "factor")})
     elif rope.rope_type == "llama3":
@@ -166,10 +169,7 @@ def _add_yarn(model: Model, rope: Rope, dimensions: int, support: RopeSupport) -
     is_usual = ramp == _ramp(as_llama_cpp_runs_it, dimensions)
     if is_usual or RopeSupport.APPROXIMATE_YARN in support:
         if not is_usual:
-            model.warnings.append(
-                "llama.cpp's YaRN takes no beta_fast, beta_slow or truncate, so a few RoPE frequencies differ from "
-                "the model's. Any converter's file has this limit."
-            )
+            model.warnings.append(_ramp_difference(rope, as_llama_cpp_runs_it, dimensions))
         model.set(
             {
                 "rope.scaling.type": RopeScalingType.YARN.value,
@@ -181,9 +181,7 @@ def _add_yarn(model: Model, rope: Rope, dimensions: int, support: RopeSupport) -
     else:  # the runtime's ramp is fixed, so the model's own goes into a tensor
         feature = "YaRN with other beta_fast, beta_slow or truncate than the defaults"
         model.require(RopeSupport.FREQ_FACTORS in support, feature)
-        first, last = ramp
-        stretched = (np.arange(dimensions // 2) - first) / max(last - first, 0.001)
-        _add_freq_factors(model, rope, 1 - stretched)
+        _add_freq_factors(model, rope, 1 - _stretched_shares(rope, dimensions))
     if not math.isclose(gain, 1, rel_tol=1e-6):
         model.set({"rope.scaling.attn_factor": gain})
 
@@ -200,6 +198,27 @@ def _ramp(rope: Rope, dimensions: int) -> tuple[float, float]:
     if rope.truncate:
         first, last = math.floor(first), math.ceil(last)
     return max(first, 0), min(last, dimensions - 1)
+
+
+def _stretched_shares(rope: Rope, dimensions: int) -> np.ndarray:
+    """How much of each pair's frequency YaRN stretches."""
+    first, last = _ramp(rope, dimensions)
+    return np.clip((np.arange(dimensions // 2) - first) / max(last - first, 0.001), 0, 1)
+
+
+def _ramp_difference(rope: Rope, in_llama_cpp: Rope, dimensions: int) -> Diagnostic:
+    """The size of the difference is how far a pair's angle drifts from the model's, over a short prompt."""
+    shares = np.abs(_stretched_shares(rope, dimensions) - _stretched_shares(in_llama_cpp, dimensions))
+    frequencies = rope.rope_theta ** (-np.arange(0, dimensions, 2) / dimensions)
+    drift = _SHORT_PROMPT * float((shares * frequencies).max()) * abs(1 - 1 / _needed(rope, "factor"))
+    text = (
+        "llama.cpp reads no beta_fast, beta_slow or truncate for this architecture's YaRN, so RoPE's angles drift "
+        f"from the model's by up to {drift:.2g} radians in {_SHORT_PROMPT} tokens."
+    )
+    if _ramp(rope.model_copy(update={"truncate": True}), dimensions) == _ramp(in_llama_cpp, dimensions):
+        return minor_difference("yarn-ramp", "truncate", text)  # each end of the ramp is off by less than one pair
+    remedy = f"Run it with --yarn-beta-fast {rope.beta_fast:g} --yarn-beta-slow {rope.beta_slow:g}."
+    return major_difference("yarn-ramp", "beta_fast", f"{text} {remedy}")
 
 
 def _pair_that_turns(turns: float, rope: Rope, dimensions: int) -> float:

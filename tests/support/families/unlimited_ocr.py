@@ -1,3 +1,6 @@
+from .. import tiny
 from . import _ocr
 
-ROWS = {"unlimited_ocr_text": _ocr.row("unlimited_ocr", _ocr.VISION)}
+ROWS = {
+    "unlimited_ocr_text": _ocr.row("unlimited_ocr", _ocr.VISION, sliding_window=tiny.SHAPE["max_position_embeddings"])
+}
