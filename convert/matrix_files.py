@@ -17,7 +17,7 @@ from gguf_tools.planning.plan import Plan, kept, planned
 from gguf_tools.planning.reasons import Cause, Reason
 from gguf_tools.storage.outputs import write_bytes
 from gguf_tools.storage.targets import check_space
-from gguf_tools.tensors.names import layer_of
+from gguf_tools.tensors.names import in_other_layouts, layer_of
 from gguf_tools.tensors.operations import apply, combine, reshape
 from gguf_tools.tensors.sources import Source, constant
 from gguf_tools.writing.write_plan import write_plans
@@ -118,6 +118,11 @@ def merged(matrices: Sequence[Matrix]) -> Matrix:
             require_same_model(matrix, earlier.label, earlier.sizes)
         for name, entry in matrix.entries.items():
             by_name.setdefault(name, []).append(entry)
+    for matrix in matrices:  # one may be of a file with fused projections, and another of a file with their parts
+        stand_ins = {other: entry for name, entry in matrix.entries.items() for other in in_other_layouts(name)}
+        for name in (stand_ins.keys() & by_name.keys()) - matrix.entries.keys():
+            if stand_ins[name].size == by_name[name][0].size:
+                by_name[name].append(stand_ins[name])
     entries = {name: _added(name, each) for name, each in by_name.items()}
     datasets = [name for matrix in matrices for name in matrix.datasets]
     tokens = sum(matrix.tokens for matrix in matrices)

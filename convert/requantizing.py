@@ -32,7 +32,7 @@ def produce_calibrated(
     drafts = [with_budgeted_weights(draft) if each.options.has_budget else draft for each in requests]
     for own, each in zip(drafts, requests, strict=True):
         planned = order_of(own, each.targets, each.options, each.path_for, in_place_of_calibration(each.options))
-        check_calibrated_orders([planned], inputs.paths, each.options)
+        check_calibrated_orders([planned], inputs.paths, each.options, file)
     model = rebuilt_model(file)
     drafts = [replace(each, warnings=[*each.warnings, *model.warnings]) for each in drafts]
     with calibrated_orders(model, drafts, requests, saved) as orders:

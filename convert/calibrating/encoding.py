@@ -120,7 +120,7 @@ class Encoder:
 
     def _pool_for(self, work: Work) -> Hessian | None:
         """The Hessian of the layer's router, if this is a stack of experts that take the same input."""
-        if without_layer(work.tensor.name) not in _FED_AS_THE_ROUTER:
+        if without_layer(work.tensor.name) not in _FED_AS_THE_ROUTER or work.site.parameter in self._prepared.folded:
             return None
         for (parameter, _), hessian in self.hessians.found.items():
             if parameter in self._prepared.routers and hessian.width == work.site.source.row_length:

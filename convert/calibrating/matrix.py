@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gguf_tools.common.diagnostics import Diagnostic
 from gguf_tools.common.errors import Error
 from gguf_tools.container.header import MAGIC
 from gguf_tools.container.parts import read_model
@@ -41,7 +42,7 @@ class Measured:
 
     matrix: Matrix
     device: str
-    warnings: list[str]
+    warnings: list[Diagnostic]
 
 
 @contextlib.contextmanager

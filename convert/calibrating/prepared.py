@@ -15,6 +15,7 @@ from ..chunks import CONTEXT, DEFAULT_CHUNKS, GENERATED_CHUNKS, check_sample, re
 from ..drafts.mapped import MappedModel
 from ..mapping.builder import Role
 from ..running.devices import open_device
+from ..running.hadamard import folded_parameters
 from ..running.runner import LayerRunner
 from ..running.sites import Site, sites_of
 from ..running.text import Encode, source_tokenizer
@@ -44,6 +45,11 @@ class Prepared:
         """The parameters that choose experts."""
         floats = sites_of(self.model.tensors, self.runner.parameters, Role.FLOAT)
         return {site.parameter for name, site in floats.items() if without_layer(name) == "ffn_gate_inp.weight"}
+
+    @cached_property
+    def folded(self) -> set[str]:
+        """The parameters whose inputs are seen after a Hadamard rotation."""
+        return folded_parameters(self.model.source.folded, self.runner.parameters)
 
     @property
     def experts_used(self) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Metadata
 
-from ..chat_template import ChatTemplate, has_chat_template
+from ..chat_template import ChatTemplate, TemplateOverLimit, has_chat_template
 from ..conversations import Conversation
 
 logger = logging.getLogger(__name__)
@@ -32,6 +32,8 @@ def prompts_for(metadata: Metadata) -> list[str]:
                 for number, request in enumerate(requests)
             ]
             return _interleaved([chats, openings])
+        except TemplateOverLimit:
+            raise
         except Error as error:
             logger.warning("%s The calibration text is generated without it.", error)
     return _interleaved([[f"{request}\n\n" for request in requests], openings])

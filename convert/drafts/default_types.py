@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
+from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import some
 from gguf_tools.container import types
 from gguf_tools.container.types import GgmlType
@@ -29,7 +30,9 @@ from ..mapping.builder import Mapped, Role
 from ..options import PackedOptions
 
 
-def typed_draft(metadata: Metadata, mapped: Mapping[str, Mapped], warnings: list[str], options: PackedOptions) -> Draft:
+def typed_draft(
+    metadata: Metadata, mapped: Mapping[str, Mapped], warnings: list[Diagnostic], options: PackedOptions
+) -> Draft:
     """The file that mapped tensors become if no type is asked for: 16-bit floats, and packed weights as they are."""
     warnings, metadata = list(warnings), dict(metadata)
     tensors, weights = default_types(metadata, mapped, options, warnings)
@@ -43,7 +46,7 @@ def typed_draft(metadata: Metadata, mapped: Mapping[str, Mapped], warnings: list
 
 
 def default_types(
-    metadata: Metadata, mapped: Mapping[str, Mapped], options: PackedOptions, warnings: list[str]
+    metadata: Metadata, mapped: Mapping[str, Mapped], options: PackedOptions, warnings: list[Diagnostic]
 ) -> tuple[list[PlannedTensor], dict[str, Weight]]:
     """Every tensor in order, with the scales of packed weights added, and those that are weights by name."""
     half = _half_type(mapped)
@@ -74,7 +77,7 @@ def default_types(
         weights[name] = Weight(source, tuple(scale.name for scale in scales), follows_type=follows, follows_mix=follows)
         if why_decoded and follows and not options.requantize:
             decoded[why_decoded].append(name)
-    warnings += [f"Decoded {some(names, 3)}: {why}." for why, names in decoded.items()]
+    warnings += [note("decoded", names[0], f"Decoded {some(names, 3)}: {why}.") for why, names in decoded.items()]
     return tensors, weights
 
 

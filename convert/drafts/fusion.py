@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from gguf_tools.common.diagnostics import note
 from gguf_tools.common.errors import some
 from gguf_tools.container import types
 from gguf_tools.runtimes.architectures import architecture_named
+from gguf_tools.runtimes.hadamard import read_folding, with_folded_renamed
 from gguf_tools.tensors.names import layer_of
 from gguf_tools.tensors.operations import concatenate, concatenate_each, reshape
 from gguf_tools.tensors.sources import Source
@@ -48,25 +50,31 @@ def _with_fusion(model: MappedModel, fusion: _Fusion, options: PackedOptions, *,
         is_fused = any(name.endswith(f".{fusion.whole}.weight") for name in model.tensors)
         if is_fused or not layers:
             return model
-        return _warned(model, [f"{fusion.flag} changes nothing: no layer has {', '.join(fusion.parts)}."])
+        return _warned(model, fusion, [f"{fusion.flag} changes nothing: no layer has {', '.join(fusion.parts)}."])
     if not is_supported:
         cause = f"llama.cpp's {model.architecture} architecture is not known to run {fusion.whole}"
-        return _warned(model, [f"{fusion.flag} changes nothing: {cause}."])
+        return _warned(model, fusion, [f"{fusion.flag} changes nothing: {cause}."])
 
     joined: dict[str, tuple[str, Mapped]] = {}  # by the name of each part
     left_apart: dict[str, list[str]] = defaultdict(list)
+    folding = read_folding(model.metadata)
+    folded = set(folding.weights if folding else ())
     for prefix in candidates:
-        if obstacle := _obstacle(model.tensors, prefix, fusion, options):
+        if len({f"{prefix}{part}.weight" in folded for part in fusion.parts}) > 1:
+            left_apart["only some of the parts are Hadamard-folded"].append(prefix.rstrip("."))
+        elif obstacle := _obstacle(model.tensors, prefix, fusion, options):
             left_apart[obstacle].append(prefix.rstrip("."))
         else:
             joined |= _joined(model.tensors, prefix, fusion)
     tensors = dict(joined.get(name, (name, mapped)) for name, mapped in model.tensors.items())
+    new_names = {name: joined[name][0] if name in joined else name for name in model.tensors}
+    metadata = with_folded_renamed(model.metadata, new_names)
     warnings = [f"{fusion.flag} leaves {some(names, 3)} apart: {why}." for why, names in left_apart.items()]
-    return _warned(replace(model, tensors=tensors), warnings)
+    return _warned(replace(model, metadata=metadata, tensors=tensors), fusion, warnings)
 
 
-def _warned(model: MappedModel, warnings: list[str]) -> MappedModel:
-    return replace(model, warnings=[*model.warnings, *warnings])
+def _warned(model: MappedModel, fusion: _Fusion, texts: list[str]) -> MappedModel:
+    return replace(model, warnings=[*model.warnings, *(note("not-fused", fusion.flag, text) for text in texts)])
 
 
 def _obstacle(tensors: Mapping[str, Mapped], prefix: str, fusion: _Fusion, options: PackedOptions) -> str | None:

@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from gguf_tools.common.errors import Error, some
+from gguf_tools.common.diagnostics import Diagnostic, note
+from gguf_tools.common.errors import Error, raise_all, some
 from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import GgufModel
 from gguf_tools.container.values import Metadata
 from gguf_tools.runtimes.architectures import architecture_of
+from gguf_tools.runtimes.hadamard import folding_faults
 from gguf_tools.tensors.from_gguf import true_sources
 from gguf_tools.tensors.operations import reshape
 from gguf_tools.tensors.sources import Source
@@ -19,6 +21,7 @@ from gguf_tools.tensors.sources import Source
 from ..drafts.mapped import MappedModel
 from ..mapping.builder import Mapped, Role
 from ..running.skeleton import config_of, empty_model
+from .hadamard import with_folded_weights
 from .inverse import Inverse
 from .search import best_trial
 from .settings import is_adapted
@@ -42,6 +45,7 @@ def rebuilt_model(file: GgufModel) -> MappedModel:
         raise Error(f"{file.paths[0]} is no text model: its general.type is '{kind.decode()!s:.40}'. Give the model.")
     if not file.tensors:
         raise Error(f"{file.paths[0]} holds no weights. Give a file with a model's weights.")
+    raise_all(str(file.paths[0]), folding_faults(file.metadata, {name: it.shape for name, it in file.tensors.items()}))
     try:
         stated, metadata = Stated(file), with_token_defaults(file.metadata)
         folder = TokenizerFolder(file.paths[0], metadata)
@@ -66,6 +70,8 @@ def rebuilt_model(file: GgufModel) -> MappedModel:
         empty_model(model.source)
     except Error as error:
         raise _refusal(file, stated, ["transformers needs settings that the file does not have"]) from error
+    if stated.folding:
+        model = with_folded_weights(model, stated.folding, stated.tensors)
     logger.info("%s is run as a %s model", file.paths[0], model.source.model_type)
 
     unrun = {name: Mapped(source, Role.MATMUL) for name, source in true_sources(file).items()}  # MTP layers
@@ -106,12 +112,13 @@ def _is_like(mapped: Source, stored: Source) -> bool:
     return True
 
 
-def _warnings(stated: Stated) -> list[str]:
+def _warnings(stated: Stated) -> list[Diagnostic]:
     matrices = [source for source in stated.tensors.values() if source.packing and source.is_quantized]
     kinds = sorted({source.stored_as for source in matrices} - {"Q8_0"})
     if not kinds:
         return []
-    return [f"The model is run with its {some(kinds)} weights. If it has a 16-bit file, that calibrates better."]
+    text = f"The model is run with its {some(kinds)} weights. If it has a 16-bit file, that calibrates better."
+    return [note("run-quantized", kinds[0], text)]
 
 
 def _refusal(file: GgufModel, stated: Stated, causes: Iterable[str]) -> Error:

@@ -9,12 +9,14 @@ from typing import Any
 from gguf_tools.container.parts import GgufModel
 from gguf_tools.container.values import Metadata
 from gguf_tools.runtimes.architectures import architecture_name
+from gguf_tools.runtimes.hadamard import read_folding
 from gguf_tools.runtimes.hyperparameters import effective_hyperparameters
 from gguf_tools.tensors.from_gguf import true_sources
 from gguf_tools.tensors.names import KV_SCALE_SUFFIXES, layer_of
 from gguf_tools.tensors.sources import Source
 
 from ..mapping.builder import Mapped
+from .hadamard import as_if_mapped
 
 # These keys change nothing in the logits of a text, or only repeat what the tensors' shapes show.
 _IMMATERIAL = re.compile(
@@ -47,6 +49,9 @@ class Stated:
             for name, source in true_sources(file).items()
             if (layer_of(name) or 0) < self.layers and not name.endswith(KV_SCALE_SUFFIXES)
         }
+        self.folding = read_folding(file.metadata)
+        if self.folding:
+            self.tensors = as_if_mapped(self.tensors, self.folding, file.metadata)
 
     def by_layer(self, key: str) -> list[Any]:
         """A key's value for each layer."""

@@ -10,8 +10,14 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from gguf_tools.common.errors import Error
-from gguf_tools.container.values import Metadata, natural
-from gguf_tools.runtimes.pre_tokenizers import CASED_LETTERS, pre_tokenizer_named
+from gguf_tools.container.values import Metadata, natural, value_at
+from gguf_tools.runtimes.pre_tokenizers import (
+    CASED_LETTERS,
+    METASPACE_FIRST,
+    PREPEND_SCHEME_KEY,
+    ignores_merges,
+    splitting_of,
+)
 
 from ..checkpoint.folder import Folder
 from ..tokenizer.vocabulary import Algorithm
@@ -97,8 +103,13 @@ def _without_added_tokens(metadata: Metadata, tokens: list[str] | None, label: s
         tokenizer = _with_marked_spaces(ids, _listed_merges(metadata, ids), has_prefix=False)
         tokenizer.pre_tokenizer = _step(r"\n+")
         return tokenizer
-    if ids and algorithm == Algorithm.BYTE_LEVEL_BPE and (known := pre_tokenizer_named(pre)):
-        tokenizer = Tokenizer(models.BPE(ids, _listed_merges(metadata, ids), ignore_merges=known.ignore_merges))
+    if ids and algorithm == Algorithm.BYTE_LEVEL_BPE and pre == METASPACE_FIRST:
+        tokenizer = _with_marked_spaces(ids, _listed_merges(metadata, ids), has_prefix=False)
+        marking = pre_tokenizers.Metaspace(prepend_scheme=value_at(metadata, PREPEND_SCHEME_KEY, "never"), split=False)
+        tokenizer.normalizer, tokenizer.pre_tokenizer = None, pre_tokenizers.Sequence([marking, _step(r"\n+")])
+        return tokenizer
+    if ids and algorithm == Algorithm.BYTE_LEVEL_BPE and (known := splitting_of(pre)):
+        tokenizer = Tokenizer(models.BPE(ids, _listed_merges(metadata, ids), ignore_merges=ignores_merges(pre)))
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         patterns = [each for each in known.patterns if (known.name, each) not in _STEPS_NOT_TAKEN]
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*map(_step, patterns), to_bytes])

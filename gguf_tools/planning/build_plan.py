@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 
+from ..common.diagnostics import Diagnostic, note
 from ..common.errors import some
 from ..container.values import Kind, Metadata, scalar
 from ..options import KeyOptions
-from ..runtimes.jinja import template_faults
+from ..runtimes.guard import guard_name, without_guard
 from ..runtimes.precision import overridden, read_tags, write_tags
+from ..runtimes.requirements import needs_guard
 from ..runtimes.targets import Target
 from ..tensors.names import scale_name
+from ..tensors.sources import constant
 from .draft import Choice, Draft
 from .edit_keys import edit_keys
 from .file_type import file_type_of
@@ -53,9 +56,11 @@ def build_plan(
     if any(tensor.importance for tensor in encoded):
         metadata |= importance_keys
     warnings = draft.warnings + edit_keys(metadata, options)
-    warnings += _warnings(target, encoded, is_calibrated) + template_faults(metadata)
+    warnings += _warnings(target, encoded, is_calibrated)
     if file_type.warning:
         warnings.append(file_type.warning)
+    if draft.weights:  # an edit changes no tensor
+        tensors = _guarded(metadata, tensors)
     return Plan(metadata, tensors, file_type.name, warnings, draft.version, file_type.is_mix)
 
 
@@ -76,6 +81,16 @@ def _with_scales(draft: Draft, choice: Choice, encoded: list[PlannedTensor]) -> 
         if name in new_scales:
             tensors.append(new_scales[name])
     return tensors
+
+
+def _guarded(metadata: Metadata, tensors: list[PlannedTensor]) -> list[PlannedTensor]:
+    """The tensors with a guard if an older llama.cpp would compute the model wrongly, and otherwise without one."""
+    own = without_guard({tensor.name: tensor.source for tensor in tensors})
+    unguarded = [tensor for tensor in tensors if tensor.name in own]
+    name = guard_name(own)
+    if name is None or not needs_guard(metadata, {tensor.name: tensor.type for tensor in unguarded}):
+        return unguarded
+    return tensors if len(own) < len(tensors) else [*tensors, kept(name, constant(name, [1]), Reason(Cause.GUARD))]
 
 
 def _retag(metadata: Metadata, tensors: list[PlannedTensor], choice: Choice, overrides: Mapping[str, bool]) -> None:
@@ -100,16 +115,18 @@ def _correct_keys(metadata: Metadata, file_type: int | None, encoded: list[Plann
         del metadata[key]
 
 
-def _warnings(target: Target | None, encoded: list[PlannedTensor], is_calibrated: bool) -> list[str]:
+def _warnings(target: Target | None, encoded: list[PlannedTensor], is_calibrated: bool) -> list[Diagnostic]:
     warnings = ternary_warnings(encoded)
     twice = [tensor for tensor in encoded if tensor.source.is_quantized and tensor.type.is_quantized]
     if twice:
         formats = sorted({tensor.source.stored_as for tensor in twice})
-        warnings.append(
+        text = (
             f"Requantizing {len(twice)} tensors that are already quantized ({some(formats)}), so the errors "
             "add up. Start from 16-bit weights if you have them."
         )
+        warnings.append(note("quantized-twice", twice[0].name, text))
     has_importance = is_calibrated or any(tensor.importance for tensor in encoded)
     if target and target.mix and target.mix.needs_importance and not has_importance:
-        warnings.append(f"{target.name} does much harm without --imatrix; llama-quantize refuses to write it so.")
+        text = f"{target.name} does much harm without --imatrix; llama-quantize refuses to write it so."
+        warnings.append(note("no-importance", target.name, text))
     return warnings

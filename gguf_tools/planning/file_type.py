@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..common.diagnostics import Diagnostic, note
 from ..runtimes.targets import Target
 from ..tensors.names import OUTPUT, is_embedding
 from .draft import Choice, Draft
@@ -16,7 +17,7 @@ class FileType:
     name: str | None
     number: int | None
     is_mix: bool = False
-    warning: str | None = None
+    warning: Diagnostic | None = None
 
 
 def file_type_of(draft: Draft, target: Target | None, choice: Choice, tensors: Sequence[PlannedTensor]) -> FileType:
@@ -45,10 +46,11 @@ def _type_that_stays(draft: Draft, target: Target, choice: Choice) -> FileType |
         return None
     warning = None
     if not all(draft.weights[tensor.name].is_locked for tensor in staying):  # else the user asked for just this
-        warning = (
+        text = (
             f"Most weights are quantized already and keep their type, so the file is labelled {kind.name}, "
             f"not {target.name}. Add --requantize to give them {target.name} too."
         )
+        warning = note("already-quantized", target.name, text)
     return FileType(kind.name, kind.file_type, warning=warning)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..common import limits
 from ..common.arrays import Floats
+from ..common.diagnostics import Diagnostic, note
 from ..common.errors import Error, raise_all, some
 from ..container.header import MAGIC
 from ..container.reader import read_gguf
@@ -17,9 +18,9 @@ from ..container.values import Metadata, natural
 from ..options import TypeOptions
 from ..storage.inputs import InputFile
 from ..tensors.from_gguf import sources_of
-from ..tensors.names import OUTPUT, is_embedding
+from ..tensors.names import OUTPUT, in_other_layouts, is_embedding
 from ..tensors.sources import Packing, Source, Stored
-from .draft import Choice
+from .draft import Choice, Draft
 from .plan import PlannedTensor
 from .pruning import renumbered
 
@@ -40,27 +41,40 @@ class Importance:
     calls: Mapping[str, int] = field(default_factory=dict)  # what the legacy format has in place of those
     unwanted: Collection[str] = ()  # the weights whose entries an option has left out
 
+    @property
+    def file_name(self) -> str:
+        """Its name without the folders, which may be published."""
+        return PureWindowsPath(self.label).name  # this class knows both kinds of separator
+
     def keys(self) -> Metadata:
         """The keys that record its use in a file. They hold file names alone, so that no local path is published."""
         facts = {
-            "file": PureWindowsPath(self.label).name,  # this class knows both kinds of separator
+            "file": self.file_name,
             "dataset": PureWindowsPath(self.datasets[0] if self.datasets else "").name,
-            "entries_count": len(self.sums),
+            "entries_count": len(set(self.sums.values())),
             "chunks_count": self.chunks,
         }
         return {KEY_PREFIX + key: natural(fact) for key, fact in facts.items() if isinstance(fact, str | int) and fact}
 
-    def selected(self, options: TypeOptions, pruned_layers: Collection[int]) -> "Importance":
-        """With only the entries that the options want, under the names that their weights have after pruning."""
+    def selected(self, options: TypeOptions, draft: Draft) -> "Importance":
+        """With only the entries that the options want, under the names that their weights have in the draft.
+
+        A fused weight takes the entry of one of its parts, and a part that of the fused weight.
+        """
 
         def is_wanted(name: str) -> bool:
             is_included = not options.include_weights or any(text in name for text in options.include_weights)
             return is_included and not any(text in name for text in options.exclude_weights)
 
-        wanted = renumbered({name: sums for name, sums in self.sums.items() if is_wanted(name)}, pruned_layers)
-        return replace(self, sums=wanted, unwanted=renumbered(self.sums, pruned_layers).keys() - wanted.keys())
+        # The options go by the layers' numbers before pruning.
+        entry_names = {other: name for name in self.sums for other in in_other_layouts(name)}
+        entry_names |= {name: name for name in self.sums}
+        old_names = renumbered({name: name for name in entry_names}, draft.pruned_layers)
+        known = {new: old for new, old in old_names.items() if old in self.sums or new in draft.weights}
+        wanted = {new: self.sums[entry_names[old]] for new, old in known.items() if is_wanted(old)}
+        return replace(self, sums=wanted, unwanted=known.keys() - wanted.keys())
 
-    def applied_to(self, choices: Sequence[Choice], warnings: list[str]) -> list[Choice]:
+    def applied_to(self, choices: Sequence[Choice], warnings: list[Diagnostic]) -> list[Choice]:
         """The choices, with its rows given to each weight that is to be quantized.
 
         Raises `Error` if it does not fit the model.
@@ -73,7 +87,7 @@ class Importance:
 
         return [{name: weighted(tensor) for name, tensor in choice.items()} for choice in choices]
 
-    def _rows_for(self, weights: Mapping[str, Source], warnings: list[str]) -> dict[str, Source]:
+    def _rows_for(self, weights: Mapping[str, Source], warnings: list[Diagnostic]) -> dict[str, Source]:
         """For each weight that is covered, a source with one row for each of its matrices."""
         weights = {name: weight for name, weight in weights.items() if name not in self.unwanted}
         found: dict[str, Source] = {}
@@ -97,7 +111,8 @@ class Importance:
         # By default llama-imatrix records neither the head nor the embeddings.
         absent = [name for name in weights if name not in found and name != OUTPUT and not is_embedding(name)]
         if absent:
-            warnings.append(f"{self.label} does not cover {some(absent)}, so all their columns count alike.")
+            text = f"{self.file_name} does not cover {some(absent)}, so all their columns count alike."
+            warnings.append(note("no-importance", absent[0], text))
         return found
 
 

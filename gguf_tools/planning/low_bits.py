@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable
 
 import numpy as np
 
+from ..common.diagnostics import Diagnostic, note
 from ..common.errors import Error, some
 from ..container import types
 from ..runtimes.targets import Target
@@ -44,7 +45,7 @@ def refuse_without_importance(choices: Iterable[Choice]) -> None:
         )
 
 
-def with_safer_types(choice: Choice, warnings: list[str], calibrated: Container[str] = ()) -> Choice:
+def with_safer_types(choice: Choice, warnings: list[Diagnostic], calibrated: Container[str] = ()) -> Choice:
     """The choice, with a wider type for each weight that needs a matrix, and is neither in it nor `calibrated`."""
     safer = {
         it.name: planned(it.name, it.source, _SAFER[it.type], Reason(Cause.UNCOVERED, (it.type.name,)), Action.FALLBACK)
@@ -53,19 +54,21 @@ def with_safer_types(choice: Choice, warnings: list[str], calibrated: Container[
     }
     if safer:
         kinds = some(sorted({tensor.type.name for tensor in safer.values()}))
-        warnings.append(f"No importance is known for {some(safer)}, which therefore get the safer {kinds}.")
+        text = f"No importance is known for {some(safer)}, which therefore get the safer {kinds}."
+        warnings.append(note("safer-type", next(iter(safer)), text))
     return choice | safer
 
 
-def ternary_warnings(encoded: Iterable[PlannedTensor]) -> list[str]:
+def ternary_warnings(encoded: Iterable[PlannedTensor]) -> list[Diagnostic]:
     """Tell of weights that get a ternary type and are not ternary. One row of each shows that."""
     others = [tensor for tensor in encoded if tensor.type in TERNARY and not is_ternary(tensor.source)]
     if not others:
         return []
-    return [
+    text = (
         f"{others[0].type.name} is for models that were trained with weights of -1, 0 and 1, and will ruin this one: "
         f"{some(tensor.name for tensor in others)} hold other values. Use iq1_m or iq2_xxs for that size."
-    ]
+    )
+    return [note("not-ternary", others[0].name, text)]
 
 
 def is_ternary(source: Source) -> bool:

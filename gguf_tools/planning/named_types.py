@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..codecs import encodable
+from ..common.diagnostics import note
 from ..common.errors import Error, raise_all, some
 from ..common.patterns import matching
 from ..container.parts import read_model
 from ..container.types import GgmlType
 from ..options import TypeOptions
-from ..options.values import type_patterns, types_by_pattern
+from ..options.values import entries_in, type_patterns, types_by_pattern
 from ..runtimes.targets import Target
-from ..storage.documents import read_text
-from ..storage.inputs import InputFile
 from ..tensors.names import EMBEDDINGS, OUTPUT, TOKEN_EMBEDDING
 from .draft import Draft
 from .reasons import Cause, Reason
@@ -60,11 +59,13 @@ def as_llama_quantize_names(draft: Draft, target: Target | None, options: TypeOp
     """The requests, with the patterns and the precedence of llama-quantize. What has no effect gets a warning."""
     if target is None:
         if options.names_tensor_types:
-            draft.warnings.append("COPY changes no tensor, so the types for particular tensors have no effect.")
+            text = "COPY changes no tensor, so the types for particular tensors have no effect."
+            draft.warnings.append(note("no-effect", "COPY", text))
         return {}
     patterns = _patterns(options)
     if patterns and not target.type.is_quantized:
-        draft.warnings.append(f"As in llama-quantize, --tensor-type has no effect with {target.name}. Use --type.")
+        text = f"As in llama-quantize, --tensor-type has no effect with {target.name}. Use --type."
+        draft.warnings.append(note("no-effect", "--tensor-type", text))
         patterns = {}
     requests: dict[str, TypeRequest] = {}
     for pattern, kind in patterns.items():
@@ -92,7 +93,8 @@ def _searched(pattern: str, draft: Draft) -> list[str]:
     except re.error as error:
         raise Error(f"--tensor-type '{pattern:.200}' is no regular expression: {error}. Correct it.") from None
     if not found:
-        draft.warnings.append(f"--tensor-type '{pattern:.200}' matches no matmul weight or embedding.")
+        text = f"--tensor-type '{pattern:.200}' matches no matmul weight or embedding."
+        draft.warnings.append(note("no-effect", "--tensor-type", text))
     return found
 
 
@@ -106,11 +108,7 @@ def _patterns(options: TypeOptions) -> dict[str, GgmlType]:
 
 def read_patterns(path: Path) -> Mapping[str, GgmlType]:
     """The entries of a `--tensor-type-file`. Raises `Error` if it cannot be read, or one is malformed."""
-    entries = []
-    for line in read_text(InputFile.at(path)).splitlines():
-        without_comment = line.partition("#")[0]
-        entries += without_comment.split()
-    return types_by_pattern(type_patterns(entries))
+    return types_by_pattern(type_patterns(entries_in(path)))
 
 
 def _copied_types(draft: Draft, path: Path | None, named: Mapping[str, TypeRequest]) -> dict[str, TypeRequest]:
@@ -132,5 +130,6 @@ def _copied_types(draft: Draft, path: Path | None, named: Mapping[str, TypeReque
     if wanted and not requests:
         raise Error(f"{path} has none of this model's weights. Give --types-from a file of the same model.")
     if absent := [name for name in wanted if name not in theirs]:
-        draft.warnings.append(f"{path} lacks {some(absent)}, so it gives them no type.")
+        text = f"{path.name} lacks {some(absent)}, so it gives them no type."
+        draft.warnings.append(note("no-type-to-copy", absent[0], text))
     return requests

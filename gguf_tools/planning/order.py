@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from ..common.diagnostics import note
 from ..options import CalibrationOptions, KeyOptions, PlanOptions
 from ..runtimes.targets import Target
 from ..workers.threads import Runner
@@ -123,8 +124,9 @@ def order_of(
 
 def _importance_for(draft: Draft, options: PlanOptions) -> Importance | None:
     """The part of the matrix that is to be used. As in llama-quantize, one with no entry left counts as none."""
-    importance = read_importance(options.imatrix).selected(options, draft.pruned_layers) if options.imatrix else None
+    importance = read_importance(options.imatrix).selected(options, draft) if options.imatrix else None
     if (options.include_weights or options.exclude_weights) and not (importance and importance.sums):
-        draft.warnings.append("No importance is used: --include-weights or --exclude-weights has no entry to keep.")
+        text = "No importance is used: --include-weights or --exclude-weights has no entry to keep."
+        draft.warnings.append(note("no-importance", "--imatrix", text))
         return None
     return importance

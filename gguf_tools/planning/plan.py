@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ..common.diagnostics import Diagnostic
 from ..container.header import Header, TensorInfo, alignment_of, padded
 from ..container.types import GgmlType
-from ..common.diagnostics import Diagnostic
 from ..container.values import Metadata
 from ..tensors.names import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
 from ..tensors.sources import Source

@@ -22,6 +22,7 @@ class Cause(Enum):
     READ_AS_F32 = "llama.cpp reads it as F32"
     INDICES = "llama.cpp reads it as I32"
     SCALE = "a scale of its weight"
+    GUARD = "it changes nothing, and keeps an older llama.cpp from loading a model that it would get wrong"
     STORED_IN_16_BITS = "16 bits, as stored"
     DEFAULT_16_BITS = "16 bits by default"
     REPACKED = "exact: its codes are repacked"

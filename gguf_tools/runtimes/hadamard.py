@@ -145,8 +145,13 @@ def with_folded_renamed(metadata: Metadata, new_names: Mapping[str, str]) -> Met
     weights = dict.fromkeys(new_names[name] for name in folding.weights if name in new_names)
     folding = replace(folding, weights=tuple(weights))
     if not folding.tensors:
-        return {key: value for key, value in metadata.items() if not key.startswith(KEY_PREFIX)}
+        return without_folding(metadata)
     return metadata | folding.keys()
+
+
+def without_folding(metadata: Metadata) -> Metadata:
+    """The other keys. With these, llama.cpp may refuse even a file that holds only a vocabulary."""
+    return {key: value for key, value in metadata.items() if not key.startswith(KEY_PREFIX)}
 
 
 def folding_faults(metadata: Metadata, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
+from ..common import limits
 from ..common.errors import Error
 from ..container.values import Metadata
 from ..storage.documents import Document, read_object, validated
@@ -68,4 +69,4 @@ def _named(name: str) -> Profile:
 
 
 def _read(path: Path) -> Profile:
-    return validated(Profile, read_object(InputFile.at(path)), str(path))
+    return validated(Profile, read_object(InputFile.at(path, limits.MAX_SETTINGS_BYTES)), str(path))

@@ -36,6 +36,13 @@ def without_layer(name: str) -> str:
     return name[match.end() :] if match else name
 
 
+def in_other_layouts(weight: str) -> list[str]:
+    """The weights that it is a part of where projections are fused, and its own parts. All of them have its input."""
+    layer, module = layer_of(weight), without_layer(weight).removesuffix(".weight")
+    wholes = [whole for whole, parts in FUSED.items() if module in parts]
+    return [] if layer is None else [f"blk.{layer}.{other}.weight" for other in (*wholes, *FUSED.get(module, ()))]
+
+
 def scale_name(weight: str, suffix: str = ".scale") -> str:
     """The name of the tensor that holds a weight's global scale, or with another suffix its input's."""
     return weight.removesuffix(".weight") + suffix

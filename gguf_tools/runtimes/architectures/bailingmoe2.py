@@ -10,6 +10,7 @@ ARCHITECTURE = Architecture(
         "expert_gating_func",
     ),
     applies_scales=True,
+    old_builds_apply_scales=True,
     ignores_scales_of=tuple(
         f"ffn_{part}{kind}.weight" for part in ("gate", "up", "down") for kind in ("", "_exps", "_shexp")
     ),

@@ -12,6 +12,7 @@ ARCHITECTURE = Architecture(
         "ssm.group_count",
     ),
     applies_scales=True,
+    old_builds_apply_scales=True,
     ignores_scales_of=("ffn_gate.weight", "ffn_up.weight", "ffn_down.weight"),
     has_uniform_layers=True,
     takes_fused_qkv=True,

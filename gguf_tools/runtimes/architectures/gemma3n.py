@@ -21,6 +21,7 @@ def _without_fixed_settings(keys: Hyperparameters) -> None:
 ARCHITECTURE = Architecture(
     own_keys=("attention.sliding_window", "attention.layer_norm_rms_epsilon"),
     applies_scales=True,
+    old_builds_apply_scales=True,
     # Q's scale is applied only in the layers that have a cache of their own.
     ignores_scales_of=("attn_q.weight", "ffn_gate.weight", "ffn_up.weight", "ffn_down.weight"),
     sliding_layers=SlidingLayers(5),

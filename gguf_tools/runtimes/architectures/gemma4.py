@@ -14,6 +14,7 @@ ARCHITECTURE = Architecture(
         "attention.value_length_swa",
     ),
     applies_scales=True,
+    old_builds_apply_scales=True,
     takes_fused_qkv=True,
     gives_layer_inputs=True,
 )

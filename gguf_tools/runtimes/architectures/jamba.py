@@ -11,6 +11,7 @@ ARCHITECTURE = Architecture(
         "ssm.time_step_rank",
     ),
     applies_scales=True,
+    old_builds_apply_scales=True,
     ignores_scales_of=(
         "ffn_gate.weight",
         "ffn_up.weight",

@@ -11,6 +11,7 @@ ARCHITECTURE = Architecture(
         "ssm.time_step_rank",
     ),
     applies_scales=True,
+    old_builds_apply_scales=True,
     key_defaults={"ssm.dt_b_c_rms": False},
     has_uniform_layers=True,
 )

@@ -12,6 +12,7 @@ ARCHITECTURE = Architecture(
         "attention.layer_norm_epsilon",
     ),
     applies_scales=True,
+    old_builds_apply_scales=True,
     has_no_rope=True,
     adjust_keys=one_epsilon,
     key_defaults={"expert_gating_func": 2},

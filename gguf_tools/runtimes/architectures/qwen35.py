@@ -14,6 +14,7 @@ ARCHITECTURE = Architecture(
         "ssm.group_count",
     ),
     applies_scales=True,
+    old_builds_apply_scales=True,
     takes_hadamard=True,
     runs_mtp=True,
     takes_fused_qkv=True,

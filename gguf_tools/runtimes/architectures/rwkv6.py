@@ -5,6 +5,7 @@ from ..architecture import Architecture
 ARCHITECTURE = Architecture(
     own_keys=("wkv.head_size", "time_mix_extra_dim", "time_decay_extra_dim"),
     applies_scales=True,
+    old_builds_apply_scales=True,
     key_defaults={"rescale_every_n_layers": 0, "token_shift_count": 2},
     has_uniform_layers=True,
 )

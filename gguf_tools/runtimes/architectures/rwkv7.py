@@ -11,5 +11,6 @@ ARCHITECTURE = Architecture(
         "attention.gate_lora_rank",
     ),
     applies_scales=True,
+    old_builds_apply_scales=True,
     key_defaults={"token_shift_count": 2},
 )
