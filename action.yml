@@ -11,7 +11,7 @@ inputs:
     description: A Hugging Face token with write access. With none, the files are built and checked but not uploaded.
     default: ""
   verify:
-    description: Whether to run each file in llama.cpp. The first run compiles it, which takes some minutes.
+    description: Whether to run each file in llama.cpp. The first run compiles it, which takes some minutes. Without it, the recipe needs verify = "none".
     default: "true"
   remote:
     description: Whether to stream the source's weights, so that the disk holds only the output

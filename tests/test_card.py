@@ -12,7 +12,7 @@ import yaml
 from gguf_tools import Error
 from gguf_tools.container.parts import read_model
 from hf2gguf import convert, publish
-from hf2gguf.publishing import ollama, release
+from hf2gguf.publishing import checks, ollama
 from hf2gguf.publishing.about import about
 from hf2gguf.publishing.card_file import CardFile
 from support import families
@@ -23,7 +23,7 @@ B9222, OLLAMA_24 = "llama.cpp b9222", "Ollama 0.24.0"
 
 @pytest.fixture
 def published(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(release, "_VERIFY_NEEDS", ("a_module_that_is_not_installed",))
+    monkeypatch.setattr(checks.Checks, "_needs_verifying", lambda *_: False)  # it would take most of each test's time
 
     def go(keys='types = ["q8_0"]\nverify = "none"', source="tiny", **options):
         (tmp_path / "recipe.toml").write_text(f'schema_version = 2\n[[model]]\nsource = "{source}"\nname = "T"\n{keys}')

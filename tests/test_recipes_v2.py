@@ -75,7 +75,7 @@ def test_a_name_means_the_mix_and_version_1_warns_that_it_does_not(release, dist
 
 
 def test_every_option_that_shapes_a_file_is_a_key():
-    about_the_run = "dry_run resume threads scheduler device no_lazy use_temp_file max_buffer_size allow_requantize"
+    about_the_run = "dry_run resume overwrite threads scheduler device no_lazy use_temp_file max_buffer_size allow_requantize"
     refused, other_files = "bigendian dspark", "vocab_only ple_only with_mmproj mmproj_type"
     flags = {it.name for options in (ConvertOptions, RequantOptions) for it in declarations(options) if it.help}
     assert flags - set(Entry.model_fields) == {

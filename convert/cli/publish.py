@@ -80,11 +80,18 @@ def main(summary: TextIO | None, as_json: bool, verbose: bool, **options: Any) -
 def _ending(model: "ModelReport", dry_run: bool) -> str:
     if model.outcome != "done":
         return model.error or "a check failed, so nothing was uploaded"
+    repo = f"the private {model.repo}" if model.private else model.repo
     if dry_run:
-        return f"would be in {model.repo or model.folder}"
+        return f"would be in {repo or model.folder}"
     if model.repo is None:
         return f"ready in {model.folder}"
-    return f"released to {model.repo} as commit {model.commit[:12]}" if model.commit else f"{model.repo} is current"
+    return f"released to {repo} as commit {model.commit[:12]}" if model.commit else f"{repo} is current"
+
+
+def _removals(model: "ModelReport", dry_run: bool) -> list[str]:
+    places = [(model.repo, model.removed_from_repo), (model.folder, model.removed_from_folder)]
+    verb = "would remove" if dry_run else "removed"
+    return [f"{verb} {name} from {place or 'the repository'}" for place, names in places for name in names]
 
 
 def _row(build: "BuildReport", dry_run: bool) -> tuple[str, ...]:
@@ -111,6 +118,8 @@ def _show(model: "ModelReport", *, dry_run: bool, as_json: bool) -> None:
     if not as_json and model.builds:
         say(f"{model.name}: {_ending(model, dry_run)}")
         show_table(_HEADINGS, [_row(build, dry_run) for build in model.builds])
+    for line in [] if as_json else _removals(model, dry_run):
+        say(f"{model.name}: {line}")
 
 
 def _markdown(report: "PublishReport") -> str:
@@ -122,4 +131,5 @@ def _markdown(report: "PublishReport") -> str:
         if model.builds:
             lines += [table(_HEADINGS, [_row(build, report.dry_run) for build in model.builds]), ""]
         lines += [f"- {as_text(problem)}" for build in model.builds for problem in build.problems]
+        lines += [f"- {as_text(line)}" for line in _removals(model, report.dry_run)]
     return "\n".join([*lines, ""])

@@ -35,7 +35,7 @@ def license_of(model: GgufModel) -> dict[str, str]:
 
 def about(model: GgufModel, source: Folder | None) -> About:
     """`source` is the checkpoint that the file was made from, if there is one."""
-    metadata, use = model.metadata, _use(model.metadata)
+    metadata, use = model.metadata, use_of(model.metadata)
     stated = None
     with contextlib.suppress(Exception):  # the conversion has warned of a broken card
         stated = read_card(source).get("pipeline_tag") if source else None
@@ -57,7 +57,8 @@ def _texts(metadata: Metadata, key: str) -> list[str]:
     return [readable(str(each)) for each in found] if isinstance(found, list) else []
 
 
-def _use(metadata: Metadata) -> Use:
+def use_of(metadata: Metadata) -> Use:
+    """What a file with these keys is for."""
     pooling = hyperparameter(metadata, "pooling_type")
     if pooling == PoolingType.RANK:
         return "ranking"

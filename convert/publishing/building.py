@@ -8,19 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from gguf_tools import requant
+from gguf_tools.common.diagnostics import Diagnostic, Severity, note
 from gguf_tools.common.errors import Error
 from gguf_tools.common.sizes import size_text
 from gguf_tools.container.parts import read_model
+from gguf_tools.container.reader import read_gguf
 from gguf_tools.editing.rewriting import rewrite
 from gguf_tools.options import CalibrationOptions, CopyOptions, PlanOptions, RequantOptions
 from gguf_tools.options.declaration import declarations, parse_options
 from gguf_tools.options.values import is_generated
+from gguf_tools.planning.importance import KEY_PREFIX
 from gguf_tools.planning.order import Order, Request
 from gguf_tools.planning.plan import kept
+from gguf_tools.runtimes.accepted import read_accepted
 from gguf_tools.runtimes.targets import Target
 from gguf_tools.storage.targets import fill_template
 from gguf_tools.tensors.from_gguf import sources_of
+from gguf_tools.workers.threads import on_threads
 from gguf_tools.writing.report import Report, report_of
+from gguf_tools.writing.write_plan import write_plans
 
 from .. import calibrate, convert_adapter
 from ..chunks import BUILT_IN_TEXT, DEFAULT_CHUNKS
@@ -30,8 +36,10 @@ from . import commands
 from .inputs import Inputs
 from .manifest import Matrix, file_at
 from .memory import memory_beside_the_weights
+from .naming import named_for_its_content
+from .output_folder import OutputFolder
 from .settings import Settings
-from .wanted import BUDGETS, WantedFile
+from .wanted import BUDGETS, WantedFile, files_of
 
 DEFAULT_SPLIT_SIZE = 199 * 10**9  # the Hub recommends files of less than 200 GB
 _PARTS_OF_A_MATRIX = ("include_weights", "exclude_weights")
@@ -42,10 +50,12 @@ _OWN_TO_A_FILE = {*(declaration.name for declaration in declarations(PlanOptions
 
 @dataclass(frozen=True)
 class Built:
-    """The report on one file, and the command that gives the same."""
+    """The report on one file under the name that it is to have, and the command that gives the same."""
 
     report: Report
     command: str
+    parts: list[Path]  # where they are now: in the staging folder, unless an edit has left them as they were
+    differences: dict[str, str]  # from the source, as the file records them
 
 
 @dataclass(frozen=True)
@@ -57,14 +67,14 @@ class _Job:
 
 
 class Builder:
-    """Writes the files of one model into `folder`. Each method raises `Error` if it cannot."""
+    """Writes the files of one model into the folder's `staging`. Each method raises `Error` if it cannot."""
 
-    def __init__(self, inputs: Inputs, folder: Path, settings: Settings) -> None:
-        self._inputs, self._folder, self._settings = inputs, folder, settings
-        self.matrix_path = folder / f"{inputs.entry.name}-imatrix.gguf"
+    def __init__(self, inputs: Inputs, folder: OutputFolder, settings: Settings) -> None:
+        self._inputs, self._staging, self._settings = inputs, folder.staging, settings
+        self.matrix_path = folder.path / f"{inputs.entry.name}-imatrix.gguf"
         self.projector_bytes = 0  # it must fit in memory too
 
-    def measure_matrix(self, warnings: list[str]) -> Matrix:
+    def measure_matrix(self, warnings: list[Diagnostic]) -> Matrix:
         """Write the release's importance matrix."""
         inputs, settings = self._inputs, self._settings
         given = inputs.resolved(inputs.matrix_keywords)
@@ -74,12 +84,14 @@ class Builder:
             "threads": settings.threads,
             "progress": settings.layer_progress,
         }
-        report = calibrate(inputs.source, self.matrix_path, **keywords, **inputs.reading, **running, resume=True)
-        warnings += report.warnings
+        staged = self._staging / self.matrix_path.name
+        report = calibrate(inputs.source, staged, **keywords, **inputs.reading, **running, resume=True)
+        warnings += report.diagnostics
         if report.unrouted_experts:
-            warnings.append("No token of the calibration text reached some experts. Give more text, of more kinds.")
+            text = "No token of the calibration text reached some experts. Give more text, of more kinds."
+            warnings.append(note("unrouted-experts", staged.name, text))
         return Matrix(
-            file=file_at(self.matrix_path),
+            file=file_at(staged),
             fingerprint=inputs.matrix_fingerprint,
             command=commands.for_the_matrix(inputs, self.matrix_path.name, keywords),
             text=Path(keywords["text"]).name,
@@ -88,13 +100,12 @@ class Builder:
 
     def plan(self, files: Sequence[WantedFile]) -> dict[str, Built]:
         """Make every check that needs no weight read, and write nothing. The results go by the files' keys."""
-        stand_ins = [self._for_planning(file) for file in files]
-        planned = self._run(stand_ins, dry_run=True)
+        planned = self._run(files, dry_run=True)
         for file in filter(lambda file: file.has_budget, files):
             options, report = _budget_in(self._keywords(file)), planned[file.key].report
             budget = options.target_size or int((options.target_bpw or 0) * report.parameters / 8)
-            update = {"size_bytes": min(budget, int(_MOST_BITS * report.parameters / 8)), "warnings": []}
-            planned[file.key] = Built(report.model_copy(update=update), "")
+            update = {"size_bytes": min(budget, int(_MOST_BITS * report.parameters / 8)), "diagnostics": []}
+            planned[file.key] = replace(planned[file.key], report=report.model_copy(update=update))
         return planned
 
     def _for_planning(self, file: WantedFile) -> WantedFile:
@@ -120,13 +131,14 @@ class Builder:
 
     def _run(self, files: Sequence[WantedFile], *, dry_run: bool) -> dict[str, Built]:
         settings, inputs, built = self._settings, self._inputs, {}
-        for group in together(files):
+        asked = {file.key: file for file in files}
+        for group in together(list(map(self._for_planning, files)) if dry_run else files):
             running: dict[str, Any] = {"threads": settings.threads, "progress": settings.progress}
-            running |= {"dry_run": dry_run, "resume": True}
+            running |= {"dry_run": dry_run, "resume": True, "overwrite": True}
             jobs = self._jobs(group)
             if adapter := group[0].adapter:
                 pinned, kinds = inputs.adapters[adapter.name], [file.kind for file in group]
-                output = self._path_of(group[0])
+                output, running["accept"] = self._path_of(group[0]), group[0].accept
                 reports = convert_adapter(pinned.source, output, outtype=kinds, **pinned.reading, **running)
             else:
                 running |= {"device": settings.device, "layer_progress": settings.layer_progress}
@@ -134,8 +146,18 @@ class Builder:
                 reports = self._convert(jobs, running)
             in_order = [(file, job.keywords) for job in jobs for file in job.files]
             for (file, keywords), report in zip(in_order, reports, strict=True):
-                built[file.key] = Built(report, commands.for_a_file(inputs, file, keywords, report))
+                built[file.key] = self._built(asked[file.key], keywords, report, list(map(Path, report.files)))
         return built
+
+    def _built(self, file: WantedFile, keywords: Mapping[str, Any], report: Report, parts: list[Path]) -> Built:
+        if report.dry_run:
+            differences = {each.code: each.text for each in report.diagnostics if each.severity == Severity.MAJOR}
+        else:
+            differences = read_accepted(read_gguf(parts[0]).header.metadata)
+        report = named_for_its_content(file, report)
+        if "accept" in keywords:
+            keywords = {**keywords, "accept": list(differences)}
+        return Built(report, commands.for_a_file(self._inputs, file, keywords, report), parts, differences)
 
     def _jobs(self, group: Sequence[WantedFile]) -> list[_Job]:
         jobs: dict[object, _Job] = {}
@@ -169,17 +191,21 @@ class Builder:
             path: replace(part, tensors=[kept(tensor.name, stored[tensor.name]) for tensor in part.tensors])
             for path, part in planned.parts.items()
         }
-        copying = CopyOptions(threads=self._settings.threads, progress=self._settings.progress)
-        planned = rewrite(old, replace(planned, parts=parts), [], copying, is_replaced=True)
+        checking = CopyOptions(dry_run=True, overwrite=True)
+        planned = rewrite(old, replace(planned, parts=parts), [], checking, is_replaced=False)
         report = report_of(planned, self._inputs.source, dry_run=False, seconds=time.perf_counter() - started)
+        # A part with the same name and header has the same bytes, and may be hundreds of gigabytes.
+        same = {(part.file.path.name, part.header.encode()): part.file.path for part in old.parts}
+        places = [same.get((path.name, part.encoded_header), path) for path, part in planned.parts.items()]
+        if to_write := {path: part for path, part in planned.parts.items() if path in places}:
+            write_plans([to_write], on_threads(self._settings.threads), self._settings.progress)
         if not file.memory and report.size_bytes > (budget := _budget_in(keywords).target_size or report.size_bytes):
             excess = size_text(report.size_bytes - budget)
-            report.warnings.append(
-                f"New metadata takes {earlier.name} {excess} over its size. Lower that to encode anew."
-            )
+            text = f"New metadata takes {earlier.name} {excess} over its size. Lower that to encode anew."
+            report.diagnostics.append(note("over-budget", earlier.name, text))
         new = planned.plan.metadata
         changed = {key for key in (*new, *old.metadata) if new.get(key) != old.metadata.get(key)}
-        return Built(report, commands.for_a_file(self._inputs, file, keywords, report)), changed
+        return self._built(file, keywords, report, places), changed
 
     def _order(self, job: _Job) -> Order:
         if self._inputs.folder:
@@ -192,6 +218,10 @@ class Builder:
         keywords = self._inputs.resolved(file.keywords)
         if self._inputs.folder and not file.adapter:
             keywords = {"model_name": self._inputs.entry.name} | keywords
+        if self._inputs.folder:
+            keywords["accept"] = list(file.accept)
+        elif with_paths := self._keys_with_paths(file):
+            keywords["remove_metadata"] = [*keywords.get("remove_metadata", ()), *with_paths]
         if file.role == "model" and not keywords.get("keep_split"):
             keywords.setdefault("split_max_size", DEFAULT_SPLIT_SIZE)
         if file.uses_matrix:
@@ -205,16 +235,23 @@ class Builder:
                 )
         return keywords
 
+    def _keys_with_paths(self, file: WantedFile) -> list[str]:
+        """Those of a GGUF source that would take a local path into the file."""
+        has_own_matrix = file.uses_matrix or "imatrix" in file.keywords  # whose keys take the place of the source's
+        return [key for key in self._inputs.keys_with_paths if not (has_own_matrix and key.startswith(KEY_PREFIX))]
+
     @cached_property
     def _bytes_beside_the_weights(self) -> int:
         whole = WantedFile("auto", "model", "auto", "")
         shape = {name: value for name, value in self._inputs.entry.given().items() if name == "target_model_dir"}
+        if self._inputs.folder:
+            shape["accept"] = [name for file in files_of(self._inputs.entry) for name in file.accept]
         draft = self._order(_Job([whole], self._inputs.resolved(shape))).draft
         beside = memory_beside_the_weights(draft.metadata, draft.defaults)
         return beside.at(self._inputs.entry.context_length) + self.projector_bytes
 
     def _path_of(self, file: WantedFile) -> Path:
-        return self._folder / f"{file.stem}{file.label or '{FTYPE}'}.gguf"
+        return self._staging / f"{file.stem}{file.label or '{FTYPE}'}.gguf"
 
     def _wanted(self, job: _Job, running: Mapping[str, Any]) -> Wanted:
         options = parse_options(ConvertOptions, {**job.keywords, **self._inputs.reading, **running})
@@ -240,5 +277,5 @@ def together(files: Sequence[WantedFile]) -> list[list[WantedFile]]:
         shared = sorted((name, repr(value)) for name, value in file.keywords.items() if name not in _OWN_TO_A_FILE)
         # Without error feedback, a budget runs the model and the other files need not.
         needs_own_run = file.has_budget and "calibrate" not in file.keywords
-        groups.setdefault((file.stem, tuple(shared), needs_own_run), []).append(file)
+        groups.setdefault((file.stem, tuple(shared), file.accept, needs_own_run), []).append(file)
     return list(groups.values())

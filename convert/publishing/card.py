@@ -1,7 +1,7 @@
 """The sections of the model card. All that they say comes from the manifest."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,19 @@ from .memory import Overhead
 from .runtimes import OLLAMA, SIDE_FLAGS
 
 # In the order of the default card. Each is a method of `Card`, and a template has `{{ name }}` for it.
-SECTIONS = ("title", "source", "files", "choosing", "side_files", "running", "prompt_format", "runtimes", "method")
+SECTIONS = (
+    "title",
+    "source",
+    "files",
+    "caveats",
+    "choosing",
+    "side_files",
+    "running",
+    "prompt_format",
+    "runtimes",
+    "method",
+)
+ALWAYS_SHOWN = "caveats"  # also if a template leaves it out
 _PURPOSES = {
     "mmproj": "The projector, which the model needs to see or hear",
     "mtp": "The MTP head, which drafts tokens for faster decoding",
@@ -128,6 +140,27 @@ class Card:
             f"![Size against KL divergence]({self.plot_name})" if self.points else "",
         ]
 
+    def _caveats(self) -> list[str]:
+        builds = self.manifest.builds
+
+        def items(texts_of: Callable[[Build], Iterable[str]]) -> str:
+            texts = dict.fromkeys(text for build in builds for text in texts_of(build))
+            groups = {text: [build for build in builds if text in texts_of(build)] for text in texts}
+            return "\n".join(f"- {text} (For {_named(group, builds)}.)" for text, group in groups.items())
+
+        differences = items(
+            lambda it: [f"**{as_text(name)}**: {as_text(text)}" for name, text in it.differences.items()]
+        )
+        needs = items(lambda it: [f"{as_text(need).removesuffix('.')}." for need in it.runtime_requirements])
+        parts = []
+        if differences:
+            text = "In llama.cpp the files do not behave as the source in these ways, which the publisher has accepted:"
+            parts += ["## Differences from the source", text, differences]
+        if needs:
+            text = "These files need a recent llama.cpp. An older one may refuse them, or compute something else:"
+            parts += ["## Which llama.cpp is needed", text, needs]
+        return parts
+
     def _choosing(self) -> list[str]:
         if not (about := self.manifest.about):
             return []
@@ -202,7 +235,6 @@ class Card:
         names = list(dict.fromkeys(name for build in builds for name in build.runtimes))
         cells = {True: "yes", False: "**no**", None: "not tried"}
         rows = [(f"`{it.files[0].name}`", *(cells[it.runtimes.get(name)] for name in names)) for it in builds]
-        needs = dict.fromkeys(f"- `{it.label}`: {as_text(need)}" for it in builds for need in it.runtime_requirements)
         return [
             "## Where it runs",
             table(("File", *map(as_text, names)), rows) if names else "The files were not tried in any runtime.",
@@ -210,8 +242,6 @@ class Card:
             "file loads and gives output."
             if names
             else "",
-            "These need a recent llama.cpp. An older one may load them, and compute something else:" if needs else "",
-            "\n".join(needs),
         ]
 
     def _method(self) -> list[str]:
@@ -298,6 +328,7 @@ def _verification(builds: list[Build]) -> list[str]:
         ),
     ]
     parts = [f"{level}, for {_named(group, builds)}: {text}" for level, text, group in groups if group]
-    if changed := dict.fromkeys(as_text(name) for build in builds for name in build.accepted):
+    declared = {name for build in builds for name in build.differences}  # those have a section of their own
+    if changed := dict.fromkeys(as_text(name) for build in builds for name in build.accepted if name not in declared):
         parts.append(f"Changed on purpose, and so not held to the source: {', '.join(changed)}.")
     return parts

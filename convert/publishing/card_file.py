@@ -1,81 +1,43 @@
 """README.md: our part of the card, between two marks, and the publisher's own text around it."""
 
-import contextlib
-import hashlib
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
 
-import yaml
-
+from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import Error
-from gguf_tools.common.extras import lacking
-from gguf_tools.common.steps import log_step
-from gguf_tools.storage.documents import read_text
-from gguf_tools.storage.inputs import InputFile
 from gguf_tools.storage.outputs import write_text
 
-from ..drafts.front_matter import _FRONT_MATTER as FRONT_MATTER
-from .card import SECTIONS, Card
-from .manifest import Manifest
+from .card import ALWAYS_SHOWN, SECTIONS, Card
+from .own_text import BEGIN, END, Field, OwnText, as_fields, own_text, read_card_file, record_of, records_in, tags_in
 from .repository import Repository
 
 _NAME = "README.md"
-_BEGIN = "<!-- gguf-publish writes all from here to its closing mark. Put your own text above or below. -->"
-_END = "<!-- The end of what gguf-publish writes. -->"
 _PLACE = re.compile(r"\{\{\s*(\w+)\s*\}\}")
-# The cards of hf2gguf 0.1.0 have no marks. They have this sentence, and these headings.
-_UNMARKED = "`manifest.json` has the source revision, the options and each file's SHA-256."
-_UNMARKED_HEADINGS = ("## Side files\n", "## Runtime\n", "## Run it\n")
 
 
-@dataclass(frozen=True)
-class _OwnText:
-    before: str = ""
-    after: str = ""
-    fields: dict[str, Any] = field(default_factory=dict)  # all of the front matter
-
-    @property
-    def digest(self) -> str | None:
-        text = self.before + self.after
-        return hashlib.sha256(f"{self.before}\0{self.after}".encode()).hexdigest() if text else None
-
-
-def _split(path: Path) -> tuple[dict[str, Any], str]:
-    """The front matter of a Markdown file, and the rest."""
-    text = read_text(InputFile.at(path))
-    if not (match := FRONT_MATTER.match(text)):
-        return {}, text
-    with contextlib.suppress(yaml.YAMLError, ValueError):
-        if isinstance(fields := yaml.safe_load(match[1] or "") or {}, dict):
-            return fields, text[match.end() :]
-    raise Error(f"The front matter of {path} is not a mapping in valid YAML. Correct it.")
-
-
-def _own_text(path: Path) -> _OwnText:
-    fields, body = _split(path)
-    if _BEGIN in body and _END in body:
-        return _OwnText(body.partition(_BEGIN)[0].strip("\n"), body.rpartition(_END)[2].strip("\n"), fields)
-    if _UNMARKED in body:
-        sections = re.split(r"^(?=## )", body, flags=re.MULTILINE)[1:]
-        return _OwnText("", "".join(it for it in sections if not it.startswith(_UNMARKED_HEADINGS)).strip("\n"), fields)
-    return _OwnText(body.strip("\n"), "", fields)
+def _own_text_in(path: Path) -> OwnText:
+    return own_text(*read_card_file(path)[1:])
 
 
 class CardFile:
     """The card of one release. Making one raises `Error` if the template cannot be read."""
 
-    def __init__(self, folder: Path, template: Path | None, warnings: list[str]) -> None:
+    def __init__(self, folder: Path, template: Path | None, warnings: list[Diagnostic]) -> None:
         self.path = folder / _NAME
         self.uploaded_digest: str | None = None  # of the publisher's text, when this folder's card last went up
-        self._own = _OwnText()
-        self._template_fields, self._template = _split(template) if template else ({}, _default_template())
-        for name in set(_PLACE.findall(self._template)) - set(SECTIONS):
+        self._own, self._warnings = OwnText(), warnings
+        self._template_fields: dict[str, Field] = {}
+        self._template = "".join(f"{{{{ {name} }}}}" for name in SECTIONS)
+        if template:
+            _, self._template_fields, self._template = read_card_file(template)
+        named = set(_PLACE.findall(self._template))
+        for name in sorted(named - set(SECTIONS)):
             if near := get_close_matches(name, SECTIONS, 1, 0.75):
-                warnings.append(f"The card has no section '{name}', so that stays text. Is it '{near[0]}'?")
+                text = f"The card has no section '{name}', so that stays text. Is it '{near[0]}'?"
+                warnings.append(note("unknown-card-section", name, text))
+        if ALWAYS_SHOWN not in named:
+            self._template = f"{self._template.rstrip()}\n\n{{{{ {ALWAYS_SHOWN} }}}}"
 
     @property
     def own_digest(self) -> str | None:
@@ -84,9 +46,9 @@ class CardFile:
 
     def read(self, repository: Repository | None) -> None:
         """Find the publisher's text: on the Hub, unless it was changed here. Raises `Error` if both changed."""
-        here = _own_text(self.path) if self.path.is_file() else None
+        here = _own_text_in(self.path) if self.path.is_file() else None
         on_hub = repository and repository.small_file(_NAME)
-        there = _own_text(on_hub) if on_hub else None
+        there = _own_text_in(on_hub) if on_hub else None
         is_changed_here = here is not None and here.digest != self.uploaded_digest
         if (
             repository
@@ -99,45 +61,48 @@ class CardFile:
                 f"Your text in the card was changed both in {self.path} and in {repository.id}. "
                 "Make the two the same, or delete the one here."
             )
-        chosen = (here if is_changed_here else there or here) or _OwnText()
-        fields = (here.fields if here else {}) | (there.fields if there else {}) | chosen.fields
-        self._own = _OwnText(chosen.before, chosen.after, fields)
+        self._own = (here if is_changed_here else there or here) or OwnText()
+        if here and not here.is_certain:  # a change to its keys does not show in its digest
+            self._own = self._own.with_keys_of(here)
+        if self._own.may_have_ours:
+            text = (
+                "A mark in the card is missing or out of place, so all its text is kept below the new part. "
+                "Delete there what gguf-publish wrote before."
+            )
+            self._warnings.append(note("card-marks", _NAME, text))
 
     def withdraw(self) -> None:
         """Take our part out of the file, which then claims nothing of the files beside it."""
-        if self.path.is_file():
-            self._write(own := _own_text(self.path), own.fields, "")
+        if not self.path.is_file():
+            return
+        front, fields, body = read_card_file(self.path)
+        own, records = own_text(fields, body), records_in(body)
+        if records or not own.is_certain:  # else it is all the publisher's
+            self._write(front, own, "".join(records[:1]), "")
 
-    def write(self, manifest: Manifest, repo: str | None, context_length: int, memories: Sequence[int]) -> list[str]:
-        """Write the card, with its plot and its Modelfile if it has them. Gives the names of those."""
-        card = Card(manifest, repo, context_length, memories, can_plot=not lacking("matplotlib"))
-        folder, sections = self.path.parent, card.sections()
-        body = _PLACE.sub(lambda place: sections.get(place[1], place[0]), self._template)
-        self._write(self._own, self._fields(card.fields()), body.strip("\n"))
-        if card.points:
-            log_step("Drawing %s", card.plot_name)
-            from ..plot import draw  # matplotlib is slow to import
+    def write(self, card: Card) -> None:
+        """Write it. In the front matter the template's keys win over the publisher's, and those over ours."""
+        sections, own, template = card.sections(), self._own, self._template_fields
+        body = _PLACE.sub(lambda place: sections.get(place[1], place[0]), self._template).strip("\n")
+        ours = as_fields(card.fields())
+        theirs = _less(own.fields, template if own.is_certain else ours | template)
+        ours = _less(ours, theirs) | template
+        our_tags = [
+            tag for tag in (*card.fields()["tags"], *tags_in(template)) if tag not in own.tags or not own.is_certain
+        ]
+        ours.pop("tags")
+        fields = ours | theirs | as_fields({"tags": list(dict.fromkeys([*our_tags, *own.tags]))})
+        self._write("".join(each.text for each in fields.values()), own, record_of(body, ours, our_tags), body)
+        self._own = _own_text_in(self.path)  # as the next run will find it
 
-            draw(card.points, folder / card.plot_name)
-        if card.modelfile:
-            write_text(folder / card.modelfile_name, card.modelfile)
-        wanted = {card.plot_name: bool(card.points), card.modelfile_name: bool(card.modelfile)}
-        for name in (name for name, is_wanted in wanted.items() if not is_wanted):
-            (folder / name).unlink(missing_ok=True)
-        return [name for name, is_wanted in wanted.items() if is_wanted]
-
-    def _fields(self, ours: dict[str, Any]) -> dict[str, Any]:
-        """The template's win over ours, and ours over those that the card had. The tags of all stay."""
-        earlier = {key: it for key, it in self._own.fields.items() if not ("license" in ours and "license" in str(key))}
-        lists = [fields.get("tags") for fields in (ours, self._template_fields, earlier)]
-        tags = [str(tag) for each in lists if each for tag in (each if isinstance(each, list) else [each])]
-        added = {key: value for key, value in earlier.items() if key not in ours}
-        return ours | added | self._template_fields | {"tags": list(dict.fromkeys(tags))}
-
-    def _write(self, own: _OwnText, fields: dict[str, Any], body: str) -> None:
-        front = f"---\n{yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)}---"
-        write_text(self.path, "\n\n".join(filter(None, [front, own.before, _BEGIN, body, _END, own.after])) + "\n")
+    def _write(self, front: str, own: OwnText, record: str, body: str) -> None:
+        parts = [f"---\n{front}---", own.before, f"{BEGIN}\n{record}".strip(), body, END, own.after]
+        write_text(self.path, "\n\n".join(filter(None, parts)) + "\n")
 
 
-def _default_template() -> str:
-    return "".join(f"{{{{ {name} }}}}" for name in SECTIONS)
+def _less(fields: dict[str, Field], stronger: dict[str, Field]) -> dict[str, Field]:
+    """Those that the `stronger` do not overrule. A licence's name and link go with the licence."""
+    has_licence = "license" in stronger
+    return {
+        key: it for key, it in fields.items() if not (key in stronger or (has_licence and key.startswith("license")))
+    }

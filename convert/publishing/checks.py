@@ -1,6 +1,7 @@
 """Check a release's files with gguf-check and gguf-verify, and remember which have failed."""
 
 import glob
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
@@ -8,53 +9,80 @@ from pathlib import Path
 from typing import Any
 
 from gguf_tools import check
+from gguf_tools.common.diagnostics import Diagnostic, note
+from gguf_tools.container.parts import read_model
 from gguf_tools.options.values import special_token_key
 from gguf_tools.planning.edit_keys import PRE_TOKENIZER_KEY
 from gguf_tools.runtimes.chat_templates import TEMPLATE_KEY
 from gguf_tools.runtimes.precision import PREC_A4_KEY
 
 from ..conversion import convert
-from ..reports import CANNOT_RUN, FileVerdict
+from ..reports import FileVerdict
+from .about import use_of
 from .inputs import Inputs
 from .manifest import EXACT_CHECKS, Build
+from .prompts import prompt_format_of
 from .settings import Settings
 from .wanted import WantedFile
 
+NEEDLESS_ACCEPT = "needless-accept"
 _KEYS_CHANGED_BY = {
     **dict.fromkeys(("chat_template", "chat_template_file", "chat_template_config"), f"{TEMPLATE_KEY}*"),
     "general_name": "general.name",
     "pre_tokenizer": PRE_TOKENIZER_KEY,
     "prec_a4": PREC_A4_KEY,
 }
+# No runtime computes with these. llama.cpp does tokenize by general.name.
+_ONLY_DESCRIPTION = re.compile(
+    r"general\.(author|version|organization|description|finetune|basename|size_label|quantized_by|url|doi|uuid"
+    r"|repo_url|tags|languages|license(\..*)?|(source|base_model|dataset)\..*)"
+)
 
 
 class Checks:
     """The checks of one model. `problems` goes by the files' keys, and `failures` by `_failure_keys`."""
 
     def __init__(
-        self, files: Sequence[WantedFile], inputs: Inputs, settings: Settings, warnings: list[str], *, can_verify: bool
+        self,
+        files: Sequence[WantedFile],
+        inputs: Inputs,
+        settings: Settings,
+        warnings: list[Diagnostic],
+        *,
+        can_verify: bool,
     ) -> None:
         self._files = {file.key: file for file in files}
         self._inputs, self._settings, self._warnings = inputs, settings, warnings
         self._level, self._can_verify = inputs.entry.verify, can_verify
         self.problems: dict[str, list[str]] = {key: [] for key in self._files}
         self.failures: dict[str, list[str]] = {}
+        self.not_run: set[str] = set()  # those failures in which llama.cpp could not run the file, and no more
+        self._template_works: dict[str, bool] = {}
 
     def is_acceptable(self, build: Build) -> bool:
-        """Whether it meets the recipe's limit, on the recipe's text, and is not known to have failed."""
+        """Whether it has passed all that the recipe asks for, on the recipe's text, and is not known to have failed."""
         limit = self._files[build.type].max_kld
         meets_limit = limit is None or ("gguf-verify" in build.checks and (build.mean_kld or 0) <= limit)
         is_on_other_text = "gguf-verify" in build.checks and build.verify_text != self._inputs.verify_text
         has_failed = any(key in self.failures for key in _failure_keys(build))
-        return meets_limit and not has_failed and not (is_on_other_text and self._can_verify)
+        enough = {"gguf-verify", EXACT_CHECKS} if self._level == "exact" else {"gguf-verify"}
+        is_due = self._can_verify and (is_on_other_text or enough.isdisjoint(build.checks))
+        return meets_limit and not has_failed and not is_due
 
     def inherit(self, build: Build, earlier: Build, changed: set[str]) -> None:
-        """An edited file has the tensors of the `earlier` one. Its verdicts hold, if the changed keys are only text."""
+        """An edited file has the tensors of the `earlier` one. It keeps each pass that the edit cannot have undone.
+
+        It keeps its failures until it is verified again.
+        """
         for new, old in zip(_failure_keys(build), _failure_keys(earlier), strict=True):
             if old in self.failures:
                 self.failures[new] = self.failures[old]
-        is_only_text = all(key.startswith(("general.", TEMPLATE_KEY)) for key in changed)
-        if is_only_text and "general.architecture" not in changed and len(build.files) == len(earlier.files):
+                self.not_run |= {new} if old in self.not_run else set()
+        is_held_to_the_same = build.source_fingerprint == earlier.source_fingerprint and all(
+            name in build.accepted or _ONLY_DESCRIPTION.fullmatch(name) for name in earlier.accepted
+        )
+        is_only_described = all(map(_ONLY_DESCRIPTION.fullmatch, changed)) and len(build.files) == len(earlier.files)
+        if is_held_to_the_same and is_only_described:
             for name in ("mean_kld", "mean_kld_error", "top1_agreement", "embedding_error", "verify_text", "runtimes"):
                 setattr(build, name, getattr(earlier, name))
             build.checks = [name for name in earlier.checks if name != "gguf-check"]
@@ -65,19 +93,35 @@ class Checks:
             build = builds[key]
             if "gguf-check" not in build.checks:
                 text_model = self._text_model(builds, paths) if build.role == "mmproj" else None
-                self.problems[key] = check(path, text_model=text_model, threads=self._settings.threads).problems
+                found = check(path, text_model=text_model, threads=self._settings.threads).problems
+                self.problems[key] = found or self._template_problems(self._files[key], path)
                 build.checks = [] if self.problems[key] else ["gguf-check", *build.checks]
         due = [self._files[key] for key in paths if self._needs_verifying(builds[key])]
         groups: dict[object, list[WantedFile]] = {}  # each takes a run of the source
         for file in due if self._can_verify else []:
-            groups.setdefault((file.stem, file.max_kld, file.accept, changed_on_purpose(file)), []).append(file)
+            groups.setdefault((file.stem, file.max_kld, accepted_globs(file, self._inputs)), []).append(file)
         for group in groups.values():
             files, text_model = [paths[file.key] for file in group], self._text_model(builds, paths)
             verdicts = verify_group(group[0], files, text_model, self._inputs, self._settings)
             for file, verdict in zip(group, verdicts, strict=True):
-                self._record(builds[file.key], verdict)
+                self._record(builds[file.key], verdict, builds)
         if due and not self._can_verify and self._level != "none":
-            self._warnings.append("The files were not run in llama.cpp. Install the `verify` extra for that.")
+            text = "The files were not run in llama.cpp. Install the `verify` extra for that."
+            self._warnings.append(note("not-verified", self._inputs.entry.name, text))
+
+    def _template_problems(self, file: WantedFile, path: Path) -> list[str]:
+        """Most who download a model run it as a chat, whatever else its template can do."""
+        metadata = read_model(path).metadata
+        if file.role != "model" or use_of(metadata) != "chat" or TEMPLATE_KEY in file.accept:
+            return []
+        template = str(metadata[TEMPLATE_KEY].decode())
+        if template not in self._template_works:
+            self._template_works[template] = prompt_format_of(metadata) is not None
+        problem = (
+            "The chat template fails on a plain chat, or leaves the user's text out. Give another with "
+            f'chat_template_file, or if the model takes no plain chat, add accept = ["{TEMPLATE_KEY}"].'
+        )
+        return [] if self._template_works[template] else [problem]
 
     def _text_model(self, builds: Mapping[str, Build], paths: Mapping[str, Path]) -> Path | None:
         """The most precise file of the text model that is on disk, and has no known fault."""
@@ -85,14 +129,17 @@ class Checks:
         return paths[max(keys, key=lambda key: builds[key].size_bytes)] if keys else None
 
     def _needs_verifying(self, build: Build) -> bool:
-        enough = {"gguf-verify", EXACT_CHECKS} if self._level == "exact" else {"gguf-verify"}
-        return not self.problems[build.type] and (enough.isdisjoint(build.checks) or not self.is_acceptable(build))
+        is_lacking = "gguf-verify" not in build.checks and not self._can_verify  # to say so
+        return not self.problems[build.type] and (is_lacking or not self.is_acceptable(build))
 
-    def _record(self, build: Build, verdict: FileVerdict) -> None:
+    def _record(self, build: Build, verdict: FileVerdict, builds: Mapping[str, Build]) -> None:
         self.problems[build.type] = verdict.problems
         build.checks = ["gguf-check"]
         full, exact = _failure_keys(build)
         self.failures.pop(exact, None)
+        self.not_run -= {exact} if self._level == "exact" else {exact, full}
+        if verdict.could_not_run and len(verdict.problems) == 1:
+            self.not_run.add(full)
         if not verdict.passed:
             self.failures[exact if self._level == "exact" else full] = verdict.problems
         elif self._level == "exact":
@@ -108,8 +155,12 @@ class Checks:
             build.top1_agreement = round(found.top1_agreement, 4)
         if verdict.embedding_error is not None:
             build.embedding_error = float(f"{verdict.embedding_error:.4g}")
-        implied = tuple(f"--accept '{pattern}'" for pattern in changed_on_purpose(self._files[build.type]))
-        self._warnings += [warning for warning in verdict.warnings if not warning.startswith(implied)]
+        # What the recipe implies was not typed, and a difference may be that of another file of the release.
+        typed = set(self._files[build.type].accept) - {name for each in builds.values() for name in each.differences}
+        typed.discard(TEMPLATE_KEY)
+        self._warnings += [
+            each for each in verdict.diagnostics if each.code != NEEDLESS_ACCEPT or each.subject in typed
+        ]
 
     def recall_failures(self, builds: Mapping[str, Build]) -> None:
         """Where gguf-verify cannot judge a file again, or only in part, its last verdict stands.
@@ -122,8 +173,9 @@ class Checks:
         remedy = 'Set verify = "full"' if asks_for_less else "Install the `verify` extra"
         for key, build in builds.items():
             full, exact = _failure_keys(build)
-            earlier = self.failures.get(full, []) + ([] if self._can_verify else self.failures.get(exact, []))
-            if earlier := [each for each in earlier if not (asks_for_less and each.startswith(CANNOT_RUN))]:
+            standing = [] if asks_for_less and full in self.not_run else [full]
+            standing += [] if self._can_verify else [exact]
+            if earlier := [problem for each in standing for problem in self.failures.get(each, [])]:
                 notice = f"This same file failed gguf-verify in an earlier run. {remedy} to try it again."
                 self.problems[key] += [notice, *dict.fromkeys(earlier)]
 
@@ -133,12 +185,14 @@ def _failure_keys(build: Build) -> tuple[str, str]:
     return build.digest, f"exact:{build.digest}"
 
 
-def changed_on_purpose(file: WantedFile) -> tuple[str, ...]:
-    """Globs for the keys in which the recipe makes a file differ from its source."""
+def accepted_globs(file: WantedFile, inputs: Inputs) -> tuple[str, ...]:
+    """For gguf-verify: the recipe's own, and the keys in which the recipe makes a file differ from its source."""
     given = file.keywords
     roles = (*given.get("special_tokens", ()), *given.get("special_token_ids", ()))
     keys = (*given.get("override_kv", ()), *given.get("remove_metadata", ()), *map(special_token_key, roles))
-    return (*map(glob.escape, keys), *(key for option, key in _KEYS_CHANGED_BY.items() if option in given))
+    changed = [key for option, key in _KEYS_CHANGED_BY.items() if option in given]
+    own = file.accept if file.role == "model" else ()  # a side file records its differences itself
+    return (*own, *map(glob.escape, (*keys, *inputs.keys_with_paths)), *changed)
 
 
 def verify_group(
@@ -155,9 +209,10 @@ def verify_group(
         "text": inputs.entry.verify_text and inputs.home / inputs.entry.verify_text,
     }
     if like.adapter is None:
-        accept = (*like.accept, *changed_on_purpose(like))
+        accept = accepted_globs(like, inputs)
         return verify(inputs.source, paths, **inputs.reading, max_kld=like.max_kld, accept=accept, **running).files
     adapter, running["remote"] = inputs.adapters[like.adapter.name], inputs.reading["remote"]
     with tempfile.TemporaryDirectory(dir=paths[0].parent) as scratch:
-        base = text_model or convert(inputs.source, scratch, **inputs.reading, threads=settings.threads).output
+        converting = {**inputs.reading, "threads": settings.threads, "accept": like.accept}
+        base = text_model or convert(inputs.source, scratch, **converting).output
         return [verify(adapter.source, base, lora=path, **adapter.reading, **running).files[0] for path in paths]

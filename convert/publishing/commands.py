@@ -27,8 +27,8 @@ def for_a_file(inputs: Inputs, file: WantedFile, keywords: Mapping[str, Any], re
     if file.kind == "auto" or target_named(file.kind) == file.target:
         keywords.pop("mix", None)
     if file.adapter:
-        pinned = inputs.adapters[file.adapter.name]
-        return _line("lora2gguf", pinned.source, output, "--outtype", file.kind, *_flags(pinned.reading))
+        pinned, accept = inputs.adapters[file.adapter.name], {"accept": keywords.get("accept")}
+        return _line("lora2gguf", pinned.source, output, "--outtype", file.kind, *_flags(pinned.reading | accept))
     if inputs.folder:
         kind = [] if file.kind == "auto" else ["--outtype", file.kind]
         return _line("hf2gguf", inputs.source, output, *kind, *_flags({**_opening(inputs), **keywords}))

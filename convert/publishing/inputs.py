@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,19 @@ from typing import Any
 from gguf_tools.common.errors import Error, some
 from gguf_tools.common.version import build
 from gguf_tools.container.parts import read_model
+from gguf_tools.container.values import Metadata, value_at
 from gguf_tools.options import KeyOptions, RequantOptions, SplitOptions
 from gguf_tools.options.declaration import declarations
 from gguf_tools.options.values import GENERATED, input_file
+from gguf_tools.storage.digests import digests_of
 
 from ..checkpoint.folder import Folder, LocalFolder
-from ..checkpoint.members import model_files
+from ..checkpoint.members import model_files, names_in
 from ..checkpoint.opening import open_folder
+from ..drafts.local_paths import holds_path
 from ..lora.folder import AdapterFolder, with_base
 from ..options import ConvertOptions
-from .manifest import Origin, sha256_of
+from .manifest import Origin
 from .recipe import RECIPE_OPTIONS, AdapterEntry, Entry, read_recipe
 from .wanted import OPENING, WantedFile, files_of, only_those_of
 
@@ -33,6 +36,7 @@ _METADATA_FILES = re.compile(
     r"README\.md|LICENSE.*|chat_template\..*|.*_chat_templates/.*|(tokenizer|generation)_config\.json"
     r"|special_tokens_map\.json"
 )
+_PAPERWORK = re.compile(r"README\.md|LICENSE.*")
 _FOR_THE_MATRIX = ("calibrate", "chunks", "context")
 
 
@@ -41,6 +45,7 @@ class PinnedAdapter:
     """An adapter that is published beside the model, at one revision."""
 
     source: str
+    folder: Folder
     origin: Origin
     reading: dict[str, Any]  # the options that open it, with the model as its base
 
@@ -55,10 +60,20 @@ class Inputs:
     source: str  # as the commands take it
     origin: Origin
     weights_revision: str  # it stays the same when only the source's metadata changes
+    behaviour_revision: str  # and this when only its card or its licence does
     folder: Folder | None = None  # None for a GGUF file
     base: Origin | None = None
     reading: Mapping[str, Any] = field(default_factory=dict)  # the options that say how to open the source
     adapters: Mapping[str, PinnedAdapter] = field(default_factory=dict)  # by the recipe's names
+    targets: Mapping[str, str] = field(default_factory=dict)  # the revision of each target_model_dir
+    folders: Sequence[Folder] = ()  # all that give anything to the release: the source, bases, adapters and targets
+    parts: Sequence[Path] = ()  # of a GGUF file
+    keys_with_paths: Sequence[str] = ()  # those of its keys that hold a local path
+
+    @property
+    def source_fingerprint(self) -> str:
+        """A digest of all that gguf-verify compares a file with."""
+        return self._digest(self.behaviour_revision, list(self.targets.values()))
 
     def resolved(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         """With each path as it is from here, not from the recipe."""
@@ -88,7 +103,13 @@ class Inputs:
     @property
     def matrix_fingerprint(self) -> str:
         """A digest of all that this matrix depends on."""
-        return self._digest(self.weights_revision, self.recorded(self.matrix_keywords))
+        return self._digest(self._revision_for(self.matrix_keywords), self.recorded(self.matrix_keywords))
+
+    def _revision_for(self, keywords: Mapping[str, Any]) -> str:
+        """What the tensors depend on. Calibration on chats, or on the model's own text, reads its templates too."""
+        text = keywords.get("calibrate")
+        reads_templates = text and (text == GENERATED.name or Path(text).suffix.lower() in (".jsonl", ".ndjson"))
+        return self.behaviour_revision if reads_templates else self.weights_revision
 
     def fingerprints(self, file: WantedFile) -> tuple[str, str]:
         """A digest of all that a file depends on, and one of all that its tensors do."""
@@ -96,12 +117,14 @@ class Inputs:
         if file.memory:
             others += [str([file.memory, self.entry.context_length, self.entry.mmproj[:1]])]
         if file.adapter:  # it is too small to be worth editing
-            others += [self.adapters[file.adapter.name].origin.revision, self.origin.revision]
+            others += [self.adapters[file.adapter.name].origin.revision, self.origin.revision, *file.accept]
+        if target := file.keywords.get("target_model_dir"):
+            others += [self.targets[target]]
         options = self.recorded(file.keywords)
         for_weights = {name: value for name, value in options.items() if name not in _METADATA_KEYS}
         return (
-            self._digest(self.origin.model_dump(), options, others),
-            self._digest(self.weights_revision, for_weights, others),
+            self._digest(self.origin.model_dump(), options, others, file.accept),
+            self._digest(self._revision_for(file.keywords), for_weights, others),
         )
 
     def _digest(self, *parts: object) -> str:
@@ -148,11 +171,22 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
     if is_gguf and entry.version == 1:
         raise Error(f"{entry.source} is a file. A GGUF file as the source needs schema_version = 2.")
     _check_keys(entry, is_gguf)
-    digests = {file: sha256_of(file) for file in _files_named(entry, home)}  # before anything is downloaded
+    digests = digests_of(_files_named(entry, home))  # before anything is downloaded
     if is_gguf:
-        parts = read_model(path).paths
-        origin = Origin(name=parts[0].name, is_on_hub=False, revision=_sha256(list(map(sha256_of, parts))))
-        return Inputs(entry, home, digests, str(parts[0]), origin, origin.revision)
+        model = read_model(path)
+        parts, with_paths = model.paths, _keys_with_paths(model.metadata)
+        origin = Origin(name=parts[0].name, is_on_hub=False, revision=_sha256(list(digests_of(parts).values())))
+        return Inputs(
+            entry,
+            home,
+            digests,
+            str(parts[0]),
+            origin,
+            origin.revision,
+            origin.revision,
+            parts=parts,
+            keys_with_paths=with_paths,
+        )
 
     source = _folder_or_id(entry.source, home)
     base = _folder_or_id(entry.base, home) if entry.base else None
@@ -165,14 +199,22 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
     as_base = {"base": source, "base_revision": given.commit, "architecture": opening.get("architecture")}
     contents = _contents(given) if entry.version >= 2 or not given.commit else {}
     origin = _origin(given, contents)
-    weights = [item for item in contents.items() if not _METADATA_FILES.fullmatch(item[0])]
+    adapters = {each.name: _pin_adapter(each, home, as_base) for each in entry.adapter}
+    named = dict.fromkeys(filter(None, (file.keywords.get("target_model_dir") for file in files_of(entry))))
+    targets = {name: with_base(open_folder(_folder_or_id(name, home)), None) for name in named}
+
+    def revision_without(names: re.Pattern[str]) -> str:
+        others = [item for item in contents.items() if not names.fullmatch(item[0])]
+        return _sha256(others) if others and entry.version >= 2 else origin.revision
+
     return Inputs(
         entry=entry,
         home=home,
         digests=digests,
         source=source,
         origin=origin,
-        weights_revision=_sha256(weights) if weights and entry.version >= 2 else origin.revision,
+        weights_revision=revision_without(_METADATA_FILES),
+        behaviour_revision=revision_without(_PAPERWORK),
         folder=folder,
         base=_origin(base_folder) if base_folder else None,
         reading={
@@ -182,13 +224,30 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
             "remote": remote or entry.remote,
             **opening,
         },
-        adapters={adapter.name: _pin_adapter(adapter, home, as_base) for adapter in entry.adapter},
+        adapters=adapters,
+        targets={name: " ".join(_origin(side).revision for side in _sides(each)) for name, each in targets.items()},
+        folders=[
+            side
+            for each in (folder, *(it.folder for it in adapters.values()), *targets.values())
+            for side in _sides(each)
+        ],
     )
+
+
+def _keys_with_paths(metadata: Metadata) -> list[str]:
+    """Other converters copy the paths in a card, and llama-quantize records that of its importance matrix."""
+
+    def has_one(key: str) -> bool:
+        value = value_at(metadata, key)
+        texts = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
+        return any(("/" in text and key.startswith("quantize.")) or holds_path(text) for text in texts)
+
+    return [key for key in metadata if key.startswith(("general.", "quantize.")) and has_one(key)]
 
 
 def _check_keys(entry: Entry, is_gguf: bool) -> None:
     given = {name: value for each in (entry, *entry.types) for name, value in each.given().items() if value}
-    options = {name: value for name, value in given.items() if name in RECIPE_OPTIONS}
+    options = {name: value for name, value in given.items() if name in RECIPE_OPTIONS and name != "accept"}
     foreign = options.keys() - only_those_of(RequantOptions if is_gguf else ConvertOptions, options).keys()
     if is_gguf:
         foreign |= {
@@ -204,7 +263,11 @@ def _check_keys(entry: Entry, is_gguf: bool) -> None:
 def _pin_adapter(adapter: AdapterEntry, home: Path, as_base: dict[str, Any]) -> PinnedAdapter:
     source = _folder_or_id(adapter.source, home)
     folder = open_folder(source, adapter.revision)
-    return PinnedAdapter(source, _origin(folder), as_base | {"revision": folder.commit})
+    return PinnedAdapter(source, folder, _origin(folder), as_base | {"revision": folder.commit})
+
+
+def _sides(folder: Folder) -> Sequence[Folder]:
+    return folder.sides or [folder]
 
 
 def _folder_or_id(name: str, home: Path) -> str:
@@ -219,18 +282,11 @@ def _origin(folder: Folder, contents: Mapping[str, str] | None = None) -> Origin
 def _contents(folder: Folder) -> dict[str, str]:
     """A digest of each file, by name. On disk it is of the content, since a fresh checkout has other times."""
     if isinstance(folder, LocalFolder):
-        return {name: sha256_of(folder.path / name) for name in _files_that_count(folder)}
+        names = names_in(folder)
+        return dict(zip(names, digests_of(folder.path / name for name in names).values(), strict=True))
     from ..checkpoint.hub.folder import blob_ids  # the Hub's client is slow to import
 
     return blob_ids(folder)
-
-
-def _files_that_count(folder: LocalFolder) -> list[str]:
-    names = folder.names()
-    for path in folder.path.iterdir():
-        if path.name.endswith(("_Pooling", "_chat_templates")):  # no other subfolder is ever read
-            names += folder.names(path.name)
-    return sorted(name for name in names if not name.startswith(".") and not name.endswith((".gguf", ".toml")))
 
 
 def is_input_of(recipe: Path, path: Path) -> bool:

@@ -1,22 +1,26 @@
 """What was published, and from what. A rerun reads it to see what is still current."""
 
-import hashlib
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import Field
 
+from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import Error
-from gguf_tools.common.steps import log_step
-from gguf_tools.storage.documents import Document, read_object, validated
+from gguf_tools.storage.digests import digests_of
+from gguf_tools.storage.documents import Document, read_bytes, read_object, validated
 from gguf_tools.storage.inputs import InputFile
 
 NAME = "manifest.json"
+UNKNOWN_DIGEST = "unknown"  # of a plot or a Modelfile that an earlier version listed
 Role: TypeAlias = Literal["model", "mmproj", "mtp", "lora"]
 Calibration: TypeAlias = Literal["importance matrix", "error feedback"]
 Use: TypeAlias = Literal["chat", "completion", "embedding", "ranking"]
 Check: TypeAlias = Literal["gguf-check", "gguf-verify", "gguf-verify --exact-only"]
 EXACT_CHECKS: Check = "gguf-verify --exact-only"
+_OUR_START = re.compile(rb'\s*\{\s*"schema_version": \d+,\s*"name"|[\s\0]*\Z')  # or a power cut has left nothing
+_OtherName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._-]*\.(png|Modelfile|gguf)$")]
 
 
 class File(Document):
@@ -35,6 +39,7 @@ class Build(Document):
     label: str = Field(description="As the file's name has it.")
     fingerprint: str = Field(description="A digest of the source, the options, the type and the converter.")
     weights_fingerprint: str | None = Field(None, description="Likewise, without all that changes only metadata.")
+    source_fingerprint: str | None = Field(None, description="A digest of the source, but for its card and licence.")
     command: str | None = Field(None, description="The command line that makes it.")
     calibration: Calibration | None = None
     files: list[File] = Field(min_length=1)
@@ -42,6 +47,7 @@ class Build(Document):
     runtime_requirements: list[str]
     checks: list[Check] = Field([], description="Those that it has passed.")
     accepted: list[str] = Field([], description="Globs for the keys and tensors that differ on purpose.")
+    differences: dict[str, str] = Field({}, description="How it behaves otherwise than its source, by accepted name.")
     verify_text: str | None = Field(None, description="The name and digest of the text that was run, unless built in.")
     runtimes: dict[str, bool] = Field({}, description="Whether it runs in each runtime that was tried.")
     mean_kld: float | None = None
@@ -97,6 +103,7 @@ class Manifest(Document):
 
     schema_version: Literal[1] = 1
     name: str
+    recipe: str | None = Field(None, description="The name of the recipe's file.")
     source: Origin
     base: Origin | None = Field(None, description="The model that an adapter was merged into.")
     adapters: dict[str, Origin] = Field({}, description="Those that have files of their own, by the recipe's names.")
@@ -105,7 +112,8 @@ class Manifest(Document):
     license: dict[str, str] = Field({}, description="The source's license, license_name and license_link.")
     about: About | None = None
     matrix: Matrix | None = None
-    other_files: list[Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._-]*\.(png|Modelfile)$")]] = []
+    other_files: list[_OtherName] = []
+    other_digests: dict[str, str] = Field({}, description="The SHA-256 of each of those.")
     own_text_sha256: str | None = Field(None, description="Of the publisher's text in the card, as last uploaded.")
     builds: list[Build]
 
@@ -113,6 +121,12 @@ class Manifest(Document):
     def files(self) -> list[File]:
         """All its GGUF files."""
         return [file for build in self.builds for file in build.files] + ([self.matrix.file] if self.matrix else [])
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """The SHA-256 of each file that it lists, by name."""
+        others = {name: self.other_digests.get(name, UNKNOWN_DIGEST) for name in self.other_files}
+        return {file.name: file.sha256 for file in self.files} | others
 
     @property
     def models(self) -> list[Build]:
@@ -138,6 +152,8 @@ class WorkInProgress(Manifest):
     """Like the manifest, but never uploaded: it also has the files that are not yet checked, or that failed."""
 
     failures: dict[str, list[str]] = Field({}, description="What gguf-verify found, by the digest of the build.")
+    not_run: list[str] = Field([], description="Those failures in which llama.cpp could not run the file, and no more.")
+    written: list[tuple[_OtherName, str]] = Field([], description="Other files that we wrote, with their digests.")
 
     def all_failures(self) -> dict[str, list[str]]:
         """With those that hf2gguf 0.1.0 recorded, which show only as a divergence with no pass."""
@@ -152,21 +168,26 @@ class WorkInProgress(Manifest):
 M = TypeVar("M", bound=Manifest)
 
 
-def read_manifest(path: Path, warnings: list[str]) -> Manifest | None:
+def read_manifest(path: Path, warnings: list[Diagnostic]) -> Manifest | None:
     """An earlier manifest, or None if there is none to use.
 
-    A damaged one costs only a rebuild, so it adds to `warnings`. One from a newer release raises `Error`, since we
+    A damaged one adds to `warnings`. One from a newer release raises `Error`, since we
     would undo what we do not understand.
     """
     return _read(Manifest, path, warnings)
 
 
-def read_progress(path: Path, warnings: list[str]) -> WorkInProgress | None:
+def is_a_manifest(path: Path) -> bool:
+    """Whether gguf-publish wrote this file, be it damaged since. The name is a common one."""
+    return bool(_OUR_START.match(read_bytes(InputFile.at(path)))) or bool(_read(Manifest, path, []))
+
+
+def read_progress(path: Path, warnings: list[Diagnostic]) -> WorkInProgress | None:
     """What an unfinished run left, read as `read_manifest` does."""
     return _read(WorkInProgress, path, warnings)
 
 
-def _read(kind: type[M], path: Path, warnings: list[str]) -> M | None:
+def _read(kind: type[M], path: Path, warnings: list[Diagnostic]) -> M | None:
     if not path.exists():
         return None
     try:
@@ -176,7 +197,7 @@ def _read(kind: type[M], path: Path, warnings: list[str]) -> M | None:
         if not is_newer:
             return validated(kind, content, NAME)
     except Error as error:
-        warnings.append(f"An earlier manifest is passed over: {error}")
+        warnings.append(note("damaged-manifest", path.name, f"An earlier manifest is passed over: {error}"))
         return None
     raise Error(f"The earlier {NAME} has the schema version {version}. Upgrade hf2gguf.")
 
@@ -188,6 +209,5 @@ def file_at(path: Path) -> File:
 
 def sha256_of(path: Path) -> str:
     """A file's SHA-256, in hex. Raises `Error` if there is no such file."""
-    log_step("Taking the digest of %s", path)
-    with InputFile.at(path).path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    (digest,) = digests_of([path]).values()
+    return digest

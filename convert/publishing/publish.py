@@ -7,6 +7,7 @@ from pathlib import Path
 from gguf_tools.common.errors import Error
 from gguf_tools.common.records import readable
 from gguf_tools.options import PathLike, Progress
+from gguf_tools.storage.digests import each_file_digested_once
 
 from .recipe import Entry, read_recipe
 from .release import Release, folder_of
@@ -47,6 +48,7 @@ def publish(
     settings = Settings(
         out=Path(out),
         home=path.parent,
+        recipe_name=readable(path.name),
         upload=upload,
         dry_run=dry_run,
         remote=remote,
@@ -70,9 +72,13 @@ def publish(
 
 def _release(entry: Entry, settings: Settings) -> ModelReport:
     """Any failure becomes a report, so that the other models go on."""
+    release = None
     try:
-        return Release(entry, settings).run()
+        with each_file_digested_once():
+            release = Release(entry, settings)
+            return release.run()
     except Exception as error:
         message = str(error) if isinstance(error, Error) else f"Unexpected {error!r}. Please report it."
         folder = readable(str(folder_of(entry, settings)))
-        return ModelReport(name=entry.name, outcome="failed", error=readable(message), folder=folder)
+        removed = release.removals() if release else {}
+        return ModelReport(name=entry.name, outcome="failed", error=readable(message), folder=folder, **removed)

@@ -25,6 +25,7 @@ RECIPE_OPTIONS = {
 }
 _KEYS_OF_VERSION_1 = {
     *("source", "name", "types", "revision", "base", "repo", "private", "remote", "verify", "max_kld"),
+    *("accept", "replaces"),  # a refusal may ask for these
     *("mmproj", "mtp", "adapter", "architecture", "mistral_format", "sentence_transformers_dense_modules"),
     *("mix", "requantize", "fp8_as_q8", "imatrix", "calibrate", "effort", "chunks", "split_max_size"),
     *("tensor_types", "tensor_type_file", "output_tensor_type", "token_embedding_type"),
@@ -49,7 +50,9 @@ class _FileKeys(_OptionKeys):
     model_config = ConfigDict(extra="forbid")
 
     max_kld: float | None = Field(None, ge=0, description="As in gguf-verify, which it makes a requirement.")
-    accept: list[str] = Field([], description="As in gguf-verify. The keys that the recipe changes need no entry.")
+    accept: list[str] = Field(
+        [], description="Differences from the source, by name; and as in gguf-verify, globs for keys and tensors."
+    )
     error_feedback: bool = Field(True, description="If false, `calibrate` gives only the importance matrix.")
 
     @field_validator("override_kv", "tensor_types", "prec_a4", mode="before", check_fields=False)
@@ -130,7 +133,13 @@ class Entry(_FileKeys):
     base: str | None = None
     base_revision: str | None = None
     repo: str | None = Field(None, pattern=f"^{_NAME}/{_NAME}$", description="Default: NAME-GGUF, of the token's user.")
-    private: bool = Field(False, description="Create the repository as private, and refuse a public one.")
+    private: bool | None = Field(
+        None,
+        description="Create the repository as private, and refuse a public one. Default: if a source is not public.",
+    )
+    replaces: str | None = Field(
+        None, description="The name, source or recipe of another release that this one replaces."
+    )
     remote: bool = False
     verify: Literal["full", "exact", "none"] = Field(
         "full", description="All of gguf-verify, only its exact checks (for files that llama.cpp cannot hold), or none."

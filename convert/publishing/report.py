@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from gguf_tools.common.diagnostics import Diagnostic
 from gguf_tools.common.records import Record
 
 State = Literal["published", "built", "missing"]
@@ -20,6 +21,7 @@ class BuildReport(Record):
     mean_kld: float | None
     outdone_by: str | None = Field(None, description="A file that is both smaller and nearer to the source.")
     runtimes: dict[str, bool] = Field({}, description="Whether it runs in each runtime that was tried.")
+    accepted: list[str] = Field([], description="The names of its differences from the source.")
     problems: list[str] = Field(description="What gguf-check or gguf-verify found.")
 
 
@@ -32,9 +34,17 @@ class ModelReport(Record):
     folder: str
     revision: str | None = Field(None, description="The source's commit, or a digest of its folder.")
     repo: str | None = None
+    private: bool | None = Field(None, description="Whether the repository is private; null if there is none.")
     commit: str | None = Field(None, description="Null if nothing was uploaded.")
     builds: list[BuildReport] = []
+    removed_from_repo: list[str] = Field(
+        [], description="Files of the last release. In a dry run, those that would go."
+    )
+    removed_from_folder: list[str] = Field(
+        [], description="Earlier builds that were split or named otherwise, and the like."
+    )
     warnings: list[str] = []
+    diagnostics: list[Diagnostic] = Field([], description="The warnings, with their codes and subjects.")
 
 
 class PublishReport(Record):

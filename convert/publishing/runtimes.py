@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import Error
 from gguf_tools.common.steps import log_step
 from gguf_tools.workers.threads import thread_count
@@ -51,7 +52,7 @@ def _programs(name: str, folders: Sequence[Path]) -> list[Path]:
     return [Path(os.path.abspath(path)) for path in found if path]  # noqa: PTH100 - its neighbours are beside the link
 
 
-def try_runtimes(on_disk: Mapping[Path, Build], about: About, settings: Settings, warnings: list[str]) -> None:
+def try_runtimes(on_disk: Mapping[Path, Build], about: About, settings: Settings, warnings: list[Diagnostic]) -> None:
     """Note in each build how it does in each runtime that it was not yet tried in. The keys are the builds' paths."""
     folders, threads = settings.runtimes, thread_count(settings.threads)
     for program in _programs("llama-cli", folders):
@@ -64,7 +65,7 @@ def try_runtimes(on_disk: Mapping[Path, Build], about: About, settings: Settings
                 name = f"{OLLAMA} {server.ask('version')['version']}"
                 _try_each(name, partial(_runs_in_ollama, server, about, threads), on_disk)
         except Error as error:
-            warnings.append(f"{error}, so the files were not tried in Ollama.")
+            warnings.append(note("runtime-not-tried", str(program), f"{error}, so the files were not tried in Ollama."))
 
 
 def _try_each(name: str, runs: _Runs, on_disk: Mapping[Path, Build]) -> None:
@@ -106,14 +107,15 @@ def _runs_in_llama_cpp(
     return done.returncode == 0
 
 
-def _llama_cpp_name(program: Path, warnings: list[str]) -> str | None:
+def _llama_cpp_name(program: Path, warnings: list[Diagnostic]) -> str | None:
     """By the number of its build, or else by its commit. conda-forge's state no number, but their package does."""
     stated = None
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         done = subprocess.run([program, "--version"], capture_output=True, timeout=60, check=False)
         stated = _VERSION.search((done.stdout + done.stderr).decode(errors="replace"))
     if not stated:
-        warnings.append(f"{program} does not tell its version, so the files were not tried in it.")
+        text = f"{program} does not tell its version, so the files were not tried in it."
+        warnings.append(note("runtime-not-tried", str(program), text))
         return None
     packages = [path.name.split("-")[1] for path in program.parent.parent.glob("conda-meta/llama.cpp-*.json")]
     number = packages[0] if packages else stated["build"]

@@ -12,6 +12,7 @@ class Settings:
 
     out: Path
     home: Path  # the recipe's folder
+    recipe_name: str  # of its file
     upload: bool
     dry_run: bool
     remote: bool

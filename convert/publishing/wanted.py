@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import Error
 from gguf_tools.common.sizes import byte_count
 from gguf_tools.options import RequantOptions
@@ -35,7 +36,7 @@ class WantedFile:
     label: str | None = None  # what its name has in place of the type
     memory: int | None = None
     max_kld: float | None = None
-    accept: tuple[str, ...] = ()
+    accept: tuple[str, ...] = ()  # names of differences, for the conversion; and globs, for gguf-verify
     uses_matrix: bool = False  # the one that is measured for the release
     adapter: AdapterEntry | None = None
 
@@ -69,13 +70,17 @@ def files_of(entry: Entry) -> list[WantedFile]:
         raise Error('It asks for no file. Give types, such as types = ["q4_k_m"].')
     files = [_model_file(entry, each) for each in listed]
     for_side_files = {name: given[name] for name in _FOR_SIDE_FILES if given.get(name)}
+    accept = tuple(entry.accept)
     sides: dict[Role, list[str]] = {"mmproj": entry.mmproj, "mtp": entry.mtp}
     for role, kinds in sides.items():
         keywords = for_side_files | {role: True}
-        files += [WantedFile(f"{role}:{kind}", role, kind, f"{role}-{entry.name}-", keywords) for kind in kinds]
+        stem = f"{role}-{entry.name}-"
+        files += [WantedFile(f"{role}:{kind}", role, kind, stem, keywords, accept=accept) for kind in kinds]
     # llama-cli knows no adapters. It would take one for the model if a `-` came before the type, or if it sorted first.
     files += [
-        WantedFile(f"lora:{each.name}:{kind}", "lora", kind, f"{entry.name}-lora-{each.name}_", adapter=each)
+        WantedFile(
+            f"lora:{each.name}:{kind}", "lora", kind, f"{entry.name}-lora-{each.name}_", accept=accept, adapter=each
+        )
         for each in entry.adapter
         for kind in each.types
     ]
@@ -92,7 +97,8 @@ def _model_file(entry: Entry, own: TypeEntry) -> WantedFile:
         raise Error("Each table in types needs one of type, memory, target_size and target_bpw, or else types_from.")
     if entry.version >= 2 and own.type and "mix" not in keys:
         keys["mix"] = kind not in ("auto", "nvfp4") and not keys.get("pure")  # llama-quantize has no NVFP4
-    keywords = {name: value for name, value in keys.items() if name in RECIPE_OPTIONS and name not in OPENING and value}
+    apart = (*OPENING, "accept")
+    keywords = {name: value for name, value in keys.items() if name in RECIPE_OPTIONS and name not in apart and value}
     if entry.mtp:
         keywords["no_mtp"] = True
     for options in (ConvertOptions, RequantOptions):
@@ -117,7 +123,7 @@ def _model_file(entry: Entry, own: TypeEntry) -> WantedFile:
         label=label,
         memory=byte_count(own.memory) if own.memory else None,
         max_kld=keys.get("max_kld"),
-        accept=tuple(keys.get("accept", ())),
+        accept=tuple(dict.fromkeys([*entry.accept, *own.accept])),
         uses_matrix=uses_matrix,
     )
 
@@ -151,9 +157,10 @@ def _label_of(own: TypeEntry) -> str | None:
 def _check_names(files: list[WantedFile]) -> None:
     labels = [(file.label or (file.target.name if file.target else "auto")).upper() for file in files]
     names = Counter(zip((file.stem for file in files), labels, strict=True))
+    keys = Counter(file.key for file in files)
     for file, label in zip(files, labels, strict=True):
         key = {"model": "types", "lora": "An adapter"}.get(file.role, file.role)
-        if names[file.stem, label] > 1:
+        if names[file.stem, label] > 1 or keys[file.key] > 1:
             remedy = "Leave one out" + (", or give it a label" if file.role == "model" else "")
             raise Error(f"{key} names one type twice: {label}. {remedy}.")
         if word := next((word for word in (*SIDE_FILE_WORDS, "imatrix") if word in (file.label or "")), None):
@@ -166,12 +173,16 @@ def only_those_of(options: type[Options], keywords: dict[str, Any]) -> dict[str,
     return {name: value for name, value in keywords.items() if name in names}
 
 
-def plain_type_warnings(entry: Entry, files: list[WantedFile]) -> list[str]:
+def plain_type_warnings(entry: Entry, files: list[WantedFile]) -> list[Diagnostic]:
     """In version 1 a name such as q2_k is the plain type, which is not what a downloader takes it for."""
     targets = [file.target for file in files if file.role == "model" and entry.version == 1]
     plain = [it.name for it in targets if it and not it.mix and it.name != "Q8_0" and it.name in (*MIXES, *ALIASES)]
     return [
-        f"{name} is the plain type here, not llama-quantize's mix of that name. Rows that its blocks do not divide get "
-        "Q8_0, so the file can be larger than one of more bits. Set schema_version = 2, or mix = true."
+        note(
+            "plain-type",
+            name,
+            f"{name} is the plain type here, not llama-quantize's mix of that name. Rows that its blocks do not divide "
+            "get Q8_0, so the file can be larger than one of more bits. Set schema_version = 2, or mix = true.",
+        )
         for name in plain
     ]

@@ -38,6 +38,7 @@ class Hub(ThreadingHTTPServer):
         self.ignores_ranges = False
         self.repos = {}
         self.private = set()
+        self.gated = set()
         self.earlier = {}  # the files of each commit that a client has seen
         self.before = {}  # by pattern of a request: a function to call before it is answered
         self.requests = []
@@ -184,9 +185,8 @@ class Handler(BaseHTTPRequestHandler):
                 )
                 for name, data in files.items()
             ]
-            self.send(
-                {"id": repo, "sha": commit_of(files), "private": repo in self.server.private, "siblings": siblings}
-            )
+            access = {"private": repo in self.server.private, "gated": repo in self.server.gated and "manual"}
+            self.send({"id": repo, "sha": commit_of(files), "siblings": siblings} | access)
 
     def tree(self, repo, revision):
         if (files := self.files(repo, revision)) is not None:
@@ -279,6 +279,9 @@ class Handler(BaseHTTPRequestHandler):
             files = dict(self.server.repos[repo])
             for line in map(json.loads, self.body.splitlines()):
                 value = line["value"]
+                if line["key"] == "header" and value.get("parentCommit", commit_of(files)) != commit_of(files):
+                    self.refuse(412)
+                    return
                 if line["key"] == "file":
                     files[value["path"]] = base64.b64decode(value["content"])
                 elif line["key"] == "lfsFile":
