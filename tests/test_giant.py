@@ -165,6 +165,19 @@ def test_damaged_work_is_done_again_and_sound_work_is_not(harm, clean, tmp_path,
     assert ("blk.0.attn_q.weight" in names) == (harm in ("feedback.data", "feedback.bookmark"))
 
 
+@pytest.mark.parametrize(
+    ("kind", "step"), [("feedback", "feedback"), ("matrix", "importance"), ("budget", "sensitivity")]
+)
+def test_saved_results_that_keep_their_size_are_not_trusted(kind, step, clean, tmp_path, out, monkeypatch, caplog):
+    expected = calibrated(kind, clean, tmp_path / "whole.gguf")
+    with monkeypatch.context() as patch, pytest.raises(Stop):
+        stop_before_each_record(patch)
+        calibrated(kind, clean, out, resume=True)
+    (path,) = out.parent.glob(f".*/{step}.data")
+    path.write_bytes(bytes(path.stat().st_size))
+    assert calibrated(kind, clean, out, resume=True) == expected and "Starting a step afresh" in caplog.text
+
+
 KILLED = """
 import importlib, os, signal, sys
 from hf2gguf.running.bookmark import Bookmark

@@ -24,7 +24,8 @@ class Folder(ABC):
     def __init__(self, label: str, model_id: str) -> None:
         self.label = label  # what messages call it
         self.model_id = model_id  # "org/name" or "name"
-        self.opened: list[Path] = []  # every file that was read, so that no output replaces one
+        self.opened: list[Path] = []  # every file that was read: no output replaces one, and each is in the fingerprint
+        self.streamed: dict[str, str] = {}  # the ETag of each file that is read over HTTP, by name
 
     @abstractmethod
     def names(self, subfolder: str = "") -> list[str]:

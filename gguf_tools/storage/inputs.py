@@ -4,7 +4,7 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol
@@ -42,6 +42,22 @@ class StridedStorage(Storage, Protocol):
         ...
 
 
+class _Inode(NamedTuple):
+    """What shows a write or a replacement that has kept the size and put the time back, as `cp -p` and rsync do."""
+
+    number: int
+    changed: int  # this time cannot be set
+    attributes: tuple[int, ...]  # a chmod or a new hard link moves it too, and does no harm
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "_Inode":
+        return cls(status.st_ino, status.st_ctime_ns, (status.st_mode, status.st_nlink, status.st_uid, status.st_gid))
+
+    def is_rewritten_in(self, later: "_Inode") -> bool:
+        # Some network file systems number their files anew, so the number alone says nothing.
+        return later.changed != self.changed and (later.number != self.number or later.attributes == self.attributes)
+
+
 @dataclass(frozen=True)
 class InputFile:
     """A file as it was when its header was read. It holds no handle, so it can be pickled and shared by threads."""
@@ -49,6 +65,8 @@ class InputFile:
     path: Path
     size: int
     modified: int
+    inode: _Inode | None = field(default=None, kw_only=True)
+    is_on_this_machine: bool = field(default=True, kw_only=True, compare=False)
     is_remote: ClassVar[bool] = False
 
     @property
@@ -57,22 +75,29 @@ class InputFile:
         return self.path.name
 
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"path": self.path.absolute()}  # a worker has another working folder
+        # A worker has another working folder, and may have a copy of its own.
+        return self.__dict__ | {"path": self.path.absolute(), "is_on_this_machine": False}
 
     @classmethod
-    def at(cls, path: Path) -> "InputFile":
-        """Note a file's size and time. Raises Error if it is unreadable, not a regular file, or a Git LFS pointer."""
+    def at(cls, path: Path, limit: int | None = None) -> "InputFile":
+        """Note a file's size and time.
+
+        Raises Error if it is unreadable, not a regular file, a Git LFS pointer, or holds more bytes than any `limit`.
+        """
         try:
-            status = path.stat()
-            if not stat.S_ISREG(status.st_mode):
+            if not stat.S_ISREG(path.stat().st_mode):
                 raise Error(f"{path} is not a regular file. Give the path of a file.")
             with path.open("rb") as file:
-                start = file.read(64)
+                start, status = file.read(64), os.fstat(file.fileno())
         except OSError as error:
             raise Error(f"Cannot read {path}: {cause_and_remedy(error)}") from error
         if start.startswith(b"version https://git-lfs"):
             raise Error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
-        return cls(path, status.st_size, status.st_mtime_ns)
+        if limit is not None and status.st_size > limit:
+            raise Error(
+                f"{path} holds {status.st_size} bytes, over the limit of {limit}. Check that it is the right file."
+            )
+        return cls(path, status.st_size, status.st_mtime_ns, inode=_Inode.of(status))
 
     def read(self, offset: int, size: int) -> Bytes:
         """`size` bytes from `offset` on. Raises Error if the file has changed or cannot be read."""
@@ -157,6 +182,8 @@ class InputFile:
         except OSError as error:
             raise Error(f"Cannot read {self.path}: {cause_and_remedy(error)}") from error
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+            raise self._changed()
+        if self.inode and self.is_on_this_machine and self.inode.is_rewritten_in(_Inode.of(status)):
             raise self._changed()
 
     def _fill(self, file: FileIO, offset: int, data: Bytes) -> None:

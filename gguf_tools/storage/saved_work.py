@@ -5,7 +5,8 @@ import logging
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
@@ -47,8 +48,8 @@ def _differing(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
 class SavedWork:
     """The folders of one run. Nothing on disk is touched until one is asked for, so a refused run loses nothing."""
 
-    def __init__(self, first_output: Path, fingerprint: Fingerprint) -> None:
-        self.fingerprint = fingerprint
+    def __init__(self, first_output: Path, fingerprint: Callable[[], Fingerprint]) -> None:
+        self._fingerprint = cache(fingerprint)
         self._first_output = first_output
         self._locks: dict[Path, FileIO] = {}
         self._parents_made: list[Path] = []
@@ -89,16 +90,17 @@ class SavedWork:
         return kept
 
     def _clear_unless_ours(self, folder: Path, output: Path) -> None:
-        try:
-            changes = self.fingerprint.changes_since(Fingerprint(*read_entries(folder / _FINGERPRINT)[0]))
-        except (IndexError, TypeError):
-            changes = ["the record of the earlier run cannot be read"]
+        match read_entries(folder / _FINGERPRINT):
+            case [[dict(source), dict(options), str(build)]]:
+                changes = self._fingerprint().changes_since(Fingerprint(source, options, build))
+            case _:
+                changes = ["the record of the earlier run cannot be read"]
         if not changes:
             return
         if _empty(folder):
             _log.warning("Starting %s afresh: %s.", output, "; ".join(changes))
         flush_folder(folder)  # or a power cut could leave old work under the new fingerprint
-        append_entry(folder / _FINGERPRINT, self.fingerprint)
+        append_entry(folder / _FINGERPRINT, self._fingerprint())
         flush_folder(folder.parent)
 
 

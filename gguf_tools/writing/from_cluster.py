@@ -14,7 +14,7 @@ from ..storage import ranges
 from ..storage.outputs import Output
 from ..storage.ranges import PageWriter, Piece, open_to_write, write_all
 from ..workers.cluster import Cluster, tasks_of
-from .placed import PlacedJob
+from .placed import PlacedJob, Written
 
 _log = logging.getLogger(__name__)
 
@@ -27,18 +27,21 @@ class _WritingTask:
     jobs: list[PlacedJob]
     page: int
 
-    def __call__(self) -> list[Piece]:
-        """Returns what is left for the driver to write. All the rest is on disk by then."""
+    def __call__(self) -> tuple[list[Piece], list[list[int]]]:
+        """Returns what is left for the driver to write, and each job's checksums. All the rest is on disk by then."""
+        checksums = []
         with PageWriter(self.page) as writer:
             for job in self.jobs:
-                for piece in job.pieces(job()):
+                pieces = job.pieces(job())
+                checksums.append(job.checksums(pieces))
+                for piece in pieces:
                     writer.write(piece)
-        return list(writer.unwritten())
+        return list(writer.unwritten()), checksums
 
 
 def write_from_cluster(
     jobs: Iterable[PlacedJob], files: Mapping[Path, Output], cluster: Cluster
-) -> Generator[PlacedJob, None, None]:
+) -> Generator[Written, None, None]:
     """Yield each job, in order, once its bytes are written."""
 
     def write(pieces: Iterable[Piece]) -> None:
@@ -55,15 +58,15 @@ def write_from_cluster(
         )
         with closing(cluster(jobs)) as results:
             for job, blocks in results:
-                write(job.pieces(blocks))
-                yield job
+                write(pieces := job.pieces(blocks))
+                yield job, job.checksums(pieces)
         return
     _log.info("The Dask workers write their own ranges of the output")
     tasks = (_WritingTask(group, ranges.PAGE) for group in groups_of(jobs))
     with closing(cluster.run_tasks(tasks, results_are_large=False)) as finished:
-        for task, edges in finished:
+        for task, (edges, checksums) in finished:
             write(edges)
-            yield from task.jobs
+            yield from zip(task.jobs, checksums, strict=True)
 
 
 def groups_of(jobs: Iterable[PlacedJob]) -> Iterator[list[PlacedJob]]:

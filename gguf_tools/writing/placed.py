@@ -1,5 +1,6 @@
 """A job that knows where its bytes go. The plan has every offset, so nothing need pass through one thread."""
 
+import zlib
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class PlacedJob:
     job: Job
     extents: list[Extent]
     size: int  # of all its extents
+    is_recorded: bool = False  # by a run with --resume, which needs checksums
 
     @property
     def result_bytes(self) -> int:
@@ -46,8 +48,24 @@ class PlacedJob:
         """The results in their places."""
         return [Piece(path, offset, results[result].reshape(-1).data) for result, path, offset, _ in self.extents]
 
+    def checksums(self, pieces: list[Piece]) -> list[int]:
+        """The CRC-32 of each of its pieces, if the job is recorded."""
+        return [zlib.crc32(piece.data) for piece in pieces] if self.is_recorded else []
 
-def placed(job: Job, places: Places) -> PlacedJob:
+    def checksums_on_disk(self) -> list[int]:
+        """Likewise, of what its extents hold now. Raises OSError if a file cannot be read."""
+        found = []
+        for _, path, offset, size in self.extents:
+            with path.open("rb") as file:
+                file.seek(offset)
+                found.append(zlib.crc32(file.read(size)))
+        return found
+
+
+Written: TypeAlias = tuple[PlacedJob, list[int]]  # with its checksums
+
+
+def placed(job: Job, places: Places, *, is_recorded: bool = False) -> PlacedJob:
     """Work out where the results of a job go."""
     extents, total = [], 0
     for result, tensor in enumerate(job.forms):
@@ -56,7 +74,7 @@ def placed(job: Job, places: Places) -> PlacedJob:
         for path, offset in places[tensor]:
             extents.append(Extent(result, path, offset + job.start * row_bytes, size))
             total += size
-    return PlacedJob(job, extents, total)
+    return PlacedJob(job, extents, total, is_recorded)
 
 
 @dataclass(frozen=True)
@@ -65,19 +83,20 @@ class _Writing:
     writer: ThreadWriter
     result_bytes: int = 0
 
-    def __call__(self) -> None:
+    def __call__(self) -> list[int]:
         pieces, job = self.job.pieces(self.job()), self.job.job  # bytes that are copied are read too, to be checked
         forms = [job.forms[extent.result] for extent in self.job.extents]
         originals = [tensor.source.original(job.start) if tensor.copied else None for tensor in forms]
         self.writer.write(zip(pieces, originals, strict=True))
+        return self.job.checksums(pieces)
 
 
 def write_on_threads(
     jobs: Iterable[PlacedJob], files: Mapping[Path, Output], run: Runner
-) -> Generator[PlacedJob, None, None]:
+) -> Generator[Written, None, None]:
     """Yield each job, in order, once it has written its bytes. After this is closed, no thread writes."""
     with closing(ThreadWriter()) as writer, closing(run(_Writing(job, writer) for job in jobs)) as finished:
-        for writing, _ in finished:
+        for writing, checksums in finished:
             for extent in writing.job.extents:
                 files[extent.path].wrote(extent.size)
-            yield writing.job
+            yield writing.job, checksums

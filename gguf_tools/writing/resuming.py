@@ -1,17 +1,17 @@
 """Say what a run is, so that a later one can tell whether it may go on from this one's work."""
 
 import contextlib
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from ..common.version import build
+from ..container.parts import read_model
 from ..options import RunOptions, files_named
 from ..options.declaration import declarations, flag_of
 from ..planning.order import Request
-from ..storage.inputs import InputFile
+from ..storage.digests import digests_of
 from ..storage.saved_work import Fingerprint, SavedWork
 from ..storage.targets import real_path
 
@@ -25,12 +25,14 @@ def resuming(
 ) -> Iterator[SavedWork | None]:
     """The saved work of a run, or None without `--resume`. It is deleted if the block ends with no exception.
 
-    `source` gives a version for each file or repository that the run reads.
+    `source` gives a version for each file or repository that the run has read. It is called only when there is work to
+    save or to take over. By then all files are open, and a run that is refused has not waited for their digests.
     """
     if not options.resume or options.dry_run:
         yield None
         return
-    saved = SavedWork(first_output, Fingerprint(source(), _settings(types, options), build()))
+    settings = _settings(types, options)
+    saved = SavedWork(first_output, lambda: Fingerprint(source(), settings, build()))
     try:
         yield saved
     except BaseException as stop:
@@ -54,8 +56,8 @@ def resuming_requests(
 
 
 def file_versions(paths: Iterable[Path]) -> dict[str, str]:
-    """The size and time of each file, since reading weights for a digest would cost as much as converting them."""
-    return {str(real_path(file.path)): f"{file.size} {file.modified}" for file in map(InputFile.at, set(paths))}
+    """The digest of each file. A link goes by its own name, which says what the file is to the model."""
+    return {str(real_path(path.parent) / path.name): digest for path, digest in digests_of(paths).items()}
 
 
 def _settings(types: Sequence[str | None], options: RunOptions) -> dict[str, str]:
@@ -65,10 +67,8 @@ def _settings(types: Sequence[str | None], options: RunOptions) -> dict[str, str
         if each.name not in ignored:
             value = getattr(options, each.name)
             settings[flag_of(each)] = repr(list(value.items())) if isinstance(value, Mapping) else str(value)
-    for path in filter(Path.is_file, files_named(options)):
-        if path == getattr(options, "types_from", None):  # a whole model
-            settings |= file_versions([path])
-            continue
-        with path.open("rb") as file:
-            settings[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()
-    return settings
+    files = list(filter(Path.is_file, files_named(options)))
+    if (other := getattr(options, "types_from", None)) in files:  # a whole model, of which only this is read
+        files.remove(other)
+        settings[str(other)] = repr([(name, it.type.name) for name, it in read_model(other).tensors.items()])
+    return settings | file_versions(files)

@@ -46,7 +46,7 @@ def write_plans(
                 places[tensor].append((outputs[path].temporary, len(plan.encoded_header) + offset))
 
         def all_jobs() -> Iterator[PlacedJob]:
-            return (placed(job, places) for job in jobs_for(places))
+            return (placed(job, places, is_recorded=bool(ledger)) for job in jobs_for(places))
 
         jobs = ledger.unfinished(all_jobs) if ledger else all_jobs()
         if ledger:
@@ -59,10 +59,10 @@ def write_plans(
             finished = write_from_cluster(jobs, files, run)
         else:
             finished = write_on_threads(jobs, files, run or on_threads(None))
-        for job in stack.enter_context(closing(finished)):
+        for job, checksums in stack.enter_context(closing(finished)):
             done += job.size
             if ledger:
-                ledger.add(job, handles)
+                ledger.add((job, checksums), handles)
             if progress:
                 progress(done, total)
         if done != total:

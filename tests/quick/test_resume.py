@@ -1,10 +1,13 @@
 """However a run with --resume is stopped, the next one goes on from its work, and gives the same bytes."""
 
 import errno
+import hashlib
 import logging
 import os
 import shutil
 import threading
+import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,11 +16,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gguf_tools import Error, requantize
-from gguf_tools.storage import ranges
+from gguf_tools.container.parts import read_model
+from gguf_tools.storage import digests, ranges
 from gguf_tools.storage.journal import append_entry, read_entries
 from gguf_tools.storage.ranges import PageWriter, Piece
+from gguf_tools.workers.threads import on_threads
 from gguf_tools.writing.jobs import Job
+from gguf_tools.writing.ledger import remembering
 from hf2gguf import convert, publish
+from hf2gguf.checkpoint.folder import LocalFolder
+from hf2gguf.checkpoint.members import names_in
 from support.commands import CHECKPOINTS
 from support.killing import finished, killed
 
@@ -56,6 +64,19 @@ def share_reused(function, *arguments, **options):
     shares = []
     function(*arguments, progress=lambda done, total: shares.append(done / total), **options)
     return shares[0]
+
+
+def rewrite(path, change):
+    """Other bytes, with the same size and time."""
+    before, data = path.stat(), change(path.read_bytes())
+    assert len(data) == before.st_size and data != path.read_bytes()
+    path.write_bytes(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def flip_a_bit(path):
+    at = path.stat().st_size // 8 * 2  # the low byte of a BF16 number
+    rewrite(path, lambda data: data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
 
 
 def calls_of(job_class, monkeypatch):
@@ -158,6 +179,10 @@ def test_a_failed_rename_keeps_all_the_work_and_nothing_that_loads(mixed, out, e
         ("build", "the build of hf2gguf was"),
         ("partial", "a partial file is missing or cut short"),
         ("record", "the record of the earlier run cannot be read"),
+        ("zeroed", "a partial file does not hold what was written to it"),
+        ("one bit", "a partial file does not hold what was written to it"),
+        ("journal", "the record of the earlier run cannot be read"),
+        ("first line", "the record of the earlier run cannot be read"),
         ("jobs", "the work is cut into other jobs"),
     ],
 )
@@ -165,13 +190,18 @@ def test_it_starts_afresh_and_says_why(mixed, out, tmp_path, monkeypatch, caplog
     options = {"metadata": tmp_path / "metadata.json"}
     options["metadata"].write_text('{"general.author": "a"}')
     interrupted(0.9, convert, mixed, out, resume=True, **options)
+    written, journal = next(out.parent.glob("*/*.partial")), next(out.parent.glob("*/written"))
     changes = {
-        "weights": (mixed / "model.safetensors").touch,
+        "weights": lambda: flip_a_bit(mixed / "model.safetensors"),
+        "zeroed": lambda: written.write_bytes(bytes(written.stat().st_size)),
+        "one bit": lambda: flip_a_bit(written),
+        "journal": lambda: journal.write_bytes(bytes(journal.stat().st_size)),
+        "first line": lambda: journal.write_bytes(journal.read_bytes().partition(b"\n")[2]),
         "option": lambda: options.update(fp8_as_q8=True),
         "type": lambda: options.update(outtype="f16"),
         "file": lambda: options["metadata"].write_text('{"general.author": "b"}'),
         "build": lambda: monkeypatch.setattr("gguf_tools.writing.resuming.build", lambda: "another"),
-        "partial": lambda: os.truncate(next(out.parent.glob("*/*.partial")), 1000),
+        "partial": lambda: os.truncate(written, 1000),
         "record": lambda: next(out.parent.glob("*/fingerprint")).write_bytes(bytes(100)),
         "jobs": lambda: monkeypatch.setattr("gguf_tools.tensors.sources.JOB_BYTES", 16 << 10),
     }
@@ -183,12 +213,100 @@ def test_it_starts_afresh_and_says_why(mixed, out, tmp_path, monkeypatch, caplog
     assert contents(out.parent) == contents(tmp_path / "whole")
 
 
+def test_damaged_padding_is_noticed(mixed, tmp_path, out):
+    source = convert(mixed, tmp_path / "in.gguf").output
+    whole = Path(requantize(source, tmp_path / "whole.gguf", general_name="a").output)
+    assert whole.read_bytes()[-1:] == b"\0" and read_model(whole).parts[0].header.tensors[-1].size % 32
+    interrupted(1, requantize, source, out, general_name="a", resume=True)
+    with next(out.parent.glob("*/*.partial")).open("r+b") as written:
+        written.seek(-1, os.SEEK_END)
+        written.write(b"x")
+    requantize(source, out, general_name="a", resume=True)
+    assert out.read_bytes() == whole.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "hf_quant_config.json", "chat_template.jinja"])
+def test_every_file_that_was_read_counts(mixed, out, caplog, name):
+    interrupted(0.6, convert, mixed, out, resume=True)
+    rewrite(mixed / name, lambda data: data.replace(b" ", b"\t", 1))
+    assert share_reused(convert, mixed, out, resume=True) < 0.2
+    assert "the source has changed" in caplog.text and name in caplog.text
+
+
+def test_a_gguf_source_goes_by_its_content(mixed, tmp_path, out):
+    first = Path(convert(mixed, tmp_path / "in.gguf", outtype="f16", requantize=True, split_max_tensors=8).output)
+    interrupted(0.9, requantize, first, out, type="f32", resume=True)
+    flip_a_bit(first.with_name(first.name.replace("00001-of", "00002-of")))
+    assert share_reused(requantize, first, out, type="f32", resume=True) < 0.2
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_source_that_is_rewritten_midway_is_refused(mixed, out, resume):
+    def rewrite_once(done, total):
+        if not rewritten:
+            rewritten.append(flip_a_bit(mixed / "model.safetensors"))
+
+    rewritten = []
+    with pytest.raises(Error, match="changed while it was being read"):
+        convert(mixed, out, resume=resume, progress=rewrite_once)
+
+
+def test_a_chmod_or_a_link_midway_does_no_harm(mixed, out, expected):
+    def disturb(*_):
+        (mixed / "model.safetensors").chmod(0o400)
+        if not (link := mixed.parent / "link").exists():
+            link.hardlink_to(mixed / "model.safetensors")
+
+    convert(mixed, out, progress=disturb)
+    assert contents(out.parent) == expected
+
+
+def test_only_a_run_with_resume_takes_digests(mixed, out, monkeypatch):
+    monkeypatch.setattr(digests, "_digest", None)
+    monkeypatch.setattr("gguf_tools.writing.placed.zlib", None)
+    convert(mixed, out)
+
+
+def test_a_digest_is_remembered_only_while_its_file_stays(tmp_path, monkeypatch):
+    (file := tmp_path / "file").write_bytes(b"one")
+    with digests.each_file_digested_once():
+        assert digests.digests_of([file]) == {file: hashlib.sha256(b"one").hexdigest()}
+        with monkeypatch.context() as patch:
+            patch.setattr(digests, "hashlib", None)
+            digests.digests_of([file])
+        time.sleep(0.02)  # a tick of the file system's clock
+        rewrite(file, lambda _: b"two")
+        assert digests.digests_of([file]) == {file: hashlib.sha256(b"two").hexdigest()}
+
+
+def test_the_files_that_a_conversion_could_read(tmp_path):
+    read = ["config.json", "additional_chat_templates/a.jinja", "head/dense/model.safetensors", "shards/a.safetensors"]
+    for name in (*read, "checkpoint-500/config.json", "m.gguf", ".hidden"):
+        (tmp_path / "m" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "m" / name).touch()
+    (tmp_path / "outside").touch()
+    (tmp_path / "m/modules.json").write_text('[{"path": ""}, {"path": "head/dense"}, {"path": ".."}, 1]')
+    (tmp_path / "m/model.safetensors.index.json").write_text('{"weight_map": {"a": "shards/a.safetensors"}}')
+    assert names_in(LocalFolder(tmp_path / "m")) == sorted([*read, "modules.json", "model.safetensors.index.json"])
+
+
+def test_a_lost_line_does_not_shift_the_results_of_a_pass(tmp_path):
+    def results():
+        return [result for _, result in remembering(on_threads(1), tmp_path)(partial(int, n) for n in range(5))]
+
+    results()
+    lines = (tmp_path / "pass-0").read_bytes().splitlines(keepends=True)
+    (tmp_path / "pass-0").write_bytes(b"".join(lines[:1] + lines[2:]))
+    assert results() == results() == [0, 1, 2, 3, 4]
+
+
 def test_a_slip_loses_no_work(mixed, out, expected):
     interrupted(0.6, convert, mixed, out, resume=True)
     with pytest.raises(Error, match="matches no"):
         convert(mixed, out, resume=True, prec_a4={"misspelt": True})
     convert(mixed, out, resume=True, dry_run=True, outtype="f32")
     interrupted(0.1, convert, mixed, out)
+    (mixed / "model.safetensors").touch()
     (mixed / "log.txt").write_text("not part of the model")
     assert share_reused(convert, mixed, out, resume=True) >= 0.6 and contents(out.parent) == expected
 

@@ -1,0 +1,70 @@
+"""Tell files by their content. A size and a time prove nothing: archives and images give every file the same time."""
+
+import contextlib
+import hashlib
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from pathlib import Path
+
+from ..common.errors import Error, some
+from ..common.steps import log_step
+from ..common.system_errors import cause_and_remedy
+from .inputs import InputFile
+
+_CHUNK_BYTES = 1 << 20
+_FILES_AT_ONCE = 8  # one core digests about as fast as one disk reads
+
+_State = tuple[int, ...]
+_remembered: ContextVar[dict[_State, str] | None] = ContextVar("digests", default=None)
+
+
+@contextlib.contextmanager
+def each_file_digested_once() -> Iterator[None]:
+    """For a run whose steps need the same digests. A file that is written to or replaced meanwhile is read again."""
+    token = _remembered.set({})
+    try:
+        yield
+    finally:
+        _remembered.reset(token)
+
+
+def digests_of(paths: Iterable[Path]) -> dict[Path, str]:
+    """The SHA-256 of each file, in hex. Raises `Error` if one cannot be read, or changes meanwhile."""
+    files = [InputFile.at(path).path for path in dict.fromkeys(paths)]
+    if not files:
+        return {}
+    log_step("Taking the digest of %s", some(path.name for path in files))
+    remembered, stopped = _remembered.get(), threading.Event()
+    known = {} if remembered is None else remembered
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        try:
+            return dict(zip(files, pool.map(lambda path: _digest(path, known, stopped), files), strict=True))
+        finally:
+            stopped.set()  # or Ctrl-C would wait for the files that were begun
+
+
+def _digest(path: Path, known: dict[_State, str], stopped: threading.Event) -> str:
+    try:
+        with path.open("rb", buffering=0) as file:
+            state = _state(os.fstat(file.fileno()))
+            if state in known:
+                return known[state]
+            digest, chunk = hashlib.sha256(), memoryview(bytearray(_CHUNK_BYTES))
+            while count := file.readinto(chunk):
+                if stopped.is_set():
+                    return ""
+                digest.update(chunk[:count])
+            if state != _state(os.fstat(file.fileno())):
+                raise Error(f"{path} changed while it was being read. Run again once nothing is writing to it.")
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {cause_and_remedy(error)}") from error
+    if state[0]:  # some file systems number no file
+        known[state] = digest.hexdigest()
+    return digest.hexdigest()
+
+
+def _state(status: os.stat_result) -> _State:
+    return status.st_ino, status.st_dev, status.st_size, status.st_mtime_ns, status.st_ctime_ns
