@@ -25,6 +25,9 @@ _OPTIONAL_FILES = (
     "hf_quant_config.json",
     "adapter_config.json",
     "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    "hadamard_packing.json",
     "README.md",
 )
 
@@ -39,7 +42,7 @@ class CommitFolder(Folder):
 
     def names(self, subfolder: str = "") -> list[str]:
         """The sorted names of the commit's files directly in `subfolder`."""
-        return sorted(name for name in self._files if posixpath.dirname(name) == subfolder)
+        return sorted(name for name in self._files if posixpath.dirname(name) == subfolder.rstrip("/"))
 
     def has(self, name: str) -> bool:
         """Whether the commit has such a file."""

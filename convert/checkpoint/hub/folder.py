@@ -57,8 +57,13 @@ class HubFolder(CommitFolder):
         """Open a file, downloading it unless a dry run can do with its header."""
         if self._is_spared(name):
             with contextlib.suppress(RangesIgnored):
-                return RemoteFile.on_hub(self.label, self.commit, name)
+                return self._stream(name)
         return super().file(name)
+
+    def _stream(self, name: str) -> RemoteFile:
+        file = RemoteFile.on_hub(self.label, self.commit, name)
+        self.streamed[name] = file.version.etag or f"{file.size} bytes"
+        return file
 
     def _is_spared(self, name: str) -> bool:
         return self.is_only_planned and name.endswith(".safetensors") and not self._is_cached(name)
@@ -104,7 +109,7 @@ class _StreamedFolder(HubFolder):
     def file(self, name: str) -> InputFile:
         """Open weights for range requests. Other files are downloaded."""
         if name.endswith(".safetensors"):
-            return RemoteFile.on_hub(self.label, self.commit, name)
+            return self._stream(name)
         return super().file(name)
 
 

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urljoin, urlsplit
@@ -17,13 +18,21 @@ from gguf_tools.common.buffers import reused
 from gguf_tools.common.errors import Error
 
 from .errors import explained
+from .failures import EXPIRED_STATUSES, BadAnswer
 from .retries import Outage, retried
 
 _TIMEOUT_SECONDS: float = 60
 _MOST_REDIRECTS = 10
-_EXPIRED_STATUSES = {400, 401, 403, 404, 410}  # storage services differ in what they answer
 
-_addresses: dict[str, str] = {}  # by the file's URL on the Hub
+
+class _Address(NamedTuple):
+    """Where the bytes are."""
+
+    url: str
+    etag: str | None  # the Hub's
+
+
+_addresses: dict[str, _Address] = {}  # by the file's URL on the Hub
 _resolving: dict[str, threading.Lock] = defaultdict(threading.Lock)
 _outages: dict[Path, Outage] = defaultdict(Outage)  # by repository
 
@@ -32,11 +41,25 @@ class RangesIgnored(Error):
     """The server sends whole files only."""
 
 
+class Version(NamedTuple):
+    """What an answer says of the whole file. All answers must agree, or the output would mix two files."""
+
+    size: int
+    etag: str | None  # the Hub's, which for weights is their SHA-256
+    host: str  # each that serves the bytes has ETags of its own
+    etag_of_host: str | None
+
+    def contradicts(self, other: "Version") -> bool:
+        """Whether they are of different files. What one of them does not state proves nothing."""
+        pairs = [(self.etag, other.etag), *([(self.etag_of_host, other.etag_of_host)] * (self.host == other.host))]
+        return self.size != other.size or any(one and another and one != another for one, another in pairs)
+
+
 class Answer(NamedTuple):
     """The bytes of a range, which are fewer if the file ends in it."""
 
     data: Bytes
-    file_size: int
+    version: Version
 
 
 def start_anew(url: str, label: Path) -> None:
@@ -45,39 +68,54 @@ def start_anew(url: str, label: Path) -> None:
     _outages.pop(label.parent, None)
 
 
-def fetch_range(url: str, label: Path, offset: int, size: int) -> Answer:
-    """Raises `Error` if it fails even after retries. `label` is the repository and the file's name."""
+def fetch_range(url: str, label: Path, offset: int, size: int, version: Version | None = None) -> Answer:
+    """`label` is the repository and the file's name, and `version` that of its first answer.
 
-    def request() -> Answer:
-        if known := _addresses.get(url):
-            try:
-                return _get(url, known, label, offset, size)
-            except HfHubHTTPError as error:
-                if error.response.status_code not in _EXPIRED_STATUSES:
-                    raise
-        with _resolving[url]:
-            address = _addresses.get(url)
-            if address is None or address is known:  # otherwise another thread has just renewed it
-                address = _addresses[url] = _resolve(url)
-        return _get(url, address, label, offset, size)
-
+    Raises `Error` if it fails even after retries, or if the file has changed.
+    """
+    data: Bytes = reused(size, np.uint8)
+    filled = 0
     with explained(label.parent.as_posix(), None, label.name):
-        return retried(request, outage=_outages[label.parent])
+        # A server may send less than it was asked for.
+        while version is None or filled < min(size, version.size - offset):
+            request = partial(_request, url, label, offset + filled, data[filled:], version)
+            count, stated = retried(request, outage=_outages[label.parent])
+            filled, version = filled + count, version or stated
+    return Answer(data[:filled], version)
 
 
-def _resolve(url: str) -> str:
-    """Where the bytes are. It asks for no range, so that the address is signed for all of the file."""
-    address = url
+def _request(url: str, label: Path, offset: int, target: Bytes, version: Version | None) -> tuple[int, Version]:
+    if known := _addresses.get(url):
+        try:
+            return _get(url, known, label, offset, target, version)
+        except HfHubHTTPError as error:
+            if error.response.status_code not in EXPIRED_STATUSES:
+                raise
+    with _resolving[url]:
+        address = _addresses.get(url)
+        if address is None or address is known:  # otherwise another thread has just renewed it
+            address = _addresses[url] = _resolve(url)
+    return _get(url, address, label, offset, target, version)
+
+
+def _resolve(url: str) -> _Address:
+    """It asks for no range, so that the address is signed for all of the file."""
+    address, etag = url, None
     for _ in range(_MOST_REDIRECTS):
         headers = _headers(url, address)
         response = hub.get_session().head(address, headers=headers, follow_redirects=False, timeout=_TIMEOUT_SECONDS)
+        etag = _etag(response, "X-Linked-ETag") or _etag(response)
         if not response.has_redirect_location:
             hf_raise_for_status(response)
             break
         address = urljoin(address, response.headers["Location"])
         if not _is_on_hub(url, address):
             break
-    return address
+    return _Address(address, etag)
+
+
+def _etag(response: Any, header: str = "ETag") -> str | None:
+    return str(response.headers.get(header, "")).removeprefix("W/").strip('"') or None
 
 
 def _is_on_hub(url: str, address: str) -> bool:
@@ -89,26 +127,38 @@ def _headers(url: str, address: str) -> dict[str, str]:
     return build_hf_headers(token=None if _is_on_hub(url, address) else False) | {"Accept-Encoding": "identity"}
 
 
-def _get(url: str, address: str, label: Path, offset: int, size: int) -> Answer:
-    headers = _headers(url, address) | {"Range": f"bytes={offset}-{offset + size - 1}"}
-    session = hub.get_session()
+def _get(
+    url: str, address: _Address, label: Path, offset: int, target: Bytes, version: Version | None
+) -> tuple[int, Version]:
+    """Fill the start of `target`, and give the number of bytes."""
+    headers = _headers(url, address.url) | {"Range": f"bytes={offset}-{offset + len(target) - 1}"}
+    changed = Error(f"{label} changed on the server while it was being read. Run again once it stays as it is.")
+    stream = partial(hub.get_session().stream, "GET", follow_redirects=True, timeout=_TIMEOUT_SECONDS)
     # Streamed, so that a server which sends the whole file is left before it has.
-    with session.stream("GET", address, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS) as response:
+    with stream(address.url, headers=headers) as response:
+        if version and response.status_code == 416:  # it has shrunk
+            raise changed
         hf_raise_for_status(response)
-        given = re.fullmatch(rf"bytes {offset}-(\d+)/(\d+)", response.headers.get("Content-Range", ""))
-        data = _body(response, size) if response.status_code == 206 and given else None
-        if data is None or not given:
-            raise RangesIgnored(f"The server ignores range requests for {label}. Run without --remote and --scheduler.")
-        return Answer(data, file_size=int(given[2]))
+        given = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+)", response.headers.get("Content-Range", ""))
+        if given and response.status_code == 206:
+            first, last, size = map(int, given.groups())
+            stated = Version(size, address.etag, response.url.netloc.decode(), _etag(response))
+            if version and stated.contradicts(version):
+                raise changed
+            if first == offset <= last < offset + len(target):
+                _fill(target[: last + 1 - first], response)
+                return last + 1 - first, stated
+        if version:
+            raise BadAnswer("the server sent other bytes than were asked for")
+        raise RangesIgnored(f"The server ignores range requests for {label}. Run without --remote and --scheduler.")
 
 
-def _body(response: Any, size: int) -> Bytes | None:
-    """None if it is longer than `size`."""
-    data: Bytes = reused(size, np.uint8)
-    filled = 0
+def _fill(target: Bytes, response: Any) -> None:
+    rest = target.data
     for chunk in response.iter_bytes():
-        if filled + len(chunk) > size:
-            return None
-        data.data[filled : filled + len(chunk)] = chunk
-        filled += len(chunk)
-    return data[:filled]
+        if len(chunk) > len(rest):
+            raise BadAnswer("the server sent more bytes than it announced")
+        rest[: len(chunk)] = chunk
+        rest = rest[len(chunk) :]
+    if rest:
+        raise BadAnswer("the server sent fewer bytes than it announced")

@@ -15,7 +15,7 @@ from gguf_tools.common.arrays import Bytes
 from gguf_tools.storage.held import HELD, PIECE_BYTES, hints
 from gguf_tools.storage.inputs import InputFile
 
-from .ranges import fetch_range, start_anew
+from .ranges import Version, fetch_range, start_anew
 
 _FIRST_BYTES = 1 << 16  # most headers fit
 _TINY_TENSOR = 1 << 10  # such as a scale, which planning reads
@@ -28,6 +28,7 @@ class RemoteFile(InputFile):
     """A file that is read over HTTP. It holds no token: each process that reads it uses its own."""
 
     url: str
+    version: Version
     # Runs of neighbouring tensors that one request fetches.
     tiny_runs: list[range] = field(default_factory=list, compare=False)
     small_runs: list[range] = field(default_factory=list, compare=False)
@@ -42,8 +43,8 @@ class RemoteFile(InputFile):
         url = hub.hf_hub_url(repo, name, revision=commit)
         label = Path(repo, name)
         start_anew(url, label)
-        first, size = fetch_range(url, label, 0, _FIRST_BYTES)
-        file = cls(path=label, size=size, modified=0, url=url)
+        first, version = fetch_range(url, label, 0, _FIRST_BYTES)
+        file = cls(path=label, size=version.size, modified=0, url=url, version=version)
         fetched = range(len(first))
         HELD.cover(file, fetched, fetched, len(first), lambda offset, count: first[offset : offset + count])
         return file
@@ -65,7 +66,7 @@ class RemoteFile(InputFile):
         return runs[at] if at >= 0 and wanted.stop <= runs[at].stop else wanted
 
     def _read(self, offset: int, size: int) -> Bytes:
-        data = fetch_range(self.url, self.path, offset, size).data if size else np.empty(0, np.uint8)
+        data = fetch_range(self.url, self.path, offset, size, self.version).data
         if len(data) != size:
             raise self._changed()
         return data

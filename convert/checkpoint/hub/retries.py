@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from gguf_tools.common.errors import Error
 
+from .failures import Failure, failure_behind
 from .timeouts import time_limited
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _FIRST_WAIT = 0.5  # in seconds; it doubles with each attempt
 _LONGEST_OWN_WAIT = 30
 _LONGEST_WAIT = 310  # the Hub counts requests in windows of five minutes
 _SECONDS_BETWEEN_WARNINGS = 10
-_TEMPORARY_STATUSES = {408, 429, 500, 502, 503, 504}
+_MOST_REFUSED_ADDRESSES = 3  # a proxy that forbids the storage's host will go on doing so
 
 
 @dataclass
@@ -61,31 +61,34 @@ def retried(
     That is after `patience()`, or any `attempts`. For a long request, the time starts anew when `progress` has grown.
     """
     limit, outage = patience(), outage or Outage()
-    reached, waited, backoff = 0, 0.0, _FIRST_WAIT
+    reached, refused, waited, backoff = 0, 0, 0.0, _FIRST_WAIT
     for attempt in itertools.count(1):
         try:
             with time_limited():
                 result = request()
             break
         except Exception as error:
-            cause = _temporary_cause(error)
-            if cause is None or attempt == attempts:
+            failure = failure_behind(error)
+            if not failure or attempt == attempts or not (failure.is_temporary or failure.is_refused_address):
                 raise
             now, began = time.monotonic(), outage.began
             if (done := progress()) > reached:
-                reached, began, waited, backoff = done, None, 0.0, _FIRST_WAIT
+                reached, began, refused, waited, backoff = done, None, 0, 0.0, _FIRST_WAIT
+            refused += failure.is_refused_address
+            if refused == _MOST_REFUSED_ADDRESSES:
+                raise
             outage.began = began = now if began is None else began
             left = limit - max(now - began, waited)
             if left <= 0:
                 raise
-            wait = min(_requested_wait(cause) or backoff, _LONGEST_WAIT, left)
+            wait = min(_requested_wait(failure) or backoff, _LONGEST_WAIT, left)
             is_news = attempts is None and now - outage.warned >= _SECONDS_BETWEEN_WARNINGS
             if is_news:
                 outage.warned = now
             logger.log(
                 logging.WARNING if is_news else logging.INFO,
                 "A request to the Hub failed (%s). Trying again in %.3g s, and for %.0f s more (%s sets that).",
-                *(_summary(cause), wait, left, PATIENCE_VARIABLE),
+                *(failure.summary, wait, left, PATIENCE_VARIABLE),
             )
             time.sleep(wait)
             waited, backoff = waited + wait, min(2 * backoff, _LONGEST_OWN_WAIT)
@@ -93,35 +96,13 @@ def retried(
     return result
 
 
-def _temporary_cause(error: BaseException | None) -> BaseException | None:
-    """The failure of the network or the server behind an error, if it is one that may pass."""
-    while error:
-        if isinstance(error, HfHubHTTPError):
-            return error if error.response.status_code in _TEMPORARY_STATUSES else None
-        # By name, because the client has changed its HTTP library between versions.
-        if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
-            return error
-        error = error.__cause__
-    return None
-
-
-def _requested_wait(cause: BaseException) -> float | None:
+def _requested_wait(failure: Failure) -> float | None:
     """The seconds that the server asks us to wait, if it says."""
-    if not isinstance(cause, HfHubHTTPError):
-        return None
-    headers = cause.response.headers
-    retry_after = headers.get("Retry-After", "")
+    retry_after = failure.headers.get("Retry-After", "")
     if retry_after.isdecimal():
         return float(retry_after)
     # Every answer may carry the rate limit's headers, but only a 429 is caused by it.
-    limit = parse_ratelimit_headers(headers)
-    if limit and cause.response.status_code == 429:
+    limit = parse_ratelimit_headers(failure.headers)
+    if limit and failure.status == 429:
         return limit.reset_in_seconds
     return None
-
-
-def _summary(cause: BaseException) -> str:
-    """Never the error's own text, which may hold a signed URL."""
-    if isinstance(cause, HfHubHTTPError):
-        return f"HTTP {cause.response.status_code}"
-    return type(cause).__name__
