@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
 
+from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import Error, raise_all, some
 from gguf_tools.storage.documents import Document, validated
 
@@ -31,11 +32,11 @@ class _Index(Document):
 
 @dataclass(frozen=True)
 class _WeightFiles:
-    names: list[str]  # some may be missing from the folder
+    names: list[str]  # some may be missing from the folder; of a tensor that is in several, the last one counts
     weight_map: dict[str, str] = field(default_factory=dict)  # the file of each tensor, if an index says
 
 
-def read_tensors(folder: Folder, warnings: list[str], named: str | None = None) -> list[RawTensor]:
+def read_tensors(folder: Folder, warnings: list[Diagnostic], named: str | None = None) -> list[RawTensor]:
     """The tensors of a model, from the headers of its weight files. `named` is a file that the config chooses.
 
     Raises one `Error` that lists every missing or damaged file.
@@ -51,6 +52,7 @@ def read_tensors(folder: Folder, warnings: list[str], named: str | None = None) 
 
     found: dict[str, RawTensor] = {}
     file_of: dict[str, str] = {}
+    overruled = []
     for name in present:
         try:
             tensors = read_weight_file(folder, name)
@@ -58,15 +60,21 @@ def read_tensors(folder: Folder, warnings: list[str], named: str | None = None) 
             problems.append(str(error))
             continue
         for tensor in tensors:
-            # Of a tensor that is stored twice, the index says which copy counts.
-            if tensor.name not in found or files.weight_map.get(tensor.name) == name:
-                found[tensor.name] = tensor
-                file_of[tensor.name] = name
-            elif tensor.name not in files.weight_map:
+            if tensor.name in found and tensor.name not in files.weight_map:
                 problems.append(f"{tensor.name} is in both {file_of[tensor.name]} and {name}. Remove the stale file.")
+            elif tensor.name in found and files.weight_map[tensor.name] == file_of[tensor.name]:
+                overruled.append(tensor.name)
+            found[tensor.name], file_of[tensor.name] = tensor, name
     if not found and not problems:
         problems.append(f"{some(files.names)} in {folder.label} holds no tensors. Export the model again.")
     raise_all(folder.label, problems)
+    if overruled:
+        first = overruled[0]
+        text = (
+            f"The index puts {some(overruled)} in {files.weight_map[first]}, but transformers reads the copy in "
+            f"{file_of[first]}, so that is converted. Remove the copy that is stale."
+        )
+        warnings.append(note("stale-index", first, text))
     beside = [name for name in folder.names() if _is_mtp_file(name) and name not in files.names]
     if beside and not mtp_names(found):
         return [*found.values(), *_read_mtp_files(folder, beside, warnings)]
@@ -77,21 +85,23 @@ def _is_mtp_file(name: str) -> bool:
     return bool(_MTP_FILE.fullmatch(name)) and not _NOT_WEIGHTS.match(name)
 
 
-def _read_mtp_files(folder: Folder, names: list[str], warnings: list[str]) -> list[RawTensor]:
+def _read_mtp_files(folder: Folder, names: list[str], warnings: list[Diagnostic]) -> list[RawTensor]:
     """The MTP tensors of files that no index lists. The model runs without them, so a fault is only a warning."""
     folder.prepare_weights(names)
     try:
         tensors = [tensor for name in names for tensor in read_weight_file(folder, name)]
     except Error as error:
-        warnings.append(f"The MTP layers are left out: {error}")
+        warnings.append(note("mtp-left-out", names[0], f"The MTP layers are left out: {error}"))
         return []
     wanted = mtp_names([tensor.name for tensor in tensors])
     tensors = [tensor for tensor in tensors if tensor.name in wanted]
     if len(tensors) > len(wanted):
-        warnings.append(f"The MTP layers are left out, since {some(names)} hold the same ones. Keep only one.")
+        text = f"The MTP layers are left out, since {some(names)} hold the same ones. Keep only one."
+        warnings.append(note("mtp-left-out", names[0], text))
         return []
     if not tensors:
-        warnings.append(f"{some(names)} is left out: it has no tensor under the name of an MTP layer.")
+        text = f"{some(names)} is left out: it has no tensor under the name of an MTP layer."
+        warnings.append(note("mtp-left-out", names[0], text))
     return tensors
 
 
@@ -107,7 +117,7 @@ def read_weight_file(folder: Folder, name: str) -> list[RawTensor]:
     return read_safetensors(file)
 
 
-def _choose(folder: Folder, warnings: list[str], named: str | None) -> _WeightFiles:
+def _choose(folder: Folder, warnings: list[Diagnostic], named: str | None) -> _WeightFiles:
     """For each standard name, try the single file, its index, then its shards. Failing those, try any other name."""
     candidates = [_inside(named, "config.json").removesuffix(".index.json")] if named else _STANDARD_NAMES
     chosen: list[str] = []
@@ -126,6 +136,9 @@ def _choose(folder: Folder, warnings: list[str], named: str | None) -> _WeightFi
                 return indexed
             if stale_index is None:
                 stale_index, stale_names = index, indexed.names
+        later = candidates[candidates.index(candidate) + 1 :]
+        if not stale_index and any(folder.has(name) or folder.has(f"{name}.index.json") for name in later):
+            continue  # transformers does not see shards that have no index
         chosen = _shards(folder, stem=candidate.partition(".")[0], extension=candidate.rpartition(".")[2])
         if chosen:
             break
@@ -134,7 +147,8 @@ def _choose(folder: Folder, warnings: list[str], named: str | None) -> _WeightFi
 
     if chosen:
         if stale_index:
-            warnings.append(f"{stale_index} names files that are not there, so {some(chosen)} is read instead.")
+            text = f"{stale_index} names files that are not there, so {some(chosen)} is read instead."
+            warnings.append(note("stale-index", stale_index, text))
         return _WeightFiles(chosen)
     if stale_names:
         return _WeightFiles(stale_names)  # to be reported as missing
@@ -158,7 +172,8 @@ def _indexed_with(folder: Folder, index: str, single: str) -> _WeightFiles | Non
         return None
     if single not in indexed.names:
         return None
-    return _WeightFiles([name for name in indexed.names if folder.has(name)], indexed.weight_map)
+    others = [name for name in indexed.names if name != single and folder.has(name)]
+    return _WeightFiles([*others, single], indexed.weight_map)  # transformers reads only that one
 
 
 def _inside(name: str, where: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict
 
+from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import Error
 from gguf_tools.storage.documents import Document, validated
 
@@ -114,7 +115,7 @@ class _Params(_Open):
     quantization: _Quantization | None = None
 
 
-def config_from_params(folder: Folder, warnings: list[str]) -> dict[str, Any]:
+def config_from_params(folder: Folder, warnings: list[Diagnostic]) -> dict[str, Any]:
     """What config.json would hold for the folder's params.json. Raises `Error` if that is missing or invalid."""
     if not folder.has(PARAMS):
         raise Error(f"{folder.label} has no {PARAMS}, so it is not in Mistral's format. Leave out --mistral-format.")
@@ -124,7 +125,8 @@ def config_from_params(folder: Folder, warnings: list[str]) -> dict[str, Any]:
         raise Error(f"{PARAMS} asks for sparse attention (dsa), which is not read from Mistral's format. {_USE_HF}")
     context = params.max_position_embeddings or params.max_seq_len
     if context is None:
-        warnings.append(f"{PARAMS} gives no context length, so {_USUAL_CONTEXT} is taken. Set max_position_embeddings.")
+        text = f"{PARAMS} gives no context length, so {_USUAL_CONTEXT} is taken. Set max_position_embeddings."
+        warnings.append(note("guessed-context-length", "max_position_embeddings", text))
     config = {
         "vocab_size": params.vocab_size,
         "hidden_size": params.dim,
@@ -172,7 +174,7 @@ def with_vision_encoder(folder: Folder, text_config: dict[str, Any]) -> dict[str
     }
 
 
-def read_consolidated(folder: Folder, warnings: list[str]) -> list[RawTensor]:
+def read_consolidated(folder: Folder, warnings: list[Diagnostic]) -> list[RawTensor]:
     """The tensors of consolidated.safetensors or its shards, under transformers' names. Q and K keep their order."""
     return [replace(tensor, name=_renamed(tensor.name)) for tensor in read_tensors(folder, warnings, _WEIGHTS)]
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import Error
 from gguf_tools.storage.inputs import InMemory
 
@@ -23,12 +24,13 @@ _SHIFTED_NORM = re.compile(r"(norm|layers\.\d+\.((input|post_attention)_layernor
 _GPT2_MATRIX = re.compile(r".*\.(c_attn|c_proj|c_fc)\.weight")
 
 
-def from_mlx(tensors: list[RawTensor], model_type: str, warnings: list[str]) -> list[RawTensor]:
+def from_mlx(tensors: list[RawTensor], model_type: str, warnings: list[Diagnostic]) -> list[RawTensor]:
     """The tensors in transformers' layout. Other tools' come back as they are. Raises `Error` if MLX quantized them."""
     _refuse_quantized(tensors)
     if model_type in _ADDS_ONE_TO_NORMS and any(map(_is_mlx_convolution, tensors)):
         if mtp := mtp_names([tensor.name for tensor in tensors]):
-            warnings.append("The MTP layers are left out: nothing shows whether MLX added one to their norms.")
+            text = "The MTP layers are left out: nothing shows whether MLX added one to their norms."
+            warnings.append(note("mtp-left-out", min(mtp), text))
         tensors = [_minus_one(it) if _is_shifted_norm(it) else it for it in tensors if it.name not in mtp]
     if model_type == "gpt2" and _has_linear_layers(tensors):
         tensors = [it.transposed() if _GPT2_MATRIX.fullmatch(it.name) else it for it in tensors]
