@@ -1,1 +1,1 @@
-"""Compiled loops. Importing one of these modules imports numba, so callers import them on first use."""
+"""Compiled loops. Importing one of these modules imports llvmlite, so callers import them on first use."""

@@ -12,6 +12,7 @@ import llvmlite
 import platformdirs
 from llvmlite import binding as llvm
 
+FOLDER_VARIABLE = "NUMBA_CACHE_DIR"
 _CHECKSUM_BYTES = 32
 _ENGINES: list[Any] = []  # an engine frees its code when it is collected
 
@@ -62,14 +63,19 @@ def save(name: str, code: MachineCode) -> None:
             return
 
 
+def is_for_any_cpu() -> bool:
+    """Whether the user asks for code that needs no feature of this CPU. Code for a named one might not run here."""
+    return os.environ.get("NUMBA_CPU_NAME", "").lower() == "generic"
+
+
 def _checksum(path: Path, payload: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + payload).digest()
 
 
 def _paths(name: str) -> list[Path]:
     """Where numba would keep it: in the folder that its variable names, or beside the sources, or in the user's."""
-    file_name = hashlib.sha256(_circumstances() + name.encode()).hexdigest()[:32] + ".kernel"
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+    file_name = hashlib.sha256(_circumstances() + repr([name, is_for_any_cpu()]).encode()).hexdigest()[:32] + ".kernel"
+    if chosen := os.environ.get(FOLDER_VARIABLE):
         return [Path(chosen, file_name)]
     return [Path(__file__).parent / "__pycache__" / file_name, platformdirs.user_cache_path("hf2gguf") / file_name]
 
@@ -79,5 +85,4 @@ def _circumstances() -> bytes:
     """All that the code depends on: the sources of every kernel and helper, the compiler, and the CPU."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py"))]
     cpu = [llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()]
-    overrides = [os.environ.get(name) for name in ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES")]
-    return hashlib.sha256(b"".join(sources) + repr([llvmlite.__version__, cpu, overrides]).encode()).digest()
+    return hashlib.sha256(b"".join(sources) + repr([llvmlite.__version__, cpu]).encode()).digest()

@@ -1,5 +1,6 @@
 """The codewords of the grid types. A *word* names one by its elements' levels, as the digits of a number."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import gguf
@@ -21,6 +22,9 @@ class Codebook(NamedTuple):
     length: int  # of a codeword
     levels: Floats
     indices: NDArray[np.uint16]  # for each word, its codeword's number in ggml's grid
+
+    def __reduce__(self) -> tuple[Callable[[str], "Codebook"], tuple[str]]:
+        return codebook_of, (type(self).__name__,)  # its class has no name to import it by
 
 
 def codebook_of(name: str) -> Codebook:

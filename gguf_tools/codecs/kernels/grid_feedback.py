@@ -1,6 +1,7 @@
 """Round the columns of a grid type eight at a time, each eight making up for the errors of those before it."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -78,4 +79,4 @@ def _kernel_for(grid: Grid, name: str) -> Callable[..., None]:
                     store(errors, (first + place) * WIDTH, load(values[first + place], row) - found)
 
     round_eights.__qualname__ = f"round_eights_{name}"  # the cache goes by it
-    return kernel(round_eights)
+    return kernel(round_eights, partial(_kernel_for, grid, name))

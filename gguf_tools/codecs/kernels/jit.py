@@ -6,6 +6,7 @@ import numba, which would cost half a second and 100 MB before the first job.
 
 import ctypes
 import functools
+import pkgutil
 import threading
 import zlib
 from collections.abc import Callable
@@ -22,12 +23,14 @@ _LOADING = threading.RLock()
 _SCALARS = {"none": ctypes.c_void_p, "bool": ctypes.c_uint8, "int": ctypes.c_int64, "float": ctypes.c_double}
 
 
-def kernel(function: F) -> F:
+def kernel(function: F, remake: Callable[[], F] | None = None) -> F:
     """Compile on first call, and run without the GIL. There are no bounds checks: callers validate sizes.
 
     It takes numbers, None and C-contiguous arrays, and returns a bool or nothing. It cannot allocate, so results go
-    into an array that it is given, and `lanes.scratch` gives it room to work in.
+    into an array that it is given, and `lanes.scratch` gives it room to work in. A kernel that cannot be imported
+    by its name needs `remake`, which pickles, and gives it in another process.
     """
+    find = remake or functools.partial(pkgutil.resolve_name, f"{function.__module__}:{function.__name__}")
     entries: dict[Signature, Any] = {}
 
     @functools.wraps(function)
@@ -36,7 +39,7 @@ def kernel(function: F) -> F:
         if signature not in entries:
             with _LOADING:
                 if signature not in entries:
-                    entries[signature] = _entry(function, signature)
+                    entries[signature] = _entry(function, find, signature)
         result, error = ctypes.c_uint64(), ctypes.c_void_p()
         if entries[signature](ctypes.byref(result), ctypes.byref(error), *_flattened(arguments)) > 0:
             raise ValueError(f"the kernel {function.__module__}.{function.__name__} refused its arguments")
@@ -73,15 +76,15 @@ def _flattened(arguments: tuple[Any, ...]) -> list[Any]:
     return words
 
 
-def _entry(function: Callable[..., Any], signature: Signature) -> Any:
+def _entry(function: Callable[..., Any], find: Callable[[], Any], signature: Signature) -> Any:
     """The compiled function, in numba's calling convention: it returns a status, and its result through a pointer."""
     source = Path(function.__code__.co_filename).read_bytes()
     name = f"{function.__module__}.{function.__qualname__}{signature}{zlib.crc32(source)}"
     code = cache.load(name)
     if code is None:
-        from .compiler import compile_kernel
+        from .isolation import machine_code_of
 
-        code = compile_kernel(function, signature)
+        code = machine_code_of(function, find, signature)
         cache.save(name, code)
     words: list[Any] = [ctypes.c_void_p, ctypes.c_void_p]
     for kind in signature:
