@@ -1,6 +1,9 @@
-"""A model's chat template, rendered in transformers' sandbox."""
+"""A model's chat template, rendered in transformers' sandbox, in a process with limits on time and memory."""
 
+import importlib
+import sys
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from gguf import Keys
@@ -9,7 +12,10 @@ from gguf_tools.common.errors import Error
 from gguf_tools.common.extras import require_extra
 from gguf_tools.container.values import Metadata
 
+from .child_process import RuntimeFailure
+from .child_process.serving import LimitedChild
 from .conversations import Conversation
+from .templates import longest_prompt
 
 _KEYS = Keys.Tokenizer
 _TOOL_TEMPLATE = _KEYS.CHAT_TEMPLATE_N.format(name="tool_use")
@@ -32,6 +38,10 @@ def has_chat_template(metadata: Metadata) -> bool:
     return _KEYS.CHAT_TEMPLATE in metadata
 
 
+class TemplateOverLimit(Error):
+    """The template took too long or too much memory, which is no fault of the conversation."""
+
+
 class ChatTemplate:
     """The templates in a model's GGUF keys, which must have a default one. Raises `Error` without transformers."""
 
@@ -42,17 +52,43 @@ class ChatTemplate:
         tokens = metadata[_KEYS.LIST].decode()
         ids = {name: metadata[key].decode() for name, key in _TOKEN_KEYS.items() if key in metadata}
         self._special_tokens = {name: tokens[token] for name, token in ids.items() if token < len(tokens)}
+        self._child = LimitedChild(_import_transformers)
 
     def render(self, conversation: Conversation, **settings: Any) -> str:
-        """What `apply_chat_template` gives with these settings. Raises `Error` with the template's own complaint."""
-        from transformers.utils.chat_template_utils import render_jinja_template  # plain text needs no transformers
+        """What `apply_chat_template` gives with these settings.
 
+        Raises `Error` with the template's own complaint, or `TemplateOverLimit`.
+        """
         template = _FIXED_CLOCK + (self._for_tools if conversation.tools else self._default)
         try:
-            (text,), _ = render_jinja_template(
-                [conversation.messages], conversation.tools, chat_template=template, **self._special_tokens, **settings
+            text, complaint = self._child.call(
+                partial(_rendered, template, conversation, self._special_tokens | settings)
             )
-        except Exception as error:  # a template can raise anything
-            cause = " ".join(str(error).split()).rstrip(".")[:200] or type(error).__name__
-            raise Error(f"The model's chat template fails: {cause}.") from error
-        return str(text)
+        except RuntimeFailure as failure:
+            raise TemplateOverLimit(f"The model's chat template cannot be rendered: {failure}.") from None
+        if complaint:
+            raise Error(f"The model's chat template fails: {complaint}.")
+        return text
+
+
+def _import_transformers() -> None:
+    """In the child process. Rendering needs no torch, whose import would take seconds."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    importlib.import_module("transformers.utils.chat_template_utils")
+
+
+def _rendered(template: str, conversation: Conversation, settings: dict[str, Any]) -> tuple[str, str | None]:
+    """The text, or else the complaint."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        (text,), _ = render_jinja_template(
+            [conversation.messages], conversation.tools, chat_template=template, **settings
+        )
+    except MemoryError:
+        raise
+    except Exception as error:  # a template can raise anything
+        return "", " ".join(str(error)[:1000].split()).rstrip(".")[:200] or type(error).__name__
+    if len(text) > (most := longest_prompt(conversation)):
+        return "", f"it gives {len(text)} characters, over the limit of {most}"
+    return str(text), None

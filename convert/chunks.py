@@ -16,7 +16,7 @@ from gguf_tools.runtimes.architectures import architecture_name
 from gguf_tools.storage.documents import read_text
 from gguf_tools.storage.inputs import InputFile
 
-from .chat_template import ChatTemplate, has_chat_template
+from .chat_template import ChatTemplate, TemplateOverLimit, has_chat_template
 from .conversations import Record, holds_records, records_in, warn_if_json_lines
 
 logger = logging.getLogger(__name__)
@@ -165,6 +165,8 @@ def _joined(records: Iterable[Record], metadata: Metadata, most_characters: int 
             template = template or ChatTemplate(metadata)
             try:
                 text.write(template.render(record.content))
+            except TemplateOverLimit as error:
+                raise Error(f"{record.place}: {error} Correct the template, or give plain text.") from error
             except Error as error:
                 raise Error(f"{record.place}: {error} Correct the conversation, or remove the line.") from error
         if most_characters and text.tell() >= most_characters:

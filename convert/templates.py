@@ -1,16 +1,23 @@
-"""Render a chat template. It comes from the model, so it runs in a sandbox, and through `in_child`."""
+"""Render a chat template. It comes from the model, so it runs in a sandbox, with limits, and through `in_child`."""
 
 import json
 import re
 from datetime import datetime
 from typing import Any
 
+from .child_process.limits import limited
+
 Conversation = list[dict[str, Any]]
 BOS, EOS = "<BOS>", "<EOS>"  # they stand for the model's tokens
 
 
-def render(template: str, conversations: list[Conversation]) -> list[str]:
-    """The prompt for each conversation, or a few words on how the template fails on it."""
+def longest_prompt(conversation: object) -> int:
+    """The most characters that a template may make of a conversation. Real ones add a few thousand."""
+    return (1 << 18) + 8 * len(repr(conversation))
+
+
+def render(template: str, conversations: list[Conversation], now: datetime = datetime(2025, 1, 1)) -> list[str]:
+    """The prompt for each conversation, or a few words on how it fails. A template that is too slow ends the process."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment  # only the child process needs it
 
     sandbox = ImmutableSandboxedEnvironment(
@@ -21,15 +28,17 @@ def render(template: str, conversations: list[Conversation]) -> list[str]:
         "bos_token": BOS,
         "eos_token": EOS,
         "raise_exception": _refuse,
-        "strftime_now": datetime(2025, 1, 1).strftime,
+        "strftime_now": now.strftime,
     }
     plain = _without_generation_tags(template)
-    prompts = []
-    for messages in conversations:
-        try:
-            prompts.append(sandbox.from_string(plain).render(messages=messages, add_generation_prompt=True, **names))
-        except Exception as error:
-            prompts.append(f"fails with {type(error).__name__}")
+    prompts: list[str] = []
+    with limited():
+        for messages in conversations:
+            try:
+                prompt = sandbox.from_string(plain).render(messages=messages, add_generation_prompt=True, **names)
+            except Exception as error:
+                prompt = f"fails with {type(error).__name__}"
+            prompts.append(prompt if len(prompt) <= longest_prompt(messages) else "fails with too long a prompt")
     return prompts
 
 

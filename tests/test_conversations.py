@@ -4,6 +4,7 @@ import shutil
 import pytest
 import transformers
 
+from gguf_tools.container.values import natural
 from hf2gguf import Error, calibrate, convert, verify
 from hf2gguf.calibrating.prepared import check_can_run
 from hf2gguf.chunks import read_chunks
@@ -146,6 +147,20 @@ def test_a_bad_line_is_named_before_the_model_is_opened(record, message, tmp_pat
 def test_a_conversation_that_the_template_refuses(chatty):
     with pytest.raises(Error, match=r"line 2: The model's chat template fails: Unknown role\. Correct"):
         chunks_of(chatty, saved(chatty, CHAT, [{"role": "narrator", "content": "Hello"}]))
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "the limit of 5 s"),
+        ("{{ (messages[0].role * 500000000) | length }}", "the limit of .* of memory"),
+        ("{{ messages[0].role * 100000 }}", "gives 400000 characters, over the limit"),
+    ],
+)
+def test_a_template_has_limits(template, message, clean, tmp_path):
+    metadata = open_model(clean, None, None).metadata | {"tokenizer.chat_template": natural(template)}
+    with pytest.raises(Error, match=f"line 1: The model's chat template .*{message}"):
+        read_chunks(saved(tmp_path / "model", CHAT), None, metadata, None, None)
 
 
 def test_calibrating_and_verifying_take_conversations(chatty, out):

@@ -2,6 +2,10 @@
 
 MAX_HEADER_BYTES = 256 << 20
 MAX_JSON_BYTES = 256 << 20
+MAX_SETTINGS_BYTES = 8 << 20  # of a file that a person writes: tags, types, a template, a profile, a recipe
+MAX_PATTERNS = 1 << 14
+MAX_PATTERN_LENGTH = 1 << 14
+MAX_PATTERN_SECONDS = 5
 MAX_TENSORS = 1 << 21
 MAX_KEYS = 1 << 16
 MAX_ARRAY_ITEMS = 1 << 24

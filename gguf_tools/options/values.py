@@ -1,5 +1,6 @@
 """Read the values of options: from the command line's text, and from what a Python caller passes."""
 
+import json
 import os
 import re
 from collections import UserDict
@@ -10,6 +11,7 @@ from types import MappingProxyType
 from typing import TypeAlias, TypeVar
 
 from ..codecs import encodable_type
+from ..common import limits
 from ..common.errors import Error
 from ..common.sizes import byte_count
 from ..common.system_errors import cause_and_remedy
@@ -198,21 +200,39 @@ def precision_patterns(arguments: Iterable[str]) -> TagPatterns:
         entries = [argument]
         if argument.startswith("@"):
             file = Path(argument[1:])
-            entries = _entries_in(file)
+            entries = entries_in(file)
             tags.files += (file,)
         for entry in entries:
             pattern, _, value = entry.rpartition("=")
             if not pattern or value.lower() not in ("true", "false"):
-                raise Error(f"{entry!r} is not PATTERN=true or PATTERN=false.")
+                raise Error(f"{entry[:200]!r} is not PATTERN=true or PATTERN=false.")
             tags.pop(pattern, None)  # a repeated pattern takes its later place
             tags[pattern] = parse_bool(value)
     return tags
 
 
-def _entries_in(path: Path) -> list[str]:
+def entries_in(path: Path) -> list[str]:
+    """The words of a file of patterns, less comments from `#` on. It may be a pipe. Raises `Error` past the limits."""
     try:
-        return path.read_text(encoding="utf-8-sig").split()
+        # Without waiting, since a named pipe that nothing writes to would never open.
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | getattr(os, "O_NONBLOCK", 0))) as file:
+            if is_pipe := not file.seekable():
+                os.set_blocking(file.fileno(), True)
+            data = file.read(limits.MAX_SETTINGS_BYTES + 1)
+        if len(data) > limits.MAX_SETTINGS_BYTES:
+            raise Error(
+                f"{path} is over the limit of {limits.MAX_SETTINGS_BYTES} bytes. Check that it is the right file."
+            )
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise Error(f"Cannot read {path}: {cause_and_remedy(error)}") from error
     except ValueError as error:
         raise Error(f"Cannot read {path}: it is not UTF-8 text. Save it as UTF-8.") from error
+    if is_pipe and not data:
+        raise Error(f"Nothing is writing to the pipe {path}. Start the writer first, or give a file.")
+    entries = re.sub(r"#[^\r\n]*", "", text).split(maxsplit=limits.MAX_PATTERNS)
+    if len(entries) > limits.MAX_PATTERNS:
+        raise Error(
+            f"{path} is over the limit of {limits.MAX_PATTERNS} entries. Let one pattern match several tensors."
+        )
+    return entries

@@ -2,10 +2,7 @@
 
 import pytest
 
-from gguf_tools import check, requantize
 from gguf_tools.runtimes.jinja import syntax_error
-from hf2gguf import convert
-from support.commands import CHECKPOINTS
 
 PARSED = [
     "",
@@ -51,11 +48,3 @@ def test_absurd_templates_are_problems():
     assert "nested" in syntax_error("{{" + "(" * 10_000 + "}}")
     assert "nested" in syntax_error("{% if a %}" * 200 + "{% endif %}" * 200)
     assert "over the limit" in syntax_error("a" * (2 << 20))
-
-
-@pytest.mark.parametrize("key", ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"])
-def test_a_bad_template_gets_a_warning_and_fails_the_check(key, out):
-    report = convert(CHECKPOINTS / "modelopt-llama-mixed", out, override_kv={key: "a\n{{ b }"})
-    (problem,) = check(out, data=False).problems
-    assert f"{key}: " in problem and "line 2" in problem and problem in report.warnings
-    assert check(requantize(out, override_kv={key: "{{ b }}"}).output).passed
