@@ -12,6 +12,7 @@ from gguf_tools import Error, check, edit
 from hf2gguf import convert
 from support import ggufs, judge, tiny
 from support.commands import PEER, conforming, invoke, run, tool
+from support.headers import with_keys
 
 TEMPLATE = "{% for m in messages %}é [{{ m.content }}]\n{% endfor %}"
 NAMED = [{"name": "default", "template": TEMPLATE}, {"name": "tool use", "template": "{{ tools }}"}]
@@ -74,6 +75,7 @@ def test_in_place_it_keeps_the_tensors_and_the_mode(model, tmp_path):
         ({"special_tokens": {"eos": "<|absent|>"}}, "has no token"),
         ({"special_tokens": {"end": "<|stop|>"}}, "no role 'end'"),
         ({"special_token_ids": {"eos": 384}}, "from 0 to 383"),
+        ({"pre_tokenizer": "qwen-2"}, "The nearest name is 'qwen2'"),
         ({"prec_a4": {"attn_q": False}}, "written as FP4"),
         ({}, "Nothing to do"),
     ],
@@ -85,8 +87,8 @@ def test_a_bad_edit_changes_nothing(options, message, model, clean_gguf, tmp_pat
     assert model.read_bytes() == clean_gguf.read_bytes() and names(tmp_path) == ["empty.json", "model.gguf"]
 
 
-def test_a_fault_that_was_there_does_not_stop_an_edit_and_can_be_mended(clean, out):
-    convert(clean, out, chat_template="{% if %}")
+def test_a_fault_that_was_there_does_not_stop_an_edit_and_can_be_mended(clean_gguf, out):
+    with_keys(clean_gguf, out, {"tokenizer.chat_template": "{% if %}"})
     assert "cannot parse" in edit(out, general_name="New").warnings[0] and not check(out).passed
     assert not edit(out, chat_template=TEMPLATE).warnings and check(out).passed
 
@@ -94,9 +96,8 @@ def test_a_fault_that_was_there_does_not_stop_an_edit_and_can_be_mended(clean, o
 @pytest.mark.parametrize(
     ("options", "warning"),
     [
-        ({"pre_tokenizer": "qwen-2"}, "The nearest name is 'qwen2'"),
         ({"remove_metadata": "general.nmae"}, "The nearest is general.name"),
-        ({"general_name": "Phi-3 mini"}, "changes the tokens"),
+        ({"general_name": "Phi-3 mini"}, "is written as 'Phi 3 mini'"),
     ],
 )
 def test_a_doubtful_edit_gets_a_warning(options, warning, model):

@@ -20,6 +20,7 @@ from gguf_tools import Error, check, requantize
 from gguf_tools.runtimes.jinja import syntax_error
 from hf2gguf import calibrate, convert, verify
 from support.commands import PEER, ROOT, run
+from support.headers import with_keys
 
 # The command, held in its first job.
 STALLED = """
@@ -185,6 +186,18 @@ def test_what_would_be_refused_later_runs_no_layer(folder, clean_gguf, tmp_path,
         calibrate(folder, file, text=TEXT)
 
 
+def test_a_list_of_types_is_replaced_only_if_nobody_has_edited_it(clean, out):
+    options = {"chunks": 1, "context": 16}
+    listed = Path(convert(clean, out, target_bpw=6, **options).tensor_type_file)
+    first = listed.read_text()
+    convert(clean, out, target_bpw=5, **options)
+    assert listed.read_text() != first
+    listed.write_text(first)
+    with pytest.raises(Error, match=r"types\.txt was not named as an output"):
+        convert(clean, out, target_bpw=5, **options)
+    assert listed.read_text() == first
+
+
 def test_calibration_stands_in_for_an_importance_matrix(clean, out):
     def warns(**options):
         return any("--imatrix" in it for it in convert(clean, out, outtype="q2_k_s", dry_run=True, **options).warnings)
@@ -216,7 +229,7 @@ def test_no_template_that_comes_with_llama_cpp_is_refused():
     "template", ["{{ [1 2] }}", "{% generation %}a", "{{ 1 }", "{{ 1e3 }}", "{% raw %}{% endraw %}", "{% if a %}"]
 )
 def test_llama_cpp_gives_the_same_verdict_on_a_template(clean_gguf, out, template):
-    requantize(clean_gguf, out, override_kv={"tokenizer.chat_template": template})
+    with_keys(clean_gguf, out, {"tokenizer.chat_template": template})
     program = ROOT / ".cache/tools/bin/llama-completion"
     flags = "--jinja", "-p", "a", "-n", "1", "-t", "1", "-no-cnv", "--no-warmup"
     done = subprocess.run([program, "-m", out, *flags], capture_output=True, stdin=subprocess.DEVNULL)

@@ -19,6 +19,7 @@ from hf2gguf.running.devices import open_device
 from hf2gguf.running.runner import LayerRunner
 from support import families, ggufs, judge, tiny
 from support.commands import PEER, conforming
+from support.headers import with_keys
 from support.matrices import SAMPLE, largest_error, llama_imatrix
 from support.tokenizers import AWKWARD
 
@@ -157,7 +158,7 @@ def test_an_interrupted_requantization_resumes(clean_gguf, tmp_path, out, monkey
     ],
 )
 def test_a_file_that_would_be_run_wrongly_is_refused(changes, cause, clean_gguf, tmp_path, out):
-    edited = requantize(clean_gguf, tmp_path / "edited.gguf", override_kv=changes).output
+    edited = with_keys(clean_gguf, tmp_path / "edited.gguf", changes)
     with pytest.raises(Error, match=cause):
         calibrate(edited, out, text=TEXT, **SAMPLE)
     assert not out.exists()

@@ -16,6 +16,7 @@ from support.commands import PEER, invoke, tool
 
 MODELS = {"dense": (24, 8, 2, 0, False, 256), "tied": (9, 4, 2, 0, True, 96), "experts": (12, 4, 4, 4, False, 256)}
 DECODERS = [name for name, row in families.ROWS.items() if not row.is_encoder and not row.expected]
+GEMMA2 = {"tie_word_embeddings": True, "head_dim": 32, "query_pre_attn_scalar": 32}
 LINES = [
     "in.gguf out.gguf Q4_K_M",
     "in.gguf q5_k",
@@ -146,6 +147,34 @@ def test_a_pruned_model_gives_what_transformers_gives_without_those_layers(tmp_p
     assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < 0.01
 
 
+def test_layers_keep_their_windows_when_their_numbers_change(tmp_path, out):
+    folder = tiny.build(tmp_path / "model", "gemma2", num_hidden_layers=4, sliding_window=4, **GEMMA2)
+    convert(folder, whole := tmp_path / "whole.gguf", outtype="f32")
+    requantize(whole, out, prune_layers=[0])
+    model = tiny.load(folder)
+    del model.model.layers[0], model.config.layer_types[0]
+    expected = model(torch.tensor([tiny.TOKENS]), use_cache=False).logits[0].detach().numpy()
+    assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < 0.01
+    by_number = ggufs.without(out, tmp_path / "by-number.gguf", "gemma2.attention.sliding_window_pattern")
+    assert judge.distance(judge.logits(by_number, tiny.TOKENS), expected) > 0.05
+    requantize(whole, out, prune_layers=[0, 1])
+    assert "gemma2.attention.sliding_window_pattern" not in ggufs.keys(out)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layers", "refused", "allowed"),
+    [("smollm3", 8, [1], [0, 1, 2, 3]), ("gemma3", 64, [62, 63], [63]), ("gemma2", 46, [44, 45], None)],
+)
+def test_pruning_is_refused_where_llama_cpp_goes_by_numbers_alone(
+    architecture, layers, refused, allowed, tmp_path, out
+):
+    tensors = {f"blk.{layer}.attn_q.weight": ggufs.random(2, 32) for layer in range(layers)}
+    whole = ggufs.write(tmp_path / "whole.gguf", tensors, architecture, keys={f"{architecture}.block_count": layers})
+    with pytest.raises(Error, match=r"another kind of layer|another depth"):
+        requantize(whole, out, prune_layers=refused)
+    assert not allowed or len(requantize(whole, out, prune_layers=allowed).tensors) == layers - len(allowed)
+
+
 @pytest.mark.parametrize("name", families.sample("qwen3_next", "gemma3n_text", among=DECODERS))
 def test_a_pruned_model_is_refused_or_runs(name, tmp_path):
     convert(families.build(name, tmp_path), whole := tmp_path / "whole.gguf")
@@ -153,7 +182,7 @@ def test_a_pruned_model_is_refused_or_runs(name, tmp_path):
         try:
             requantize(whole, pruned := tmp_path / f"{layer}.gguf", prune_layers=[layer])
         except Error as error:
-            assert re.search("of each kind|another kind|depend on each other", str(error))
+            assert re.search("of each kind|another kind|depend on each other|another depth", str(error))
         else:
             assert np.isfinite(judge.logits(pruned, tiny.TOKENS[:8])).all()
 

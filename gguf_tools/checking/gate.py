@@ -45,6 +45,6 @@ def gated(
     try:
         raise_all("It", faults)
     except Error as error:
-        raise Error(f"{refusal} {error}\nCorrect the source, or the options that set keys.") from None
+        raise Error(f"{refusal} {error}\nMend that in the source, or with the options that set keys.") from None
     warnings = [*planned.plan.warnings, *(note("inherited-fault", planned.path.name, it) for it in inherited)]
     return replace(planned, plan=replace(planned.plan, warnings=warnings + doubts))

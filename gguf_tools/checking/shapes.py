@@ -62,6 +62,7 @@ _RULES: list[tuple[str, int, str | Callable[[_Get], int]]] = [
     ("ffn_down.weight", _COLUMNS, "feed_forward_length"),
     ("ffn_down_exps.weight", _STACK, "expert_count"),
     ("ffn_down_exps.weight", _COLUMNS, _expert_width),
+    ("ffn_up_exps.bias", _COLUMNS, "expert_feed_forward_length"),
     ("ffn_down_shexp.weight", _COLUMNS, _shared_width),
     ("ssm_conv1d.weight", _COLUMNS, "ssm.conv_kernel"),
     (
@@ -85,10 +86,8 @@ def misfits(before: Metadata, after: Metadata, tensors: Mapping[str, TensorInfo]
     if not changed or "tokenizer.ggml.tokens" not in after:
         return []
     old, new = effective_hyperparameters(before), effective_hyperparameters(after)
-    broken = [
-        *_broken_shapes(old, new, tensors),
-        *(sorted(_layers_that_fit(before, tensors) - _layers_that_fit(after, tensors))),
-    ]
+    lost_facts = _facts_that_fit(before, old, tensors) - _facts_that_fit(after, new, tensors)
+    broken = [*_broken_shapes(old, new, tensors), *sorted(lost_facts)]
     if not broken:
         return []
     return [f"With the change to {some(changed)}, the keys no longer fit the tensors: {broken[0]}."]
@@ -115,17 +114,24 @@ def _size(rule: str | Callable[[_Get], int], keys: Mapping[str, Any], layer: int
     return get(rule) if isinstance(rule, str) else rule(get)
 
 
-def _layers_that_fit(keys: Metadata, tensors: Mapping[str, TensorInfo]) -> set[str]:
-    """What these keys are right about, of the facts that count layers."""
+def _facts_that_fit(keys: Metadata, effective: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> set[str]:
+    """The facts about layers and heads that these keys agree with, each in words."""
 
     def layers_with(part: str) -> set[int]:
         return {layer for name in tensors if part in name and (layer := layer_of(name)) is not None}
 
-    count, with_experts = max(layers_with(""), default=-1) + 1, layers_with("_exps.")
+    def stated(key: str) -> Any:
+        return hyperparameter(keys, key) or 0
+
+    count, mtp = max(layers_with(""), default=-1) + 1, len(layers_with(".nextn."))
+    first_experts, recurrent = min(layers_with("_exps."), default=None), layers_with(".ssm_")
+    said_recurrent = {layer for layer in range(count) if _size("attention.recurrent_layers", effective, layer)}
+    rotated, head = (_size(key, effective, 0) for key in ("rope.dimension_count", "attention.key_length"))
     facts = {
-        "block_count": (count, f"there are {count} layers"),
-        "nextn_predict_layers": (mtp := len(layers_with(".nextn.")), f"{mtp} layers are for MTP"),
+        f"there are {count} layers": stated("block_count") == count,
+        f"{mtp} layers are for MTP": stated("nextn_predict_layers") == mtp,
+        f"the experts begin in layer {first_experts}": stated("leading_dense_block_count") == first_experts,
+        f"the recurrent layers are {some(map(str, sorted(recurrent)))}": said_recurrent == recurrent,
+        "RoPE turns pairs of a head's values": 0 < rotated <= head and not rotated % 2,
     }
-    if with_experts and hyperparameter(keys, "expert_count"):
-        facts["leading_dense_block_count"] = (min(with_experts), f"the experts begin in layer {min(with_experts)}")
-    return {text for key, (truth, text) in facts.items() if (hyperparameter(keys, key) or 0) == truth}
+    return {text for text, fits in facts.items() if fits}

@@ -87,7 +87,7 @@ def _swap(temporaries: Mapping[Path, Path], obsolete: Sequence[Path]) -> None:
     token = secrets.token_hex(6)
 
     def aside(path: Path, successor: str) -> Path:
-        return path.parent / f"{hidden_prefix(path)}{token}{_WAITING}" / successor / path.name
+        return Path(os.path.realpath(path.parent), f"{hidden_prefix(path)}{token}{_WAITING}", successor, path.name)
 
     replaced = {path: aside(path, _identity(new)) for path, new in temporaries.items() if os.path.lexists(path)}
     removed = {path: aside(path, _NO_FILE) for path in obsolete if os.path.lexists(path)}

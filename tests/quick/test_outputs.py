@@ -28,7 +28,7 @@ def whole(model, tmp_path):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "pytorch_model.bin", "merges.txt"])
@@ -97,7 +97,7 @@ def test_a_rename_that_fails_at_any_step(model, out, monkeypatch, keeps_failing)
         if keeps_failing and failing:
             assert "not whole" in message and set(before.values()) <= set(contents(out.parent).values())
         else:
-            assert "intact" in message and contents(out.parent) == before
+            assert "intact" in message and contents(out.parent) == before and not list(out.parent.glob(".*"))
     assert failing == 2 * len(before) > 2
 
 
