@@ -1,12 +1,8 @@
 """Hadamard-folded checkpoints and files, against the model as it was before folding."""
 
-import json
-import re
-import shutil
-
 import numpy as np
+import peft
 import pytest
-import torch
 
 from gguf_tools import Error, check, edit, requantize
 from gguf_tools.container.reader import read_gguf
@@ -15,49 +11,12 @@ from gguf_tools.planning.plan import Plan, kept
 from gguf_tools.tensors.from_gguf import sources_of
 from gguf_tools.writing.write_plan import write_plans
 from hf2gguf import calibrate, convert, verify
+from hf2gguf.chunks import BUILT_IN_TEXT
 from support import families, ggufs, judge, packers, tiny
+from support.hadamard import BLOCK, PROJECTIONS, fold
 from support.matrices import SAMPLE
 
-BLOCK = 32
-PROJECTIONS = r"(_proj|in_proj_(qkvz?|z)|lm_head)(\.weight)?$"
 KEY = "prism.hadamard."
-
-
-def signs_of(width):
-    return np.random.default_rng(width).choice([-1, 1], width)
-
-
-def fold(folder, pattern=PROJECTIONS, *, embedding=True, signed=True, block=BLOCK, **changes):
-    """Fold `folder` in place, and give a copy from before."""
-    plain = shutil.copytree(folder, folder.with_name("plain"))
-    places = np.arange(block)
-    matrix = (-1.0) ** np.bitwise_count(places[:, None] & places) / block**0.5
-    listed, signs = [], {}
-
-    def rotate(tensors):
-        for name, tensor in tensors.items():
-            is_table = embedding and "embed_tokens" in name
-            if is_table or re.search(pattern, name):
-                width = tensor.shape[-1]
-                signs[width] = signs_of(width).tolist() if signed else [1] * width
-                blocks = (tensor.numpy() * signs[width]).reshape(-1, block) @ matrix
-                tensors[name] = torch.from_numpy(blocks.reshape(tensor.shape)).float()
-                listed.append({"name": name, "axis": -1} | ({"role": "inverse-after-lookup"} if is_table else {}))
-
-    tiny.edit_tensors(folder, rotate)
-    is_tied = embedding and json.loads((folder / "config.json").read_text())["tie_word_embeddings"]
-    transform = {"name": "normalized-signed-sylvester-walsh-hadamard", "block_size": block}
-    manifest = {
-        "schema_version": 3 if is_tied else 2,
-        "kind": "hadamard-weight-fold",
-        "status": "requires-matching-runtime",
-        "transform": transform | {"sign_mode": "explicit" if signed else "identity"},
-        "signs": signs,
-        "tensors": listed,
-        "tied_output": is_tied,
-    }
-    tiny.edit_json(folder / "hadamard_packing.json", **manifest | changes)
-    return plain
 
 
 def with_keys(source, target, **keys):
@@ -140,8 +99,6 @@ def test_folded_mtp_layers_go_into_a_file_of_their_own(tmp_path, out):
 
 
 def test_an_adapter_is_not_merged(tmp_path, out):
-    import peft
-
     folder = tiny.build(tmp_path / "model")
     settings = peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False)
     peft.get_peft_model(tiny.load(folder), settings).save_pretrained(tmp_path / "adapter")
@@ -228,8 +185,6 @@ def test_importance_is_that_of_the_rotated_inputs(name, weight, tmp_path, out):
 
 @pytest.mark.parametrize("effort", ["normal", "high"])
 def test_error_feedback_lowers_the_error_of_a_folded_file(effort, folded, tmp_path, out):
-    from hf2gguf.chunks import BUILT_IN_TEXT
-
     folder, path, _ = folded
     sample = {"chunks": 8, "context": 128, "threads": 1}
     requantize(path, rounded := tmp_path / "rounded.gguf", type="q4_0")

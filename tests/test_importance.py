@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gguf_tools import Error, requantize
+from hf2gguf import calibrate
 from support import ggufs
 
 NAME = "blk.0.ffn_up_exps.weight"
@@ -65,3 +66,34 @@ def test_a_matrix_that_does_not_fit_is_refused(source, tmp_path, out, sums, mess
     with pytest.raises(Error, match=message):
         requantize(source, out, type="q4_k", imatrix=ggufs.write_importance(tmp_path / "imatrix.gguf", sums))
     assert not out.parent.exists()
+
+
+@pytest.mark.parametrize(
+    ("whole", "parts"),
+    [("ffn_gate_up_exps", ["ffn_gate_exps", "ffn_up_exps"]), ("attn_qkv", ["attn_q", "attn_k", "attn_v"])],
+)
+def test_fused_weights_and_their_parts_share_an_entry(whole, parts, tmp_path, out):
+    weight, sums = (WEIGHT, SUMS) if "exps" in whole else (WEIGHT[0], SUMS[:1])
+    layouts = [[f"blk.0.{module}.weight" for module in modules] for modules in ([whole], parts)]
+    matrices = [
+        ggufs.write_importance(tmp_path / f"{number}.gguf", dict.fromkeys(names, sums))
+        for number, names in enumerate(layouts)
+    ]
+    for names in layouts:
+        source, blocks = ggufs.write(tmp_path / "in.gguf", dict.fromkeys(names, weight)), []
+        for matrix in [*matrices, None]:
+            assert not requantize(source, out, type="q4_k", imatrix=matrix).warnings
+            blocks.append([ggufs.blocks(out, name).tobytes() for name in names])
+        assert blocks[0] == blocks[1] != blocks[2]
+
+    requantize(source, out, type="q4_k", imatrix=matrices[0], exclude_weights=[parts[-1]])
+    assert [ggufs.blocks(out, name).tobytes() for name in names] == [*blocks[0][:-1], blocks[2][-1]]
+
+
+def test_a_matrix_of_fused_weights_merges_with_one_of_their_parts(tmp_path, out):
+    fused, part, both = "blk.0.attn_qkv.weight", "blk.0.attn_v.weight", {NAME: SUMS}
+    first = ggufs.write_importance(tmp_path / "a.gguf", both | {fused: SUMS[:1]})
+    second = ggufs.write_importance(tmp_path / "b.gguf", both | {part: SUMS[1:2]})
+    calibrate(output=out, in_files=[first, second])
+    for name in (fused, part):
+        np.testing.assert_allclose(ggufs.values(out, f"{name}.in_sum2")[0], SUMS[0] + SUMS[1])

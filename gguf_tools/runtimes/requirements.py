@@ -65,8 +65,8 @@ def _refusals(metadata: Metadata, kinds: Mapping[str, GgmlType]) -> Iterator[str
         yield f"full attention in other layers than its interval gives: {_OLD} does not load that"
     if architecture == "deepseek2" and hyperparameter(metadata, "nextn_predict_layers"):
         yield f"MTP layers on deepseek2: {_OLD} does not load them; hf2gguf --no-mtp leaves them out"
-    if not _knows_architecture(metadata):
-        yield f"the {architecture} architecture: {_OLD} does not know it"
+    if not _knows_architecture(metadata) or architecture == "mamba2":  # it expects another shape of `ssm_in`
+        yield f"the {architecture} architecture: {_OLD} does not load it"
     if pre_tokenizer in older_build.UNKNOWN_PRE_TOKENIZERS:
         remedy = "; hf2gguf --pre-tokenizer default avoids it" if pre_tokenizer == METASPACE_FIRST else ""
         yield f"the pre-tokenizer {pre_tokenizer}: {_OLD} does not know it{remedy}"
