@@ -53,8 +53,9 @@ def _lowering_first(charsmap: bytes) -> bytes:
     rules = {capital: _lower(capital) for capital in map(chr, range(sys.maxunicode + 1)) if capital != capital.lower()}
     if charsmap:
         plain = {"add_dummy_prefix": False, "escape_whitespaces": False, "remove_extra_whitespaces": False}
+        spec = NormalizerSpec(precompiled_charsmap=charsmap, **plain)
         try:
-            given = SentencePieceNormalizer(normalizer_spec=NormalizerSpec(precompiled_charsmap=charsmap), **plain)
+            given = SentencePieceNormalizer(normalizer_spec=spec)
             rules = {text: given.normalize(_lower(text)) for text in (*dict(given.decompile()), *rules)}
         except (RuntimeError, ValueError, OSError) as error:
             raise Error("The tokenizer's precompiled_charsmap is damaged. Download or save it again.") from error

@@ -133,7 +133,8 @@ def fit_stripping(vocabulary: Vocabulary, added: list[AddedToken], chats: Chats,
         return like_phi3
 
     # A mask token is for filling in masks, which llama.cpp does not do.
-    kept = sorted((left | (right & _PHI3_UNSTRIPPED if like_phi3 else right)) - {vocabulary.roles.get(Role.MASK)})
+    masks = {vocabulary.roles.get(Role.MASK), "<mask>", "[MASK]"}
+    kept = sorted((left | (right & _PHI3_UNSTRIPPED if like_phi3 else right)) - masks)
     if kept:
         text = f"{len(kept)} of the tokens strip the whitespace beside them, which llama.cpp keeps: {some(kept):.200}."
         # With no template, people write their chats by hand, and so with line ends between the markers.

@@ -70,7 +70,6 @@ class Expected:
     chats: list[str]  # these are among the texts
     stops: set[int]  # those of a fresh conversion
     warnings: list[Diagnostic]  # the differences on unusual input, whose texts are left out of `tokens`
-    problems: tuple[str, ...] = ()
 
 
 def chosen_pre_tokenizer(paths: Iterable[Path]) -> str | None:
@@ -157,6 +156,15 @@ def _bos_in_chats(chats: list[str], original: Metadata) -> Iterator[Diagnostic]:
             "it to chats too, as the tokenizer does with a rendered chat; transformers' apply_chat_template does not."
         )
         yield minor_difference("bos-in-chats", bos, text)
+    elif value_at(original, _KEYS.ADD_BOS) and PREPEND_SCHEME_KEY in original:
+        texts, kinds = value_at(original, _KEYS.LIST), value_at(original, _KEYS.TOKEN_TYPE)
+        special = [text for text, kind in zip(texts, kinds, strict=True) if kind != TokenType.NORMAL]
+        if not all(chat.removeprefix(bos).startswith((" ", *special)) for chat in chats):
+            text = (
+                f"llama.cpp's server adds a chat's first {bos:.80} itself, so the word after it gets a space, as in "
+                "sentencepiece. transformers gives it none."
+            )
+            yield minor_difference("space-after-bos", bos, text)
 
 
 def _further_stops(stops: set[int], reference: Reference) -> Iterator[Diagnostic]:
@@ -175,10 +183,11 @@ def vocabulary_differences(
     """How a file's tokens, stop tokens and chat templates differ. Raises `RuntimeFailure` if it does not load."""
     original = reference.original.metadata
     changed = tuple(key for key in (*_SETTINGS, *_TABLES) if metadata.get(key) != original.get(key))
+    is_same_kind = _KEYS.MODEL not in changed  # llama.cpp's two kinds for SentencePiece differ on unusual texts
     wanted = dict(expected.tokens)
     if any(key in _TABLES for key in changed):
         yield from _renamed_tokens(metadata, original)
-        if value_at(metadata, _KEYS.MODEL) == value_at(original, _KEYS.MODEL):  # other kinds differ on unusual texts
+        if is_same_kind:
             wanted |= _whole_vocabulary(reference)
     found = in_child(partial(llama.tokenize, path, list(wanted)))
 
@@ -198,7 +207,8 @@ def vocabulary_differences(
         if names[0] in (*declared, _UNFORESEEN):
             yield Difference(names, f"{names[0]}: {share}.", is_declared=names[0] in declared)
         else:
-            yield Difference(names, f"{share}. Check {some(names)}.")
+            is_fault = is_same_kind or any(text not in _UNUSUAL for text in wrong)
+            yield Difference(names, f"{share}. Check {some(names)}.", is_fault)
     if not reference.is_encoder:
         yield from _stop_differences(found.stop_tokens, reference, expected)
         yield from _suppression_differences(metadata, original)
