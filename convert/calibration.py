@@ -19,12 +19,17 @@ from .matrix_files import WRITERS, merged, read_matrix
 from .options import MatrixOptions
 from .reports import CalibrationReport
 
-_USUAL_NAME = "imatrix.gguf"
+
+class _Unnamed(str):
+    """A default path, which no caller has chosen."""
+
+
+_USUAL_NAME = _Unnamed("imatrix.gguf")
 
 
 def calibrate(
     source: PathLike | None = None,
-    output: PathLike | None = None,
+    output: PathLike = _USUAL_NAME,
     *,
     text: PathLike | None = None,
     in_files: PathLike | Sequence[PathLike] = (),
@@ -56,13 +61,13 @@ def calibrate(
     """
     started = time.perf_counter()
     listed = [in_files] if isinstance(in_files, str | os.PathLike) else in_files
-    path, earlier_paths = Path(_USUAL_NAME if output is None else output), [Path(file) for file in listed]
+    path, earlier_paths = Path(output), [Path(file) for file in listed]
     if source is None and (text or not earlier_paths):
         raise Error("There is no model to run. Give a SOURCE, or only matrices to merge with --in-file.")
     if source is not None and not text:
         raise Error("There is no text to run the model on. Give a file, or `self` for text that the model generates.")
     check_target(path, [*earlier_paths, *([] if not text or values.is_generated(text) else [Path(text)])])
-    if output is None and path.exists():  # a matrix does not say which model it is of
+    if isinstance(output, _Unnamed) and path.exists():  # a matrix does not say which model it is of
         raise Error(f"{path} was not named as an output. Name it with --output to replace it, or name another file.")
     check_writable(path)
     if output_format not in WRITERS or from_chunk < 0:
@@ -99,7 +104,7 @@ def calibrate(
         WRITERS[output_format](matrix, path)
     return CalibrationReport(
         source="" if source is None else os.fspath(source),
-        output=os.fspath(output or path),
+        output=str(os.fspath(output)),
         device="" if source is None else device,
         tokens=matrix.tokens,
         chunks=matrix.chunks,

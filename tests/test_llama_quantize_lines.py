@@ -149,16 +149,17 @@ def test_a_pruned_model_gives_what_transformers_gives_without_those_layers(tmp_p
 
 def test_layers_keep_their_windows_when_their_numbers_change(tmp_path, out):
     folder = tiny.build(tmp_path / "model", "gemma2", num_hidden_layers=4, sliding_window=4, **GEMMA2)
-    convert(folder, whole := tmp_path / "whole.gguf", outtype="f32")
+    pattern = "gemma2.attention.sliding_window_pattern"  # which other converters leave out
+    convert(folder, whole := tmp_path / "whole.gguf", outtype="f32", remove_metadata=pattern)
     requantize(whole, out, prune_layers=[0])
     model = tiny.load(folder)
     del model.model.layers[0], model.config.layer_types[0]
     expected = model(torch.tensor([tiny.TOKENS]), use_cache=False).logits[0].detach().numpy()
     assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < 0.01
-    by_number = ggufs.without(out, tmp_path / "by-number.gguf", "gemma2.attention.sliding_window_pattern")
+    by_number = ggufs.without(out, tmp_path / "by-number.gguf", pattern)
     assert judge.distance(judge.logits(by_number, tiny.TOKENS), expected) > 0.05
     requantize(whole, out, prune_layers=[0, 1])
-    assert "gemma2.attention.sliding_window_pattern" not in ggufs.keys(out)
+    assert pattern not in ggufs.keys(out)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,14 @@ from .llama_imatrix import HELP, llama_imatrix_flags
     help="Add this matrix to the result. Repeatable. With no SOURCE, the matrices are only merged.",
 )
 @click.option(
-    "-o", "--output", "--output-file", metavar="FILE", shell_complete=files, help="Default: imatrix.gguf, if it is new."
+    "-o",
+    "--output",
+    "--output-file",
+    default="imatrix.gguf",
+    metavar="FILE",
+    shell_complete=files,
+    show_default=True,
+    help="A file is replaced only if this names it.",
 )
 @click.option(
     "--output-format", type=click.Choice(["gguf", "dat"]), default="gguf", help="dat is the legacy one. Default: gguf."
@@ -82,6 +89,8 @@ def main(model: str | None, gpu_layers: str | None, as_json: bool, verbose: bool
         options[name] = None if options[name] == -1 else options[name]
     if gpu_layers == "0" and options["device"] == "auto":
         options["device"] = "cpu"
+    if click.get_current_context().get_parameter_source("output") is click.core.ParameterSource.DEFAULT:
+        del options["output"]
     options["in_files"] = [name for given in options["in_files"] for name in _listed(given)]
     with exit_on_failure(verbose):
         from ..calibration import calibrate

@@ -159,7 +159,7 @@ def _join(items: list[Any], d: str = "", attribute: Any = None) -> str:
 
 def _selection(*, keeps: bool, by_attribute: bool) -> Function:
     def selected(items: list[Any], *arguments: Any) -> list[Any]:
-        attribute, *test = arguments if by_attribute else (None, *arguments)
+        attribute, test = (arguments[0], arguments[1:]) if by_attribute else (None, arguments)
         passes = test_named(test[0]) if test else bool
         return [item for item in items if bool(passes(_attribute(item, attribute), *test[1:])) == keeps]
 
@@ -209,8 +209,19 @@ _METHODS: dict[type, dict[str, Function]] = {
         "slice": lambda text, *bounds: text[slice(*bounds)],
     },
     list: {
-        **{"default": _default, "string": text_of, "tojson": _to_json, "list": list, "length": len, "join": _join},
-        **{"sum": sum, "min": min, "max": max, "map": _map, "sort": _sort, "append": _append, "pop": list.pop},
+        "default": _default,
+        "string": text_of,
+        "tojson": _to_json,
+        "list": list,
+        "length": len,
+        "join": _join,
+        "sum": sum,
+        "min": min,
+        "max": max,
+        "map": _map,
+        "sort": _sort,
+        "append": _append,
+        "pop": list.pop,
         "first": lambda items: items[0] if items else UNDEFINED,
         "last": lambda items: items[-1] if items else UNDEFINED,
         "slice": lambda items, *bounds: items[slice(*bounds)],
@@ -222,8 +233,15 @@ _METHODS: dict[type, dict[str, Function]] = {
         "rejectattr": _selection(keeps=False, by_attribute=True),
     },
     dict: {
-        **{"get": dict.get, "keys": list, "list": list, "items": _items, "dictsort": _items, "length": len},
-        **{"string": text_of, "tojson": _to_json, "values": lambda mapping: list(mapping.values())},
+        "get": dict.get,
+        "keys": list,
+        "list": list,
+        "items": _items,
+        "dictsort": _items,
+        "length": len,
+        "string": text_of,
+        "tojson": _to_json,
+        "values": lambda mapping: list(mapping.values()),
     },
     type(None): _SCALAR | _giving(list, f"items {_SELECTIONS}"),
     Undefined: {

@@ -204,10 +204,12 @@ class _Renderer:
         """`for`."""
         has_condition = source.kind == "choice" and source.parts[2] is None
         value = self._value(source.parts[1] if has_condition else source)
-        if value is not UNDEFINED and not isinstance(value, list | dict):
+        value = [] if value is UNDEFINED else value
+        if not isinstance(value, list | dict):
             raise Failure(f"it cannot loop over {kind_of(value)}")
-        is_pairs = isinstance(value, dict) and target.kind == "array"
-        items = list(map(list, value.items())) if is_pairs else list(value or ())
+        items = list(value)
+        if isinstance(value, dict) and target.kind == "array":
+            items = list(map(list, value.items()))
         if has_condition:
             items = [item for item in items if self._passes(target, item, source.parts[0])]
         pieces = []
