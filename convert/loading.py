@@ -178,7 +178,7 @@ def with_target(checkpoint: Checkpoint, target: PathLike | None) -> Checkpoint:
 def _unmerged_adapter(folder: Folder) -> Diagnostic:
     """Nothing tells whether the weights hold the adapter already, so merging it could apply it twice."""
     text = (
-        f"A LoRA adapter of rank {folder.json(ADAPTER_CONFIG).get('r')!s:.10} lies beside the weights. transformers "
+        f"A LoRA adapter of rank {folder.json(ADAPTER_CONFIG).get('r', 8)!s:.10} lies beside the weights. transformers "
         "applies it, and the file goes without all that it learned. To merge it, pass the folder as --base too. If the "
         f"weights hold it already, remove {ADAPTER_CONFIG}."
     )

@@ -116,7 +116,7 @@ SAME = {
     "consolidated beside shards": [sharded(), written("consolidated.safetensors", b"other names")],
     "strays": [written(name, b"junk") for name in STRAYS],
     "a trainer's checkpoint": [lambda folder: shutil.copytree(folder, folder / "checkpoint-500")],
-    "a leftover adapter": [written("adapter_config.json", b"{}"), written("adapter_model.safetensors", b"x")],
+    "an adapter's weights with no config": [written("adapter_model.safetensors", b"x")],
     "torch.compile": [renamed(lambda name: f"_orig_mod.{name}")],
     "DataParallel": [renamed(lambda name: f"module.{name}")],
     "no model prefix": [renamed(lambda name: name.removeprefix("model."))],

@@ -17,6 +17,7 @@ from hf2gguf import convert, templates, verify
 from hf2gguf.child_process import RuntimeFailure, in_child
 from support import families, ggufs, tiny
 from support.commands import SMOL, invoke, run, run_json
+from support.headers import with_keys
 from support.mutants import Mutant
 
 QUICK = {"chunks": 1, "context": 128, "threads": 1}
@@ -57,7 +58,7 @@ def test_faults_fail_and_are_named(tmp_path, monkeypatch):
         "llama.attention.head_count": 3,
         "llama.attention.layer_norm_rms_epsilon": 50.0,
     }
-    files = {key: requantize(right, tmp_path / f"{key}.gguf", override_kv={key: it}).output for key, it in keys.items()}
+    files = {key: with_keys(right, tmp_path / f"{key}.gguf", {key: it}) for key, it in keys.items()}
     files["rope_freqs.weight"] = ggufs.without(right, tmp_path / "rope.gguf", "rope_freqs.weight")
     with monkeypatch.context() as patch:
         patch.setattr("hf2gguf.mapping.blocks.attention.paired_order", lambda heads, size: np.arange(heads * size))

@@ -2,10 +2,11 @@
 
 from pydantic import Field
 
+from gguf_tools.common.diagnostics import major_difference, minor_difference
+
 from ..checkpoint.fields import Count, Flag, Layers, Positive, Size
 from ..mapping.blocks import attention, feed_forward, mrope, norms
 from ..mapping.blocks.experts import EXPERT_COUNT
-from ..mapping.blocks.norms import epsilon_difference
 from ..mapping.blocks.qwen import Qwen2, QwenMoe, add_qwen_experts, begin_qwen, set_qwen_experts
 from ..mapping.builder import Model
 from ..mapping.family import family
@@ -74,7 +75,10 @@ def qwen2_vl(model: Model, config: Qwen2) -> None:
     """Map a dense Qwen2 with M-RoPE."""
     _add_dense(model, "qwen2vl", config)
     mrope.set_sections(model, config, [16, 24, 24])
-    model.warnings.append(epsilon_difference("every norm", config.rms_norm_eps, 0))  # qwen2vl reads no such key
+    # The usual epsilons are far below the mean square of an embedding, which is the smallest input of any norm.
+    difference = minor_difference if config.rms_norm_eps <= 1e-5 else major_difference
+    text = f"llama.cpp's qwen2vl architecture does not read rms_norm_eps, and uses 0 for {config.rms_norm_eps}."
+    model.warnings.append(difference("norm-epsilon", "rms_norm_eps", text))
 
 
 @family(Qwen2Moe, "qwen2_moe", "Qwen2MoeForCausalLM")

@@ -35,7 +35,6 @@ from ..tokenizer import Tokenizer
 from .description import Override, describe, fit_name, general_keys, read_override
 from .parts import keep_part, require_mtp_support
 
-PROJECTOR_ADVICE = "add --with-mmproj, or write that with --mmproj."
 _OTHER_MODALITIES = r"((vision|audio)_(tower|model)|visual|(multi_modal|mm)_projector|embed_(vision|audio))\."
 
 
@@ -225,5 +224,5 @@ def _towers_warning(checkpoint: Checkpoint, left_out: list[str]) -> Diagnostic:
     parts = some(dict.fromkeys(canonical(name).partition(".")[0] for name in left_out))
     warning = f"Only the text model is converted: {len(left_out)} tensors are left out, of {parts}."
     if kind_of(checkpoint.whole_config):
-        warning += f" The model sees or hears only with its projector: {PROJECTOR_ADVICE}"
+        warning += " The model sees or hears only with its projector: add --with-mmproj, or write that with --mmproj."
     return note("towers-left-out", parts, warning)

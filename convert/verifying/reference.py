@@ -18,6 +18,7 @@ from gguf_tools.options import PathLike, Progress
 from gguf_tools.planning.plan import Plan
 from gguf_tools.runtimes.architecture import Architecture
 from gguf_tools.runtimes.architectures import architecture_of, hyperparameter
+from gguf_tools.runtimes.hadamard import without_folding
 from gguf_tools.workers.threads import thread_count
 from gguf_tools.writing.write_plan import write_plans
 
@@ -87,7 +88,7 @@ def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: 
     from ..running.text import source_tokenizer
 
     vocabulary_file = folder / "vocabulary.gguf"
-    write_plans([{vocabulary_file: Plan(model.metadata, [])}])
+    write_plans([{vocabulary_file: Plan(without_folding(model.metadata), [])}])
     prepared = None
     if sample.is_run:
         log_step("Running the source in transformers")

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from gguf_tools.common.diagnostics import minor_difference
 from gguf_tools.tensors.operations import reshape, take, transpose
 
 from ...checkpoint.fields import Size
 from ..builder import Model, Role, Scope
 from ..config import Decoder
-from .norms import epsilon_difference
 from .rope import Rope, RopeSupport, add_rope, yarn_gain
 
 
@@ -65,7 +65,8 @@ def add_projections(block: Scope, config: LatentAttention, *, splits_kv_b: bool 
     `norm_eps` is the epsilon of the model's low-rank norms, which in transformers seldom follows the config.
     """
     if norm_eps != config.rms_norm_eps:
-        block.model.warnings.append(epsilon_difference("the low-rank norms", norm_eps, config.rms_norm_eps))
+        text = f"llama.cpp's low-rank norms use rms_norm_eps, {config.rms_norm_eps}, and the model's use {norm_eps}."
+        block.model.warnings.append(minor_difference("norm-epsilon", "kv_a_layernorm", text))
     hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
     key_size, value_size = config.qk_nope_head_dim, config.v_head_dim
     q_size = heads * (key_size + config.qk_rope_head_dim)
