@@ -145,9 +145,18 @@ def test_an_unmarked_card_keeps_what_was_added_to_it(published, tmp_path):
     path.write_text("# By hand\n")
     assert "---\n\n# By hand\n\n<!--" in published()[1]
     sentence = "`manifest.json` has the source revision, the options and each file's SHA-256."
-    path.write_text(f"# Old GGUF\n\n{sentence}\n\n## Runtime\n\nOld.\n\n## Thanks\n\nTo all.\n\n## Run it\n\nOld.\n")
+    paragraphs = [
+        "# Old GGUF",
+        "Read this first.",
+        "GGUF files of Old. The source states no licence.",
+        "| File | Size | Bits per weight | KL divergence | Same top token |\n|---|---|---|---|---|\n| Old | 1 | 8 | 0 | 1 |",
+        f"Divergence is from the source model, measured in llama.cpp on a short mixed text; lower is better. {sentence}",
+        "## Runtime\n\nAny llama.cpp that has this architecture.\n\n## Thanks\n\nTo all.",
+        "## Run it\n\n```sh\nllama-cli -m Old-Q8_0.gguf\n```\n\nOr so.\n",
+    ]
+    path.write_text("\n\n".join(paragraphs))
     _, card = published()
-    assert "Old" not in card and card.endswith("## Thanks\n\nTo all.\n")
+    assert "Old" not in card and card.endswith("-->\n\nRead this first.\n\n## Thanks\n\nTo all.\n\nOr so.\n")
 
 
 @pytest.mark.parametrize(

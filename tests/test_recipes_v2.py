@@ -17,7 +17,8 @@ from hf2gguf.chunks import BUILT_IN_TEXT
 from hf2gguf.options import ConvertOptions
 from hf2gguf.publishing.memory import memory_beside_the_weights
 from hf2gguf.publishing.recipe import Entry
-from support import families, ggufs, tiny
+from hf2gguf.reports import FileVerdict
+from support import adapters, families, ggufs, tiny
 from support.commands import conforming, invoke, run, run_json, tool
 from support.hub import TOKEN
 
@@ -75,7 +76,9 @@ def test_a_name_means_the_mix_and_version_1_warns_that_it_does_not(release, dist
 
 
 def test_every_option_that_shapes_a_file_is_a_key():
-    about_the_run = "dry_run resume overwrite threads scheduler device no_lazy use_temp_file max_buffer_size allow_requantize"
+    about_the_run = (
+        "dry_run resume overwrite threads scheduler device no_lazy use_temp_file max_buffer_size allow_requantize"
+    )
     refused, other_files = "bigendian dspark", "vocab_only ple_only with_mmproj mmproj_type"
     flags = {it.name for options in (ConvertOptions, RequantOptions) for it in declarations(options) if it.help}
     assert flags - set(Entry.model_fields) == {
@@ -189,7 +192,7 @@ def test_a_change_of_metadata_edits_the_files_to_what_a_new_build_gives(release,
     )
 
 
-def test_verdicts_outlast_a_new_template_and_a_larger_worse_file_is_flagged(release, dist):
+def test_verdicts_outlast_a_new_description_and_a_larger_worse_file_is_flagged(release, dist):
     keys = 'types = ["q5_0", { type = "q8_0", label = "Odd", tensor_types = { ffn_down = "q2_k" } }]\n'
     model = release(keys, verify="full")
     assert [build.outdone_by for build in model.builds] == [None, "T-Q5_0.gguf"] and "both larger" in model.warnings[-1]
@@ -197,7 +200,7 @@ def test_verdicts_outlast_a_new_template_and_a_larger_worse_file_is_flagged(rele
     before = manifest_in(dist)["builds"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hf2gguf.publishing.checks.verify_group", None)
-        release(f'{keys}chat_template = "{TEMPLATE}"', verify="full")
+        release(f'{keys}general_description = "Better"', verify="full")
     assert [(it["mean_kld"], it["checks"]) for it in manifest_in(dist)["builds"]] == [
         (it["mean_kld"], it["checks"]) for it in before
     ]
@@ -205,6 +208,62 @@ def test_verdicts_outlast_a_new_template_and_a_larger_worse_file_is_flagged(rele
     wrong = f'types = ["q5_0"]\nchat_template = "{TEMPLATE}"\noverride_kv = {{ "llama.rope.freq_base" = 2.0 }}'
     (problem,) = release(wrong, "check failed", verify="full").builds[0].problems
     assert "KL divergence" in problem
+
+
+@pytest.fixture
+def verified(monkeypatch):
+    """The names of the files that gguf-verify is asked about. It passes them."""
+    names = []
+
+    def verify_group(_like, paths, *_):
+        names.extend(path.name for path in paths)
+        return [FileVerdict(file="", passed=True, problems=[], suspects=[], warnings=[], size_bytes=0)] * len(paths)
+
+    monkeypatch.setattr("hf2gguf.publishing.checks.verify_group", verify_group)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("", f'chat_template = "{TEMPLATE}"'),
+        ("", 'general_name = "Other"'),
+        ("", "prec_a4 = { ffn_up = true }"),
+        ("", 'special_tokens = { eot = "<|start|>" }'),
+        ('accept = ["output.weight"]', ""),
+    ],
+)
+def test_a_verdict_does_not_outlast_an_edit_that_could_change_it(before, after, release, verified):
+    release(f'types = ["nvfp4"]\n{before}', verify="full")
+    assert release(f'types = ["nvfp4"]\n{after}', verify="full").builds[0].edited and len(verified) == 2
+
+
+def test_nor_a_change_of_the_source_but_for_its_card(release, verified, folder):
+    release('types = ["f16"]', verify="full")
+    (folder / "README.md").write_text("---\nlicense: mit\n---\n")
+    assert release('types = ["f16"]', verify="full").builds[0].edited and len(verified) == 1
+    tiny.edit_json(folder / "tokenizer_config.json", model_max_length=77)  # no key of the file changes
+    assert release('types = ["f16"]', verify="full").builds[0].edited and len(verified) == 2
+
+
+def test_a_difference_is_accepted_by_name_and_the_card_says_so(release, folder, dist, tmp_path, monkeypatch):
+    tiny.edit_json(folder / "config.json", auto_map={"AutoModel": "modeling_acme.Model"}, embedding_scale=12.0)
+    (name,) = re.findall(r'accept = \["(.*?)"\]', release('types = ["q8_0"]', "failed").error)
+    (tmp_path / "card.md").write_text("{{ title }}")
+    adapters.train(folder, tmp_path / "lora")
+    keys = f'accept = ["{name}"]\n{BRIEFLY}context_length = 200\ntypes = ["q8_0", {{ memory = "502MB", accept = ["output.weight"] }}]\n'
+    model = release(f'{keys}[[model.adapter]]\nsource = "lora"\nname = "L"', verify="exact")
+    assert [build.accepted for build in model.builds[:2]] == [[name]] * 2
+    assert [each.subject for each in model.diagnostics if each.code == "needless-accept"] == ["output.weight"]
+    assert_commands_reproduce(dist, tmp_path, monkeypatch)
+
+    release(f'{keys}card_template = "card.md"')
+    assert re.search(
+        rf"## Differences from the source.*\*\*{name}\*\*.*embedding", (dist / "README.md").read_text(), re.DOTALL
+    )
+    assert name in release(keys.partition("\n")[2], "failed").error
+    assert release(f'accept = ["{name}"]\ntypes = ["f16"]', out="old", version=1).builds[0].accepted == [name]
+    assert release('types = ["f16"]', out="again", source="old/T-GGUF/T-F16.gguf").builds[0].accepted == [name]
 
 
 def test_a_fresh_runner_edits_the_files_that_are_on_the_hub(hub, clean, tmp_path):

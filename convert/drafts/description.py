@@ -88,7 +88,7 @@ class Override(Reference):
 
 def read_override(path: Path) -> Override:
     """Read the file of `--metadata`. Raises `Error` for an unknown key or a bad value."""
-    return validated(Override, read_object(InputFile.at(path)), str(path))
+    return validated(Override, read_object(InputFile.at(path, limits.MAX_SETTINGS_BYTES)), str(path))
 
 
 def describe(folder: Folder, parameters: int, override: Override, warnings: list[Diagnostic]) -> gguf.Metadata:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 _ADDRESS = re.compile(r"\b(https?|ssh|hf)://\S+")
 # Converters put the Hub's address before any base model that has a slash.
-_PATH_AS_HUB_ID = re.compile(r"huggingface\.co/(?=[/~.]|\S*\\|[A-Za-z]:)")
+_PATH_AS_HUB_ID = re.compile(r"huggingface\.co/(?=[/~.]|\S{0,200}\\|[A-Za-z]:)")
 _BETWEEN_WORDS = re.compile(r"[\s\"'`()<>\[\],;=]+")
 _PATH = re.compile(
     r"""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from gguf_tools.common import limits
 from gguf_tools.common.errors import Error
 from gguf_tools.storage.documents import read_text
 from gguf_tools.storage.inputs import InputFile
@@ -22,7 +23,7 @@ from ..drafts.front_matter import BrokenYaml, parse_front_matter, split_card
 
 BEGIN = "<!-- gguf-publish writes all from here to its closing mark. Put your own text above or below. -->"
 END = "<!-- The end of what gguf-publish writes. -->"
-_RECORD = re.compile(r"<!-- gguf-publish knows its own text by these digests: ([0-9a-f ]*) -->")
+_RECORD = re.compile(r"<!-- By these digests gguf-publish knows its own text: ([0-9a-f ]*) -->")
 _MARK = re.compile(f"{re.escape(BEGIN)}|{re.escape(END)}|{_RECORD.pattern}")
 # The cards of hf2gguf 0.1.0 have no marks. They have this sentence, and only paragraphs of these forms.
 _UNMARKED = "`manifest.json` has the source revision, the options and each file's SHA-256."
@@ -30,7 +31,7 @@ _UNMARKED_PARAGRAPH = re.compile(
     r"# \S+ GGUF|GGUF files of .*\. The source(?:'s licence applies: .*| states no licence)\."
     r"|\| File \| Size \|.*(\n\|.*)+|Divergence is from the source model, .* each file's SHA-256\."
     r"|## (Side files|Runtime|Run it)|Any llama\.cpp that has this architecture\.|These files need a recent llama\.cpp:"
-    r"|(- \w+: .*(b9222|older builds).*\n?)+|```sh\n((llama-cli|ollama run) .*\n)+```"
+    r"|(- \w+: .*(b9222|older builds).*(\n|$))+|```sh\n((llama-cli|ollama run) .*\n)+```"
 )
 
 
@@ -69,7 +70,7 @@ class OwnText:
 
 def read_card_file(path: Path) -> tuple[str, dict[str, Field], str]:
     """The front matter of a Markdown file, as text and by key, and the rest. Raises `Error` if the first is broken."""
-    front, body = split_card(read_text(InputFile.at(path)))
+    front, body = split_card(read_text(InputFile.at(path, limits.MAX_SETTINGS_BYTES)))
     try:
         return front, _fields_in(front), body
     except BrokenYaml as error:
@@ -115,7 +116,7 @@ def tags_in(fields: dict[str, Field]) -> list[str]:
 def record_of(body: str, fields: dict[str, Field], tags: Iterable[str]) -> str:
     """The comment by which `own_text` knows these again."""
     pieces = [*filter(str.strip, body.split("\n\n")), *map(_spelt, fields.items()), *(f"tag {tag}" for tag in tags)]
-    return f"<!-- gguf-publish knows its own text by these digests: {' '.join(map(_digest, pieces))} -->"
+    return f"<!-- By these digests gguf-publish knows its own text: {' '.join(map(_digest, pieces))} -->"
 
 
 def records_in(body: str) -> list[str]:

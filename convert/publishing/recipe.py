@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import click
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, create_model, field_validator, model_validator
 
+from gguf_tools.common import limits
 from gguf_tools.common.errors import Error
 from gguf_tools.options import RequantOptions
 from gguf_tools.options.declaration import Declaration, declarations
@@ -33,8 +34,8 @@ _KEYS_OF_VERSION_1 = {
 
 
 def _key_for(declaration: Declaration) -> Any:
-    limits = declaration.click_settings.get("type")
-    least, most = (limits.min, limits.max) if isinstance(limits, click.IntRange | click.FloatRange) else (None, None)
+    bounds = declaration.click_settings.get("type")
+    least, most = (bounds.min, bounds.max) if isinstance(bounds, click.IntRange | click.FloatRange) else (None, None)
     default = list(declaration.default) if isinstance(declaration.default, tuple) else declaration.default
     return declaration.recipe_type, Field(default, description=declaration.help, ge=least, le=most)
 
@@ -195,7 +196,7 @@ class Recipe(Document):
 def read_recipe(path: Path) -> Recipe:
     """Raises `Error`, with every bad key, if the file is no valid recipe."""
     try:
-        content = tomllib.loads(read_text(InputFile.at(path)))
+        content = tomllib.loads(read_text(InputFile.at(path, limits.MAX_SETTINGS_BYTES)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise Error(f"{path} is not valid TOML: {error}. Correct it.") from error
     return validated(Recipe, content, str(path))

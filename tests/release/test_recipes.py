@@ -1,6 +1,8 @@
 """Version 1 recipes give what they gave at the release. These take too long for tests/quick/release."""
 
+import hashlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -52,12 +54,15 @@ def test_a_recipe_with_every_key_replaces_the_released_manifests_files(hub, tmp_
     released = stored("manifest.json")
     listed = [file["name"] for build in released["builds"] for file in build["files"]]
     hub.repos["team/tiny"] = dict.fromkeys([*listed, "Unlisted.gguf"], b"earlier")
-    hub.repos["team/tiny"]["manifest.json"] = (RELEASE / "manifest.json").read_bytes()
+    # The files themselves were not stored, so the manifest gets the digest of what stands in for them.
+    digest = hashlib.sha256(b"earlier").hexdigest()
+    text = re.sub(r'(?<="sha256": ")\w+', digest, (RELEASE / "manifest.json").read_text())
+    hub.repos["team/tiny"]["manifest.json"] = text.encode()
     hub.private.add("team/tiny")
 
     # Under another name, so that the earlier files are removed only if the manifest's list of them is read.
     recipe = shutil.copytree(RELEASE, tmp_path / "release") / "recipe.toml"
-    recipe.write_text(recipe.read_text().replace('name = "Tiny"', 'name = "Next"'))
+    recipe.write_text(recipe.read_text().replace('name = "Tiny"', 'name = "Next"\nreplaces = "Tiny"'))
     run_json("gguf-publish", recipe, "--out", tmp_path / "dist", schema="publish", env=hub.env | {"HF_TOKEN": TOKEN})
 
     published = hub.repos["team/tiny"]
