@@ -4,6 +4,7 @@ PEER := .cache/llama.cpp
 TOOLS := .cache/tools
 MISTRAL := .cache/mistral
 TIMM := .cache/timm
+TORCHVISION := .cache/torchvision
 NATIVE := .cache/native
 OLLAMA := .cache/ollama
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
@@ -23,7 +24,7 @@ quick: .venv/.quick
 test: .venv/.dev $(PEER) $(MISTRAL) $(TOOLS)/bin/llama-imatrix $(OLLAMA)/bin/ollama
 	$(BIN)/pytest -n 2 $(ARGS)
 
-sweep: .venv/.dev $(PEER) $(MISTRAL) $(TIMM) $(TOOLS)/bin/llama-imatrix $(OLLAMA)/bin/ollama
+sweep: .venv/.dev $(PEER) $(MISTRAL) $(TIMM) $(TORCHVISION) $(TOOLS)/bin/llama-imatrix $(OLLAMA)/bin/ollama
 	$(BIN)/pytest -n 2 -m sweep $(ARGS)
 
 mutations: .venv/.dev
@@ -79,6 +80,10 @@ $(MISTRAL): | .venv/.dev
 # Apart too, since it asks for a torchvision that does not fit this torch.
 $(TIMM): | .venv/.dev
 	$(BIN)/pip install --quiet --no-deps --target $@ timm==1.0.32
+
+# Apart as well: tests/support/with_torchvision.py says why.
+$(TORCHVISION): | .venv/.dev
+	$(BIN)/pip install --quiet --no-deps --target $@ torchvision==0.28.0
 
 # llama.cpp's command-line tools, at a build that also stands for the older runtimes that users have.
 $(TOOLS)/bin/llama-imatrix:

@@ -45,7 +45,7 @@ class Pair(NamedTuple):
 
 def pair_of(name, where):
     folder = projectors.build(name, where)
-    convert(folder, where / "text.gguf", outtype="f32", with_mmproj=True, mmproj_type="f32")
+    projectors.convert_accepting(folder, where / "text.gguf", outtype="f32", with_mmproj=True, mmproj_type="f32")
     probes = map_projector(load(folder, SourceOptions()), MappingOptions()).model.probes
     media = [medium_for(probe) for probe in {type(probe): probe for probe in reversed(probes)}.values()]
     return Pair(folder, where / "text.gguf", where / "mmproj-text.gguf", media)
@@ -210,7 +210,7 @@ def test_only_matmuls_are_quantized(name, tmp_path):
     fitting = {tensor for tensor in chosen if ggufs.shapes(pair.projector)[tensor][-1] % 32 == 0}
     for kind, limit in LIMITS.items():
         requantize(pair.projector, again := tmp_path / "again.gguf", type=kind)
-        convert(pair.folder, direct := tmp_path / "direct.gguf", outtype=kind, mmproj=True)
+        projectors.convert_accepting(pair.folder, direct := tmp_path / "direct.gguf", outtype=kind, mmproj=True)
         for path in (again, direct):
             assert quantized(path) == fitting and check(path, text_model=pair.text).problems == []
             assert 0 < distance(pair.run(path), expected) < limit, kind
@@ -228,10 +228,10 @@ def test_a_projector_is_not_split(smol, out):
 def test_a_quantized_tower(name, packer, tmp_path):
     pair = pair_of(name, tmp_path)
     twin = packers.quantize(pair.folder, packers.PACKERS[packer])
-    expected = pair.run(convert(twin, tmp_path / "twin.gguf", outtype="f32", mmproj=True).output)
+    expected = pair.run(projectors.convert_accepting(twin, tmp_path / "twin.gguf", outtype="f32", mmproj=True).output)
     assert distance(pair.run(pair.projector), expected) > 1e-3  # so the tower's weights were packed
     for options in ({}, {"outtype": "q8_0"}, {"fp8_as_q8": True}):
-        convert(pair.folder, path := tmp_path / "packed.gguf", mmproj=True, **options)
+        projectors.convert_accepting(pair.folder, path := tmp_path / "packed.gguf", mmproj=True, **options)
         assert not [tensor for tensor in ggufs.types(path) if tensor.endswith((".scale", ".input_scale"))]
         assert check(path).problems == [] and distance(pair.run(path), expected) < LIMITS["q8_0"], options
 

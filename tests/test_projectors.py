@@ -2,22 +2,21 @@
 
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from gguf_tools import check
-from hf2gguf import Error, convert
+from hf2gguf import Error
 from hf2gguf.drafts.projector import map_projector
 from hf2gguf.loading import load
-from hf2gguf.mapping.towers.probes import Picture
 from hf2gguf.options import MappingOptions, SourceOptions
 from hf2gguf.projectors import all_kinds
 from hf2gguf.running.towers import load_towers, tower_embeddings
 from hf2gguf.verifying.samples import medium_for, picture
 from support import ggufs, judge, projectors, wrapped
 from support.commands import ROOT
+from support.tower_differences import resized
 
 # libmtmd rounds a convolution's input, and GELU's, to 16 bits.
 LIMIT = 5e-3
@@ -28,12 +27,6 @@ USUAL = ("idefics3", "smolvlm square layers", "gemma4", "mistral3", "qwen3_vl")
 WITH_A_TEST_OF_THEIR_OWN = {"gemma3n", "internvl_chat"}
 
 
-def resized(probes, size):
-    if len(size) == 2:
-        return replace(next(each for each in probes if isinstance(each, Picture)), width=size[0], height=size[1])
-    return replace(next(each for each in probes if not isinstance(each, Picture)), samples=size[0])
-
-
 def test_every_kind_has_a_row():
     assert set(all_kinds()) == {name.split()[0] for name in projectors.ROWS} | WITH_A_TEST_OF_THEIR_OWN
 
@@ -42,12 +35,15 @@ def test_every_kind_has_a_row():
 def test_libmtmd_computes_what_transformers_does(name, tmp_path, out, record_property):
     folder = projectors.build(name, tmp_path)
     text, projector = (
-        report.output for report in convert(folder, out, outtype="f32", with_mmproj=True, mmproj_type="f32")
+        report.output
+        for report in projectors.convert_accepting(folder, out, outtype="f32", with_mmproj=True, mmproj_type="f32")
     )
     checkpoint = load(folder, SourceOptions())
     mapped = map_projector(checkpoint, MappingOptions()).model
     assert len(mapped.probes) >= len(mapped.types) > 0
-    probes = mapped.probes + [resized(mapped.probes, size) for size in projectors.ROWS[name].more_sizes]
+    # The sizes keep clear of the declared differences. test_tower_differences.py has ordinary ones.
+    named = [mapped.at_its_size(probe) for probe in mapped.probes]
+    probes = named + [resized(named, size) for size in projectors.ROWS[name].more_sizes]
 
     whole, towers = wrapped.load(folder), load_towers(checkpoint.whole_config, mapped.weights)
     found = judge.projected(projector, text, [medium_for(probe) for probe in probes])
@@ -55,9 +51,9 @@ def test_libmtmd_computes_what_transformers_does(name, tmp_path, out, record_pro
         expected = tower_embeddings(whole, checkpoint.folder, probe, medium_for(probe))
         assert rows.shape == expected.shape, probe
         error = judge.distance(rows, expected)
-        record_property(f"{'' if probe in mapped.probes else 'resized '}{type(probe).__name__.lower()}", error)
-        assert error < (LIMIT if probe in mapped.probes else RESAMPLED_LIMIT), probe
-        if probe in mapped.probes:  # gguf-verify loads the towers alone, and must see the same
+        record_property(f"{'' if probe in named else 'resized '}{type(probe).__name__.lower()}", error)
+        assert error < (LIMIT if probe in named else RESAMPLED_LIMIT), probe
+        if probe in named:  # gguf-verify loads the towers alone, and must see the same
             assert (
                 judge.distance(tower_embeddings(towers, checkpoint.folder, probe, medium_for(probe)), expected) < 1e-5
             )
@@ -68,7 +64,7 @@ def test_libmtmd_computes_what_transformers_does(name, tmp_path, out, record_pro
 )
 def test_the_tensors_and_types_are_the_peers(name, peer, tmp_path, out):
     folder = projectors.build(name, tmp_path)
-    convert(folder, out, outtype="f16", mmproj=True)
+    projectors.convert_accepting(folder, out, outtype="f16", mmproj=True)
     peers = peer(folder, "--mmproj", "--outtype", "f16")
     assert ggufs.types(out) == ggufs.types(peers)
     assert [it.name for it in check(out, diff=peers).diff.tensors if it.note or it.relative_error > 1e-6] == []
@@ -78,7 +74,7 @@ def test_the_tensors_and_types_are_the_peers(name, peer, tmp_path, out):
 def test_libmtmd_computes_what_timm_does_for_gemma_3n(tmp_path, out, record_property):
     folder, expected = tmp_path / "model", tmp_path / "expected.npy"
     subprocess.run([sys.executable, "-P", ROOT / "tests/support/gemma3n_tower.py", folder, expected], check=True)
-    text, projector = convert(folder, out, outtype="f32", with_mmproj=True, mmproj_type="f32")
+    text, projector = projectors.convert_accepting(folder, out, outtype="f32", with_mmproj=True, mmproj_type="f32")
     (rows,) = judge.projected(projector.output, text.output, [picture(512, 512)])
     record_property("picture", error := judge.distance(rows, np.load(expected)))
     assert error < LIMIT

@@ -130,7 +130,8 @@ def test_the_break_between_rows_is_the_text_models_embedding(name, tmp_path, out
 def test_the_class_wins_over_a_borrowed_model_type(name, stated_type, projector_type, tmp_path, out):
     folder = projectors.build(name, tmp_path)
     tiny.edit_json(folder / "config.json", model_type=stated_type)
-    assert convert(folder, out, mmproj=True).warnings == []
+    report = projectors.convert_accepting(folder, out, mmproj=True)
+    assert {each.code for each in report.diagnostics} <= {"image-padding", "unset-memory"}
     assert ggufs.keys(out)["clip.projector_type"] == projector_type
 
 
@@ -185,9 +186,9 @@ def to_original_qwen3_asr(folder):
 )
 def test_an_original_layout_gives_the_file_of_the_port_and_of_the_peer(name, to_original, peer, tmp_path, out):
     folder = projectors.build(name, tmp_path)
-    convert(folder, ports := tmp_path / "port.gguf", outtype="f16", mmproj=True)
+    projectors.convert_accepting(folder, ports := tmp_path / "port.gguf", outtype="f16", mmproj=True)
     to_original(folder)
-    convert(folder, out, outtype="f16", mmproj=True)
+    projectors.convert_accepting(folder, out, outtype="f16", mmproj=True)
     assert {key: it for key, it in ggufs.keys(ports).items() if "clip" in key}.items() <= ggufs.keys(out).items()
     for other in (ports, peer(folder, "--mmproj", "--outtype", "f16")):
         assert ggufs.types(out) == ggufs.types(other)
@@ -211,7 +212,7 @@ def test_an_early_lfm2_vl_counts_a_layer_that_it_does_not_store(tmp_path, out):
 @pytest.mark.sweep
 def test_the_published_processor_of_dots3_gives_the_same_file(tmp_path):
     folder = projectors.build("dots3_note", tmp_path)
-    saved = convert(folder, tmp_path / "mmproj-saved.gguf", mmproj=True).output
+    saved = projectors.convert_accepting(folder, tmp_path / "mmproj-saved.gguf", mmproj=True).output
     (folder / "processor_config.json").unlink()
-    published = convert(folder, tmp_path / "mmproj-published.gguf", mmproj=True).output
+    published = projectors.convert_accepting(folder, tmp_path / "mmproj-published.gguf", mmproj=True).output
     assert Path(published).read_bytes() == Path(saved).read_bytes()

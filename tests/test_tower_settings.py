@@ -7,7 +7,7 @@ import pytest
 from hf2gguf import Error, convert
 from hf2gguf.mapping.towers.pixel_limits import PixelLimits
 from hf2gguf.verifying.samples import picture
-from support import ggufs, judge, projectors
+from support import judge, projectors
 
 ROPE = {"rope_type": "axial", "rope_theta": 100.0}
 # A row, a setting, its value, and the words that name it.
@@ -112,18 +112,18 @@ def test_a_document_reader_whose_text_llama_cpp_cannot_run_is_refused(key, value
 @pytest.mark.parametrize(
     ("name", "settings", "words"),
     [
-        ("audioflamingo3", {}, "attends to that silence"),
+        ("audioflamingo3", {}, "750 embeddings, and 75 in the source"),
         ("granite_speech", {}, "LoRA adapter"),
         ("lfm2_vl", {"image_processor.max_image_tokens": 512}, "--image-max-tokens 512"),
         ("minimax_m3_vl", {"image_processor.max_pixels": 100 * 8 * 8}, "--image-max-tokens 100"),
         ("muse_glimmer", {"image_processor.max_image_tokens": 100}, "--image-max-tokens 100"),
         ("muse_spark", {}, "a side over 24 pixels"),
-        ("nemotron_h_omni", {}, "only on square pictures"),
-        ("voxtral", {}, "half as many embeddings"),
+        ("nemotron_h_omni", {}, "nearest multiple of 16 pixels"),
+        ("voxtral", {}, "187 embeddings, and 375 in the source"),
     ],
 )
 def test_a_difference_from_the_source_is_told(name, settings, words, tmp_path, out):
-    report = convert(projectors.edited(name, tmp_path, settings), out, mmproj=True, dry_run=True)
+    report = projectors.convert_accepting(projectors.edited(name, tmp_path, settings), out, mmproj=True, dry_run=True)
     assert words in " ".join(report.warnings)
 
 
@@ -142,13 +142,6 @@ def test_libmtmd_cuts_as_many_tiles_as_the_processor_allows(name, settings, size
     text, projector = convert(projectors.edited(name, tmp_path, settings), out, outtype="f32", with_mmproj=True)
     [rows] = judge.projected(projector.output, text.output, [picture(*size)])
     assert len(rows) == tokens
-
-
-def test_a_picture_gives_at_most_4096_embeddings(tmp_path, out):
-    limits = {"image_processor.min_pixels": 3136, "image_processor.max_pixels": 12845056}
-    convert(projectors.edited("qwen3_vl", tmp_path, limits), out, mmproj=True)
-    keys = ggufs.keys(out)
-    assert (keys["clip.vision.image_min_pixels"], keys["clip.vision.image_max_pixels"]) == (3136, 4096 * 16 * 16)
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,16 @@
 
 import json
 
+import numpy as np
 import pytest
 
-from gguf_tools import requantize
+from gguf_tools import edit, requantize
+from gguf_tools.runtimes.accepted import DESCRIPTIONS_KEY, NAMES_KEY
+from gguf_tools.tensors.operations import apply
 from hf2gguf import convert, verify
-from hf2gguf.projectors import idefics3
-from support import families, ggufs, projectors, tiny
+from hf2gguf.mapping.builder import Scope
+from hf2gguf.mapping.towers.builder import Projector
+from support import families, ggufs, projectors, tiny, with_torchvision
 from support.commands import conforming, run
 
 
@@ -20,7 +24,8 @@ def model(tmp_path):
 def test_a_right_projector_passes_against_the_checkpoint_and_against_a_file(name, tmp_path):
     folder = projectors.build(name, tmp_path)
     floats, coarse = (
-        it.output for it in convert(folder, tmp_path / "{ftype}.gguf", mmproj=True, outtype=["f32", "q8_0"])
+        it.output
+        for it in projectors.convert_accepting(folder, tmp_path / "{ftype}.gguf", mmproj=True, outtype=["f32", "q8_0"])
     )
     exact, rounded = verify(folder, [floats, coarse]).files
     assert exact.problems == rounded.problems == [] and exact.embedding_error < 5e-3
@@ -38,10 +43,54 @@ def test_a_changed_tensor_or_key_fails_by_name(model, tmp_path, out):
 
 
 def test_a_fault_of_our_own_mapping_is_seen_by_running(model, out, monkeypatch):
-    monkeypatch.setattr(idefics3.Projector, "set_activation", lambda self, name: self.set({"use_silu": True}))
+    monkeypatch.setattr(Projector, "set_activation", lambda self, name: self.set({"use_silu": True}))
     convert(model, out, mmproj=True)
     (verdict,) = verify(model, out).files
     assert verdict.suspects == [] and "The embeddings' relative error is" in verdict.problems[0]
+
+
+def test_a_declared_difference_fails_unless_it_is_accepted(tmp_path, out):
+    folder = projectors.build("gemma3", tmp_path)
+    convert(folder, out, mmproj=True, accept="image-padding")
+    edit(out, unrecorded := tmp_path / "unrecorded.gguf", remove_metadata=[NAMES_KEY, DESCRIPTIONS_KEY])
+    recorded, silent = verify(folder, [out, unrecorded]).files
+    assert recorded.passed and recorded.embedding_error < 5e-3 and "pads a picture" in recorded.accepted[0]
+    assert (silent.passed, silent.suspects) == (False, ["image-padding"])
+    (measured,) = [each.text for each in silent.diagnostics if each.code == "measured-difference"]
+    assert "a picture of 366 x 244 pixels" in measured and float(measured.split()[-1].rstrip(".")) > 0.3
+    assert not verify(folder, unrecorded, exact_only=True).passed
+    assert verify(folder, unrecorded, accept="image-padding").passed
+
+
+@pytest.mark.parametrize("name", projectors.sample("gemma3", among=["gemma3", "llava", "internvl", "qwen2_audio"]))
+def test_a_difference_that_nobody_declared_is_seen_by_running(name, tmp_path, out, monkeypatch):
+    for method in ("pictures_differ", "sounds_differ"):
+        monkeypatch.setattr(Projector, method, lambda *_: None)
+    convert(folder := projectors.build(name, tmp_path), out, mmproj=True)
+    (verdict,) = verify(folder, out).files
+    assert verdict.suspects == [] and "The embeddings" in verdict.problems[0]
+
+
+@pytest.mark.parametrize("name", projectors.sample("llava", among=["gemma3", "llava", "llama4", "gemma4", "voxtral"]))
+def test_an_accepted_difference_hides_no_other_fault(name, tmp_path, out, monkeypatch):
+    put = Scope.put
+
+    def put_negated(scope, name, source, *role):
+        put(scope, name, apply(source, np.negative) if name == "attn_out.weight" else source, *role)
+
+    monkeypatch.setattr(Scope, "put", put_negated)
+    projectors.convert_accepting(folder := projectors.build(name, tmp_path), out, mmproj=True)
+    (verdict,) = verify(folder, out).files
+    assert verdict.accepted and verdict.suspects == [] and "The embeddings' relative error is" in verdict.problems[0]
+
+
+@pytest.mark.sweep
+def test_it_says_so_if_the_processor_cannot_run_and_lists_minor_differences(tmp_path, out):
+    convert(folder := projectors.build("minimax_m3_vl", tmp_path), out, mmproj=True)
+    (verdict,) = verify(folder, out).files
+    assert verdict.passed and {"not-resized", "image-rounding"} <= {each.code for each in verdict.diagnostics}
+    (verdict,) = with_torchvision.call(verify, folder, out).files
+    assert verdict.passed and "not-resized" not in {each.code for each in verdict.diagnostics}
 
 
 @pytest.mark.sweep

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import gguf
 
+from gguf_tools.common.diagnostics import Diagnostic
 from gguf_tools.common.errors import Error, raise_all, some
 from gguf_tools.container.values import Metadata, natural
 from gguf_tools.planning.draft import Draft
@@ -18,6 +19,7 @@ from ..options import MappingOptions, PackedOptions
 from ..projectors import all_kinds, kind_of
 from .default_types import typed_draft
 from .description import Override, describe, general_keys, read_override
+from .mapped import image_differences
 
 PREFIX = "mmproj-"
 # For these types libmtmd takes a square ffn_down for the sign of an old file, in which up and down changed places.
@@ -32,7 +34,7 @@ class MappedProjector:
     about: gguf.Metadata
     metadata: Metadata
     tensors: dict[str, Mapped]
-    warnings: list[str]
+    warnings: list[Diagnostic]
 
 
 def check_projector(checkpoint: Checkpoint) -> None:
@@ -50,6 +52,8 @@ def map_projector(checkpoint: Checkpoint, options: MappingOptions) -> MappedProj
     weights.drop(f"(?!{towers})")  # the text model
     raise_all(checkpoint.folder.label, weights.all_problems())
     warnings = [*checkpoint.warnings[earlier_warnings:], *weights.format.warnings, *model.warnings]
+    if "vision" in model.types:
+        warnings += image_differences(checkpoint)
 
     override = read_override(options.metadata) if options.metadata else Override()
     override.name = options.model_name or override.name

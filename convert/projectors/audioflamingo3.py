@@ -12,7 +12,15 @@ from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Inputs, Sound
 from ..mapping.towers.settings import require_settings
-from ..mapping.towers.whisper import CHUNK_SAMPLES, PADDING_WARNING, SAMPLING_RATE, Whisper, add_whisper, whisper_keys
+from ..mapping.towers.whisper import (
+    CHUNK_SAMPLES,
+    SAMPLING_RATE,
+    Whisper,
+    add_whisper,
+    declare_padding,
+    masked_features,
+    whisper_keys,
+)
 
 
 class _Config(Document):
@@ -22,7 +30,7 @@ class _Config(Document):
 
 
 def _prepare(extractor: Any, samples: Any) -> Inputs:
-    inputs = extractor([samples], sampling_rate=SAMPLING_RATE, return_attention_mask=True, return_tensors="pt")
+    inputs = masked_features(extractor, samples)
     return {"input_features": inputs["input_features"], "input_features_mask": inputs["attention_mask"]}
 
 
@@ -37,5 +45,5 @@ def _build(model: Projector, config: _Config) -> None:
         head.linear(f"mlp.{number}", f"linear_{number}", model.text_width, inputs, bias=config.projector_bias)
         if not config.projector_bias:  # libmtmd needs one
             head.put(f"mlp.{number}.bias", constant("zeros", np.zeros(model.text_width, np.float32)))
-    model.warnings.append(PADDING_WARNING)
+    declare_padding(model)
     model.probes.append(Sound(CHUNK_SAMPLES, SAMPLING_RATE, prepare=_prepare))

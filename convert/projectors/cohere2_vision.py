@@ -47,4 +47,4 @@ def _build(model: Projector, config: _Config) -> None:
     mlp, inner_width = model.scope("mm.", "multi_modal_projector"), config.alignment_intermediate_size
     mlp.linear("1", "linear_1", inner_width, vit.hidden_size * factor**2, bias=True)
     mlp.linear("2", "linear_2", model.text_width, inner_width // 2, bias=True)
-    model.probes.append(Picture(vit.image_size, vit.image_size, prepare=partial(one_tile, processor)))
+    model.probes.append(Picture(vit.image_size, vit.image_size, stand_in=partial(one_tile, processor)))

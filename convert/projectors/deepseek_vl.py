@@ -8,7 +8,7 @@ from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Picture
 from ..mapping.towers.settings import GELUS
-from ..mapping.towers.tiles import SquarePictures
+from ..mapping.towers.tiles import SquarePictures, declare_grey_padding
 from ..mapping.towers.vit import Vit, add_siglip, vit_keys
 
 
@@ -28,6 +28,7 @@ def _build(model: Projector, config: _Config) -> None:
     # libmtmd uses the tower's activation after it too, where the model always has GELU.
     model.require(vit.hidden_act in GELUS, f"the activation {vit.hidden_act:.80}")
     model.add_vision("janus_pro", processor, vit_keys(model, vit))
+    declare_grey_padding(model, processor)
 
     add_siglip(model, model.scope("v.", "vision_model.vision_model", "vision_model"), vit)
     aligner = model.scope("mm.", "aligner")

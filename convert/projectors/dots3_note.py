@@ -1,5 +1,6 @@
 """dots3-note: a vision tower whose later layers have experts, and an audio tower with RoPE on a mel spectrum."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..checkpoint.fields import Layers, Positive, Size
 from ..mapping.blocks import experts
 from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Keys, Projector
+from ..mapping.towers.differences import declare_token_padding, in_whole_tokens
 from ..mapping.towers.kind import projector
 from ..mapping.towers.patch_grid import RotaryVit, require_usual_rope, spelling
 from ..mapping.towers.pixel_limits import AreaProcessor
@@ -150,7 +152,8 @@ def _add_vision(model: Projector, vit: _Vision) -> None:
     merger.norm("input_norm", "ln_q", width, bias=True)
     merger.linear("0", "mlp.0", merged_width, merged_width, bias=True)
     merger.linear("2", "mlp.2", model.text_width, merged_width, bias=True)
-    model.probes.append(Picture(*processor.limits.unresized(patch * merge)))
+    model.probes.append(probe := Picture(*processor.limits.unresized(patch * merge)))
+    declare_token_padding(model, patch * merge, in_whole_tokens(patch * merge, *processor.limits, probe))
 
 
 def _add_vision_layer(layer: Scope, vit: _Vision, count: int) -> None:
@@ -211,6 +214,12 @@ def _add_audio(model: Projector, audio: _Audio) -> None:
     adapter.linear("mlp.1", spelling(adapter, "proj.1", "fc1"), model.text_width, width, bias=True)
     adapter.linear("mlp.3", spelling(adapter, "proj.3", "fc2"), model.text_width, model.text_width, bias=True)
     model.probes.append(Sound(2 * _SAMPLING_RATE, _SAMPLING_RATE))
+    model.sounds_differ(
+        "audio-last-frame",
+        "llama.cpp drops what is left of a sound after its last whole 10 ms, and the source does not. So 1 length in 8 "
+        "gives one embedding less.",
+        lambda sound: replace(sound, samples=sound.samples - sound.samples % spectrum.hop_length),
+    )
 
 
 def _add_audio_layer(layer: Scope, audio: _Audio) -> None:

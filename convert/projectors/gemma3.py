@@ -11,8 +11,10 @@ from gguf_tools.tensors.operations import apply
 from ..checkpoint.fields import Size
 from ..mapping.builder import Role
 from ..mapping.towers.builder import Projector
+from ..mapping.towers.differences import declare_square_padding
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Picture
+from ..mapping.towers.processor import BILINEAR
 from ..mapping.towers.tiles import SquarePictures
 from ..mapping.towers.vit import Vit, add_siglip, vit_keys
 
@@ -22,19 +24,14 @@ class _Config(Document):
     mm_tokens_per_image: Size = 256
 
 
-class _Processor(SquarePictures):
-    do_pan_and_scan: bool | None = None
-
-
 @projector(_Config, "gemma3")
 def _build(model: Projector, config: _Config) -> None:
-    vit, processor = config.vision_config, model.image_processor(_Processor)
+    vit, processor = config.vision_config, model.image_processor(SquarePictures)
     processor.require_side(model, vit.image_size)
-    if processor.do_pan_and_scan:
-        model.warnings.append("The processor has do_pan_and_scan, but llama.cpp adds no crops to a picture.")
+    declare_square_padding(model, vit.image_size, "stretches")
     pooling, remainder = divmod(vit.image_size // vit.patch_size, math.isqrt(config.mm_tokens_per_image))
     model.require(pooling and not remainder, f"{vit.patches} patches pooled into {config.mm_tokens_per_image} tokens")
-    model.add_vision("gemma3", processor, {**vit_keys(model, vit), "projector.scale_factor": pooling})
+    model.add_vision("gemma3", processor, {**vit_keys(model, vit), "projector.scale_factor": pooling}, BILINEAR)
 
     add_siglip(model, model.scope("v.", "vision_tower.vision_model", "vision_tower"), vit, patch_role=Role.FLOAT)
     head = model.scope("mm.", "multi_modal_projector")
@@ -42,7 +39,8 @@ def _build(model: Projector, config: _Config) -> None:
     # libmtmd transposes this matrix as it runs, which it cannot do to quantized blocks.
     matrix = head.read("mm_input_projection_weight", vit.hidden_size, model.text_width)
     head.put("input_projection.weight", matrix, Role.KERNEL)
-    model.probes.append(Picture(vit.image_size, vit.image_size))
+    # Gemma3Processor adds crops only if its caller asks, whatever the image processor's config says.
+    model.probes.append(Picture(vit.image_size, vit.image_size, options={"do_pan_and_scan": False}))
 
 
 def _plus_one(values: Floats) -> Floats:

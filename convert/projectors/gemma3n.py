@@ -4,14 +4,17 @@ from typing import Any
 
 from pydantic import Field
 
+from gguf_tools.common.diagnostics import note
 from gguf_tools.storage.documents import Document
 from gguf_tools.tensors.operations import reshape
 
 from ..checkpoint.fields import Positive, Size
 from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Projector
+from ..mapping.towers.differences import declare_square_padding
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Picture
+from ..mapping.towers.processor import BICUBIC, BILINEAR
 from ..mapping.towers.settings import require_defaults, require_settings
 from ..mapping.towers.tiles import SquarePictures
 
@@ -36,6 +39,7 @@ class _Config(Document):
 
 
 class _Processor(SquarePictures):
+    resample: int | None = BICUBIC
     do_normalize: bool | None = False
 
 
@@ -60,14 +64,16 @@ def _build(model: Projector, config: _Config) -> None:
         "block_count": 0,
         "attention.head_count": 1,
     }
-    model.add_vision("gemma3nv", processor, keys)
+    model.add_vision("gemma3nv", processor, keys, BILINEAR)
+    declare_square_padding(model, side, "stretches")
     if model.weights is not None:
         _add_tower(model.scope("v.", "vision_tower.timm_model"), width)
     embedder = model.scope("mm.", "embed_vision")
     embedder.norm("soft_emb_norm", "soft_embedding_norm", width)
     embedder.linear("input_projection", "embedding_projection", model.text_width, width)
     model.root.leave_out(r"audio_tower\.|embed_audio\.|embed_vision\.(embedding|hard_embedding_norm)\.")
-    model.warnings.append("llama.cpp cannot run Gemma 3n's audio tower, so the projector has only the vision tower.")
+    text = "llama.cpp cannot run Gemma 3n's audio tower, so the projector has only the vision tower."
+    model.warnings.append(note("tower-left-out", "audio_tower", text))
     model.probes.append(Picture(side, side))
 
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from gguf_tools.common.arrays import Floats
+from gguf_tools.common.diagnostics import minor_difference
 from gguf_tools.storage.documents import Document
 from gguf_tools.tensors.operations import apply, reshape, take
 
@@ -184,6 +185,8 @@ def _add_audio(model: Projector, audio: _Audio) -> None:
     tower.linear("pre_encode.out", "output_proj", audio.output_proj_dims, width, bias=True)
     head = model.scope("mm.a.", "embed_audio")
     head.linear("input_projection", "embedding_projection", model.text_width, audio.output_proj_dims)
+    text = "The source hears only the first 30 seconds of a sound, and llama.cpp all of it."
+    model.warnings.append(minor_difference("long-audio", "audio", text))
     model.probes.append(Sound(3 * gemma4.SAMPLING_RATE, gemma4.SAMPLING_RATE, gemma4.unpadded_audio_features))
 
 

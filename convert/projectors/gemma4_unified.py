@@ -84,7 +84,7 @@ def _add_vision(model: Projector, vision: _Vision) -> None:
 
     head = model.scope("mm.", "embed_vision.multimodal_embedder", "embed_vision")
     head.linear("input_projection", "embedding_projection", model.text_width, width)
-    model.probes.append(Picture(*pictures.unscaled_size, prepare=partial(_patches, pictures)))
+    model.probes.append(Picture(*pictures.unscaled_size, stand_in=partial(_patches, pictures)))
 
 
 def _patches(pictures: gemma4.Pictures, picture: Any) -> Inputs:

@@ -8,8 +8,10 @@ from ..checkpoint.fields import Layers, Positive, Size
 from ..mapping.builder import Role, Scope
 from ..mapping.towers import qwen_vit
 from ..mapping.towers.builder import Keys, Projector
+from ..mapping.towers.differences import declare_token_limits, declare_token_padding, in_whole_tokens
 from ..mapping.towers.kind import projector
 from ..mapping.towers.pixel_limits import PixelLimits, checked_limits
+from ..mapping.towers.probes import with_options
 from ..mapping.towers.qwen_vit import FRAMES, MERGE, MOST_TOKENS, PatchProcessor, QwenProcessor, QwenVit
 
 _FEWEST_TOKENS = 8  # that libmtmd makes of a picture for the type glm4v
@@ -99,9 +101,13 @@ def _begin_glm4v(model: Projector, vit: _Vision) -> None:
     processor = model.image_processor(QwenProcessor)
     model.add_vision("glm4v", processor, _keys(model, vit, processor))
     stated, area = processor.limits, vit.token_side**2  # GLM's processor counts the pixels of both frames
-    least = max(stated.least // FRAMES, _FEWEST_TOKENS * area)
-    most = min(stated.most // FRAMES, MOST_TOKENS * area)
-    model.probes.append(qwen_vit.probe(vit, PixelLimits(least, most)))
+    least, most = _FEWEST_TOKENS * area, MOST_TOKENS * area
+    probe = qwen_vit.probe(vit, PixelLimits(max(stated.least // FRAMES, least), min(stated.most // FRAMES, most)))
+    model.probes.append(probe)
+    tokens = (stated.least // FRAMES // area, stated.most // FRAMES // area)
+    limits = with_options(size={"shortest_edge": FRAMES * least, "longest_edge": FRAMES * most})
+    declare_token_limits(model, tokens, (_FEWEST_TOKENS, MOST_TOKENS), limits)
+    declare_token_padding(model, vit.token_side, in_whole_tokens(vit.token_side, least, most, probe))
 
 
 def _add_tower_with_qk_norms(model: Projector, vit: _Vision, projector_width: int) -> None:

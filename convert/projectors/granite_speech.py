@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from gguf_tools.common.arrays import Floats
+from gguf_tools.common.diagnostics import note
 from gguf_tools.storage.documents import Document
 from gguf_tools.tensors.operations import combine, reshape, take
 
@@ -21,9 +22,11 @@ _SAMPLING_RATE, _N_FFT, _WINDOW, _HOP = 16000, 512, 400, 160
 _EPSILON = 1e-5  # torch's default, in every norm of the conformer
 _QFORMER_LAYERS = 2
 _MAX_CONTEXT = 8192
-_ADAPTER_WARNING = (
+_ADAPTER_NOTE = note(
+    "needs-adapter",
+    "has_lora_adapter",
     "This model understands speech only with its LoRA adapter, which is no part of the projector. Convert the adapter "
-    "too, and apply it to prompts that hold a sound."
+    "too, and apply it to prompts that hold a sound.",
 )
 
 
@@ -104,7 +107,7 @@ def _build(model: Projector, config: _Config) -> None:
     tower.leave_out("attention_dists")
     _add_qformer(model, config)
     if config.has_lora_adapter:
-        model.warnings.append(_ADAPTER_WARNING)
+        model.warnings.append(_ADAPTER_NOTE)
     model.probes.append(Sound(5 * _SAMPLING_RATE, _SAMPLING_RATE, extract=partial(_extract, encoder.input_dim // 2)))
 
 

@@ -12,10 +12,12 @@ from gguf_tools.tensors.operations import take
 from ..checkpoint.fields import Layers, Positive, Size
 from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Projector
+from ..mapping.towers.differences import declare_rounded_halves, in_whole_tokens
 from ..mapping.towers.kind import projector
 from ..mapping.towers.patch_grid import spelling
 from ..mapping.towers.pixel_limits import AreaProcessor
-from ..mapping.towers.probes import Inputs, Picture, image_features
+from ..mapping.towers.probes import Inputs, Picture, image_features, with_features
+from ..mapping.towers.processor import BICUBIC, LANCZOS
 from ..mapping.towers.vit import Vit, vit_keys
 
 _MERGE = 2
@@ -47,12 +49,8 @@ def _build(model: Projector, config: _Config) -> None:
     model.require(vit.hidden_act.startswith("gelu"), f"the activation {vit.hidden_act:.80}")
     model.require(vit.interpolate_mode == "bilinear", f"{vit.interpolate_mode:.80} interpolation of positions")
     model.require(vit.spatial_merge_size == _MERGE, f"merging patches by {vit.spatial_merge_size}")
-    model.warnings.append(
-        f"llama.cpp resizes the table of positions as if a picture were {_STRETCH} patches longer on each side, and "
-        "transformers does not, so their embeddings differ."
-    )
     keys = {**vit_keys(model, vit), **processor.limits.as_keys(), "spatial_merge_size": _MERGE}
-    model.add_vision("hunyuanvl", processor, keys)
+    model.add_vision("hunyuanvl", processor, keys, resample=None)
 
     tower = model.scope("v.", "vit", "vision_tower")
     embeddings = tower.at("embeddings")
@@ -63,7 +61,16 @@ def _build(model: Projector, config: _Config) -> None:
     for layer in model.blocks(tower, vit.num_hidden_layers, "layers"):
         _add_layer(layer, width, vit.intermediate_size)
     _add_merger(model, tower.at(spelling(tower, "perceive", "patch_merger")), width)
-    model.probes.append(Picture(*processor.limits.unresized(patch * _MERGE), _features))
+    model.probes.append(probe := Picture(*processor.limits.unresized(patch * _MERGE)))
+    # transformers' processor has its filter built in too.
+    model.declare_resampling(LANCZOS, BICUBIC, in_whole_tokens(patch * _MERGE, *processor.limits, probe))
+    declare_rounded_halves(model, patch * _MERGE)
+    model.pictures_differ(
+        "image-positions",
+        f"llama.cpp resizes the table of positions as if each side of a picture were {_STRETCH} patches longer, and "
+        f"the source does not. That moves each patch's position by up to {_STRETCH} patches.",
+        with_features(_stretched_features),
+    )
 
 
 def _add_layer(layer: Scope, width: int, inner_width: int) -> None:
@@ -90,7 +97,7 @@ def _add_merger(model: Projector, stored: Scope, width: int) -> None:
     model.root.put("v.view_seperator", merger.read("image_sep", text_width))
 
 
-def _features(model: Any, inputs: Inputs) -> Any:
+def _stretched_features(model: Any, inputs: Inputs) -> Any:
     """transformers' embeddings, with the table of positions stretched as in libmtmd. No size makes the two agree."""
     import torch
 

@@ -1,5 +1,7 @@
 """Idefics3 and SmolVLM: SigLIP on square tiles, a pixel shuffle, and one linear layer."""
 
+from typing import Any
+
 from pydantic import Field
 
 from gguf_tools.storage.documents import Document
@@ -8,8 +10,8 @@ from ..checkpoint.fields import Size
 from ..mapping.builder import Role
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
-from ..mapping.towers.probes import Picture
-from ..mapping.towers.processor import Normalization
+from ..mapping.towers.probes import Inputs, Picture, image_features, with_features, with_options
+from ..mapping.towers.processor import LANCZOS, Normalization
 from ..mapping.towers.vit import Vit, add_siglip, vit_keys
 
 
@@ -41,9 +43,21 @@ def _build(model: Projector, config: _Config) -> None:
     model.require(tile == vit.image_size, f"tiles of {tile} pixels in a tower for {vit.image_size}")
     longest_edge = processor.size.longest_edge if processor.do_image_splitting else tile
     keys = {"projector.scale_factor": config.scale_factor, "preproc_image_size": longest_edge}
-    model.add_vision("idefics3", processor, {**vit_keys(model, vit), **keys})
+    model.add_vision("idefics3", processor, {**vit_keys(model, vit), **keys}, LANCZOS)
 
     add_siglip(model, model.scope("v.", "vision_model"), vit, patch_role=Role.FLOAT)
     shuffled_width = vit.hidden_size * config.scale_factor**2
     model.scope("mm.", "connector").linear("model.fc", "modality_projection.proj", model.text_width, shuffled_width)
     model.probes.append(Picture(longest_edge, tile))
+    if longest_edge <= tile:
+        tokens = vit.patches // config.scale_factor**2
+        model.pictures_differ(
+            "image-tiles",
+            "llama.cpp gives the text model a picture twice, as one tile and as a thumbnail, where the source does "
+            f"not split it. That makes {2 * tokens} embeddings in place of {tokens}.",
+            lambda picture: with_features(_twice)(with_options(size={"longest_edge": tile})(picture)),
+        )
+
+
+def _twice(model: Any, inputs: Inputs) -> Any:
+    return image_features(model, inputs).repeat(2, 1)

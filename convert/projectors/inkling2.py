@@ -20,6 +20,8 @@ from ..mapping.towers.probes import Inputs, Picture
 from ..mapping.towers.processor import Normalization
 from ..mapping.towers.vit import vit_keys
 
+_MOST_TOKENS = 4096  # built into libmtmd
+
 
 class _Widths(Document):
     hidden_size: Size = 1024
@@ -61,7 +63,13 @@ def _build(model: Projector, config: _Config) -> None:
     model.require(vit.hidden_act == "gelu", f"the activation {vit.hidden_act:.80}")
     model.require(vit.merge > 1, "patches that are not merged")
     keys = {"image_size": vit.posemb_grid_size * vit.patch_size, "spatial_merge_size": vit.merge}
-    model.add_vision("inkling2v", processor, {**vit_keys(model, vit), **keys})
+    model.add_vision("inkling2v", processor, {**vit_keys(model, vit), **keys}, resample=None)
+    model.pictures_differ(
+        "image-token-limit",
+        f"llama.cpp shrinks a picture of over {_MOST_TOKENS * side**2:,} pixels to {_MOST_TOKENS} tokens, whatever the "
+        "file says, and the source never does. Run it with a larger --image-max-tokens.",
+        lambda picture: picture,  # no probe is that large
+    )
 
     tower = model.scope("v.", "visual.backbone", "vision_tower")
     _add_embeddings(tower.at("embeddings"), vit)
@@ -75,7 +83,7 @@ def _build(model: Projector, config: _Config) -> None:
     has_bias = vit.projector_bias
     merger.linear("1", spelling(merger, "proj_in", "linear_1"), inner_width, width * vit.merge**2, bias=has_bias)
     merger.linear("2", spelling(merger, "proj_out", "linear_2"), model.text_width, inner_width, bias=has_bias)
-    model.probes.append(Picture(5 * side, 3 * side, prepare=partial(_prepare, processor, vit)))
+    model.probes.append(Picture(5 * side, 3 * side, stand_in=partial(_prepare, processor, vit)))
 
 
 def _add_embeddings(embeddings: Scope, vit: _Vision) -> None:

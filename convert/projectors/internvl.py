@@ -14,6 +14,7 @@ from gguf_tools.tensors.operations import take
 from ..checkpoint.fields import Layers, Positive, Size
 from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Projector
+from ..mapping.towers.differences import at_size
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Picture
 from ..mapping.towers.processor import Normalization
@@ -130,7 +131,16 @@ def _set_keys(model: Projector, vit: _Vision, pixels: Normalization, ratio: floa
     factor = shuffle_factor(model, ratio, vit.image_size // vit.patch_size)
     keys = {"projector.scale_factor": factor, "preproc_min_tiles": fewest, "preproc_max_tiles": most}
     model.add_vision("internvl", pixels, {**vit_keys(model, vit), **keys})
-    model.probes.append(Picture(vit.image_size, vit.image_size))
+    side = vit.image_size
+    model.probes.append(Picture(side, side, options={"crop_to_patches": True}))
+    example = f"A picture of {side} x {side // 2} pixels gives 1 tile, and at least 3 in the source."
+    model.pictures_differ(
+        "image-tiles",
+        "llama.cpp chooses a picture's tiles by its size and pads it to fill them. The source chooses them by its "
+        "proportions and stretches it. "
+        + (example if most > 1 else f"A picture with a side over {side} pixels gives 2 tiles, and 1 in the source."),
+        at_size(min(most, 2 * fewest) * side, fewest * side),
+    )
     return factor
 
 

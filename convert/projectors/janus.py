@@ -9,7 +9,7 @@ from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Picture
-from ..mapping.towers.tiles import SquarePictures
+from ..mapping.towers.tiles import SquarePictures, declare_grey_padding
 from ..mapping.towers.vit import Vit, vit_keys
 
 
@@ -38,6 +38,7 @@ def _build(model: Projector, config: _Config) -> None:
     model.require(not vit.use_qk_norm, "use_qk_norm")
     model.require(vit.depth == 2, f"an aligner of {vit.depth} layers")
     model.add_vision("janus_pro", processor, vit_keys(model, vit))
+    declare_grey_padding(model, processor)
 
     tower = model.scope("v.", "vision_model")
     embeddings = tower.at("embeddings")

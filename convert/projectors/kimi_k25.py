@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import AliasChoices, AliasPath, Field, model_validator
 
 from gguf_tools.common.arrays import Bytes
+from gguf_tools.common.diagnostics import minor_difference
 from gguf_tools.storage.documents import Document
 
 from ..checkpoint.fields import Layers, Positive, Size
@@ -15,12 +16,13 @@ from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.patch_grid import RotaryVit, add_paired_qkv, require_usual_rope, spelling
 from ..mapping.towers.pixels import cut_into_patches, grid_inputs, normalized, padded
-from ..mapping.towers.probes import Inputs, Picture
+from ..mapping.towers.probes import Inputs, Picture, with_options
 from ..mapping.towers.processor import Normalization
 from ..mapping.towers.vit import vit_keys
 
 _EPSILON = 1e-5  # of the tower's norms, which no config states
 _PATCHES_ON_A_SIDE = 512  # libmtmd's limit
+_PHOTOGRAPH = 4096  # pixels on its longer side
 _FEWEST_PATCHES = 8  # libmtmd heeds the upper limit only if there is a lower one
 
 
@@ -72,11 +74,7 @@ def _build(model: Projector, config: _Config) -> None:
     model.require(
         config.projection_layer_norm_eps == vit.projector_ln_eps == _EPSILON, "another epsilon after the tower"
     )
-    if processor.patches_on_a_side != _PATCHES_ON_A_SIDE:
-        model.warnings.append(
-            f"The processor shrinks a picture to {processor.patches_on_a_side} patches on a side, but llama.cpp "
-            f"shrinks it to {_PATCHES_ON_A_SIDE}."
-        )
+    _compare_longest_sides(model, processor.patches_on_a_side, patch)
     keys = {
         "image_size": side * patch,
         "attention.layer_norm_epsilon": _EPSILON,
@@ -102,7 +100,25 @@ def _build(model: Projector, config: _Config) -> None:
     merger.norm("input_norm", "pre_norm", width, bias=True)
     merger.linear("1", spelling(merger, "proj.0", "in_proj"), merged_width, merged_width, bias=True)
     merger.linear("2", spelling(merger, "proj.2", "out_proj"), model.text_width, merged_width, bias=True)
-    model.probes.append(Picture(5 * merge * patch, 3 * merge * patch, prepare=partial(_prepare, processor, vit)))
+    # transformers' image processor reads none of the published names.
+    options = processor.model_dump(exclude={"patches_on_a_side"}, exclude_none=True)
+    options |= {"size": _square(processor.patches_on_a_side), "patch_size": patch, "merge_size": merge}
+    stand_in = partial(_prepare, processor, vit)
+    model.probes.append(Picture(5 * merge * patch, 3 * merge * patch, stand_in=stand_in, options=options))
+
+
+def _square(patches: int) -> dict[str, int]:
+    return {"max_height": patches, "max_width": patches}
+
+
+def _compare_longest_sides(model: Projector, stated: int, patch: int) -> None:
+    if stated == _PATCHES_ON_A_SIDE:
+        return
+    text = f"The source shrinks a picture to {stated} patches on a side, and llama.cpp to {_PATCHES_ON_A_SIDE}."
+    if stated < _PATCHES_ON_A_SIDE and stated * patch < _PHOTOGRAPH:
+        model.pictures_differ("image-token-limit", text, with_options(size=_square(_PATCHES_ON_A_SIDE)))
+    else:
+        model.warnings.append(minor_difference("long-images", "vision", text))
 
 
 def _add_layer(layer: Scope, vit: _Vision) -> None:

@@ -14,10 +14,11 @@ from gguf_tools.tensors.sources import constant
 from ..checkpoint.fields import Positive, Size
 from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Keys, Projector
+from ..mapping.towers.differences import declare_token_limits
 from ..mapping.towers.kind import projector
 from ..mapping.towers.pixels import cut_into_patches, normalized
-from ..mapping.towers.probes import Inputs, Picture
-from ..mapping.towers.processor import RESIZE_ALGORITHMS, Normalization
+from ..mapping.towers.probes import Inputs, Picture, with_options
+from ..mapping.towers.processor import BILINEAR, RESIZE_ALGORITHMS, Normalization
 from ..mapping.towers.settings import GELUS
 from ..mapping.towers.vit import Vit, add_encoder_layer, vit_keys
 
@@ -41,7 +42,7 @@ class _Config(Document):
 
 
 class _Processor(Normalization):
-    resample: int = 2
+    resample: int = BILINEAR
     do_image_splitting: bool = True
     use_thumbnail: bool = True
     min_tiles: Size
@@ -64,7 +65,9 @@ def _build(model: Projector, config: _Config) -> None:
     model.require(0 < layers <= vit.num_hidden_layers, f"a vision_feature_layer of {config.vision_feature_layer}")
     size = math.isqrt(vit.num_patches) * vit.patch_size
     keys = {"image_size": size, "block_count": layers, "projector.scale_factor": factor}
-    model.add_vision("lfm2", processor, {**vit_keys(model, vit), **keys, **_tiling_keys(model, processor)})
+    model.add_vision(
+        "lfm2", processor, {**vit_keys(model, vit), **keys, **_tiling_keys(model, processor)}, resample=None
+    )
 
     _add_tower(model, tower, vit, layers)
     mlp, merged_width = model.scope("mm.", "multi_modal_projector"), vit.hidden_size * factor**2
@@ -73,22 +76,24 @@ def _build(model: Projector, config: _Config) -> None:
     _add_linear(mlp, "1", config.projector_hidden_size, merged_width, config.projector_bias)
     _add_linear(mlp, "2", model.text_width, config.projector_hidden_size, config.projector_bias)
     token = vit.patch_size * factor
-    prepare = partial(_as_patches, processor, vit.patch_size)
-    model.probes.append(Picture(_PROBE_COLUMNS * token, _PROBE_ROWS * token, prepare=prepare))
+    stand_in = partial(_as_patches, processor, vit.patch_size)
+    model.probes.append(Picture(_PROBE_COLUMNS * token, _PROBE_ROWS * token, stand_in=stand_in))
 
 
 def _tiling_keys(model: Projector, processor: _Processor) -> Keys:
-    """The keys that say how a picture is resized and tiled. It warns of the settings that have no key."""
+    """The keys that say how a picture is resized and tiled. It declares the settings that have no key."""
     model.require(processor.resample in RESIZE_ALGORITHMS, f"PIL's resampling filter {processor.resample}")
     fewest, most = (processor.min_tiles, processor.max_tiles) if processor.do_image_splitting else (1, 1)
     model.require(fewest <= most, "more min_tiles than max_tiles")
-    if (processor.min_image_tokens, processor.max_image_tokens) != _TOKEN_RANGE:
-        model.warnings.append(
-            "The file cannot hold the processor's range of image tokens. Run llama.cpp with --image-min-tokens "
-            f"{processor.min_image_tokens} --image-max-tokens {processor.max_image_tokens}."
-        )
+    limits = with_options(min_image_tokens=_TOKEN_RANGE[0], max_image_tokens=_TOKEN_RANGE[1])
+    declare_token_limits(model, (processor.min_image_tokens, processor.max_image_tokens), _TOKEN_RANGE, limits)
     if most > 1 and not processor.use_thumbnail:
-        model.warnings.append("llama.cpp adds a thumbnail to a picture's tiles, and this model's processor does not.")
+        model.pictures_differ(
+            "image-tiles",
+            f"llama.cpp adds a thumbnail of up to {_TOKEN_RANGE[1]} tokens to the tiles of a large picture, and the "
+            "source does not.",
+            with_options(use_thumbnail=True),
+        )
     return {
         "image_resize_algo": RESIZE_ALGORITHMS[processor.resample],
         "preproc_min_tiles": fewest,

@@ -10,10 +10,11 @@ from gguf_tools.tensors.sources import constant
 from ..checkpoint.fields import Layers, Positive, Size
 from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Keys, Projector
+from ..mapping.towers.differences import declare_token_limits
 from ..mapping.towers.kind import projector
 from ..mapping.towers.pixel_limits import AreaProcessor
-from ..mapping.towers.probes import Picture
-from ..mapping.towers.processor import RESIZE_ALGORITHMS
+from ..mapping.towers.probes import Picture, with_options
+from ..mapping.towers.processor import BICUBIC, RESIZE_ALGORITHMS
 from ..mapping.towers.settings import Rotary, require_rope
 
 # These are fixed in libmtmd.
@@ -51,7 +52,7 @@ class _Config(Document):
 
 
 class _Processor(AreaProcessor):
-    resample: int = 3
+    resample: int = BICUBIC
 
 
 @projector(_Config, "lfm3_vl")
@@ -59,7 +60,7 @@ def _build(model: Projector, config: _Config) -> None:
     vit, processor = config.vision_config, model.image_processor(_Processor)
     _check(model, config, processor)
     model.set_activation("silu")
-    model.add_vision("lfm3vl", processor, _keys(vit, processor))
+    model.add_vision("lfm3vl", processor, _keys(vit, processor), resample=None)
 
     width, tower = vit.hidden_size, model.scope("v.", "vision_tower")
     _add_patches(tower, vit)
@@ -74,7 +75,11 @@ def _build(model: Projector, config: _Config) -> None:
     if not config.projector_bias:  # libmtmd needs them
         mlp.put("0.bias", constant("linear_1.bias", np.zeros(inner_width)))
         mlp.put("2.bias", constant("linear_2.bias", np.zeros(model.text_width)))
-    model.probes.append(Picture(*processor.limits.unresized(vit.patch_size * _MERGE)))
+    side = vit.patch_size * _MERGE
+    fewest, most = (pixels // side**2 for pixels in processor.limits)
+    capped = with_options(size={"shortest_edge": processor.limits.least, "longest_edge": _MAX_TOKENS * side**2})
+    declare_token_limits(model, (fewest, most), (fewest, min(most, _MAX_TOKENS)), capped)
+    model.probes.append(Picture(*processor.limits.unresized(side)))
 
 
 def _check(model: Projector, config: _Config, processor: _Processor) -> None:

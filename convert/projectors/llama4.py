@@ -11,10 +11,12 @@ from gguf_tools.storage.documents import Document
 from ..checkpoint.fields import Layers, Positive, Size
 from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Projector
+from ..mapping.towers.differences import at_size
 from ..mapping.towers.kind import projector
 from ..mapping.towers.patch_grid import RotaryVit, require_usual_rope
 from ..mapping.towers.pixels import one_tile
-from ..mapping.towers.probes import Inputs, Picture, rows_of
+from ..mapping.towers.probes import Inputs, Picture, rows_of, with_features
+from ..mapping.towers.processor import BILINEAR
 from ..mapping.towers.tiles import SquarePictures, shuffle_factor
 from ..mapping.towers.vit import vit_keys
 
@@ -36,13 +38,17 @@ class _Config(Document):
     vision_config: _Vision = Field(default_factory=_Vision)
 
 
+class _Processor(SquarePictures):
+    max_patches: Size = 16
+
+
 @projector(_Config, "llama4")
 def _build(model: Projector, config: _Config) -> None:
-    vit, processor = config.vision_config.model_copy(update=_FIXED), model.image_processor(SquarePictures)
+    vit, processor = config.vision_config.model_copy(update=_FIXED), model.image_processor(_Processor)
     processor.require_side(model, vit.image_size)
     require_usual_rope(model, vit)
     factor = shuffle_factor(model, vit.pixel_shuffle_ratio, vit.image_size // vit.patch_size)
-    model.add_vision("llama4", processor, {**vit_keys(model, vit), "projector.scale_factor": factor})
+    model.add_vision("llama4", processor, {**vit_keys(model, vit), "projector.scale_factor": factor}, BILINEAR)
 
     width, tower = vit.hidden_size, model.scope("v.", "vision_model")
     tower.linear("patch_embd", "patch_embedding.linear", width, 3 * vit.patch_size**2, role=Role.KERNEL)
@@ -58,11 +64,20 @@ def _build(model: Projector, config: _Config) -> None:
     adapter.linear("mlp.2", "fc2", vit.projector_output_dim, vit.projector_input_dim)
     last = model.scope("mm.model.", "multi_modal_projector")
     last.linear("fc", "linear_1", model.text_width, vit.projector_output_dim)
-    model.warnings.append(
-        "llama.cpp gives Llama 4 the embeddings of a tile column by column, and transformers row by row. No file can "
-        "mend that, so expect worse answers about where things are in a picture."
+    side, tokens = vit.image_size, vit.image_size // vit.patch_size // factor
+    model.probes.append(Picture(side, side, _features, stand_in=partial(one_tile, processor)))
+    model.pictures_differ(
+        "image-tiles",
+        "llama.cpp cuts a picture into at most 3 x 3 tiles, pads it on both sides, and puts no separators between the "
+        f"tiles. The source cuts up to {processor.max_patches}, and pads below and to the right.",
+        at_size(side, side),
     )
-    model.probes.append(Picture(vit.image_size, vit.image_size, _features, partial(one_tile, processor)))
+    model.pictures_differ(
+        "image-order",
+        "llama.cpp gives the text model a tile's embeddings column by column, and the source row by row. So "
+        f"{tokens**2 - tokens} of each {tokens**2} are in another place.",
+        with_features(_by_column),
+    )
 
 
 def _add_layer(layer: Scope, width: int, inner_width: int) -> None:
@@ -75,7 +90,11 @@ def _add_layer(layer: Scope, width: int, inner_width: int) -> None:
 
 
 def _features(model: Any, inputs: Inputs) -> Any:
-    """A tile's embeddings column by column, as libmtmd gives them."""
-    rows = rows_of(model.get_image_features(inputs["pixel_values"]))
-    side = math.isqrt(len(rows))
-    return rows.reshape(side, side, -1).transpose(0, 1).flatten(0, 1)
+    return rows_of(model.get_image_features(inputs["pixel_values"].float()))
+
+
+def _by_column(model: Any, inputs: Inputs) -> Any:
+    """Each tile's embeddings column by column, as libmtmd gives them."""
+    rows, tiles = _features(model, inputs), len(inputs["pixel_values"])
+    side = math.isqrt(len(rows) // tiles)
+    return rows.reshape(tiles, side, side, -1).transpose(1, 2).flatten(0, 2)

@@ -12,10 +12,11 @@ from gguf_tools.tensors.sources import constant
 from ..checkpoint.fields import Positive, Size
 from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Projector
+from ..mapping.towers.differences import as_square, declare_square_padding
 from ..mapping.towers.kind import projector
 from ..mapping.towers.llava import LlavaHead, later_layers
 from ..mapping.towers.pixtral import Names, PixtralConfig, add_pixtral
-from ..mapping.towers.probes import Inputs, Picture, call_with, image_features, rows_of
+from ..mapping.towers.probes import Inputs, Picture, call_with, rows_of, with_features
 from ..mapping.towers.tiles import SquarePictures
 from ..mapping.towers.vit import Vit, add_encoder_layer, vit_keys
 
@@ -42,6 +43,10 @@ class _Config(LlavaHead):
     vision_config: dict[str, Any] = _CLIP_LARGE
 
 
+class _Processor(SquarePictures):
+    do_pad: bool | None = False
+
+
 @projector(_Config, "llava")
 def _build(model: Projector, config: _Config) -> None:
     kind = str(config.vision_config.get("model_type", _CLIP))
@@ -58,11 +63,12 @@ def _build(model: Projector, config: _Config) -> None:
 
 def _add_square_tower(model: Projector, config: _Config, vit: Vit) -> None:
     width, patch, is_clip = vit.hidden_size, vit.patch_size, isinstance(vit, _Clip)
-    processor = model.image_processor(SquarePictures)
+    processor = model.image_processor(_Processor)
     processor.require_side(model, vit.image_size)
     config.require_gelu(model)
     depths = config.depths(model, vit.num_hidden_layers)
     model.add_vision("mlp", processor, {**vit_keys(model, vit), "block_count": depths[-1], "feature_layer": depths})
+    _fit_to_square(model, processor, vit.image_size)
 
     tower = model.scope("v.", "vision_tower.vision_model", "vision_tower")
     embeddings = tower.at("embeddings")
@@ -82,7 +88,23 @@ def _add_square_tower(model: Projector, config: _Config, vit: Vit) -> None:
         head.linear(name, module, model.text_width, inputs, bias=config.multimodal_projector_bias)
         if not config.multimodal_projector_bias:  # libmtmd needs one
             head.put(f"{name}.bias", constant(f"{module}.bias", np.zeros(model.text_width)))
-    model.probes.append(Picture(vit.image_size, vit.image_size, _shifted_features if is_clip else image_features))
+    model.probes.append(Picture(vit.image_size, vit.image_size))
+
+
+def _fit_to_square(model: Projector, processor: _Processor, side: int) -> None:
+    """Have libmtmd stretch a picture, if the processor does. It cannot crop one, nor pad it before it resizes."""
+    if processor.do_pad:
+        model.pictures_differ(
+            "image-padding",
+            "llama.cpp pads a picture to a square after it resizes it, with the colour [122, 116, 104]. The source "
+            f"pads it before, with its mean. That moves the picture's edges by up to 1 pixel of {side}.",
+            as_square,
+        )
+    elif processor.stretches:
+        # Given grids for tiles, libmtmd stretches the whole picture. The only grid is empty, so it adds no tile.
+        model.set({"vision.image_grid_pinpoints": [0, 0]})
+    else:
+        declare_square_padding(model, side, "crops")
 
 
 def _add_class_token(model: Projector, embeddings: Scope, vit: Vit) -> None:
@@ -94,9 +116,11 @@ def _add_class_token(model: Projector, embeddings: Scope, vit: Vit) -> None:
     positions = embeddings.read("position_embedding.weight", vit.patches + 1, vit.hidden_size)
     if model.weights:
         embeddings.put("position_embd.weight", take(positions, -2, np.roll(np.arange(vit.patches + 1), -1)))
-    model.warnings.append(
-        f"llama.cpp leaves out the first of a picture's {vit.patches} patches, and appends CLIP's class token in its "
-        "place. The other embeddings are the source's, each one place early."
+    model.pictures_differ(
+        "dropped-patch",
+        f"llama.cpp drops the first of a picture's {vit.patches} patches, and appends CLIP's class token in its "
+        "place. The other embeddings are the source's, each one place early.",
+        with_features(_shifted_features),
     )
 
 

@@ -15,9 +15,10 @@ from gguf_tools.tensors.operations import take
 from ..checkpoint.fields import Size
 from ..mapping.builder import Scope
 from ..mapping.towers.builder import Projector
+from ..mapping.towers.differences import at_size
 from ..mapping.towers.kind import projector
 from ..mapping.towers.pixels import cut_into_patches, normalized
-from ..mapping.towers.probes import Inputs, Picture, call_with
+from ..mapping.towers.probes import Inputs, Picture, call_with, with_options
 from ..mapping.towers.processor import Normalization
 from ..mapping.towers.vit import Vit, add_siglip, vit_keys
 from ..tokenizer.files import read_files
@@ -60,7 +61,9 @@ class _Processor(Normalization):
 
 @projector(_Config, "minicpmv4_6")
 def _build_4_6(model: Projector, config: _Config) -> None:
-    model.probes.append(_add_towers(model, config, "minicpmv4_6"))
+    # The two types differ only in what a slice's sides are rounded to: 4 patches, or as many as are merged.
+    projector_type = "minicpmv4_6" if _mode_of(model, config) == "16x" else "minicpm_ocr_1_0"
+    model.probes.append(_add_towers(model, config, projector_type))
 
 
 @projector(_Config, "minicpmv4_7")
@@ -72,6 +75,14 @@ def _build_4_7(model: Projector, config: _Config) -> None:
     embedding = model.root.read("embed_tokens.weight", vocabulary_size, model.text_width)
     model.root.put("v.tok_embd_sep", take(embedding, -2, np.array(list(ids.values()))))
     model.probes.append(replace(probe, features=partial(_with_separators, probe.features, ids)))
+    if _mode_of(model, config) == "4x":
+        patch = config.vision_config.patch_size
+        model.pictures_differ(
+            "image-size",
+            f"llama.cpp rounds the sides of a slice to multiples of {4 * patch} pixels, and the source to multiples of "
+            f"{2 * patch}. So about half of all sides have one token more or less.",
+            at_size(probe.width, probe.height),
+        )
 
 
 @projector(_OcrConfig, "minicpm_ocr")
@@ -79,11 +90,18 @@ def _build_ocr(model: Projector, config: _OcrConfig) -> None:
     probe = _add_towers(model, config, "minicpm_ocr_1_0")
     processor = model.image_processor(_Processor)
     if processor.small_image_upsize != "always":
-        model.warnings.append(
-            f"llama.cpp always enlarges a small picture to {processor.scale_resolution} pixels, but the processor's "
-            f"small_image_upsize is {processor.small_image_upsize:.40}. Such pictures will give other embeddings."
+        side = processor.scale_resolution
+        model.pictures_differ(
+            "image-size",
+            f"llama.cpp enlarges a picture of under {side} x {side} pixels to that area. The source's "
+            f"small_image_upsize is {processor.small_image_upsize:.40}, so it gives such a picture fewer tokens.",
+            with_options(small_image_upsize="always"),
         )
-    model.probes.append(replace(probe, prepare=partial(_one_slice, processor, config.vision_config.patch_size)))
+    model.probes.append(replace(probe, stand_in=partial(_one_slice, processor, config.vision_config.patch_size)))
+
+
+def _mode_of(model: Projector, config: _Config) -> _Mode:
+    return model.image_processor(_Processor).downsample_mode or config.downsample_mode
 
 
 def _add_towers(model: Projector, config: _Config, projector_type: str) -> Picture:
@@ -95,7 +113,7 @@ def _add_towers(model: Projector, config: _Config, projector_type: str) -> Pictu
     model.require(config.merge_kernel_size == vit.window_kernel_size == (2, 2), "merges of other than 2 x 2 patches")
     model.require(config.merger_times == 1, f"a merger_times of {config.merger_times}")
     model.require(processor.slice_mode and processor.max_slice_nums > 1, "large pictures that are not sliced")
-    mode = processor.downsample_mode or config.downsample_mode
+    mode = _mode_of(model, config)
     merges_twice = mode == "16x"
     if merges_twice:
         is_a_layer = 0 <= config.insert_layer_id < vit.num_hidden_layers

@@ -9,19 +9,19 @@ from gguf_tools.common.arrays import Bytes, Indices
 from gguf_tools.storage.documents import Document
 from gguf_tools.tensors.operations import reshape, take
 
-from ..checkpoint.fields import Layers, Positive, Size
+from ..checkpoint.fields import Layers, Length, Positive, Size
 from ..mapping.builder import Role
 from ..mapping.towers.builder import Projector
+from ..mapping.towers.differences import declare_rounded_halves, declare_token_limits
 from ..mapping.towers.kind import projector
 from ..mapping.towers.patch_grid import RotaryVit, require_usual_rope, spelling
 from ..mapping.towers.pixels import cut_into_patches, grid_inputs, normalized
-from ..mapping.towers.probes import Inputs, Picture
+from ..mapping.towers.probes import Inputs, Picture, with_options
 from ..mapping.towers.processor import Normalization
-from ..mapping.towers.settings import warn_of_token_limit
 from ..mapping.towers.vit import add_encoder_layer, vit_keys
 
 _MERGE = _FRAMES = 2
-_MOST_TOKENS = 576
+_TOKEN_RANGE = (8, 576)  # built into libmtmd
 
 
 def _also_nested(key: str) -> AliasChoices:
@@ -47,7 +47,8 @@ class _Config(Document):
 
 
 class _Processor(Normalization):
-    max_pixels: int | None = Field(None, validation_alias=AliasChoices("max_pixels", AliasPath("size", "longest_edge")))
+    min_pixels: Length = Field(3136, validation_alias=AliasChoices("min_pixels", AliasPath("size", "shortest_edge")))
+    max_pixels: Length = Field(451584, validation_alias=AliasChoices("max_pixels", AliasPath("size", "longest_edge")))
 
 
 @projector(_Config, "minimax_m3_vl")
@@ -58,7 +59,10 @@ def _build(model: Projector, config: _Config) -> None:
     model.require(vit.hidden_act == config.projector_hidden_act == "gelu", "an activation other than GELU")
     model.require(vit.spatial_merge_size == _MERGE, f"merging patches by {vit.spatial_merge_size}")
     model.require(vit.temporal_patch_size == _FRAMES, f"patches of {vit.temporal_patch_size} frames")
-    warn_of_token_limit(model, processor.max_pixels and processor.max_pixels // side**2, _MOST_TOKENS)
+    least, most = (tokens * side**2 for tokens in _TOKEN_RANGE)
+    stated = (processor.min_pixels // side**2, processor.max_pixels // side**2)
+    declare_token_limits(model, stated, _TOKEN_RANGE, with_options(size={"shortest_edge": least, "longest_edge": most}))
+    declare_rounded_halves(model, side)
     model.add_vision("minimax_m3", processor, {**vit_keys(model, vit), "spatial_merge_size": _MERGE})
 
     tower = model.scope("v.", "vision_tower.vision_model", "vision_tower")
@@ -74,7 +78,7 @@ def _build(model: Projector, config: _Config) -> None:
             layer.linear(f"attn_{name}", f"self_attn.{name}_proj", width, width, bias=True, order=_axis_order(vit))
 
     _add_networks(model, width, config.projector_hidden_size)
-    model.probes.append(Picture(5 * side, 3 * side, prepare=partial(_prepare, processor, patch)))
+    model.probes.append(Picture(5 * side, 3 * side, stand_in=partial(_prepare, processor, patch)))
 
 
 def _axis_order(vit: _Vision) -> Indices:

@@ -1,6 +1,7 @@
 """Nemotron Omni: RADIO on a picture of any size, and Parakeet's conformer. Each has a head with a squared ReLU."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from gguf_tools.tensors.operations import apply, reshape
 from ..checkpoint.fields import Count, Layers, Positive, Size
 from ..mapping.builder import Role, Scope
 from ..mapping.towers.builder import Projector
+from ..mapping.towers.differences import as_square, in_whole_tokens
 from ..mapping.towers.kind import projector
 from ..mapping.towers.nemo import SAMPLING_RATE, NemoFeatures, add_spectrogram
 from ..mapping.towers.pixels import cut_into_patches, normalized
@@ -24,10 +26,6 @@ from ..mapping.towers.settings import require_settings
 _MERGE = 2  # patches are merged in squares of this side
 _WARMUP_SIZE = 512
 _HEAD_MODULES = (("norm", "linear1", "linear2"), ("0", "1", "3"), ("layer_norm", "linear_1", "linear_2"))
-_POSITIONS_WARNING = (
-    "llama.cpp stretches RADIO's position embeddings over a picture, and transformers crops them, so the two agree "
-    "only on square pictures."
-)
 
 
 class _Radio(Document):
@@ -125,9 +123,29 @@ def _add_vision(model: Projector, config: _Config) -> None:
     head = model.scope("mm.model.mlp.", "mlp1", "vision_projector.mlp1", "multi_modal_projector")
     _add_head(head, ("0", "1", "3"), width * _MERGE**2, config.projector_hidden_size, model.text_width)
 
-    model.warnings.append(_POSITIONS_WARNING)
-    side = math.ceil(processor.min_num_patches**0.5 / _MERGE) * _MERGE * patch
-    model.probes.append(Picture(side, side, _image_features, partial(_patches, processor)))
+    _add_picture(model, processor)
+
+
+def _add_picture(model: Projector, processor: _Processor) -> None:
+    """The probe, and how other pictures differ."""
+    patch, token_side = processor.patch_size, processor.patch_size * _MERGE
+    side = math.ceil(processor.min_num_patches**0.5 / _MERGE) * token_side
+    options = processor.model_dump(include={"image_mean", "image_std"})  # transformers does not read their old names
+    model.probes.append(
+        probe := Picture(side, side, _image_features, stand_in=partial(_patches, processor), options=options)
+    )
+    model.pictures_differ(
+        "image-positions",
+        "llama.cpp stretches the table of positions over a picture that is not square, and the source crops it. Along "
+        "the shorter side of a 3:2 photograph, the positions are then 1.5 times as far apart.",
+        as_square,
+    )
+    model.pictures_differ(
+        "image-size",
+        f"llama.cpp rounds a picture's sides to the nearest multiple of {token_side} pixels, and the source rounds "
+        "them up. So about half of all sides have one token less.",
+        in_whole_tokens(token_side, processor.min_num_patches * patch**2, processor.max_num_patches * patch**2, probe),
+    )
 
 
 def _add_head(head: Scope, names: tuple[str, str, str], inputs: int, width: int, outputs: int) -> None:
@@ -213,8 +231,14 @@ def _add_audio(model: Projector, audio: _Parakeet) -> None:
         _add_conformer_layer(layer, audio)
     head = model.scope("mm.a.", "sound_projection", "embed_audio")
     _add_head(head, ("norm_pre", "mlp.1", "mlp.2"), width, audio.projection_hidden_size, model.text_width)
-    extract = partial(_unmasked_frames, audio.num_mel_bins)
+    extract = partial(_frames, audio.num_mel_bins)
     model.probes.append(Sound(5 * SAMPLING_RATE, SAMPLING_RATE, _audio_features, extract=extract))
+    model.sounds_differ(
+        "audio-last-frame",
+        "llama.cpp hears the last 10 ms of a sound's spectrogram, which the source zeroes and masks. That changes the "
+        "last embedding most.",
+        partial(replace, extract=partial(_unmasked_frames, audio.num_mel_bins)),
+    )
 
 
 def _add_subsampling(block: Scope, audio: _Parakeet) -> None:
@@ -267,6 +291,15 @@ def _plus_epsilon(variance: Floats) -> Floats:
 def _for_smaller_epsilon(values: Floats) -> Floats:
     """The head's RMS norm has an epsilon of 1e-5, and libmtmd's 1e-6. On an input scaled like this, they agree."""
     return values * np.float32(0.1**0.5)
+
+
+def _frames(mel_bins: int, samples: Any) -> Inputs:
+    from transformers import ParakeetFeatureExtractor
+
+    inputs = ParakeetFeatureExtractor(feature_size=mel_bins)(
+        [samples], sampling_rate=SAMPLING_RATE, return_tensors="pt"
+    )
+    return {"input_features": inputs["input_features"], "input_features_mask": inputs["attention_mask"]}
 
 
 def _unmasked_frames(mel_bins: int, samples: Any) -> Inputs:

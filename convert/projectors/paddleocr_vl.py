@@ -1,11 +1,14 @@
 """PaddleOCR-VL: SigLIP with RoPE on a picture of any size, a norm, merged patches, and two linear layers."""
 
+from dataclasses import replace
+
 from pydantic import Field
 
 from gguf_tools.storage.documents import Document
 
 from ..checkpoint.fields import Layers, Size
 from ..mapping.towers.builder import Projector
+from ..mapping.towers.differences import declare_token_padding, in_whole_tokens
 from ..mapping.towers.kind import projector
 from ..mapping.towers.patch_grid import RotaryVit, require_usual_rope
 from ..mapping.towers.pixel_limits import AreaProcessor
@@ -45,5 +48,17 @@ def _build(model: Projector, config: _Config) -> None:
     merger.norm("input_norm", "pre_norm", vit.hidden_size, bias=True)
     merger.linear("1", "linear_1", merged_width, merged_width, bias=True)
     merger.linear("2", "linear_2", model.text_width, merged_width, bias=True)
-    # Where the table of positions shrinks, libmtmd smooths it and transformers does not.
-    model.probes.append(Picture(*processor.limits.unresized(vit.patch_size * _MERGE, shortest=vit.image_size)))
+    side = vit.patch_size * _MERGE
+    model.probes.append(probe := Picture(*processor.limits.unresized(side, shortest=vit.image_size)))
+    declare_token_padding(model, side, in_whole_tokens(side, *processor.limits, probe))
+
+    def unshrunk(picture: Picture) -> Picture:
+        is_narrow = min(picture.width, picture.height) < vit.image_size
+        return replace(picture, width=probe.width, height=probe.height) if is_narrow else picture
+
+    model.pictures_differ(
+        "image-positions",
+        f"For a picture with a side under {vit.image_size} pixels, llama.cpp smooths the table of positions as it "
+        "shrinks it, and the source does not. That changes the position embedding of every patch.",
+        unshrunk,
+    )

@@ -9,7 +9,16 @@ from gguf_tools.storage.documents import Document
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.probes import Inputs, Sound, rows_of
-from ..mapping.towers.whisper import CHUNK_SAMPLES, PADDING_WARNING, SAMPLING_RATE, Whisper, add_whisper, whisper_keys
+from ..mapping.towers.whisper import (
+    CHUNK_SAMPLES,
+    POSITIONS,
+    SAMPLING_RATE,
+    Whisper,
+    add_whisper,
+    declare_padding,
+    masked_features,
+    whisper_keys,
+)
 
 
 class _Config(Document):
@@ -17,8 +26,15 @@ class _Config(Document):
 
 
 def _features(model: Any, inputs: Inputs) -> Any:
-    frames = model.base_model.audio_tower(inputs["input_features"]).last_hidden_state
-    return rows_of(model.base_model.multi_modal_projector(frames))
+    """The model has no method for this: its `forward` masks the padding, and drops the embeddings of that."""
+    import torch
+
+    tower = model.base_model.audio_tower
+    positions, count = tower._get_feat_extract_output_lengths(int(inputs["attention_mask"].sum()))
+    mask = torch.zeros(1, 1, 1, POSITIONS)
+    mask[..., positions:] = -torch.inf
+    frames = tower(inputs["input_features"], attention_mask=mask).last_hidden_state
+    return rows_of(model.base_model.multi_modal_projector(frames))[:count]
 
 
 @projector(_Config, "qwen2_audio")
@@ -28,5 +44,5 @@ def _build(model: Projector, config: _Config) -> None:
     add_whisper(model, model.scope("a.", "audio_tower"), whisper)
     head = model.scope("mm.a.", "multi_modal_projector")
     head.linear("fc", "linear", model.text_width, whisper.hidden_size, bias=True)
-    model.warnings.append(PADDING_WARNING)
-    model.probes.append(Sound(CHUNK_SAMPLES, SAMPLING_RATE, _features))
+    declare_padding(model)
+    model.probes.append(Sound(CHUNK_SAMPLES, SAMPLING_RATE, _features, masked_features))

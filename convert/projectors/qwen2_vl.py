@@ -35,7 +35,7 @@ def _qwen2_vl(model: Projector, config: _Qwen2VL) -> None:
     inner_width = int(width * config.vision_config.mlp_ratio)
     vit = config.vision_config.model_copy(update={"intermediate_size": inner_width})
     processor = model.image_processor(QwenProcessor)
-    limits = qwen_vit.capped_limits(processor, vit)
+    limits = qwen_vit.stated_limits(model, processor, vit)
     keys = qwen_vit.tower_keys(model, vit, processor, NOMINAL_IMAGE_SIZE)
     model.add_vision("qwen2vl_merger", processor, {**keys, **limits.as_keys()})
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
+from gguf_tools.common.diagnostics import minor_difference
 from gguf_tools.storage.documents import Document
 from gguf_tools.tensors.operations import reshape, scale_rows, take
 from gguf_tools.tensors.sources import Source
@@ -15,12 +16,19 @@ from ..mapping.builder import Role
 from ..mapping.towers import qwen_audio
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
-from ..mapping.towers.probes import Inputs, Sound
+from ..mapping.towers.probes import Inputs, Sound, with_features
 from ..mapping.towers.qwen2_5_vit import WindowedVit, add_qwen2_5_vision
 from ..mapping.towers.qwen3_vit import DeepStackVit, add_qwen3_vision
 from ..mapping.towers.qwen_audio import QWEN3_PROBE_SAMPLES, Qwen3Audio, QwenAudio
 from ..mapping.towers.qwen_vit import MergerNames
-from ..mapping.towers.whisper import CHUNK_SAMPLES, PADDING_WARNING, POSITIONS, SAMPLING_RATE, add_convolutions
+from ..mapping.towers.whisper import (
+    CHUNK_SAMPLES,
+    POSITIONS,
+    SAMPLING_RATE,
+    add_convolutions,
+    declare_padding,
+    masked_features,
+)
 
 _SPEAKING_PARTS = r"(talker|token2wav|code2wav)\."
 _POSITIONS_IN_A_SECOND = 50
@@ -63,18 +71,22 @@ def _qwen2_5_thinker(model: Projector, config: _Thinker25) -> None:
     add_convolutions(tower, audio.num_mel_bins, audio.hidden_size)
     model.root.linear("mm.a.fc", "audio_tower.proj", audio.output_dim, audio.hidden_size, bias=True)
     tower.leave_out(r"audio_bos_eos_token\.")  # transformers does not use it either
-    model.warnings.append(PADDING_WARNING)
+    declare_padding(model)
     if audio.n_window != POSITIONS:
-        model.warnings.append(
+        model.sounds_differ(
+            "audio-windows",
             f"The audio tower attends within windows of {audio.n_window / _POSITIONS_IN_A_SECOND:g} seconds, and "
-            "counts positions anew in each. llama.cpp takes 30 seconds as one window, so its embeddings of any sound "
-            "differ from transformers'. Pictures are not affected."
+            "counts positions anew in each. llama.cpp takes 30 seconds as one window. Pictures are not affected.",
+            with_features(_in_one_window),
         )
-    model.probes.append(Sound(CHUNK_SAMPLES, SAMPLING_RATE, qwen_audio.omni_features, _whole_chunk))
+    model.probes.append(Sound(CHUNK_SAMPLES, SAMPLING_RATE, qwen_audio.omni_features, masked_features))
 
 
-def _whole_chunk(extractor: Any, samples: Any) -> Inputs:
-    return qwen_audio.unpadded_features(extractor, np.pad(samples, (0, -len(samples) % (30 * SAMPLING_RATE))))
+def _in_one_window(model: Any, inputs: Inputs) -> Any:
+    from unittest import mock
+
+    with mock.patch.object(getattr(model, "thinker", model).base_model.audio_tower, "n_window", POSITIONS):
+        return qwen_audio.omni_features(model, inputs)
 
 
 @projector(_Omni3, "qwen3_omni_moe")
@@ -98,6 +110,8 @@ def _qwen3_thinker(model: Projector, config: _Thinker3) -> None:
     bias = reshape(tower.read("proj2.bias", out_width), (out_width, 1))
     model.root.put("mm.a.mlp.2.weight", _with_zero_rows(weight, row_size), Role.MATMUL)
     model.root.put("mm.a.mlp.2.bias", reshape(_with_zero_rows(bias, row_size), (row_size,)))
+    text = "llama.cpp pads a sound of under a second to a whole one, which changes its last embedding."
+    model.warnings.append(minor_difference("short-audio", "audio", text))
     features = partial(_padded_features, row_size=row_size)
     model.probes.append(Sound(QWEN3_PROBE_SAMPLES, SAMPLING_RATE, features, qwen_audio.unpadded_features))
 

@@ -1,6 +1,8 @@
 """Step 3.7: the Perception Encoder on a whole picture and its tiles, two strided convolutions, and a linear layer."""
 
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from pydantic import AliasChoices, Field
@@ -13,8 +15,8 @@ from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
 from ..mapping.towers.patch_grid import RotaryVit, add_paired_qkv, add_scaled_layer, require_usual_rope, spelling
 from ..mapping.towers.pixels import one_tile
-from ..mapping.towers.probes import Picture
-from ..mapping.towers.processor import Normalization
+from ..mapping.towers.probes import Inputs, Picture, image_features, with_features, with_options
+from ..mapping.towers.processor import BILINEAR, Normalization
 from ..mapping.towers.vit import vit_keys
 
 _TILE = 504  # libmtmd's, in pixels
@@ -58,13 +60,9 @@ def _build(model: Projector, config: _Config) -> None:
     model.require(processor.size.height == side, f"pictures of {processor.size.height} pixels in a tower for {side}")
     model.require(processor.patch_size == _TILE, f"tiles of {processor.patch_size} pixels")
     model.require(side % (patch * _STRIDE) == _TILE % (patch * _STRIDE) == 0, f"patches of {patch} pixels")
-    if side > _TILE:
-        model.warnings.append(
-            "For the tiles of a large picture, llama.cpp shrinks the table of positions with antialiasing and "
-            "transformers without, so their embeddings differ."
-        )
+    _declare_differences(model, side, patch)
     keys = {"projector.scale_factor": _STRIDE, "preproc_image_size": processor.max_image_size}
-    model.add_vision("step3vl", processor, {**vit_keys(model, vit), **keys})
+    model.add_vision("step3vl", processor, {**vit_keys(model, vit), **keys}, resample=None)
 
     tower = model.scope("v.", "vision_model")
     kernel = spelling(tower, "conv1.weight", "embeddings.patch_embedding.weight")
@@ -85,4 +83,33 @@ def _build(model: Projector, config: _Config) -> None:
         after.put(f"{index}.bias", convolution.read("bias", 2 * inputs))
     projection = spelling(after, "vit_large_projector", "multi_modal_projector")
     after.linear("model.fc", projection, model.text_width, 4 * width)
-    model.probes.append(Picture(side, side, prepare=partial(one_tile, processor)))
+    model.probes.append(Picture(side, side, stand_in=partial(one_tile, processor)))
+
+
+def _declare_differences(model: Projector, side: int, patch: int) -> None:
+    def unshrunk(picture: Picture) -> Picture:
+        fitted = replace(picture, width=min(picture.width, side), height=min(picture.height, side))
+        return with_options(resample=BILINEAR)(fitted)
+
+    model.pictures_differ(
+        "image-resampling",
+        f"llama.cpp shrinks a picture to {side} x {side} pixels without antialiasing, and the source with it. At three "
+        "times that size, llama.cpp sees 1 of each 9 pixels.",
+        unshrunk,
+    )
+    if side > _TILE:
+        model.pictures_differ(
+            "image-positions",
+            f"For the tiles of a large picture, llama.cpp shrinks the table of positions from {side // patch} to "
+            f"{_TILE // patch} on a side with antialiasing, and the source without. That changes every tile's.",
+            with_features(_antialiased_features),
+        )
+
+
+def _antialiased_features(model: Any, inputs: Inputs) -> Any:
+    from unittest import mock
+
+    from torch.nn import functional
+
+    with mock.patch.object(functional, "interpolate", partial(functional.interpolate, antialias=True)):
+        return image_features(model, inputs)

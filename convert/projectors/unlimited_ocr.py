@@ -74,7 +74,7 @@ def _build(model: Projector, config: _Config) -> None:
     add_projection(model, width + sam.downsample_channels[-1])
     tower.put("image_newline", model.root.read("image_newline", model.text_width))
     # The largest that is not cut into tiles.
-    model.probes.append(Picture(_TILE, _TILE * 3 // 4, prepare=partial(_prepare, processor)))
+    model.probes.append(Picture(_TILE, _TILE * 3 // 4, stand_in=partial(_prepare, processor)))
 
 
 def _add_fused_layer(layer: Scope, width: int, inner_width: int) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from gguf_tools.common.diagnostics import note
 from gguf_tools.storage.documents import Document
 from gguf_tools.tensors.operations import reshape
 
@@ -67,6 +68,8 @@ def _build(model: Projector, config: _Config) -> None:
         head.linear(f"mlp.{2 * index}", f"{name}_linear_1", model.text_width, encoder.hidden_size, bias=True)
         head.norm(f"mlp_norm.{2 * index}", f"{name}_norm", model.text_width)
         head.linear(f"mlp.{2 * index + 1}", f"{name}_linear_2", model.text_width, model.text_width, bias=True)
+    text = "llama.cpp adds no random noise to the acoustic latents, as the source does not with sample=False."
+    model.warnings.append(note("no-latent-noise", "audio", text))
     model.probes.append(Sound(2 * _SAMPLING_RATE, _SAMPLING_RATE, _features))
 
 

@@ -8,19 +8,23 @@ from gguf_tools.storage.documents import Document
 
 from ..mapping.towers.builder import Projector
 from ..mapping.towers.kind import projector
-from ..mapping.towers.probes import Inputs, Sound, audio_features
+from ..mapping.towers.probes import Inputs, Sound, audio_features, with_features
 from ..mapping.towers.settings import require_settings
 from ..mapping.towers.whisper import CHUNK_SAMPLES, POSITIONS, SAMPLING_RATE, Whisper, add_whisper, whisper_keys
-
-_POOLING_WARNING = (
-    "llama.cpp averages each two frames of Voxtral's encoder, and transformers does not, so a sound gives half as "
-    "many embeddings as in the source. No projector file can change that. gguf-verify compares with the same averaging."
-)
 
 
 class _Config(Document):
     audio_config: Whisper = Field(default_factory=Whisper)
     projector_hidden_act: str = "gelu"
+
+
+def _in_chunks(extractor: Any, samples: Any) -> Inputs:
+    """The spectrogram as the processor asks for it, and cuts it into chunks of 30 seconds."""
+    import torch
+
+    options = {"padding": True, "truncation": False, "pad_to_multiple_of": 30 * SAMPLING_RATE, "return_tensors": "pt"}
+    frames = extractor([samples], sampling_rate=SAMPLING_RATE, **options)["input_features"]
+    return {"input_features": torch.cat(frames.split(2 * POSITIONS, dim=-1))}
 
 
 def _pooled_features(model: Any, inputs: Inputs) -> Any:
@@ -58,5 +62,10 @@ def _build(model: Projector, config: _Config) -> None:
     head = model.scope("mm.a.", "multi_modal_projector")
     head.linear("mlp.1", "linear_1", model.text_width, whisper.intermediate_size)
     head.linear("mlp.2", "linear_2", model.text_width, model.text_width)
-    model.warnings.append(_POOLING_WARNING)
-    model.probes.append(Sound(CHUNK_SAMPLES, SAMPLING_RATE, _pooled_features))
+    model.sounds_differ(
+        "audio-pooling",
+        "llama.cpp averages each two frames of the encoder, and the source does not. So 30 seconds of sound give "
+        f"{POSITIONS // 2 // stack} embeddings, and {POSITIONS // stack} in the source.",
+        with_features(_pooled_features),
+    )
+    model.probes.append(Sound(CHUNK_SAMPLES, SAMPLING_RATE, prepare=_in_chunks))

@@ -120,9 +120,16 @@ def tower_embeddings(model: Any, folder: Folder, probe: Probe, medium: Bytes | F
         return np.asarray(probe.features(model, _prepared(model, folder, probe, medium)).float().numpy())
 
 
+def can_resize(probe: Picture) -> bool:
+    """Whether the source's own image processor can run here. Some need torchvision."""
+    return probe.stand_in is None or bool(transformers.utils.is_torchvision_available())
+
+
 def _prepared(model: Any, folder: Folder, probe: Probe, medium: Bytes | Floats) -> Inputs:
     if isinstance(probe, Picture) and probe.prepare:
         return probe.prepare(medium)
+    if isinstance(probe, Picture) and probe.stand_in and not can_resize(probe):
+        return probe.stand_in(medium)
     if not isinstance(probe, Picture) and probe.extract:
         return probe.extract(medium)
     with tempfile.TemporaryDirectory() as copy:  # the folder may be on the Hub, and may name code of its own
@@ -132,8 +139,8 @@ def _prepared(model: Any, folder: Folder, probe: Probe, medium: Bytes | Floats) 
         if isinstance(probe, Picture):
             from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-            processor = AutoImageProcessor.from_pretrained(copy, backend="pil")
-            return dict(processor([medium], input_data_format="channels_last", return_tensors="pt"))
+            processor = AutoImageProcessor.from_pretrained(copy, backend="torchvision" if probe.stand_in else "pil")
+            return dict(processor([medium], input_data_format="channels_last", return_tensors="pt", **probe.options))
         extractor = transformers.AutoFeatureExtractor.from_pretrained(copy)
     if probe.prepare:
         return probe.prepare(extractor, medium)

@@ -1,7 +1,7 @@
 """Examine a projector: its keys and tensors, and the embeddings that libmtmd computes of a picture or a sound."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 from gguf import Keys, TokenType
 
 from gguf_tools.common.arrays import Bytes, Floats
+from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import Error
 from gguf_tools.common.extras import require_extra
 from gguf_tools.common.steps import log_step
@@ -22,14 +23,15 @@ from gguf_tools.writing.write_plan import write_plans
 
 from ..child_process import RuntimeFailure, in_child
 from ..drafts.outputs import outputs_of
-from ..drafts.projector import map_projector
+from ..drafts.projector import MappedProjector, map_projector
 from ..loading import Checkpoint
 from ..mapping.towers.probes import Picture, Probe, Sound
 from ..options import ConvertOptions, MappingOptions
 from . import mtmd
 from .contents import contents_of_file, contents_of_source
+from .differences import declared, minor
 from .limit import usual_limit
-from .samples import medium_for
+from .samples import medium_for, ordinary
 from .structure import Original, compare_structure
 from .verdicts import Demands, Evidence
 
@@ -38,91 +40,144 @@ _CLEARED_MEMORY = {"MALLOC_PERTURB_": "255"}
 # Between two GGUF files any size will do, since libmtmd prepares the input for both.
 _PATCHES_TO_A_SIDE = 24
 _ANY_SOUND = Sound(48_000, 16_000)
-_NOT_RUN = "This projector runs only with its text model, so it was not run. Give the checkpoint as the source."
+_NOT_RUN = note(
+    "not-run",
+    "clip.projector_type",
+    "This projector runs only with its text model, so it was not run. Give the checkpoint as the source.",
+)
+_NOT_RESIZED = note(
+    "not-resized",
+    "vision",
+    "This model's image processor needs torchvision, so the picture had a size that needs no resizing. Install "
+    "torchvision to compare the resizing too.",
+)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """An input, and the source's embeddings of it."""
+
+    medium: Bytes | Floats
+    expected: Floats
+    shows: tuple[str, ...] = ()  # the declared differences that it may show; if any, it is measured and not judged
 
 
 @dataclass(frozen=True)
 class Towers:
-    """What a right projector holds, and what it gives. There are no `media` if it cannot be run."""
+    """What a right projector holds, and what it gives. There are no `trials` if it cannot be run."""
 
     original: Original
-    text_model: Path | None
-    media: list[Bytes | Floats]
-    embeddings: list[Floats]
+    diagnostics: list[Diagnostic] = field(default_factory=list)  # those of converting the source
+    text_model: Path | None = None
+    trials: list[Trial] = field(default_factory=list)
+    warnings: list[Diagnostic] = field(default_factory=list)  # what the trials leave out
 
 
 def from_checkpoint(checkpoint: Checkpoint, folder: Path) -> Towers:
-    """Run a checkpoint's towers in transformers. Raises `Error` if they cannot be run."""
+    """Run a checkpoint's towers in transformers. Raises `Error` if they cannot be run.
+
+    Each tower gets an ordinary input, through the unaltered source. If that has declared differences, the tower also
+    gets a probe that allows for just those, and is judged by that one.
+    """
     require_extra("verify", "torch", "transformers", "PIL")
-    from ..running.towers import load_towers, tower_embeddings
+    from ..running.towers import can_resize, load_towers, tower_embeddings
 
     mapped = map_projector(checkpoint, MappingOptions())
     log_step("Running the source's towers in transformers")
     assert mapped.model.weights
     model = load_towers(checkpoint.whole_config, mapped.model.weights)
-    media = [medium_for(probe) for probe in mapped.model.probes]
-    embeddings = [
-        tower_embeddings(model, checkpoint.folder, probe, medium)
-        for probe, medium in zip(mapped.model.probes, media, strict=True)
-    ]
-    if not all(np.isfinite(rows).all() for rows in embeddings):
+
+    def trial(probe: Probe, shows: tuple[str, ...] = ()) -> Trial:
+        medium = medium_for(probe)
+        return Trial(medium, tower_embeddings(model, checkpoint.folder, probe, medium), shows)
+
+    trials, warnings = [], []
+    for probe in mapped.model.probes:
+        if isinstance(probe, Picture) and not can_resize(probe):
+            warnings.append(_NOT_RESIZED)
+            trials.append(trial(mapped.model.at_its_size(probe)))
+            continue
+        unaltered = ordinary(probe, hyperparameter(mapped.metadata, "vision.patch_size"))
+        trials.append(trial(allowing := mapped.model.allowing_for_differences(unaltered)))
+        if allowing != unaltered:
+            trials.append(trial(unaltered, tuple(mapped.model.allowances[type(probe)])))
+    if not all(np.isfinite(each.expected).all() for each in trials):
         raise Error("The source's towers give NaN or infinity in transformers. Download or export it again.")
     is_streamed = _only_streams(mapped.metadata)
     text_model = _write_text_model(checkpoint, folder) if is_streamed else _write_vocabulary(mapped.metadata, folder)
-    tensors = contents_of_source({name: each.source for name, each in mapped.tensors.items()})
-    return Towers(Original(mapped.metadata, tensors), text_model, media, embeddings)
+    return Towers(_original_of(mapped), mapped.warnings, text_model, trials, warnings)
 
 
 def from_gguf(source: GgufModel, folder: Path, threads: int | None) -> Towers:
     """Run another projector in libmtmd. Raises `Error` if it cannot be run."""
-    original, vocabulary = (
-        Original(source.metadata, contents_of_file(source)),
-        _write_vocabulary(source.metadata, folder),
-    )
+    original = Original(source.metadata, contents_of_file(source))
     if _only_streams(source.metadata):
-        return Towers(original, vocabulary, [], [])
+        return Towers(original, warnings=[_NOT_RUN])
+    vocabulary = _write_vocabulary(source.metadata, folder)
     media = [medium_for(_any_input(tower)) for tower in towers_of(source.metadata, source.tensors)]
     try:
-        return Towers(original, vocabulary, media, _run(source, vocabulary, media, threads))
+        found = _run(source, vocabulary, media, threads)
     except RuntimeFailure as failure:
         path = source.paths[0]
         raise Error(f"libmtmd cannot run the source {path}: {failure}. Check it with gguf-check.") from failure
+    return Towers(original, text_model=vocabulary, trials=list(map(Trial, media, found)))
 
 
 def without_running(source: Checkpoint | GgufModel) -> Towers:
     """Only what a right projector holds, for the exact checks."""
     if isinstance(source, GgufModel):
-        return Towers(Original(source.metadata, contents_of_file(source)), None, [], [])
+        return Towers(Original(source.metadata, contents_of_file(source)))
     mapped = map_projector(source, MappingOptions())
-    tensors = contents_of_source({name: each.source for name, each in mapped.tensors.items()})
-    return Towers(Original(mapped.metadata, tensors), None, [], [])
+    return Towers(_original_of(mapped), mapped.warnings)
 
 
 def examine_projector(towers: Towers, demands: Demands, model: GgufModel) -> Evidence:
     """Compare a file with the towers. Its error is that of the tower that is furthest off."""
     findings = compare_structure(model, towers.original, demands.threads)
-    if towers.text_model is None:
-        return Evidence(findings.differences)
-    if not towers.media:
-        return Evidence(findings.differences, warnings=[_NOT_RUN])
+    differences = [*findings.differences, *declared(towers.diagnostics)]
+    exact = Evidence(differences, warnings=[*minor(towers.diagnostics), *towers.warnings])
+    if towers.text_model is None or not towers.trials:
+        return exact
     log_step("Running %s in libmtmd", model.paths[0])
     try:
-        found = _run(model, towers.text_model, towers.media, demands.threads)
+        found = _run(model, towers.text_model, [each.medium for each in towers.trials], demands.threads)
     except RuntimeFailure as failure:
-        return Evidence(findings.differences, outcome=f"libmtmd cannot run the file: {failure}.")
+        return replace(exact, outcome=f"libmtmd cannot run the file: {failure}.")
+    if not all(np.isfinite(rows).all() for rows in found):
+        return replace(exact, outcome="libmtmd gives NaN or infinity.")
 
-    errors = []
-    for rows, expected in zip(found, towers.embeddings, strict=True):
-        if rows.shape != expected.shape:
-            problem = f"The embeddings have the shape {list(rows.shape)}, and the source's {list(expected.shape)}."
-            return Evidence(findings.differences, outcome=problem)
-        if not np.isfinite(rows).all():
-            return Evidence(findings.differences, outcome="libmtmd gives NaN or infinity.")
-        errors.append(float(np.linalg.norm(rows - expected) / np.linalg.norm(expected)))
+    errors, warnings = [], list(exact.warnings)
+    for rows, trial in zip(found, towers.trials, strict=True):
+        if trial.shows:
+            warnings.append(_measured(rows, trial))
+        elif rows.shape == trial.expected.shape:
+            errors.append(_error(rows, trial.expected))
+        else:
+            shapes = f"the shape {list(rows.shape)}, and the source's {list(trial.expected.shape)}"
+            return replace(exact, outcome=f"The embeddings have {shapes}.")
     error = max(errors)
     limit = math.sqrt(usual_limit(model, findings.squared_error) if demands.max_kld is None else demands.max_kld)
     outcome = None if error <= limit else f"The embeddings' relative error is {error:.3g}, over {limit:.3g}."
-    return Evidence(findings.differences, outcome=outcome, measures={"embedding_error": error})
+    return replace(exact, outcome=outcome, warnings=warnings, measures={"embedding_error": error})
+
+
+def _error(found: Floats, expected: Floats) -> float:
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def _measured(found: Floats, trial: Trial) -> Diagnostic:
+    """How large the declared differences are in this model."""
+    shape, names = trial.medium.shape, ", ".join(trial.shows)
+    medium = f"a picture of {shape[1]} x {shape[0]} pixels" if len(shape) > 1 else f"a sound of {shape[0]} samples"
+    if found.shape == trial.expected.shape:
+        result = f"embeddings with a relative error of {_error(found, trial.expected):.3g}"
+    else:
+        result = f"{len(found)} embeddings, and {len(trial.expected)} in the source"
+    return note("measured-difference", names, f"With {names}, {medium} gives {result}.")
+
+
+def _original_of(mapped: MappedProjector) -> Original:
+    return Original(mapped.metadata, contents_of_source({name: each.source for name, each in mapped.tensors.items()}))
 
 
 def _any_input(tower: StoredTower) -> Probe:

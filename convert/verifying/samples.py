@@ -1,22 +1,31 @@
 """The picture and the sound that gguf-verify gives a projector. Both are computed, so that any size can be had."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gguf_tools.common.arrays import Bytes, Floats
 
 from ..mapping.towers.probes import Picture, Probe
 
+# A 3:2 photograph, of 640 x 427 pixels for patches of 14. It is in patches, to cost all towers about the same.
+_ORDINARY_PATCHES = (45.7, 30.5)
+_ORDINARY_SECONDS = 3.3037  # much less than a chunk, and no whole number of frames
+
 
 def picture(width: int, height: int) -> Bytes:
     """Height x width x 3 bytes of waves, different in each colour, and with no symmetry.
 
-    They are smooth, so that two ways of resampling give nearly the same pixels.
+    Thin dark lines cross them, as in print, so that two ways of resampling give other pixels.
     """
-    y, x = np.mgrid[:height, :width] / max(width, height)
+    rows, columns = np.mgrid[:height, :width]
+    y, x = rows / max(width, height), columns / max(width, height)
     red = np.sin(17 * x * (1 + y) + 5 * y)
     green = np.sin(23 * np.hypot(x - 0.3, y - 0.2))
     blue = np.cos(19 * y * (1.5 - x) - 7 * x * x)
-    return np.asarray(np.round(127.5 + 120 * np.stack([red, green, blue], axis=-1)), np.uint8)
+    waves = 127.5 + 120 * np.stack([red, green, blue], axis=-1)
+    waves[((columns + rows // 3) % 11 < 2) | (rows % 13 < 2)] *= 0.3
+    return np.asarray(np.round(waves), np.uint8)
 
 
 def sound(samples: int, sampling_rate: int) -> Floats:
@@ -28,6 +37,14 @@ def sound(samples: int, sampling_rate: int) -> Floats:
     loudness = 0.55 + 0.45 * np.sin(19 * seconds)
     noise = np.random.default_rng(0).standard_normal(samples)
     return np.asarray(0.2 * loudness * voice + 0.01 * noise, np.float32)
+
+
+def ordinary(probe: Probe, patch_size: int) -> Probe:
+    """The probe for an input as users have them: a picture that is not square and must be resized, or a short sound."""
+    if isinstance(probe, Picture):
+        width, height = (round(patches * patch_size) for patches in _ORDINARY_PATCHES)
+        return replace(probe, width=width, height=height)
+    return replace(probe, samples=round(_ORDINARY_SECONDS * probe.sampling_rate))
 
 
 def medium_for(probe: Probe) -> Bytes | Floats:

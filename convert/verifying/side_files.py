@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from gguf_tools.common.diagnostics import note
 from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import GgufModel, read_model
 from gguf_tools.options import PathLike
@@ -20,7 +21,11 @@ from .reference import original_of
 from .structure import Original, compare_structure
 from .verdicts import Demands, Evidence, verdict_on
 
-_NOT_RUN = "An MTP head does not run by itself, so only its keys and tensors were compared with the source's."
+_NOT_RUN = note(
+    "not-run",
+    "mtp",
+    "An MTP head does not run by itself, so only its keys and tensors were compared with the source's.",
+)
 
 
 def judge_side_files(

@@ -48,7 +48,7 @@ def main(folder, expected_file):
             if name.endswith("layer_scale.gamma") and ".0.layer_scale" not in name:
                 tensor *= 0.2
 
-    pictures = {"image_processor_type": "SiglipImageProcessor", "do_normalize": False}
+    pictures = {"image_processor_type": "SiglipImageProcessor", "do_normalize": False, "resample": 2}
     row = Row(
         {"vision_config": {"model_args": {"channel_multiplier": 0.05}}, "audio_config": _AUDIO},
         {"image_processor": pictures | {"size": {"height": 512, "width": 512}}},

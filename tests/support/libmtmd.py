@@ -6,6 +6,7 @@ import os
 import resource
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import cache
 
 from llama_cpp import mtmd_cpp
@@ -38,6 +39,11 @@ def uses(projector, text_model, media):
     return _server().submit(_forked, _uses, projector, text_model, media).result()
 
 
+def count_tokens(projector, text_model, picture):
+    """How many embeddings a picture would give. None is computed, so it may be large."""
+    return _server().submit(_forked, _count_tokens, projector, text_model, picture).result()
+
+
 @cache
 def _server():
     return ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
@@ -67,6 +73,20 @@ def _forked(function, *arguments):
 
 def _embeddings(*arguments):
     return judge.projected.__wrapped__(*arguments)
+
+
+def _count_tokens(projector, text_model, picture):
+    counts = []
+
+    def count(_context, chunk):
+        counts.append(mtmd_cpp.mtmd_input_chunk_get_n_tokens(chunk))
+        return 1  # a failure, so that no embedding is read
+
+    mtmd_cpp.mtmd_encode_chunk = count
+    with suppress(ValueError):
+        _embeddings(projector, text_model, [picture])
+    (only,) = counts
+    return only
 
 
 def _uses(*arguments):

@@ -1,8 +1,10 @@
 """Collect the keys and the named sources that a projector maps a checkpoint's towers to."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from dataclasses import replace
+from typing import Any, TypeAlias, TypeVar
 
+from gguf_tools.common.diagnostics import major_difference
 from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Kind, array
 from gguf_tools.storage.documents import Document
@@ -10,8 +12,8 @@ from gguf_tools.storage.documents import Document
 from ...checkpoint.folder import Folder
 from ..builder import Model, Scope
 from ..weights import Weights
-from .probes import Probe
-from .processor import FEATURE_EXTRACTOR, IMAGE_PROCESSOR, Normalization, read_processor
+from .probes import Allowance, Picture, Probe, Sound, with_options
+from .processor import BICUBIC, FEATURE_EXTRACTOR, IMAGE_PROCESSOR, RESIZE_ALGORITHMS, Normalization, read_processor
 
 D = TypeVar("D", bound=Document)
 Keys: TypeAlias = Mapping[str, bool | int | float | str | list[int] | list[bool] | None]
@@ -40,6 +42,7 @@ class Projector(Model):
         self.text_width = text_width  # the size of the text model's embeddings
         self.types: dict[str, str] = {}  # libmtmd's projector type, for "vision" and for "audio"
         self.probes: list[Probe] = []  # what gguf-verify gives each tower
+        self.allowances: dict[type[Probe], dict[str, Allowance[Any]]] = {Picture: {}, Sound: {}}  # by code
 
     def image_processor(self, settings: type[D]) -> D:
         """The image processor's config. Raises `Error` if it lacks a setting that `settings` has no default for."""
@@ -49,12 +52,19 @@ class Projector(Model):
         """The config of what turns sound into features. Raises `Error` as `image_processor` does."""
         return read_processor(self.folder, FEATURE_EXTRACTOR, settings)
 
-    def add_vision(self, projector_type: str, pixels: Normalization, keys: Keys) -> None:
-        """Say that there is a vision tower, and set `keys` under `clip.vision`."""
+    def add_vision(
+        self, projector_type: str, pixels: Normalization, keys: Keys, resample: int | None = BICUBIC
+    ) -> None:
+        """Say that there is a vision tower, and set `keys` under `clip.vision`.
+
+        `resample` is the filter that libmtmd resizes with for this type. With None, it is not the processor's concern.
+        """
         self._add_tower("vision", projector_type, keys)
         mean, deviation = pixels.for_unit_range()
         self.keys["clip.vision.image_mean"] = array(Kind.FLOAT32, mean)
         self.keys["clip.vision.image_std"] = array(Kind.FLOAT32, deviation)
+        if resample is not None and pixels.resample is not None and pixels.resample != resample:
+            self.declare_resampling(resample, pixels.resample, with_options(resample=resample))
 
     def add_audio(self, projector_type: str, keys: Keys) -> None:
         """Say that there is an audio tower, and set `keys` under `clip.audio`."""
@@ -64,6 +74,39 @@ class Projector(Model):
         self.types[modality] = projector_type
         self.set({f"has_{modality}_encoder": True, f"{modality}.projection_dim": self.text_width})
         self.set({f"{modality}.{key}": value for key, value in keys.items()})
+
+    def pictures_differ(self, code: str, text: str, allowance: Allowance[Picture]) -> None:
+        """Declare a major difference that ordinary pictures show. `text` gives its size."""
+        self.warnings.append(major_difference(code, "vision", text))
+        self.allowances[Picture][code] = allowance
+
+    def sounds_differ(self, code: str, text: str, allowance: Allowance[Sound]) -> None:
+        """Declare a major difference that ordinary sounds show. `text` gives its size."""
+        self.warnings.append(major_difference(code, "audio", text))
+        self.allowances[Sound][code] = allowance
+
+    def declare_resampling(self, built_in: int, stated: int, allowance: Allowance[Picture]) -> None:
+        """Declare that libmtmd resizes with another filter than the processor."""
+        text = (
+            f"llama.cpp resizes a picture with the {RESIZE_ALGORITHMS[built_in]} filter, and the source with PIL's "
+            f"filter {RESIZE_ALGORITHMS.get(stated, stated)}. That changes the pixels along every sharp edge."
+        )
+        self.pictures_differ("image-resampling", text, allowance)
+
+    def allowing_for_differences(self, probe: Probe, but: str | None = None) -> Probe:
+        """The probe, changed so that it shows none of the declared differences, or only that with the code `but`."""
+        for code, allowance in self.allowances[type(probe)].items():
+            if code != but:
+                probe = allowance(probe)
+        return probe
+
+    def at_its_size(self, probe: Probe) -> Probe:
+        """The probe, with a reference that allows for the declared differences. Its input must show no other."""
+        allowing = self.allowing_for_differences(probe)
+        if isinstance(allowing, Picture) and isinstance(probe, Picture):
+            return replace(allowing, width=probe.width, height=probe.height)
+        assert isinstance(allowing, Sound) and isinstance(probe, Sound)
+        return replace(allowing, samples=probe.samples)
 
     def set_activation(self, name: str) -> None:
         """Set the activation of the towers' feed-forward layers, by transformers' name."""

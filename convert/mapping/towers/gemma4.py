@@ -10,6 +10,7 @@ from gguf_tools.common.errors import Error
 
 from ...checkpoint.fields import Size
 from .builder import Projector
+from .differences import at_size
 from .probes import Inputs, call_with
 from .processor import Normalization
 
@@ -44,6 +45,12 @@ def read_pictures(model: Projector, patch_size: int, pooling: int) -> Pictures:
     model.require(
         (pictures.patch_size, pictures.pooling_kernel_size) == (patch_size, pooling),
         "another patch_size or pooling_kernel_size than its processor's",
+    )
+    model.pictures_differ(
+        "image-size",
+        f"The source scales every picture to nearly {pictures.max_soft_tokens} tokens. llama.cpp keeps its size if "
+        f"that gives 70 to 1120 tokens of {pictures.token_side} x {pictures.token_side} pixels.",
+        at_size(*pictures.unscaled_size),
     )
     return pictures
 

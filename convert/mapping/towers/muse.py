@@ -14,11 +14,12 @@ from ...checkpoint.fields import Layers, Positive, Size
 from ..blocks.attention import paired_order
 from ..builder import Role, Scope
 from .builder import Projector
+from .differences import at_size, declare_token_limits
 from .patch_grid import RotaryVit, require_usual_rope
 from .pixels import cut_into_patches, grid_inputs, normalized
-from .probes import Inputs, Picture
-from .processor import Normalization
-from .settings import require_settings, warn_of_token_limit
+from .probes import Inputs, Picture, with_options
+from .processor import LANCZOS, Normalization
+from .settings import require_settings
 from .vit import vit_keys
 
 _MERGE, _MAX_TOKENS = 2, 4096
@@ -59,7 +60,7 @@ def add_muse_vision(model: Projector, config: MuseConfig) -> None:
     _require_supported(model, config, processor)
     width, patch, grid = vision.hidden_size, vision.patch_size, vision.pos_emb_height
     keys = {"image_size": grid * patch * _MERGE, "spatial_merge_size": _MERGE}
-    model.add_vision("muse-glimmer", processor, {**vit_keys(model, vision), **keys})
+    model.add_vision("muse-glimmer", processor, {**vit_keys(model, vision), **keys}, LANCZOS)
     tower = model.scope("v.", "vision_tower")
     _add_patches(tower.at("patch_embedder"), vision)
     tower.norm("pre_ln", "ln_pre", width, bias=True)
@@ -71,14 +72,17 @@ def add_muse_vision(model: Projector, config: MuseConfig) -> None:
     head.linear("1", "vision_adapter.fc2", head_width, head_width)
     head.linear("2", "vision_projection", model.text_width, head_width)
 
-    model.warnings.append(
-        f"In a picture with a side over {grid * patch} pixels, transformers fades the position embeddings at the "
-        "border and llama.cpp does not, so the embeddings differ there."
+    limit = with_options(max_image_tokens=_MAX_TOKENS)
+    declare_token_limits(model, (1, processor.max_image_tokens), (1, _MAX_TOKENS), limit)
+    cells, cell = max(grid // _MERGE, 2), patch * _MERGE
+    model.pictures_differ(
+        "image-positions",
+        f"In a picture with a side over {grid * patch} pixels, the source fades the position embeddings towards the "
+        "border and llama.cpp does not. At twice that size, the outermost patches lose a quarter of theirs.",
+        at_size(cells * cell - 1, (cells - 1) * cell + 1),
     )
-    warn_of_token_limit(model, processor.max_image_tokens, _MAX_TOKENS)
-    cells = max(grid // _MERGE, 2)
-    cell = patch * _MERGE
-    model.probes.append(Picture(cells * cell, (cells - 1) * cell, _features, partial(_patches, processor, vision)))
+    stand_in = partial(_patches, processor, vision)
+    model.probes.append(Picture(cells * cell, (cells - 1) * cell, _features, stand_in=stand_in))
 
 
 def _require_supported(model: Projector, config: MuseConfig, processor: _Processor) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
+from gguf_tools.common.diagnostics import minor_difference
 from gguf_tools.common.errors import Error
 from gguf_tools.storage.documents import Document
 from gguf_tools.tensors.operations import reshape, take
@@ -20,6 +21,7 @@ from ...tokenizer.files import read_files
 from ..blocks.attention import paired_order
 from ..builder import Role, Scope
 from .builder import Projector
+from .differences import at_size, declare_token_padding
 from .llava import LlavaHead, later_layers
 from .patch_grid import RotaryVit, require_usual_rope
 from .probes import Inputs, Picture, image_features
@@ -29,6 +31,12 @@ from .vit import vit_keys
 _EPSILON = 1e-5  # of every norm in the tower, whatever the config says
 _BREAK = "[IMG_BREAK]"
 _PROBE_COLUMNS, _PROBE_ROWS = 12, 9  # in tokens
+_UNSET_MEMORY = minor_difference(
+    "unset-memory",
+    "v.token_embd.img_break",
+    "llama.cpp adds unset memory times zero to the embedding between a picture's rows, which gives NaN if that memory "
+    "held one. This has been seen only with tiny models.",
+)
 
 
 class PixtralVit(RotaryVit):
@@ -121,10 +129,15 @@ def add_pixtral(model: Projector, config: PixtralConfig, projector_type: str, na
         row_break = _break_embedding(model, names.embedding)
         tower.put("token_embd.img_break", row_break)
         features = partial(_with_breaks, row_break, token_side)
+        model.warnings.append(_UNSET_MEMORY)
     fitting = max(1, processor.size.longest_edge // token_side)
     columns, rows = min(_PROBE_COLUMNS, fitting), min(_PROBE_ROWS, fitting)
     prepare = partial(_prepared, processor, token_side) if config.from_params else None
-    model.probes.append(Picture(columns * token_side, rows * token_side, features, prepare))
+    # PixtralProcessor gives its image processor the side of a merged patch.
+    options = {"patch_size": {"height": token_side, "width": token_side}}
+    model.probes.append(probe := Picture(columns * token_side, rows * token_side, features, prepare, options=options))
+    if projector_type == "lightonocr":
+        declare_token_padding(model, token_side, at_size(probe.width, probe.height))
 
 
 def _add_layer(layer: Scope, vit: PixtralVit, names: Names) -> None:
@@ -160,7 +173,7 @@ def _break_token(folder: Folder) -> int:
     files = read_files(folder)
     ids = {token.content: token.id for token in files.added_tokens()}
     if text not in ids and (mistrals_file := mistral.tokenizer_file(folder)):
-        ids = mistral.read(files, mistrals_file, None).ids
+        ids = mistral.ids_in(files, mistrals_file)
     if text not in ids:
         raise Error(
             f"The tokenizer has no {text:.80}, which ends each row of a picture. Copy the tokenizer's files from the "
@@ -183,5 +196,6 @@ def _prepared(processor: _Processor, token_side: int, picture: Any) -> Inputs:
     """Run transformers' processor for a checkpoint that has no config for it."""
     from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImageProcessorPil
 
-    run = PixtralImageProcessorPil(**processor.model_dump(), patch_size={"height": token_side, "width": token_side})
+    settings = processor.model_dump(exclude_none=True)
+    run = PixtralImageProcessorPil(**settings, patch_size={"height": token_side, "width": token_side})
     return dict(run([picture], input_data_format="channels_last", return_tensors="pt"))

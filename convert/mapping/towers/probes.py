@@ -1,8 +1,8 @@
 """What gguf-verify gives a tower, and how transformers computes its embeddings. This imports no torch."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias, TypeVar
 
 Inputs: TypeAlias = Mapping[str, Any]  # tensors by name, as a processor gives them
 
@@ -36,19 +36,23 @@ def audio_features(model: Any, inputs: Inputs) -> Any:
 
 @dataclass(frozen=True)
 class Picture:
-    """A size of picture that libmtmd and transformers prepare alike."""
+    """A size of picture, and how the source embeds it. A tower names a size that needs no resizing."""
 
     width: int
     height: int
     # From the model and the processor's output to a matrix with the rows that libmtmd gives, in its order.
     features: Callable[[Any, Inputs], Any] = image_features
-    # In place of transformers' processor, where that needs torchvision. It takes an array of height x width x 3 bytes.
+    # In place of transformers' processor, where that has no config. It takes an array of height x width x 3 bytes.
     prepare: Callable[[Any], Inputs] | None = None
+    # The same, where the processor needs torchvision and that is not installed. It need not be able to resize.
+    stand_in: Callable[[Any], Inputs] | None = None
+    # What the image processor is called with, beyond its config.
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Sound:
-    """A length of sound that libmtmd and transformers prepare alike."""
+    """A length of sound, and how the source embeds it."""
 
     samples: int
     sampling_rate: int
@@ -60,3 +64,17 @@ class Sound:
 
 
 Probe: TypeAlias = Picture | Sound
+P = TypeVar("P", Picture, Sound)
+# Changes a probe so that it no longer shows one declared difference: to an input that has none, or else to a reference
+# that does what libmtmd does. With it, gguf-verify still finds other faults once that difference is accepted.
+Allowance: TypeAlias = Callable[[P], P]
+
+
+def with_options(**options: Any) -> Allowance[Picture]:
+    """The allowance that gives the processor libmtmd's settings."""
+    return lambda picture: replace(picture, options={**picture.options, **options})
+
+
+def with_features(features: Callable[[Any, Inputs], Any]) -> Allowance[Any]:
+    """The allowance that computes the embeddings as libmtmd does."""
+    return lambda probe: replace(probe, features=features)

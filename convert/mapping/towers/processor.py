@@ -17,7 +17,8 @@ D = TypeVar("D", bound=Document)
 
 IMAGE_PROCESSOR, FEATURE_EXTRACTOR = "image_processor", "feature_extractor"
 NESTED_FILE, FLAT_FILE = "processor_config.json", "preprocessor_config.json"
-RESIZE_ALGORITHMS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by PIL's number for the filter
+LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # PIL's numbers for the filters that libmtmd has
+RESIZE_ALGORITHMS = {LANCZOS: "lanczos", BILINEAR: "bilinear", BICUBIC: "bicubic"}
 _OTHER_NAMES = {FEATURE_EXTRACTOR: "audio_processor"}
 _LEVELS = 255  # libmtmd always divides a pixel by this
 
@@ -32,6 +33,7 @@ _Channels = Field(min_length=3, max_length=3)
 class Normalization(Document):
     """What every image processor does with a pixel's value. A tower's own settings extend this."""
 
+    resample: int | None = None  # unless a tower says otherwise, its processor's default is libmtmd's filter
     do_rescale: bool | None = True
     rescale_factor: Positive = 1 / _LEVELS
     do_normalize: bool | None = True

@@ -37,7 +37,7 @@ def add_norms_and_feed_forward(layer: Scope, vit: WindowedVit) -> None:
 def add_qwen2_5_vision(model: Projector, vit: WindowedVit, projector_type: str) -> None:
     """The whole tower, with its keys and its probe."""
     processor = model.image_processor(QwenProcessor)
-    limits = qwen_vit.capped_limits(processor, vit)
+    limits = qwen_vit.stated_limits(model, processor, vit)
     keys = qwen_vit.tower_keys(model, vit, processor, NOMINAL_IMAGE_SIZE)
     model.add_vision(projector_type, processor, {**keys, **window_keys(model, vit), **limits.as_keys()})
 

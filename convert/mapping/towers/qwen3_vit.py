@@ -34,7 +34,7 @@ def add_qwen3_vision(model: Projector, vit: Qwen3Vit, names: MergerNames, deepst
     has_merger = [index in deepstack for index in range(vit.depth)]
     model.require(sum(has_merger) == len(deepstack), "deepstack_visual_indexes that repeat, or name no layer")
     processor = model.image_processor(QwenProcessor)
-    limits = qwen_vit.capped_limits(processor, vit)
+    limits = qwen_vit.stated_limits(model, processor, vit)
     keys = {**qwen_vit.tower_keys(model, vit, processor, side * vit.patch_size), **limits.as_keys()}
     model.add_vision("qwen3vl_merger", processor, {**keys, "is_deepstack_layers": has_merger})
 

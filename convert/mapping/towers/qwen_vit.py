@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gguf_tools.common.diagnostics import note
 from gguf_tools.tensors.operations import reshape, take
 
 from ...checkpoint.fields import Layers, Size
@@ -56,13 +57,15 @@ class QwenProcessor(PatchProcessor, AreaProcessor):
     """An image processor that keeps a picture's area between two limits."""
 
 
-def capped_limits(processor: QwenProcessor, vit: QwenVit) -> PixelLimits:
-    """The processor's limits, but no more than libmtmd's own maximum, which a user can raise when running.
-
-    Qwen's processors allow four times as much. With that, one photograph would need over 10 GB for attention alone.
-    """
-    least, most = processor.limits
-    return PixelLimits(least, min(most, max(least, MOST_TOKENS * vit.token_side**2)))
+def stated_limits(model: Projector, processor: QwenProcessor, vit: QwenVit) -> PixelLimits:
+    """The processor's limits, with a note if they allow more than libmtmd does by itself."""
+    if (tokens := processor.limits.most // vit.token_side**2) > MOST_TOKENS:
+        text = (
+            f"As in the source, a large picture gives up to {tokens} tokens, which can need over 10 GB. To save "
+            f"memory, run llama.cpp with --image-max-tokens {MOST_TOKENS}."
+        )
+        model.warnings.append(note("large-images", "clip.vision.image_max_pixels", text))
+    return processor.limits
 
 
 def tower_keys(model: Projector, vit: QwenVit, processor: PatchProcessor, image_size: int, eps: float = 1e-6) -> Keys:

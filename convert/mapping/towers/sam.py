@@ -1,5 +1,8 @@
 """What DeepSeek-OCR's heirs share: the tiling, Segment Anything's encoder, and the last linear layer."""
 
+from dataclasses import replace
+from functools import partial
+
 from pydantic import Field
 
 from gguf_tools.storage.documents import Document
@@ -8,6 +11,7 @@ from ...checkpoint.fields import Count, Layers, Positive, Size
 from ..builder import Role, Scope
 from .builder import Keys, Projector
 from .patch_grid import spelling
+from .probes import Picture
 from .processor import Normalization
 
 # libmtmd has all of these built in.
@@ -65,9 +69,18 @@ def sam_keys(model: Projector, sam: Sam, tiling: Tiling, tile_size: int) -> Keys
     differing = set(sam.global_attn_indexes) ^ set(_GLOBAL_LAYERS)
     model.require(differing.isdisjoint(range(sam.num_hidden_layers)), "another pattern of windows")
     model.set_activation(sam.hidden_act)
-    model.warnings.append(
-        f"For the tiles of a picture over {tile_size} pixels on a side, llama.cpp shrinks the tables of positions in "
-        "another way than transformers, so their embeddings differ."
+    model.pictures_differ(
+        "image-positions",
+        f"For the tiles of a picture with a side over {tile_size} pixels, llama.cpp shrinks the table of {_GRID} x "
+        f"{_GRID} positions to {tile_size // PATCH_SIZE} on a side in another way than the source. That changes the "
+        "embeddings of every tile, and not those of the whole picture.",
+        partial(_untiled, tile_size),
+    )
+    model.pictures_differ(
+        "image-padding",
+        "Where the padding that makes a picture square has an odd width, llama.cpp puts the larger half first and the "
+        f"source last. So about half of all sizes are moved by 1 pixel of {IMAGE_SIZE}.",
+        _evenly_padded,
     )
     return {
         "image_size": IMAGE_SIZE,
@@ -79,6 +92,15 @@ def sam_keys(model: Projector, sam: Sam, tiling: Tiling, tile_size: int) -> Keys
         "sam.embedding_length": sam.hidden_size,
         "sam.head_count": sam.num_attention_heads,
     }
+
+
+def _untiled(tile_size: int, picture: Picture) -> Picture:
+    return replace(picture, width=min(picture.width, tile_size), height=min(picture.height, tile_size))
+
+
+def _evenly_padded(picture: Picture) -> Picture:
+    shorter, longer = sorted((picture.width, picture.height))
+    return picture if round(shorter * IMAGE_SIZE / longer) % 2 == 0 else replace(picture, width=longer, height=longer)
 
 
 def add_sam(model: Projector, sam: Sam) -> None:

@@ -1,4 +1,4 @@
-"""Refuse a tower's settings, or warn of them, where they differ from what libmtmd has built in."""
+"""Refuse a tower's settings where they differ from what libmtmd has built in."""
 
 from typing import Annotated
 
@@ -49,12 +49,3 @@ def require_rope(
     projector.require(stated_theta == theta, f"rope_theta = {stated_theta:g} in place of {theta:g}")
     projector.require(rope.rope_type in (None, "default", rope_type), f"RoPE of the type {rope.rope_type!s:.80}")
     projector.require(can_be_partial or rope.partial_rotary_factor == 1, "RoPE over part of a head")
-
-
-def warn_of_token_limit(projector: Projector, stated: int | None, fixed: int) -> None:
-    """Warn if the processor allows a picture another number of tokens than the one that libmtmd has built in."""
-    if stated is not None and stated != fixed:
-        projector.warnings.append(
-            f"The processor gives a picture at most {stated} tokens, but llama.cpp gives it {fixed}, and reads no key "
-            f"for that. Run it with --image-max-tokens {stated}."
-        )

@@ -1,5 +1,9 @@
 """Whisper's log-mel features and its encoder, which most audio towers are, under that model's names."""
 
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
 from pydantic import AliasChoices, Field
 
 from gguf_tools.storage.documents import Document
@@ -8,16 +12,13 @@ from gguf_tools.tensors.operations import reshape
 from ...checkpoint.fields import Layers, Size
 from ..builder import Role, Scope
 from .builder import Keys, Projector
+from .probes import Inputs
 from .settings import require_settings
 
 SAMPLING_RATE = 16000
 POSITIONS = 1500  # in a chunk of 30 seconds, after the convolutions
 # Nearly a whole chunk: at its very end transformers reflects the sound, and libmtmd adds silence.
 CHUNK_SAMPLES = 30 * SAMPLING_RATE - 200
-PADDING_WARNING = (
-    "llama.cpp fills a sound up to a multiple of 30 seconds, attends to that silence, and gives the text model its "
-    "embeddings. transformers masks it, so the embeddings of a shorter sound differ."
-)
 
 
 class Whisper(Document):
@@ -64,6 +65,21 @@ def whisper_keys(projector: Projector, whisper: Whisper) -> Keys:
         "attention.layer_norm_epsilon": 1e-5,  # torch's default: the config has no say
         "num_mel_bins": whisper.num_mel_bins,
     }
+
+
+def masked_features(extractor: Any, samples: Any) -> Inputs:
+    """The spectrogram of a whole chunk, with the mask of the frames that the sound fills."""
+    return dict(extractor([samples], sampling_rate=SAMPLING_RATE, return_attention_mask=True, return_tensors="pt"))
+
+
+def declare_padding(projector: Projector) -> None:
+    """Declare that libmtmd does not mask the silence that fills a chunk, as the tower's own model does."""
+    projector.sounds_differ(
+        "audio-padding",
+        "llama.cpp pads a sound with silence to a multiple of 30 seconds, attends to that, and gives the text model "
+        "its embeddings. The source masks it. A sound of 3 seconds gives 750 embeddings, and 75 in the source.",
+        partial(replace, samples=CHUNK_SAMPLES),
+    )
 
 
 def add_convolutions(tower: Scope, mel_bins: int, width: int, modules: tuple[str, str] = ("conv1", "conv2")) -> None:

@@ -10,6 +10,9 @@ from tempfile import mkdtemp
 
 import pytest
 
+from hf2gguf import convert
+from hf2gguf.drafts.acceptance import NotAccepted
+
 from ._row import build_row
 
 MODULES = {
@@ -34,6 +37,14 @@ def _built(name, root):
 def build(name, tmp_path):
     """A copy of the row's tiny model."""
     return shutil.copytree(_built(name, tmp_path.parent), tmp_path / "model")
+
+
+def convert_accepting(folder, output, **options):
+    """Convert, and accept whatever differs. test_tower_differences.py says what that may be."""
+    try:
+        return convert(folder, output, **options)
+    except NotAccepted as refusal:
+        return convert(folder, output, accept=refusal.names, **options)
 
 
 def edited(name, tmp_path, settings):

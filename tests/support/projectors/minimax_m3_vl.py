@@ -6,7 +6,10 @@ from ._row import PIXELS, VIT, Row
 _VISION = VIT | {"hidden_size": 160, "num_hidden_layers": 3, "patch_size": 4, "layer_norm_eps": 0.05}
 _ROW = Row(
     {"vision_config": _VISION, "projector_hidden_size": 96},
-    {"image_processor": PIXELS | {"size": [672, 672]}},
+    {
+        "image_processor": PIXELS
+        | {"size": [672, 672], "patch_size": 4, "min_pixels": 4 * 8**2, "max_pixels": 576 * 8**2}
+    },
     text=minimax_m3.ROWS["minimax_m3_vl_text"].settings,
     more_sizes=((16, 56),),
 )

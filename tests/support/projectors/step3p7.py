@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from ..families import step3p5
 from ._renamed import renamed
 from ._row import PIXELS, VIT, Row
@@ -9,4 +11,11 @@ _ROW = Row(
     unlike_peer="the peer takes only a tower of the published size",
 )
 
-ROWS = {"step3p7": _ROW, "step3p7 renamed": renamed(_ROW, with_text=False)}
+# As in the published model, the table of positions is larger than a tile.
+_TILED = replace(
+    _ROW,
+    config={"vision_config": _ROW.config["vision_config"] | {"image_size": 616}},
+    processor={"image_processor": _ROW.processor["image_processor"] | {"size": {"height": 616, "width": 616}}},
+)
+
+ROWS = {"step3p7": _ROW, "step3p7 tiles": _TILED, "step3p7 renamed": renamed(_ROW, with_text=False)}
