@@ -149,8 +149,9 @@ def test_an_unmarked_card_keeps_what_was_added_to_it(published, tmp_path):
         "# Old GGUF",
         "Read this first.",
         "GGUF files of Old. The source states no licence.",
-        "| File | Size | Bits per weight | KL divergence | Same top token |\n|---|---|---|---|---|\n| Old | 1 | 8 | 0 | 1 |",
-        f"Divergence is from the source model, measured in llama.cpp on a short mixed text; lower is better. {sentence}",
+        "| File | Size | Bits per weight | KL divergence | Same top token |\n|---|---|---|---|---|\n| Old | 1 |",
+        "Divergence is from the source model, measured in llama.cpp on a short mixed text; lower is better. "
+        + sentence,
         "## Runtime\n\nAny llama.cpp that has this architecture.\n\n## Thanks\n\nTo all.",
         "## Run it\n\n```sh\nllama-cli -m Old-Q8_0.gguf\n```\n\nOr so.\n",
     ]

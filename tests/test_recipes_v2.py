@@ -251,7 +251,8 @@ def test_a_difference_is_accepted_by_name_and_the_card_says_so(release, folder, 
     (name,) = re.findall(r'accept = \["(.*?)"\]', release('types = ["q8_0"]', "failed").error)
     (tmp_path / "card.md").write_text("{{ title }}")
     adapters.train(folder, tmp_path / "lora")
-    keys = f'accept = ["{name}"]\n{BRIEFLY}context_length = 200\ntypes = ["q8_0", {{ memory = "502MB", accept = ["output.weight"] }}]\n'
+    keys = f'accept = ["{name}"]\n{BRIEFLY}context_length = 200\n'
+    keys += 'types = ["q8_0", { memory = "502MB", accept = ["output.weight"] }]\n'
     model = release(f'{keys}[[model.adapter]]\nsource = "lora"\nname = "L"', verify="exact")
     assert [build.accepted for build in model.builds[:2]] == [[name]] * 2
     assert [each.subject for each in model.diagnostics if each.code == "needless-accept"] == ["output.weight"]

@@ -22,8 +22,8 @@ class _LimitedLoader(yaml.BaseLoader):
         self._depth = 0
         self._extents: dict[int, tuple[int, int]] = {}  # by the id of each finished node: its size and its height
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
-        is_alias = self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        is_alias = self.check_event(yaml.AliasEvent)
         self._depth += 1
         _check_extent(0, self._depth)
         node = super().compose_node(parent, index)

@@ -41,7 +41,7 @@ def _other_type_held(file: WantedFile, report: Report) -> str | None:
     weights: Counter[str] = Counter()
     for tensor in in_layers:
         weights[tensor.type] += prod(tensor.shape)
-    commonest, count = weights.most_common(1)[0] if weights else (None, 0)
+    commonest, count = weights.most_common(1)[0] if weights else ("", 0)
     is_overruled = commonest in map(str.upper, file.keywords.get("tensor_types", {}).values())
     is_other = commonest != file.target.type.name and (is_overruled or not file.target.mix)
     return commonest if is_other and 2 * count > weights.total() else None

@@ -159,11 +159,11 @@ class Release:
                 self.matrix = matrix if any(place.holds([matrix.file]) for place in self.places) else None
 
     def _release_on_hub(self) -> Manifest | None:
-        """The last one. Raises `Error` if it is another model's, or another recipe's that has files that we do not."""
+        """The last one. Raises `Error` if it is another model's, or another recipe's whose files we would change."""
         if not (self.repository and (last := self.repository.manifest)):
             return None
-        has_other_files = any(build.type not in self.files for build in last.builds)
-        recipe = self.settings.recipe_name if has_other_files else None
+        ours = {self.inputs.fingerprints(file)[0] for file in self.files.values()}
+        recipe = None if all(build.fingerprint in ours for build in last.builds) else self.settings.recipe_name
         self.repository.check_same_model(last, self.entry, self.inputs.origin, recipe)
         return last
 
@@ -217,11 +217,15 @@ class Release:
                 self._add(key, planned)
         if len({build.files[0].name for build in self.builds.values()}) < len(self.builds):
             raise Error("auto gives the file name of another type in the recipe. Leave one of the two out.")
+        self._check_places()
+
+    def _check_places(self) -> None:
+        """Raise `Error` before any work if a file that is not ours is in the way. That is checked again at the end."""
         planned = [build.files for build in self.builds.values()]
         if self._wants_matrix:
             unmeasured = File(name=self.builder.matrix_path.name, size_bytes=-1, sha256="")
             planned.append([self.matrix.file if self.matrix else unmeasured])
-        for parts in planned:  # before the work; they are checked again when they are put there
+        for parts in planned:
             if self.repository:
                 self.repository.check_plan(parts)
             if not parts[0].sha256:

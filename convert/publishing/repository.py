@@ -87,7 +87,7 @@ class Repository(Place):
         path = self.small_file(manifest.NAME)
         if path and not is_a_manifest(path):
             raise self.in_the_way([manifest.NAME])
-        self.manifest = path and read_manifest(path, self._warnings)
+        self.manifest = read_manifest(path, self._warnings) if path else None
         self.written = set(self.manifest.digests.items()) if self.manifest else set()
 
     def size_of(self, name: str) -> int | None:
@@ -166,8 +166,11 @@ class Repository(Place):
             self._check_privacy(info.private)
             self._check_unchanged(present := _files_in(info), added, removed, folder)
             # A try that seemed to fail may have landed, and the Hub refuses to delete a file twice.
-            changes = [*additions, *(hub.CommitOperationDelete(name) for name in removed if name in present)]
-            return str(self._api.create_commit(self.id, changes, commit_message=message, parent_commit=info.sha).oid)
+            deletions = [hub.CommitOperationDelete(name) for name in removed if name in present]
+            made = self._api.create_commit(
+                self.id, [*additions, *deletions], commit_message=message, parent_commit=info.sha
+            )
+            return str(made.oid)
 
         made = self._call(commit)
         self.removed += removed

@@ -14,6 +14,7 @@ from gguf_tools import edit
 from hf2gguf import convert, publish
 from hf2gguf.checkpoint.hub import retries
 from hf2gguf.publishing import output_folder
+from hf2gguf.reports import FileVerdict
 from support import ggufs
 from support.commands import CHECKPOINTS, run
 from support.hub import TOKEN
@@ -241,6 +242,17 @@ def test_a_file_is_named_for_what_it_holds(release, dist):
 @pytest.mark.parametrize("verify", ["full", "exact", None])
 def test_verifying_needs_the_extra(verify, release, dist):
     assert "Install the `verify` extra" in release(verify=verify).error and not dist.exists()
+
+
+def test_a_published_file_is_verified_once_the_recipe_asks_for_it(served, release, dist, monkeypatch):
+    release()
+    shutil.rmtree(dist)
+    verdict = FileVerdict(file="", passed=False, problems=["It differs."], suspects=[], warnings=[], size_bytes=0)
+    monkeypatch.setattr("hf2gguf.publishing.release._VERIFY_NEEDS", ())
+    monkeypatch.setattr("hf2gguf.publishing.checks.verify_group", lambda *_: [verdict])
+    (build,) = release(verify="exact").builds
+    assert (build.found, build.problems) == ("published", ["It differs."])
+    assert (dist / "M-F16.gguf").read_bytes() == served.repos[REPO]["M-F16.gguf"]
 
 
 @pytest.mark.parametrize("template", ["{{ raise_exception('no') }}", "{{ messages[0].role }}"])
