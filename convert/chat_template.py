@@ -13,9 +13,9 @@ from gguf_tools.common.extras import require_extra
 from gguf_tools.container.values import Metadata
 
 from .child_process import RuntimeFailure
+from .child_process.limits import longest_prompt
 from .child_process.serving import LimitedChild
 from .conversations import Conversation
-from .templates import longest_prompt
 
 _KEYS = Keys.Tokenizer
 _TOOL_TEMPLATE = _KEYS.CHAT_TEMPLATE_N.format(name="tool_use")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from gguf_tools.common import limits
 from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Metadata
 from gguf_tools.options import PathLike
@@ -171,6 +172,10 @@ def _joined(records: Iterable[Record], metadata: Metadata, most_characters: int 
                 raise Error(f"{record.place}: {error} Correct the conversation, or remove the line.") from error
         if most_characters and text.tell() >= most_characters:
             break
+        if text.tell() > limits.MAX_JSON_BYTES:  # a template can add much to each record
+            raise Error(
+                f"{record.place}: the text passes the limit of {limits.MAX_JSON_BYTES} characters. Give --chunks."
+            )
     return text.getvalue()
 
 

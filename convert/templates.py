@@ -3,21 +3,17 @@
 import json
 import re
 from datetime import datetime
+from functools import cache
 from typing import Any
 
-from .child_process.limits import limited
+from .child_process.limits import limited, longest_prompt
 
 Conversation = list[dict[str, Any]]
 BOS, EOS = "<BOS>", "<EOS>"  # they stand for the model's tokens
 
 
-def longest_prompt(conversation: object) -> int:
-    """The most characters that a template may make of a conversation. Real ones add a few thousand."""
-    return (1 << 18) + 8 * len(repr(conversation))
-
-
 def render(template: str, conversations: list[Conversation], now: datetime = datetime(2025, 1, 1)) -> list[str]:
-    """The prompt for each conversation, or a few words on how it fails. A template that is too slow ends the process."""
+    """The prompt for each conversation, or a few words on how it fails. A slow template ends the process."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment  # only the child process needs it
 
     sandbox = ImmutableSandboxedEnvironment(
@@ -31,11 +27,12 @@ def render(template: str, conversations: list[Conversation], now: datetime = dat
         "strftime_now": now.strftime,
     }
     plain = _without_generation_tags(template)
+    compiled = cache(sandbox.from_string)
     prompts: list[str] = []
     with limited():
         for messages in conversations:
             try:
-                prompt = sandbox.from_string(plain).render(messages=messages, add_generation_prompt=True, **names)
+                prompt = compiled(plain).render(messages=messages, add_generation_prompt=True, **names)
             except Exception as error:
                 prompt = f"fails with {type(error).__name__}"
             prompts.append(prompt if len(prompt) <= longest_prompt(messages) else "fails with too long a prompt")

@@ -163,6 +163,13 @@ def test_a_template_has_limits(template, message, clean, tmp_path):
         read_chunks(saved(tmp_path / "model", CHAT), None, metadata, None, None)
 
 
+def test_all_conversations_together_have_a_limit(clean, tmp_path, monkeypatch):
+    metadata = open_model(clean, None, None).metadata | {"tokenizer.chat_template": natural("{{ 'a' * 4000 }}")}
+    monkeypatch.setattr("gguf_tools.common.limits.MAX_JSON_BYTES", 10_000)
+    with pytest.raises(Error, match="line 3: the text passes the limit"):
+        read_chunks(saved(tmp_path / "model", *[CHAT] * 5), None, metadata, None, None)
+
+
 def test_calibrating_and_verifying_take_conversations(chatty, out):
     file, tokens = saved(chatty, CHAT, CHAT), 2 * len(in_transformers(chatty, CHAT))
     convert(chatty, out, outtype="f32")

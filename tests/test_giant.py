@@ -16,7 +16,7 @@ from hf2gguf import Error, calibrate, convert, publish, verify
 from hf2gguf.calibrating import encoding, moments
 from hf2gguf.chunks import BUILT_IN_TEXT as TEXT
 from hf2gguf.drafts.mapped import open_model
-from hf2gguf.reports import CANNOT_RUN, FileVerdict
+from hf2gguf.reports import FileVerdict
 from hf2gguf.running.bookmark import Bookmark
 from hf2gguf.running.devices import open_device
 from hf2gguf.running.parameters import Parameter
@@ -281,14 +281,22 @@ def test_the_manifest_and_the_card_say_how_files_were_verified(clean, tmp_path):
 @pytest.mark.parametrize(
     ("first", "problem", "then", "outcome"),
     [
-        ("full", f"{CANNOT_RUN}: it crashed with signal 9.", "exact", "done"),
+        ("full", "llama.cpp cannot run the file: it crashed with signal 9.", "exact", "done"),
         ("full", "The mean KL divergence is 3.", "exact", "check failed"),
         ("exact", "output.weight is not the source's.", "none", "check failed"),
     ],
 )
 def test_asking_for_less_hides_no_known_fault(first, problem, then, outcome, clean, tmp_path, monkeypatch):
     for how, problems in ((first, [problem]), (then, [])):
-        verdict = FileVerdict(file="", passed=not problems, problems=problems, suspects=[], warnings=[], size_bytes=0)
+        verdict = FileVerdict(
+            file="",
+            passed=not problems,
+            problems=problems,
+            suspects=[],
+            warnings=[],
+            size_bytes=0,
+            could_not_run=outcome == "done" and bool(problems),
+        )
         monkeypatch.setattr("hf2gguf.publishing.checks.verify_group", lambda *_, verdict=verdict: [verdict])
         model = published(clean, tmp_path, verify=how)
     assert model.outcome == outcome

@@ -298,7 +298,7 @@ def test_a_failure_is_remembered_until_the_file_changes(served, publishing, monk
     assert publishing(types=["q4_0"]).commit and is_refused()
     assert publishing(output_tensor_type="f16", token_embedding_type="f16").commit and is_refused()
     assert with_extra(max_kld=1).commit and publishing().outcome == "done"
-    assert not (built / ".built.json").exists()
+    assert json.loads((built / ".built.json").read_text())["failures"] == {}
 
 
 @pytest.mark.parametrize("keys", [{}, {"base": "org/tiny"}])

@@ -2,13 +2,17 @@
 
 import json
 import re
+import shutil
 import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from huggingface_hub import constants, hf_api
+from safetensors.numpy import save_file
 
 from gguf_tools import Error
+from gguf_tools.container.parts import read_model
 from hf2gguf import convert
 from hf2gguf.checkpoint.hub import retries
 from support.commands import CHECKPOINTS, run
@@ -81,6 +85,11 @@ CHANGES = {
 }
 
 
+def stop_halfway(done, total):
+    if done > total / 2:
+        raise KeyboardInterrupt
+
+
 def streamed(out, **options):
     convert("org/m", out, remote=True, threads=1, **options)
     return out.read_bytes()
@@ -126,13 +135,9 @@ def test_the_hubs_etag_counts_when_an_address_is_renewed(served, out, monkeypatc
 
 @pytest.mark.parametrize("is_changed", [False, True])
 def test_a_resumed_run_goes_by_the_etag(served, out, monkeypatch, caplog, is_changed):
-    def stop(done, total):
-        if done > total / 2:
-            raise KeyboardInterrupt
-
     served.sign()
     with pytest.raises(KeyboardInterrupt):
-        streamed(out, resume=True, progress=stop)
+        streamed(out, resume=True, progress=stop_halfway)
     if is_changed:
         monkeypatch.setattr(Handler, "send", with_another_etag)
     shares = []
@@ -153,6 +158,51 @@ def test_a_refused_file_is_no_wrong_name(served, out):
     served.fail(f"resolve/.*/{WEIGHTS}", 403)
     with pytest.raises(Error, match=f"The Hub refused {WEIGHTS}"):
         streamed(out)
+
+
+@pytest.fixture
+def embedder(served, tmp_path):
+    """A folder with a Dense module, which is also org/embedder."""
+    folder = shutil.copytree(CHECKPOINTS / "modelopt-qwen3-nvfp4-kv", tmp_path / "embedder")
+    size = json.loads((folder / "config.json").read_text())["hidden_size"]
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense"}
+    dense = {"in_features": size, "out_features": 64, "bias": False}
+    configs = {
+        "modules.json": [{"path": path, "type": f"sentence_transformers.models.{it}"} for path, it in kinds.items()],
+        "1_Pooling/config.json": {"pooling_mode_lasttoken": True},
+        "2_Dense/config.json": dense | {"activation_function": "torch.nn.modules.linear.Identity"},
+        "config_sentence_transformers.json": {"similarity_fn_name": "cosine"},
+        "sentence_bert_config.json": {"do_lower_case": False},
+    }
+    for name, content in configs.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    save_file({"linear.weight": np.ones((64, size), np.float32)}, folder / "2_Dense" / WEIGHTS)
+    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    served.repos["org/embedder"] = {name: path.read_bytes() for name, path in files.items()}
+    return folder, [*configs, f"2_Dense/{WEIGHTS}"]
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_an_embedders_other_files_are_fetched(served, embedder, out, remote):
+    convert("org/embedder", out, remote=remote)
+    assert "dense_2.weight" in read_model(out).tensors
+    assert all(served.count(f"GET .*/resolve/[^/]+/{name}") for name in embedder[1])
+
+
+def test_an_embedders_other_files_are_protected_and_count(embedder, out, caplog):
+    folder, names = embedder
+    for name in names:
+        with pytest.raises(Error, match="is also an input"):
+            convert(folder, folder / name, overwrite=True)
+    with pytest.raises(KeyboardInterrupt):
+        convert(folder, out, resume=True, progress=stop_halfway)
+    for name in names:
+        caplog.clear()
+        (folder / name).write_bytes((folder / name).read_bytes().replace(b": ", b":  ").replace(b"\x80?", b"\x80@"))
+        with pytest.raises(KeyboardInterrupt):
+            convert(folder, out, resume=True, progress=stop_halfway)
+        assert f"the source has changed ({folder / name})" in caplog.text
 
 
 def test_a_short_download_is_tried_again(answering, out):

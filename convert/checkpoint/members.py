@@ -67,7 +67,8 @@ def versions_of(*folders: Folder) -> dict[str, str]:
 
     A streamed file has its ETag. On the Hub that is the digest too, so a download can go on from a streamed run.
     """
-    versions, on_disk = {}, dict.fromkeys(path for folder in folders for path in folder.opened)
+    versions: dict[str, str] = {}
+    on_disk = dict.fromkeys(path for folder in folders for path in folder.opened)
     for side in (side for folder in folders for side in folder.sides or [folder]):
         if side.commit:
             cached = {path: name for path in on_disk if (name := path.as_posix().partition(f"/{side.commit}/")[2])}

@@ -11,6 +11,11 @@ SECONDS = 5  # of the CPU, so that a busy machine refuses nothing; real chat tem
 MEMORY_BYTES = 512 << 20
 
 
+def longest_prompt(conversation: object) -> int:
+    """The most characters that a template may make of a conversation. Real ones add a few thousand."""
+    return (1 << 18) + 8 * len(repr(conversation))
+
+
 @contextlib.contextmanager
 def limited(seconds: float = SECONDS) -> Iterator[None]:
     """After so many seconds in the block the system ends this process. Too much memory raises MemoryError.

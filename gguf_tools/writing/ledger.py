@@ -12,6 +12,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,7 +51,8 @@ def _folded(checksum: int, numbers: Iterable[int]) -> int:
     return checksum
 
 
-class _ReadBack(NamedTuple):
+@dataclass(frozen=True)
+class _ReadBack:
     job: PlacedJob
 
     def __call__(self) -> list[int]:
@@ -82,9 +84,9 @@ class Ledger:
         log_step("Checking what is written of %s", self._output)
         recorded = map(_ReadBack, itertools.islice(jobs, self._recorded.jobs))
         with contextlib.closing(run_in_order(recorded, None)) as read:
-            for (job,), checksums in read:
-                self._done = self._done.after(job, checksums)
-                size += job.size
+            for each, checksums in read:
+                self._done = self._done.after(each.job, checksums)
+                size += each.job.size
         log_step("Writing %s", self._output)
         if self._done != self._recorded:
             are_same_jobs = self._done.places == self._recorded.places

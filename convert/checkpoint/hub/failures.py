@@ -45,8 +45,13 @@ class Failure:
 
     @property
     def is_refused_address(self) -> bool:
-        """Whether storage has refused what the Hub signed, which a new signature may mend."""
+        """Whether storage has refused what the Hub signed."""
         return self.is_of_storage and self.status in EXPIRED_STATUSES
+
+    @property
+    def needs_a_new_signature(self) -> bool:
+        """Whether storage has the file, and has refused only the signature."""
+        return self.is_of_storage and self.status in (401, 403)
 
 
 def failure_behind(error: BaseException | None) -> Failure | None:

@@ -69,12 +69,12 @@ def retried(
             break
         except Exception as error:
             failure = failure_behind(error)
-            if not failure or attempt == attempts or not (failure.is_temporary or failure.is_refused_address):
+            if not failure or attempt == attempts or not (failure.is_temporary or failure.needs_a_new_signature):
                 raise
             now, began = time.monotonic(), outage.began
             if (done := progress()) > reached:
                 reached, began, refused, waited, backoff = done, None, 0, 0.0, _FIRST_WAIT
-            refused += failure.is_refused_address
+            refused += failure.needs_a_new_signature
             if refused == _MOST_REFUSED_ADDRESSES:
                 raise
             outage.began = began = now if began is None else began
