@@ -3,6 +3,7 @@
 import numpy as np
 import peft
 import pytest
+import torch
 
 from gguf_tools import Error, check, edit, requantize
 from gguf_tools.container.reader import read_gguf
@@ -10,7 +11,7 @@ from gguf_tools.container.values import Kind, array, natural
 from gguf_tools.planning.plan import Plan, kept
 from gguf_tools.tensors.from_gguf import sources_of
 from gguf_tools.writing.write_plan import write_plans
-from hf2gguf import calibrate, convert, verify
+from hf2gguf import calibrate, convert, convert_adapter, verify
 from hf2gguf.chunks import BUILT_IN_TEXT
 from support import families, ggufs, judge, packers, tiny
 from support.hadamard import BLOCK, PROJECTIONS, fold
@@ -98,13 +99,18 @@ def test_folded_mtp_layers_go_into_a_file_of_their_own(tmp_path, out):
     assert {name.split(".")[1] for name in ggufs.keys(head)[f"{KEY}weight_names"]} == {"2", "weight"}
 
 
-def test_an_adapter_is_not_merged(tmp_path, out):
+def test_an_adapter_is_applied_by_llama_cpp_and_not_merged(tmp_path, out):
     folder = tiny.build(tmp_path / "model")
     settings = peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False)
-    peft.get_peft_model(tiny.load(folder), settings).save_pretrained(tmp_path / "adapter")
+    adapted = peft.get_peft_model(tiny.load(folder), settings)
+    adapted.save_pretrained(tmp_path / "adapter")
     fold(folder)
     with pytest.raises(Error, match="not merged into Hadamard"):
         convert(tmp_path / "adapter", out, base=folder)
+    convert(folder, out, outtype="f32")
+    convert_adapter(tmp_path / "adapter", lora := tmp_path / "lora.gguf", base=folder, outtype="f32")
+    expected = adapted(torch.tensor([tiny.TOKENS])).logits[0].detach().numpy()
+    assert judge.distance(judge.logits((out, lora), tiny.TOKENS), expected) < 3e-3
 
 
 @pytest.fixture(scope="module")

@@ -97,3 +97,9 @@ def test_a_matrix_of_fused_weights_merges_with_one_of_their_parts(tmp_path, out)
     calibrate(output=out, in_files=[first, second])
     for name in (fused, part):
         np.testing.assert_allclose(ggufs.values(out, f"{name}.in_sum2")[0], SUMS[0] + SUMS[1])
+
+
+def test_a_copy_drops_the_folders_that_llama_quantize_recorded(tmp_path, out):
+    paths = {"quantize.imatrix.file": "/home/a/imatrix.dat", "quantize.imatrix.dataset": "C:\\b\\wiki.txt"}
+    requantize(ggufs.write(tmp_path / "in.gguf", {NAME: WEIGHT}, keys=paths), out, general_name="x")
+    assert [ggufs.keys(out)[key] for key in paths] == ["imatrix.dat", "wiki.txt"]

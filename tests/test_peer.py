@@ -8,6 +8,7 @@ import pytest
 
 from gguf_tools import check
 from gguf_tools.container.parts import read_model
+from gguf_tools.runtimes.guard import guard_among
 from hf2gguf import convert
 from hf2gguf.drafts.mapped import open_model
 from hf2gguf.verifying.reference import original_of
@@ -20,6 +21,8 @@ WITHOUT_TRANSFORMERS = [name for name, row in ALL_ROWS.items() if not row.in_tra
 
 
 def differing_names(on_purpose, ours, peers):
+    if guard := guard_among(ggufs.types(ours)):  # the peer does not keep older builds from misreading a file
+        ours = ggufs.without(ours, ours.with_name("unguarded.gguf"), guard)
     found, expected = ggufs.keys(ours), ggufs.keys(peers)
     # With no size in the model's name, the peer labels a MoE as experts x size. We give the total of our file.
     total = sum(math.prod(shape) for shape in ggufs.shapes(ours).values())

@@ -51,7 +51,7 @@ class _Rotations:
             width: torch.tensor(signs, dtype=torch.float32, device=place)
             for width, signs in folded.rotation.signs.items()
         }
-        self._rotated = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._rotated = WeakIdKeyDictionary()
 
     def rotated(self, inputs: torch.Tensor) -> torch.Tensor:
         """H·D·x. Matmuls that share an input get one tensor, since watchers know by that what they can share."""
@@ -71,7 +71,8 @@ class _Rotations:
 
     def _mixed(self, values: torch.Tensor) -> torch.Tensor:
         size = len(self._matrix)
-        return (torch.unflatten(values, -1, (values.shape[-1] // size, size)) @ self._matrix).flatten(-2)
+        blocks: torch.Tensor = torch.unflatten(values, -1, (values.shape[-1] // size, size))
+        return (blocks @ self._matrix).flatten(-2)
 
 
 class _Rotating(Watcher):

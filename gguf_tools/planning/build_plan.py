@@ -15,7 +15,7 @@ from ..tensors.sources import constant
 from .draft import Choice, Draft
 from .edit_keys import edit_keys
 from .file_type import file_type_of
-from .importance import KEY_PREFIX
+from .importance import KEY_PREFIX, without_folders
 from .low_bits import ternary_warnings
 from .peaks import scale_source
 from .plan import (
@@ -49,6 +49,8 @@ def build_plan(
     tensors = _with_scales(draft, choice, encoded)
     file_type = file_type_of(draft, target, choice, tensors)
     metadata = dict(draft.metadata)
+    if draft.weights:  # an edit changes only the keys that it is told to
+        metadata |= without_folders(metadata)
     _retag(metadata, tensors, choice, options.prec_a4)
     # A weight may also change its type by being copied, where the draft would have encoded it.
     if encoded or any(tensor.type != draft.defaults[name].type for name, tensor in choice.items()):

@@ -116,6 +116,13 @@ class Importance:
         return found
 
 
+def without_folders(metadata: Metadata) -> Metadata:
+    """The keys in which llama-quantize records the paths of a matrix and of its text, with the file names alone."""
+    keys = metadata.keys() & {f"{KEY_PREFIX}file", f"{KEY_PREFIX}dataset"}
+    paths = {key: metadata[key].decode() for key in keys}
+    return {key: natural(PureWindowsPath(path).name) for key, path in paths.items() if isinstance(path, str)}
+
+
 def _is_quantized_anew(tensor: PlannedTensor) -> bool:
     return tensor.type.is_quantized and not tensor.copied
 
