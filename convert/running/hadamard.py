@@ -71,8 +71,8 @@ class _Rotations:
 
     def _mixed(self, values: torch.Tensor) -> torch.Tensor:
         size = len(self._matrix)
-        blocks: torch.Tensor = torch.unflatten(values, -1, (values.shape[-1] // size, size))
-        return (blocks @ self._matrix).flatten(-2)
+        mixed: torch.Tensor = torch.unflatten(values, -1, (values.shape[-1] // size, size)) @ self._matrix
+        return mixed.flatten(-2)
 
 
 class _Rotating(Watcher):
