@@ -66,7 +66,7 @@ class FileVerdict(Record):
     problems: list[str]
     suspects: list[str] = Field(description="On failure: the first keys and tensors that differ from the source.")
     accepted: list[str] = Field([], description="The differences that --accept, or the file's own record, lets pass.")
-    could_not_run: bool = Field(False, description="llama.cpp gave no outputs, as when the file does not fit in memory.")
+    could_not_run: bool = Field(False, description="llama.cpp gave no outputs, as when the file exceeds the memory.")
     warnings: list[str]
     diagnostics: list[Diagnostic] = Field([], description="The warnings, with their codes and subjects.")
     size_bytes: int

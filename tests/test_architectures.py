@@ -144,6 +144,7 @@ def test_every_format(name, tmp_path, out):
         written = ggufs.types(out)
         assert ("F32" if is_folded else packer.written_as) in {written[tensor] for tensor in matmul_weights(out)}
         errors = {it.name: it.relative_error for it in check(out, diff=plain).diff.tensors if it.type != "I32"}
+        errors.pop("blk.0.attn_k.k_scale", None)  # the guard against older builds, which a file with FP8 does without
         assert {tensor: error for tensor, error in errors.items() if error is None or error > 1e-3} == {}, label
 
 

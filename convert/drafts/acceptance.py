@@ -38,7 +38,7 @@ def with_acceptance(drafts: Sequence[Draft], accept: Collection[str]) -> list[Dr
 
 
 def _major_differences(draft: Draft) -> list[Diagnostic]:
-    return [each for each in draft.warnings if getattr(each, "severity", None) == Severity.MAJOR]
+    return [each for each in draft.warnings if each.severity == Severity.MAJOR]
 
 
 def _refusal(differences: Sequence[Diagnostic]) -> NotAccepted:

@@ -134,7 +134,7 @@ def map_model(
         note("plugin", model.architecture, it) if isinstance(it, str) else it for it in model.warnings
     ]
     if options.vocab_only:  # such a file computes nothing
-        warnings = [each for each in warnings if getattr(each, "severity", None) != Severity.MAJOR]
+        warnings = [each for each in warnings if each.severity != Severity.MAJOR]
     distinct_warnings = list(dict.fromkeys(of_tokenizer + warnings))
     return MappedModel(source, model.architecture, about, metadata, tensors, distinct_warnings)
 

@@ -19,13 +19,13 @@ class Difference:
 
 def declared(diagnostics: Iterable[Diagnostic]) -> list[Difference]:
     """The major differences that every file of the source has, each under its name for `--accept`."""
-    major = [each for each in diagnostics if getattr(each, "severity", None) == Severity.MAJOR]
+    major = [each for each in diagnostics if each.severity == Severity.MAJOR]
     return [Difference((each.code,), f"{each.code}: {each.text}", is_declared=True) for each in major]
 
 
 def minor(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
     """The minor differences that every file of the source has."""
-    return [each for each in diagnostics if getattr(each, "severity", None) == Severity.MINOR]
+    return [each for each in diagnostics if each.severity == Severity.MINOR]
 
 
 def is_accepted(difference: Difference, patterns: Sequence[str]) -> bool:

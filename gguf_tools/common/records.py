@@ -6,7 +6,7 @@ from typing import TypedDict
 
 from pydantic import BaseModel, ConfigDict
 
-from .diagnostics import Diagnostic, note
+from .diagnostics import Diagnostic
 
 
 class Record(BaseModel):
@@ -29,6 +29,5 @@ class WarningFields(TypedDict):
 
 def warning_fields(found: Iterable[Diagnostic]) -> WarningFields:
     """Those fields, with each warning once."""
-    found = [note("uncoded", "", each) if isinstance(each, str) else each for each in found]
     distinct = dict.fromkeys(replace(each, subject=readable(each.subject), text=readable(each.text)) for each in found)
     return WarningFields(warnings=list(dict.fromkeys(each.text for each in distinct)), diagnostics=list(distinct))
