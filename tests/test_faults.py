@@ -178,6 +178,9 @@ def test_what_would_be_refused_later_runs_no_layer(folder, clean_gguf, tmp_path,
         verify(folder, file, text=tmp_path / "plot.svg", plot=tmp_path / "plot.svg")
     with pytest.raises(Error, match="is also an input"):
         verify(folder, file, text=tmp_path / "m.prec-a4.txt", activations=True)
+    with pytest.raises(Error, match=r"m\.types\.txt was not named as an output"):
+        convert(folder, file, target_bpw=5)
+    (tmp_path / "m.types.txt").unlink()
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
     for options in ({"target_bpw": 5}, {"calibrate": TEXT, "outtype": "q4_0"}):
         with pytest.raises(Error, match="Too little disk space"):

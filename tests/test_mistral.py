@@ -200,8 +200,9 @@ def as_mistral_saves_it(name, source, folder, **params):
 @pytest.mark.parametrize("name", MODELS)
 def test_mistrals_format_gives_transformers_logits(name, tmp_path, out):
     source = built(name, tmp_path)
-    (warning,) = convert(as_mistral_saves_it(name, source, tmp_path / "own"), out, outtype="f32").warnings
-    assert "1 tensors are left out, of vision_tower" in warning and check(out).problems == []
+    warning, *others = convert(as_mistral_saves_it(name, source, tmp_path / "own"), out, outtype="f32").diagnostics
+    assert [each.code for each in others] == ["norm-epsilon"] * (name == "latent")
+    assert "1 tensors are left out, of vision_tower" in warning.text and check(out).problems == []
     with torch.no_grad():
         expected = class_of(name).from_pretrained(source)(torch.tensor([tiny.TOKENS])).logits[0].numpy()
     assert judge.distance(judge.logits(out, tiny.TOKENS), expected) < 3e-3

@@ -12,14 +12,14 @@ from gguf_tools import requantize
 from hf2gguf import convert
 from support import tiny
 from support.commands import ROOT, run, run_json
-from support.interface import breaks, describe
+from support.interface import DELIBERATE_BREAKS, breaks, describe
 
 TEXT = ROOT / "tests/data/release-0.1.0/text.txt"
 BRIEFLY = {"chunks": 1, "context": 32, "device": "cpu"}
 
 
 def test_the_whole_interface_with_the_functions_that_need_torch():
-    assert breaks(json.loads(TEXT.with_name("interface.json").read_text()), describe()) == []
+    assert breaks(json.loads(TEXT.with_name("interface.json").read_text()), describe()) == DELIBERATE_BREAKS
 
 
 @pytest.mark.parametrize("kind", [str, Path])

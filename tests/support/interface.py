@@ -14,6 +14,8 @@ import click
 SCHEMAS = Path(__file__).parents[2] / "schemas"
 DOCUMENTS_WE_READ = {"manifest", "metadata-override", "modelopt-config", "profile", "recipe"}
 REQUIRES = "requires "
+# Each has its upgrade step in CHANGELOG.md.
+DELIBERATE_BREAKS = ["recipe JSON.model[].private no longer defaults to false"]
 
 
 def breaks(released, current):

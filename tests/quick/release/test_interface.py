@@ -9,7 +9,15 @@ from pydantic import create_model
 import gguf_tools
 import hf2gguf
 from support.commands import ROOT
-from support.interface import breaks, describe, describe_command, describe_function, describe_package, describe_schema
+from support.interface import (
+    DELIBERATE_BREAKS,
+    breaks,
+    describe,
+    describe_command,
+    describe_function,
+    describe_package,
+    describe_schema,
+)
 
 NEED_TORCH = ("hf2gguf.calibrate", "hf2gguf.verify")  # even to be imported, so tests/release holds these
 
@@ -17,7 +25,7 @@ NEED_TORCH = ("hf2gguf.calibrate", "hf2gguf.verify")  # even to be imported, so 
 def test_nothing_that_was_released_is_broken():
     released = json.loads((ROOT / "tests/data/release-0.1.0/interface.json").read_text())
     within_reach = {subject: facts for subject, facts in released.items() if subject not in NEED_TORCH}
-    assert breaks(within_reach, describe(leave_out=NEED_TORCH)) == []
+    assert breaks(within_reach, describe(leave_out=NEED_TORCH)) == DELIBERATE_BREAKS
 
 
 def test_the_packages_share_their_error_and_report():
