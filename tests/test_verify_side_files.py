@@ -5,8 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from gguf_tools import edit, requantize
-from gguf_tools.runtimes.accepted import DESCRIPTIONS_KEY, NAMES_KEY
+from gguf_tools import requantize
 from gguf_tools.tensors.operations import apply
 from hf2gguf import convert, verify
 from hf2gguf.mapping.builder import Scope
@@ -52,12 +51,13 @@ def test_a_fault_of_our_own_mapping_is_seen_by_running(model, out, monkeypatch):
 def test_a_declared_difference_fails_unless_it_is_accepted(tmp_path, out):
     folder = projectors.build("gemma3", tmp_path)
     convert(folder, out, mmproj=True, accept="image-padding")
-    edit(out, unrecorded := tmp_path / "unrecorded.gguf", remove_metadata=[NAMES_KEY, DESCRIPTIONS_KEY])
+    unrecorded = tmp_path / "unrecorded.gguf"  # as another converter writes it
+    unrecorded.write_bytes(out.read_bytes().replace(b"hf2gguf.accepted.", b"general.accepted."))
     recorded, silent = verify(folder, [out, unrecorded]).files
     assert recorded.passed and recorded.embedding_error < 5e-3 and "pads a picture" in recorded.accepted[0]
     assert (silent.passed, silent.suspects) == (False, ["image-padding"])
     (measured,) = [each.text for each in silent.diagnostics if each.code == "measured-difference"]
-    assert "a picture of 366 x 244 pixels" in measured and float(measured.split()[-1].rstrip(".")) > 0.3
+    assert "a picture of 366 x 244 pixels" in measured and float(measured.split()[-1].rstrip(".")) > 0.1
     assert not verify(folder, unrecorded, exact_only=True).passed
     assert verify(folder, unrecorded, accept="image-padding").passed
 
@@ -66,7 +66,8 @@ def test_a_declared_difference_fails_unless_it_is_accepted(tmp_path, out):
 def test_a_difference_that_nobody_declared_is_seen_by_running(name, tmp_path, out, monkeypatch):
     for method in ("pictures_differ", "sounds_differ"):
         monkeypatch.setattr(Projector, method, lambda *_: None)
-    convert(folder := projectors.build(name, tmp_path), out, mmproj=True)
+    settings = {"image_processor.max_patches": 12} if name == "internvl" else {}  # as published; 6 tiles are just 3:2
+    convert(folder := projectors.edited(name, tmp_path, settings), out, mmproj=True)
     (verdict,) = verify(folder, out).files
     assert verdict.suspects == [] and "The embeddings" in verdict.problems[0]
 

@@ -90,7 +90,7 @@ def _prepare(tiling: Tiling, picture: Bytes) -> Inputs:
     """The model's own processor needs torchvision. It is DeepSeek-OCR 2's, but also gives the grid of tiles."""
     from transformers.models.deepseek_ocr2 import image_processing_pil_deepseek_ocr2 as pil
 
-    settings = tiling.model_dump() | {"size": {"height": tiling.size.height, "width": tiling.size.height}}
+    settings = tiling.model_dump(exclude_none=True) | {"size": dict.fromkeys(("height", "width"), tiling.size.height)}
     inputs = pil.DeepseekOcr2ImageProcessorPil(**settings)(
         [picture], input_data_format="channels_last", return_tensors="pt"
     )

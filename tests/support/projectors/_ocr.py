@@ -17,9 +17,9 @@ def _clear_positions(model):
             tensor.zero_()
 
 
-def rows(model_type, vision, tile_size):
+def rows(model_type, vision, tile_size, processor_type):
     tiling = {"size": {"height": 1024, "width": 1024}, "tile_size": tile_size, "min_patches": 2, "max_patches": 2}
-    processor = PIXELS | tiling | {"image_processor_type": "DeepseekOcr2ImageProcessor"}
+    processor = PIXELS | tiling | {"image_processor_type": processor_type}
     row = Row(
         {"vision_config": vision},
         {"image_processor": processor},

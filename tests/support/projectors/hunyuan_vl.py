@@ -8,7 +8,7 @@ _ROW = Row(
     {"vision_config": VIT | {"num_hidden_layers": 3, "max_image_size": 112, "patch_size": 8, "rms_norm_eps": 0.05}},
     {"image_processor": _PROCESSOR | {"min_pixels": 80 * 80, "max_pixels": 128 * 128}},
     text=hunyuan.ROWS["hunyuan_vl_text"].settings,
-    more_sizes=((60, 75), (300, 170)),
+    more_sizes=((80, 96), (192, 64)),
 )
 
 ROWS = {"hunyuan_vl": _ROW, "hunyuan_vl renamed": renamed(_ROW)}
