@@ -65,12 +65,12 @@ def test_an_adapter_of_everything_gives_pefts_output(name, tmp_path, monkeypatch
         model.config.model_type = model_type
         with_adapter.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
         try:
-            convert_adapter(tmp_path / "adapter", lora, base=config)
+            convert_adapter(tmp_path / "adapter", lora, base=config, accept="adapter-towers")
         except NotApplied as refusal:
             record_property("refused", refusal.modules)
             switch_off(with_adapter, refusal.modules)
             with_adapter.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
-            convert_adapter(tmp_path / "adapter", lora, base=config)
+            convert_adapter(tmp_path / "adapter", lora, base=config, accept="adapter-towers")
         return loaded
 
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(load_with_adapter))

@@ -40,6 +40,7 @@ _DELTA = rf"{_LATENT}|attn_(k|v|qkv|output)|ssm_beta"
 _KIMI_K3 = rf"{_DELTA}|attn_gate|ffn_(gate|up|down)(_shexp)?|ffn_gate_inp|ffn_routed_(up|down)"
 _MISSED = {
     "deepseek2": _LATENT,
+    "deepseek2-ocr": r"output",
     "deepseek32": _LATENT,
     "deepseek4": r"output|attn_output_a",
     "dots3note": _LATENT,

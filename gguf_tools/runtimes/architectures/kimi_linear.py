@@ -25,6 +25,7 @@ ARCHITECTURE = Architecture(
         "attn_q.weight",
         "attn_k.weight",
         "attn_v.weight",
+        "attn_qkv.weight",
         "attn_output.weight",
         "ssm_beta.weight",
         "output.weight",
