@@ -161,7 +161,7 @@ def _needed(tower: StoredTower, record: Tower) -> Iterator[str]:
         yield "v.patch_embd.weight"
     own = record.tensors + USED_TENSORS[tower.modality].get(tower.type, ())
     yield from (name for name in own if "{}" not in name)
-    yield from (f"{module}.fc2.weight" for module in tower.deepstack)
+    yield from (f"{module}.{layer}.weight" for module in tower.deepstack for layer in ("fc1", "fc2"))
     for key, names in {"block_count": own, **record.stacks}.items():
         yield from (name.format(index) for index in _indices(tower, key) for name in names if "{}" in name)
     if record.has_standard_layers:

@@ -13,7 +13,7 @@ from .tower import Tower
 
 TYPE_KEY = "clip.projector_type"
 RECORDS = {"vision": vision.TOWERS, "audio": audio.TOWERS}
-_DEEPSTACK = re.compile(r"(v\.deepstack\.\d+)\.fc1\.weight")
+_DEEPSTACK = re.compile(r"(v\.deepstack\.\d+)\.fc[12]\.weight")
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class StoredTower:
     def deepstack(self) -> list[str]:
         """The modules that each give one more embedding, from the middle of the tower."""
         matches = map(_DEEPSTACK.fullmatch, self.tensors) if self.type == "qwen3vl_merger" else ()
-        return [match[1] for match in matches if match]
+        return list(dict.fromkeys(match[1] for match in matches if match))
 
     def has_own_matmul(self, name: str) -> bool:
         """Whether this is a matmul weight that only some projector types have, or use as one."""
