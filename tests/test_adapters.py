@@ -170,6 +170,14 @@ def test_a_towers_updates_are_left_out_once_accepted(llama, adapter, out):
     assert ggufs.keys(out)["hf2gguf.accepted.names"] == ["adapter-towers"]
     assert ggufs.shapes(out) == ggufs.shapes(llama / "lora.gguf")
 
+    base = shutil.copytree(llama / "base", adapter.with_name("with a tower"))
+    tiny.edit_tensors(base, lambda it: it | {"model.visual.qkv.weight": torch.ones(4, 4)})
+    recorded, silent = (
+        verify(adapter, llama / "base.gguf", base=base, lora=lora, exact_only=True).files[0]
+        for lora in (out, llama / "lora.gguf")
+    )
+    assert recorded.passed and silent.suspects == ["adapter-towers"]
+
 
 def test_an_alpha_of_zero_switches_the_adapter_off(llama, adapter, out):
     """llama.cpp would take it for a strength of 1."""

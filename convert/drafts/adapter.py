@@ -95,20 +95,25 @@ def _text_updates(adapter: Adapter, checkpoint: Checkpoint) -> list[Update]:
     """The updates of the text model. Raises `Error` if the adapter changes it in any other way."""
     updates, whole = read_pairs(adapter)
     is_of_tower = re.compile(other_parts(checkpoint)).match
-    of_towers = [update.label for update in updates if is_of_tower(update.name) and not update.is_zero()]
-    of_towers += [tensor.name for name, tensor in whole.items() if is_of_tower(name)]
-    if of_towers:
-        checkpoint.warnings.append(
-            major_difference(
-                "adapter-towers",
-                of_towers[0],
-                f"llama.cpp applies an adapter only to the text model, so {len(of_towers)} of its updates are left "
-                f"out: {some(of_towers, 2)}. For images or audio, make the projector from the adapter's folder too, "
-                "with hf2gguf --mmproj.",
-            )
-        )
+    checkpoint.warnings.extend(tower_differences(adapter, checkpoint))
     _check_whole_tensors({name: it for name, it in whole.items() if not is_of_tower(name)}, adapter, checkpoint)
     return [update for update in updates if not is_of_tower(update.name)]
+
+
+def tower_differences(adapter: Adapter, checkpoint: Checkpoint) -> list[Diagnostic]:
+    """The major difference of an adapter that changes a vision or audio tower, if it does."""
+    updates, whole = read_pairs(adapter)
+    is_of_tower = re.compile(other_parts(checkpoint)).match
+    of_towers = [update.label for update in updates if is_of_tower(update.name) and not update.is_zero()]
+    of_towers += [tensor.name for name, tensor in whole.items() if is_of_tower(name)]
+    if not of_towers:
+        return []
+    text = (
+        f"llama.cpp applies an adapter only to the text model, so {len(of_towers)} of its updates are left out: "
+        f"{some(of_towers, 2)}. For images or audio, make the projector from the adapter's folder too, with "
+        "hf2gguf --mmproj."
+    )
+    return [major_difference("adapter-towers", of_towers[0], text)]
 
 
 def _check_whole_tensors(tensors: Mapping[str, RawTensor], adapter: Adapter, checkpoint: Checkpoint) -> None:

@@ -20,6 +20,7 @@ from gguf_tools.container import types
 from gguf_tools.container.parts import GgufModel, read_model
 from gguf_tools.options import PathLike
 from gguf_tools.runtimes import adapters
+from gguf_tools.runtimes.accepted import read_accepted
 from gguf_tools.tensors.from_gguf import sources_of
 from gguf_tools.tensors.names import OUTPUT, TOKEN_EMBEDDING
 from gguf_tools.tensors.operations import transpose
@@ -27,10 +28,11 @@ from gguf_tools.tensors.rounding_error import usual_error
 from gguf_tools.tensors.sources import Source, Stored, row_spans
 from gguf_tools.workers.threads import run_in_order
 
+from ..drafts.adapter import tower_differences
 from ..drafts.mapped import MappedModel, map_model
 from ..loading import load
 from ..options import MappingOptions, SourceOptions
-from .differences import Difference
+from .differences import Difference, declared
 
 # The update is found as the difference of two float32 weights, so it is off by this share of the weight.
 _SUBTRACTION_ERROR = 1e-6
@@ -44,6 +46,7 @@ class AdaptedSource:
     base: MappedModel
     merged: MappedModel  # its tokenizer and keys are the base's, since an adapter's file has none
     invocation: list[int]  # the tokens that activate the adapter, if it is an activated LoRA
+    declared: list[Difference]  # the major differences that any file of the adapter has
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,8 @@ def open_adapted(source: PathLike, opening: SourceOptions) -> AdaptedSource:
     options = MappingOptions(drop_extra_tokens=True)
     base = map_model(replace(checkpoint, folder=adapter.folder.base, adapter=None, warnings=[]), options)
     merged = map_model(replace(checkpoint, folder=adapter.folder.base), options)
-    return AdaptedSource(base, merged, adapter.settings.alora_invocation_tokens or [])
+    invocation = adapter.settings.alora_invocation_tokens or []
+    return AdaptedSource(base, merged, invocation, declared(tower_differences(adapter, checkpoint)))
 
 
 def judge_adapter(path: Path, source: AdaptedSource, threads: int | None) -> AdapterFindings:
@@ -89,6 +93,9 @@ def judge_adapter(path: Path, source: AdaptedSource, threads: int | None) -> Ada
     if not adapters.is_adapter(model.metadata):
         return AdapterFindings(path, None, [f"{path.name} is no adapter. Give --lora the file of lora2gguf."], [])
     differences = [] if problems else [*_invocation(model, source), *_updates(model, source, threads)]
+    # The adapter's own record counts here, and not that of the base's file.
+    recorded = read_accepted(model.metadata)
+    differences += [Difference(it.names, it.text, is_fault=it.names[0] not in recorded) for it in source.declared]
     return AdapterFindings(path, model, problems, differences)
 
 
