@@ -9,8 +9,6 @@ from pydantic import Field
 from gguf_tools.common.diagnostics import Diagnostic
 from gguf_tools.common.records import Record
 
-CANNOT_RUN = "llama.cpp cannot run the file"
-
 
 class CalibrationReport(Record):
     """The result of gguf-calibrate."""

@@ -3,7 +3,6 @@
 import gguf
 import numpy as np
 import pytest
-from huggingface_hub import constants, hf_api
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,11 +24,7 @@ ALWAYS_RUN = ("Llama, tied and stored twice", "Llama 4 to NVFP4", "gpt-oss, inte
 def serve(hub, tmp_path, monkeypatch):
     """Put a layout on the stand-in, which signs addresses. Jobs and pieces are cut as small as the model is."""
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.env["HF_HUB_CACHE"])
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+    hub.serve_this_process(monkeypatch)
     for module in (sources, peaks):
         monkeypatch.setattr(module, "JOB_BYTES", 60_000)
     hub.sign()

@@ -33,12 +33,7 @@ def served(hub, folder, monkeypatch):
     hub.add("org/tiny", folder)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv(retries.PATIENCE_VARIABLE, "15")
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.env["HF_HUB_CACHE"])
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+    hub.serve_this_process(monkeypatch)
     for module in (retries, _http):
         monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
     monkeypatch.setattr(release, "_VERIFY_NEEDS", NO_EXTRA)

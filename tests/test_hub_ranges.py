@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from huggingface_hub import constants, hf_api
 from safetensors.numpy import save_file
 
 from gguf_tools import Error
@@ -26,11 +25,7 @@ def served(hub, monkeypatch):
     """The stand-in with org/m on it, as the Hub of this process. Retries do not wait."""
     hub.add("org/m", SOURCE)
     monkeypatch.setenv(retries.PATIENCE_VARIABLE, "600")
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.env["HF_HUB_CACHE"])
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+    hub.serve_this_process(monkeypatch)
     monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=lambda _: None, monotonic=lambda: 0))
     before = set(threading.enumerate())
     yield hub

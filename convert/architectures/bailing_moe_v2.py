@@ -78,7 +78,7 @@ def bailing_moe_v2(model: Model, config: BailingMoeV2) -> None:
             _add_experts(layer.at("mlp"), config)
     for layer in mtp.layers_after(model, config.num_hidden_layers):
         layer.leave_out(".*")
-        mtp.note_left_out(model, "llama.cpp does not run this family's.")
+        mtp.note_left_out(model)
 
 
 def _add_experts(block: Scope, config: BailingMoeV2) -> None:

@@ -139,7 +139,7 @@ def dots3_note(model: Model, config: Dots3Note) -> None:
     for layer in mtp.layers_after(model, config.num_hidden_layers):
         left_out += layer.leave_out(".*")
     if left_out:
-        mtp.note_left_out(model, "llama.cpp does not run this family's.")
+        mtp.note_left_out(model)
 
 
 def _set_sliding(model: Model, config: Dots3Note, sliding: Dots3Note) -> None:

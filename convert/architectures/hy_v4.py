@@ -96,7 +96,7 @@ def hy_v4(model: Model, config: HyV4) -> None:
             indexer.add_indexer(layer, config)
         _add_feed_forward(layer.at("mlp"), config)
     if model.root.leave_out(r"mtp_layers\."):
-        mtp.note_left_out(model, "llama.cpp does not run this family's.")
+        mtp.note_left_out(model)
 
 
 def _add_mixer(layer: Scope, name: str, module: str, config: HyV4) -> None:

@@ -19,13 +19,17 @@ class Folder(ABC):
     streams_weights = False  # its safetensors files are read over HTTP, and are never on disk
     is_only_planned = False  # set for a dry run of a Hub model, which streams what it can
     commit: str | None = None  # if it is from the Hub
-    sides: tuple["Folder", ...] = ()  # if it is several folders seen as one
 
     def __init__(self, label: str, model_id: str) -> None:
         self.label = label  # what messages call it
         self.model_id = model_id  # "org/name" or "name"
         self.opened: list[Path] = []  # every file that was read: no output replaces one, and each is in the fingerprint
         self.streamed: dict[str, str] = {}  # the ETag of each file that is read over HTTP, by name
+
+    @property
+    def sides(self) -> tuple["Folder", ...]:
+        """The folders that are seen as this one: for most, only itself."""
+        return (self,)
 
     @abstractmethod
     def names(self, subfolder: str = "") -> list[str]:

@@ -69,7 +69,7 @@ def versions_of(*folders: Folder) -> dict[str, str]:
     """
     versions: dict[str, str] = {}
     on_disk = dict.fromkeys(path for folder in folders for path in folder.opened)
-    for side in (side for folder in folders for side in folder.sides or [folder]):
+    for side in (side for folder in folders for side in folder.sides):
         if side.commit:
             cached = {path: name for path in on_disk if (name := path.as_posix().partition(f"/{side.commit}/")[2])}
             contents = {cached[path]: digest for path, digest in digests_of(cached).items()} | side.streamed

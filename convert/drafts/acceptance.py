@@ -6,7 +6,7 @@ from dataclasses import replace
 from gguf_tools.common.diagnostics import Diagnostic, Severity, note
 from gguf_tools.common.errors import Error
 from gguf_tools.planning.draft import Draft
-from gguf_tools.runtimes.accepted import accepted_keys
+from gguf_tools.runtimes.accepted import NEEDLESS_ACCEPT, accepted_keys
 
 
 class NotAccepted(Error):
@@ -19,26 +19,23 @@ class NotAccepted(Error):
 
 def with_acceptance(drafts: Sequence[Draft], accept: Collection[str]) -> list[Draft]:
     """The drafts, each recording its own major differences. Raises `NotAccepted` if `accept` lacks one."""
-    differences = list(dict.fromkeys(each for draft in drafts for each in _major_differences(draft)))
+    reported = dict.fromkeys(each for draft in drafts for each in draft.warnings)
+    differences = [each for each in reported if each.severity == Severity.MAJOR]
     if refused := [each for each in differences if each.code not in accept]:
         raise _refusal(refused)
     needless = [
-        note("needless-accept", name, f"The model has no difference named '{name:.80}', so accepting it does nothing.")
+        note(NEEDLESS_ACCEPT, name, f"The model has no difference named '{name:.80}', so accepting it does nothing.")
         for name in accept
         if all(each.code != name for each in differences)
     ]
     return [
         replace(
             draft,
-            metadata=draft.metadata | accepted_keys(_major_differences(draft)),
+            metadata=draft.metadata | accepted_keys(draft.warnings),
             warnings=[*draft.warnings, *needless],
         )
         for draft in drafts
     ]
-
-
-def _major_differences(draft: Draft) -> list[Diagnostic]:
-    return [each for each in draft.warnings if each.severity == Severity.MAJOR]
 
 
 def _refusal(differences: Sequence[Diagnostic]) -> NotAccepted:

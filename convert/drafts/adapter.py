@@ -17,6 +17,7 @@ from gguf_tools.planning.plan import FILE_TYPE_KEY, QUANTIZATION_VERSION, QUANTI
 from gguf_tools.runtimes import adapters
 from gguf_tools.runtimes.architecture import Architecture
 from gguf_tools.runtimes.architectures import architecture_named
+from gguf_tools.tensors.lineage import origins_of
 from gguf_tools.tensors.names import OUTPUT, TOKEN_EMBEDDING, without_layer
 from gguf_tools.tensors.operations import transpose
 from gguf_tools.tensors.sources import Source
@@ -24,7 +25,7 @@ from gguf_tools.tensors.sources import Source
 from ..checkpoint.raw import RawTensor
 from ..loading import Checkpoint
 from ..lora.adapter import Adapter
-from ..lora.low_rank import LowRank, NotLowRank, as_one_pair, carried, origins_of, stacked_like, times
+from ..lora.low_rank import LowRank, NotLowRank, as_one_pair, carried, stacked_like, times
 from ..lora.updates import Layer, Update, read_pairs
 from ..mapping.builder import Mapped, Model, Role
 from ..options import AdapterOptions, PackedOptions
@@ -95,14 +96,15 @@ def _text_updates(adapter: Adapter, checkpoint: Checkpoint) -> list[Update]:
     """The updates of the text model. Raises `Error` if the adapter changes it in any other way."""
     updates, whole = read_pairs(adapter)
     is_of_tower = re.compile(other_parts(checkpoint)).match
-    checkpoint.warnings.extend(tower_differences(adapter, checkpoint))
+    checkpoint.warnings.extend(tower_differences(updates, whole, checkpoint))
     _check_whole_tensors({name: it for name, it in whole.items() if not is_of_tower(name)}, adapter, checkpoint)
     return [update for update in updates if not is_of_tower(update.name)]
 
 
-def tower_differences(adapter: Adapter, checkpoint: Checkpoint) -> list[Diagnostic]:
-    """The major difference of an adapter that changes a vision or audio tower, if it does."""
-    updates, whole = read_pairs(adapter)
+def tower_differences(
+    updates: Sequence[Update], whole: Mapping[str, RawTensor], checkpoint: Checkpoint
+) -> list[Diagnostic]:
+    """The major difference of an adapter that changes a vision or audio tower, if it does. See `read_pairs`."""
     is_of_tower = re.compile(other_parts(checkpoint)).match
     of_towers = [update.label for update in updates if is_of_tower(update.name) and not update.is_zero()]
     of_towers += [tensor.name for name, tensor in whole.items() if is_of_tower(name)]

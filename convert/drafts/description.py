@@ -13,6 +13,7 @@ from gguf_tools.common import limits
 from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import some
 from gguf_tools.container.values import Kind, Metadata, array, scalar
+from gguf_tools.runtimes.model_names import fitted_to_phi3
 from gguf_tools.storage.documents import Document, read_object, read_text, validated
 from gguf_tools.storage.inputs import InputFile
 
@@ -118,7 +119,7 @@ def read_card(folder: Folder) -> dict[str, Any]:
     text = read_text(folder.file("README.md")) if folder.has("README.md") else ""
     card = parse_front_matter(split_card(text)[0])
     # A path in the card is from where the trainer ran, which is often here or above the model.
-    on_disk = [side.path.absolute() for side in folder.sides or [folder] if isinstance(side, LocalFolder)]
+    on_disk = [side.path.absolute() for side in folder.sides if isinstance(side, LocalFolder)]
     kept = _without_paths(card, [home for path in on_disk for home in (Path(), *path.parents[:2])])
     link = card.get("license_link")
     if isinstance(link, str) and _is_file_of(folder, link):
@@ -193,11 +194,7 @@ def side_file_name(prefix: str, about: gguf.Metadata, type_name: str) -> str:
 def fit_name(about: gguf.Metadata, strips_like_phi3: bool, warnings: list[Diagnostic]) -> None:
     """llama.cpp strips spaces after special tokens if, and only if, the name looks like Phi-3's."""
     given = about.name or ""
-    defused = re.sub(r"(?i)(phi)-?3", r"\1 3", given)
-    if not strips_like_phi3:
-        about.name = defused
-    elif defused == given:
-        about.name = f"{given} (Phi-3)"
+    about.name = fitted_to_phi3(given, is_phi3=strips_like_phi3)
     if about.name != given:
         text = f"The name is written as '{about.name}': llama.cpp tokenizes by whether it holds 'phi-3'."
         warnings.append(note("name-changed", "general.name", text))

@@ -25,10 +25,14 @@ class AdapterFolder(Folder):
         super().__init__(f"{adapter.label} on {base.label}", adapter.model_id)
         self.adapter = adapter
         self.base = base
-        self.sides = adapter, base
         self.is_local = base.is_local
         adapter.opened = base.opened = self.opened  # one list, whichever side a file is opened through
         self._has_tokenizer = any(map(adapter.has, _VOCABULARIES))
+
+    @property
+    def sides(self) -> tuple[Folder, ...]:
+        """The adapter's folder, and its base's."""
+        return self.adapter, self.base
 
     def names(self, subfolder: str = "") -> list[str]:
         """The sorted names of the files that either side supplies."""

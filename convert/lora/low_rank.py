@@ -1,6 +1,6 @@
 """Carry low-rank updates through the operations that a family applies to its weights, without multiplying them out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from gguf_tools.tensors import operations
+from gguf_tools.tensors.lineage import origins_of
 from gguf_tools.tensors.operations import apply, concatenate, scale_rows, stack, take, transpose
 from gguf_tools.tensors.sources import Source, constant
 
@@ -42,16 +43,6 @@ LowRank: TypeAlias = Sequence[Factors | None]
 
 class NotLowRank(Exception):
     """An operation does not take a low-rank update to another one."""
-
-
-def origins_of(source: Source) -> Iterator[Source]:
-    """The sources that one is derived from, and that are derived from no others."""
-    fields = [value if isinstance(value, tuple) else (value,) for value in vars(source).values()]
-    inputs = [each for field in fields for each in field if isinstance(each, Source)]
-    if not inputs:
-        yield source
-    for each in inputs:
-        yield from origins_of(each)
 
 
 def carried(source: Source, updates: Mapping[Source, LowRank]) -> LowRank:

@@ -1,6 +1,6 @@
 """Follow a checkpoint's Hadamard-folded weights through its family's mapping, and write the keys that name them."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from gguf_tools.container.values import natural
 from gguf_tools.runtimes.architectures import NAME_KEY
 from gguf_tools.runtimes.hadamard import DELTA_NET_OUTPUT, Folding, Rotation, misfits
 from gguf_tools.tensors import operations
+from gguf_tools.tensors.lineage import inputs_of, origins_of
 from gguf_tools.tensors.names import OUTPUT, TOKEN_EMBEDDING
 from gguf_tools.tensors.sources import Source
 
@@ -90,7 +91,7 @@ def _is_unused_head(model: Model, name: str) -> bool:
 
 def _has_latent_embedding(model: Model, tables: set[Source], known: Container[Source]) -> bool:
     embedding = model.tensors.get(TOKEN_EMBEDDING)
-    if others := tables - set(origins(embedding.source, known) if embedding else ()):
+    if others := tables - set(origins_of(embedding.source, known) if embedding else ()):
         names = some(sorted(table.origin for table in others), 3)
         raise Error(f"{MANIFEST} has {names} turned back after a lookup, which only the embedding can be. {_REMEDY}")
     return bool(tables)
@@ -109,7 +110,7 @@ def _restore_value_heads(model: Model, folded: Container[Source]) -> bool:
 
 def _is_folded(name: str, source: Source, known: Container[Source], folded: Container[Source]) -> bool:
     """Raises `Error` if a tensor is folded in part, or the mapping does not keep the rotation."""
-    parts = list(origins(source, known))
+    parts = list(origins_of(source, known))
     if not any(part in folded for part in parts):
         return False
     if plain := [part.origin for part in parts if part not in folded]:
@@ -122,24 +123,9 @@ def _is_folded(name: str, source: Source, known: Container[Source], folded: Cont
     return True
 
 
-def origins(source: Source, known: Container[Source]) -> Iterator[Source]:
-    """The `known` weights that a source is made of, and any constants."""
-    parts = [] if source in known else _parts(source)
-    if not parts:
-        yield source
-    for part in parts:
-        yield from origins(part, known)
-
-
 def _keeps_columns(source: Source, known: Container[Source]) -> bool:
     if source in known:
         return True
     return isinstance(source, _ON_WHOLE_ROWS) and all(
-        part.row_length == source.row_length and _keeps_columns(part, known) for part in _parts(source)
+        part.row_length == source.row_length and _keeps_columns(part, known) for part in inputs_of(source)
     )
-
-
-def _parts(source: Source) -> list[Source]:
-    """The sources that an operation of any kind was given."""
-    fields = [value if isinstance(value, tuple) else (value,) for value in vars(source).values()]
-    return [item for items in fields for item in items if isinstance(item, Source)]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gguf_tools import requant
-from gguf_tools.common.diagnostics import Diagnostic, Severity, note
+from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import Error
 from gguf_tools.common.sizes import size_text
 from gguf_tools.container.parts import read_model
@@ -20,7 +20,7 @@ from gguf_tools.options.values import is_generated
 from gguf_tools.planning.importance import KEY_PREFIX
 from gguf_tools.planning.order import Order, Request
 from gguf_tools.planning.plan import kept
-from gguf_tools.runtimes.accepted import read_accepted
+from gguf_tools.runtimes.accepted import described, read_accepted
 from gguf_tools.runtimes.targets import Target
 from gguf_tools.storage.targets import fill_template
 from gguf_tools.tensors.from_gguf import sources_of
@@ -151,7 +151,7 @@ class Builder:
 
     def _built(self, file: WantedFile, keywords: Mapping[str, Any], report: Report, parts: list[Path]) -> Built:
         if report.dry_run:
-            differences = {each.code: each.text for each in report.diagnostics if each.severity == Severity.MAJOR}
+            differences = described(report.diagnostics)
         else:
             differences = read_accepted(read_gguf(parts[0]).header.metadata)
         report = named_for_its_content(file, report)

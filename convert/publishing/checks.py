@@ -13,6 +13,7 @@ from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.container.parts import read_model
 from gguf_tools.options.values import special_token_key
 from gguf_tools.planning.edit_keys import PRE_TOKENIZER_KEY
+from gguf_tools.runtimes.accepted import NEEDLESS_ACCEPT
 from gguf_tools.runtimes.chat_templates import TEMPLATE_KEY
 from gguf_tools.runtimes.precision import PREC_A4_KEY
 
@@ -25,7 +26,6 @@ from .prompts import prompt_format_of
 from .settings import Settings
 from .wanted import WantedFile
 
-NEEDLESS_ACCEPT = "needless-accept"
 _KEYS_CHANGED_BY = {
     **dict.fromkeys(("chat_template", "chat_template_file", "chat_template_config"), f"{TEMPLATE_KEY}*"),
     "general_name": "general.name",

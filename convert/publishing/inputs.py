@@ -225,11 +225,11 @@ def pin(entry: Entry, home: Path, *, remote: bool) -> Inputs:
             **opening,
         },
         adapters=adapters,
-        targets={name: " ".join(_origin(side).revision for side in _sides(each)) for name, each in targets.items()},
+        targets={name: " ".join(_origin(side).revision for side in each.sides) for name, each in targets.items()},
         folders=[
             side
             for each in (folder, *(it.folder for it in adapters.values()), *targets.values())
-            for side in _sides(each)
+            for side in each.sides
         ],
     )
 
@@ -264,10 +264,6 @@ def _pin_adapter(adapter: AdapterEntry, home: Path, as_base: dict[str, Any]) -> 
     source = _folder_or_id(adapter.source, home)
     folder = open_folder(source, adapter.revision)
     return PinnedAdapter(source, folder, _origin(folder), as_base | {"revision": folder.commit})
-
-
-def _sides(folder: Folder) -> Sequence[Folder]:
-    return folder.sides or [folder]
 
 
 def _folder_or_id(name: str, home: Path) -> str:

@@ -12,6 +12,7 @@ from gguf_tools.common.records import readable, warning_fields
 from gguf_tools.common.steps import log_step
 from gguf_tools.common.version import build as tool_version
 from gguf_tools.container.parts import read_model, whole_path
+from gguf_tools.runtimes.accepted import NEEDLESS_ACCEPT
 from gguf_tools.storage.digests import digests_of
 from gguf_tools.storage.outputs import write_text
 
@@ -21,7 +22,7 @@ from .about import about, license_of
 from .building import Builder, Built, together
 from .card import Card
 from .card_file import CardFile
-from .checks import NEEDLESS_ACCEPT, Checks, accepted_globs
+from .checks import Checks, accepted_globs
 from .inputs import pin
 from .manifest import About, Build, File, Manifest, Matrix, WorkInProgress, sha256_of
 from .output_folder import OutputFolder

@@ -8,11 +8,12 @@ import numpy as np
 from gguf_tools.common.errors import Error
 from gguf_tools.container.values import Metadata
 from gguf_tools.runtimes.hadamard import DELTA_NET_OUTPUT, Folding, delta_net_heads
+from gguf_tools.tensors.lineage import origins_of
 from gguf_tools.tensors.operations import TakenColumns, take
 from gguf_tools.tensors.sources import Source
 
 from ..drafts.mapped import MappedModel
-from ..mapping.hadamard import Folded, origins
+from ..mapping.hadamard import Folded
 
 
 def as_if_mapped(tensors: Mapping[str, Source], folding: Folding, metadata: Metadata) -> dict[str, Source]:
@@ -35,7 +36,7 @@ def with_folded_weights(model: MappedModel, folding: Folding, stated: Mapping[st
     tensors, folded, plain = dict(model.tensors), set[Source](), set[Source]()
     for name, mapped in model.tensors.items():
         is_folded = name in folding.tensors
-        (folded if is_folded else plain).update(origins(mapped.source, known))
+        (folded if is_folded else plain).update(origins_of(mapped.source, known))
         if is_folded and name.endswith(DELTA_NET_OUTPUT) and isinstance(mapped.source, TakenColumns):
             in_file = stated[name]
             order = in_file.indices if isinstance(in_file, TakenColumns) else np.arange(in_file.row_length)

@@ -35,19 +35,9 @@ _QWEN2_SPLIT = (
 )
 # For these types of model transformers follows tokenizer.json, though the settings name LlamaTokenizer.
 _FOLLOWING_THE_FILE = (
-    *(
-        "arctic",
-        "ernie4_5",
-        "granite",
-        "internlm",
-        "iquestcoder",
-        "jamba",
-        "llava",
-        "minicpm3",
-        "minicpmv",
-        "ministral",
-    ),
-    *("mistral", "mixtral", "nemotron", "paddleocr_vl", "phi3", "phimoe", "pixtral", "stablelm", "vipllava"),
+    *("arctic", "ernie4_5", "granite", "internlm", "iquestcoder", "jamba", "llava", "minicpm3", "minicpmv"),
+    *("ministral", "mistral", "mixtral", "nemotron", "paddleocr_vl", "phi3", "phimoe", "pixtral"),
+    *("stablelm", "vipllava"),
 )
 _BERT_CLASSES = ("BertTokenizer", "DistilBertTokenizer", "ElectraTokenizer", "MPNetTokenizer")
 

@@ -8,6 +8,7 @@ from gguf import Keys, TokenType
 
 from gguf_tools.common.diagnostics import Diagnostic, major_difference, minor_difference
 from gguf_tools.common.errors import some
+from gguf_tools.runtimes.model_names import PHI3_TOKENS
 from gguf_tools.runtimes.pre_tokenizers import METASPACE_FIRST, PREPEND_SCHEME_KEY
 
 from . import codes
@@ -15,8 +16,7 @@ from .files import AddedToken, Prefix
 from .sample_chats import sample_chats
 from .vocabulary import Algorithm, Role, Vocabulary
 
-_PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}  # a file named Phi-3 does not load without them
-_PHI3_UNSTRIPPED = _PHI3_TOKENS - {"</s>"}
+_PHI3_UNSTRIPPED = set(PHI3_TOKENS) - {"</s>"}
 _MATCHED_WHOLE = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 
 
@@ -124,7 +124,7 @@ def fit_stripping(vocabulary: Vocabulary, added: list[AddedToken], chats: Chats,
         ]
 
     like_phi3 = False
-    if ids.keys() >= _PHI3_TOKENS:
+    if ids.keys() >= set(PHI3_TOKENS):
         gain = len(wrong(False)) - len(wrong(True))
         like_phi3 = gain > 0 if gain else "<|end|>" in right
     if shown := wrong(like_phi3):

@@ -31,6 +31,7 @@ from gguf_tools.workers.threads import run_in_order
 from ..drafts.adapter import tower_differences
 from ..drafts.mapped import MappedModel, map_model
 from ..loading import load
+from ..lora.updates import read_pairs
 from ..options import MappingOptions, SourceOptions
 from .differences import Difference, declared
 
@@ -80,7 +81,7 @@ def open_adapted(source: PathLike, opening: SourceOptions) -> AdaptedSource:
     base = map_model(replace(checkpoint, folder=adapter.folder.base, adapter=None, warnings=[]), options)
     merged = map_model(replace(checkpoint, folder=adapter.folder.base), options)
     invocation = adapter.settings.alora_invocation_tokens or []
-    return AdaptedSource(base, merged, invocation, declared(tower_differences(adapter, checkpoint)))
+    return AdaptedSource(base, merged, invocation, declared(tower_differences(*read_pairs(adapter), checkpoint)))
 
 
 def judge_adapter(path: Path, source: AdaptedSource, threads: int | None) -> AdapterFindings:

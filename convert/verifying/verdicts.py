@@ -9,7 +9,7 @@ from gguf_tools import check
 from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.records import readable, warning_fields
 from gguf_tools.container.parts import GgufModel, read_model
-from gguf_tools.runtimes.accepted import read_accepted
+from gguf_tools.runtimes.accepted import NEEDLESS_ACCEPT, read_accepted
 
 from ..reports import FileVerdict
 from .differences import Difference, is_accepted
@@ -74,6 +74,6 @@ def _texts(differences: list[Difference]) -> list[str]:
 def _unused(patterns: Sequence[str], differences: list[Difference]) -> list[Diagnostic]:
     unused = [pattern for pattern in patterns if not any(is_accepted(each, [pattern]) for each in differences)]
     return [
-        note("needless-accept", pattern, f"--accept '{pattern}' matches nothing that differs from the source.")
+        note(NEEDLESS_ACCEPT, pattern, f"--accept '{pattern}' matches nothing that differs from the source.")
         for pattern in unused
     ]

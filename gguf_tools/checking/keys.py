@@ -9,6 +9,7 @@ from ..container.parts import GgufModel
 from ..container.values import Kind, Metadata, Value, value_at
 from ..runtimes.architectures import architecture_name, architecture_of, hyperparameter
 from ..runtimes.model_names import NAME_KEY, lacks_phi3_tokens
+from ..runtimes.pre_tokenizers import PREPEND_SCHEME_KEY
 
 TOKENS_KEY, TOKENIZER_KEY = "tokenizer.ggml.tokens", "tokenizer.ggml.model"
 _MOST_LAYERS, _MOST_EXPERTS = 512, 1024
@@ -86,9 +87,9 @@ def _tokenizer(keys: Metadata) -> Iterator[str]:
         yield f"{TOKENIZER_KEY} is missing."
     if missing := lacks_phi3_tokens(keys):
         yield f"llama.cpp takes a {NAME_KEY} with 'Phi-3' for that model's, and then fails without {some(missing)}."
-    scheme = value_at(keys, key := "tokenizer.ggml.metaspace.prepend_scheme", "never")
+    scheme = value_at(keys, PREPEND_SCHEME_KEY, "never")
     if scheme not in ("never", "first", "always"):
-        yield f"{key} is {scheme!r:.40}, and llama.cpp takes never, first or always."
+        yield f"{PREPEND_SCHEME_KEY} is {scheme!r:.40}, and llama.cpp takes never, first or always."
 
 
 def _sizes(keys: Metadata) -> Iterator[str]:

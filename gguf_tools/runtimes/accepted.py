@@ -2,22 +2,28 @@
 
 from collections.abc import Iterable
 
-from ..common.diagnostics import Diagnostic
+from ..common.diagnostics import Diagnostic, Severity
 from ..container.values import Kind, Metadata, array, value_at
 
 NAMES_KEY = "hf2gguf.accepted.names"
 DESCRIPTIONS_KEY = "hf2gguf.accepted.descriptions"
+NEEDLESS_ACCEPT = "needless-accept"  # the code of the note on an accepted name that matches nothing
 
 
-def accepted_keys(differences: Iterable[Diagnostic]) -> Metadata:
-    """The keys that record these differences: none, if there are none."""
+def described(diagnostics: Iterable[Diagnostic]) -> dict[str, str]:
+    """The description of each major difference among these, by its name."""
     texts: dict[str, list[str]] = {}
-    for difference in dict.fromkeys(differences):
-        texts.setdefault(difference.code, []).append(difference.text)
-    if not texts:
+    for each in dict.fromkeys(diagnostics):
+        if each.severity == Severity.MAJOR:
+            texts.setdefault(each.code, []).append(each.text)
+    return {name: " ".join(each) for name, each in texts.items()}
+
+
+def accepted_keys(diagnostics: Iterable[Diagnostic]) -> Metadata:
+    """The keys that record the major differences among these: none, if there are none."""
+    if not (texts := described(diagnostics)):
         return {}
-    descriptions = [" ".join(each) for each in texts.values()]
-    return {NAMES_KEY: array(Kind.STRING, list(texts)), DESCRIPTIONS_KEY: array(Kind.STRING, descriptions)}
+    return {NAMES_KEY: array(Kind.STRING, list(texts)), DESCRIPTIONS_KEY: array(Kind.STRING, list(texts.values()))}
 
 
 def read_accepted(metadata: Metadata) -> dict[str, str]:

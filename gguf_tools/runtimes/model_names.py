@@ -43,11 +43,18 @@ def has_token(metadata: Metadata, token: str) -> bool:
     return tokens.is_array_of(Kind.STRING) and encode_text(token) in tokens.payload
 
 
+def fitted_to_phi3(name: str, *, is_phi3: bool) -> str:
+    """The name that is most like this one, and that llama.cpp takes for Phi-3's just if it `is_phi3`."""
+    if is_phi3:
+        return name if _PHI3.search(name) else f"{name} (Phi-3)".lstrip()
+    return _PHI3.sub(r"\1 \2", name)
+
+
 def fitted_name(name: str, wanted: Stripping) -> str:
     """The name that is most like this one, and makes llama.cpp strip just that."""
+    name = fitted_to_phi3(name, is_phi3=wanted.after_special_tokens)
     if wanted.after_special_tokens:
-        return name if _PHI3.search(name) else f"{name} (Phi-3)".lstrip()
-    name = _PHI3.sub(r"\1 \2", name)
+        return name
     if wanted.before_mask:
         return name if _MODERN_BERT.search(name) else f"{name} (Modern-BERT)".lstrip()
     return _MODERN_BERT.sub(r"\1 \2", name)

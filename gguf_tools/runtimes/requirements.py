@@ -32,11 +32,9 @@ def requirements(metadata: Metadata, tensors: Iterable[tuple[str, GgmlType]]) ->
     """The reasons why a file with these keys, tensor names and types needs a recent llama.cpp; none if it does not."""
     kinds = dict(tensors)
     refusals, misreadings = list(_refusals(metadata, kinds)), list(_misreadings(metadata, kinds))
-    has_cache_scales = any(name.endswith(KV_SCALE_SUFFIXES) for name in kinds)
-    if has_cache_scales and not (misreadings and guard_among(kinds)):
+    if _has_cache_scales(kinds) and not (misreadings and guard_among(kinds)):
         refusals.append(f"KV-cache scales: {_OLD} does not load them; hf2gguf --fp8-as-q8 drops them")
-    is_stopped = has_cache_scales or types.F8_E4M3 in kinds.values()
-    outcome = "and does not load this file" if is_stopped else "and nothing in this file stops it"
+    outcome = "and does not load this file" if _is_stopped(kinds) else "and nothing in this file stops it"
     reasons = refusals + [
         f"{it.feature}: {_OLD} would {it.fault}, {outcome}{it.remedy and '; '}{it.remedy}" for it in misreadings
     ]
@@ -47,9 +45,17 @@ def requirements(metadata: Metadata, tensors: Iterable[tuple[str, GgmlType]]) ->
 
 def needs_guard(metadata: Metadata, kinds: Mapping[str, GgmlType]) -> bool:
     """Whether the older build would compute this model wrongly, and none of its tensors makes that refuse it."""
-    is_stopped = types.F8_E4M3 in kinds.values() or any(name.endswith(KV_SCALE_SUFFIXES) for name in kinds)
     takes_guard = architecture_of(metadata) != Architecture() and value_at(metadata, "general.type") != "adapter"
-    return takes_guard and not is_stopped and any(_misreadings(metadata, kinds))
+    return takes_guard and not _is_stopped(kinds) and any(_misreadings(metadata, kinds))
+
+
+def _has_cache_scales(kinds: Mapping[str, GgmlType]) -> bool:
+    return any(name.endswith(KV_SCALE_SUFFIXES) for name in kinds)
+
+
+def _is_stopped(kinds: Mapping[str, GgmlType]) -> bool:
+    """Whether one of the tensors makes the older build refuse the file."""
+    return _has_cache_scales(kinds) or types.F8_E4M3 in kinds.values()
 
 
 def _knows_architecture(metadata: Metadata) -> bool:

@@ -4,10 +4,8 @@ import json
 import shutil
 import struct
 
-import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub import constants
 from safetensors.numpy import save_file
 
 from gguf_tools import edit
@@ -35,12 +33,7 @@ def served(hub, source, monkeypatch):
     hub.add("org/model", source)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv(retries.PATIENCE_VARIABLE, "0")
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.env["HF_HUB_CACHE"])
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+    hub.serve_this_process(monkeypatch)
     return hub
 
 

@@ -46,6 +46,19 @@ class Hub(ThreadingHTTPServer):
         self.stalled = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
+    def serve_this_process(self, monkeypatch):
+        """The client has read its variables already, so `env` serves only new processes."""
+        from huggingface_hub import constants, hf_api
+
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", self.env["HF_HUB_CACHE"])
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(hf_api.api, "endpoint", self.url)
+
     def add(self, repo, folder):
         self.repos[repo] = {path.name: path.read_bytes() for path in folder.iterdir()}
 

@@ -30,7 +30,7 @@ def add_dense_glm(model: Model, config: Decoder, *, bias: bool, has_mrope: bool 
         feed_forward.add_fused(layer.at("mlp"), config.hidden_size, config.intermediate_size)
     for layer in mtp.layers_after(model, config.num_hidden_layers):
         layer.leave_out(".")
-        mtp.note_left_out(model, "llama.cpp does not run this family's.")
+        mtp.note_left_out(model)
 
 
 def _add_projections_in_halves(block: Scope, config: Decoder, bias: bool) -> None:

@@ -54,7 +54,7 @@ def layers_after(model: Model, count: int) -> list[Scope]:
     return found
 
 
-def note_left_out(model: Model, reason: str) -> None:
+def note_left_out(model: Model, reason: str = "llama.cpp does not run this family's.") -> None:
     """Say that the file has no MTP layers. They only draft tokens, so the model computes the same."""
     model.warnings.append(note("mtp-left-out", model.architecture, f"The MTP layers are left out: {reason}"))
 
@@ -62,6 +62,6 @@ def note_left_out(model: Model, reason: str) -> None:
 def leave_out(model: Model, pattern: str, declared: int) -> None:
     """Drop the MTP layers, whose names begin with a match of `pattern`. Warn if any are stored or `declared`."""
     if model.root.leave_out(pattern) and not model.skips_mtp:
-        note_left_out(model, "llama.cpp does not run this family's.")
+        note_left_out(model)
     else:
         set_layer_count(model, 0, declared, found=0)
