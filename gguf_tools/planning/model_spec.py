@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from ..common.diagnostics import Diagnostic
 from ..container.values import Metadata
+from ..tensors.input_transform import InputTransform
 from ..tensors.sources import Source
 from .plan import PlannedTensor
 
@@ -25,6 +26,7 @@ class Weight:
     is_locked: bool = False  # not even a type for this very tensor applies
     is_included: bool = False  # the user named it, so it gets the type even where that is unwise
     is_kernel: bool = False  # of a convolution, so any type but F16 becomes F32
+    transform: InputTransform | None = None  # what `--transform` did to its columns in this run
 
 
 @dataclass(frozen=True)
