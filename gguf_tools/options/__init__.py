@@ -98,6 +98,13 @@ class TypeOptions(Options):
         type=click.FloatRange(1, 32),
         recipe_type=float | None,
     )
+    transform: str = option(
+        "none",
+        "Before quantizing, scale channels (which the source's LoRA adapters do not fit), or rotate them (which "
+        "needs a recent llama.cpp). auto takes what suits the model and the type.",
+        type=click.Choice(["none", "scale", "hadamard", "auto"]),
+        recipe_type=Literal["none", "scale", "hadamard", "auto"],
+    )
 
     def check(self) -> None:
         """Raise `Error` if the options contradict each other."""

@@ -37,6 +37,7 @@ class TypeKeywords(TypedDict, total=False):
     fallback: Literal["q8_0", "nearest", "error"] | None
     target_size: Size | None
     target_bpw: Annotated[float, Ge(1), Le(32)] | None
+    transform: Literal["none", "scale", "hadamard", "auto"]
 
 
 class KeyKeywords(TypedDict, total=False):

@@ -31,6 +31,10 @@ class Rotation:
     block_size: int
     signs: Mapping[int, tuple[int, ...]]  # by the length of a row; empty if no sign is flipped
 
+    def fits(self, width: int) -> bool:
+        """Whether it can rotate rows of this length."""
+        return width % self.block_size == 0 and (not self.signs or width in self.signs)
+
     def faults(self) -> Iterator[str]:
         """What makes it no rotation."""
         if self.block_size < 1 or self.block_size.bit_count() != 1:

@@ -6,6 +6,10 @@ from functools import cache
 import numpy as np
 
 from ..common.arrays import Floats
+from .derived import Operation, decoded
+from .sources import Source
+
+_CACHED_VALUES = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +49,43 @@ def hadamard_matrix(size: int) -> Floats:
 
 
 def hadamard(rows: Floats, block_size: int) -> Floats:
-    """Multiply each block of columns by the Hadamard matrix."""
+    """Multiply each block of columns by the Hadamard matrix. Butterflies round alike on any machine, unlike a BLAS."""
     if block_size == 1:
         return rows
-    return (rows.reshape(-1, block_size) @ hadamard_matrix(block_size)).reshape(rows.shape)
+    blocks, result = rows.reshape(-1, block_size), np.empty(rows.shape, rows.dtype)
+    step, norm = max(_CACHED_VALUES // block_size, 1), rows.dtype.type(1 / np.sqrt(block_size))
+    for start in range(0, len(blocks), step):
+        values = blocks[start : start + step].T.copy()  # so that each butterfly is over long runs of memory
+        spare = np.empty_like(values)
+        for level in range(block_size.bit_length() - 1):
+            halves, sums = values.reshape(1 << level, 2, -1), spare.reshape(1 << level, 2, -1)
+            np.add(halves[:, 0], halves[:, 1], out=sums[:, 0])
+            np.subtract(halves[:, 0], halves[:, 1], out=sums[:, 1])
+            values, spare = spare, values
+        values *= norm
+        result.reshape(-1, block_size)[start : start + step] = values.T
+    return result
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Transformed(Operation):
+    columns: InputTransform | None
+    row_scales: Floats | None
+
+    def floats(self, start: int, stop: int) -> Floats:
+        values = self.source.floats(start, stop)
+        if self.row_scales is not None:
+            values = values * self.row_scales.reshape(-1, 1)[start:stop]
+        if self.columns is None:
+            return values
+        scales = self.columns.scales
+        if len(scales) > 1:
+            scales = scales[np.arange(start, stop) // (self.rows // len(scales))]
+        return hadamard(values * scales, self.columns.block_size)
+
+
+def transformed(source: Source, columns: InputTransform | None, row_scales: Floats | None = None) -> Source:
+    """W·S·H, with each row times its scale. It has no index map: ask for that of the untransformed source."""
+    return _Transformed(
+        inputs=(source,), columns=columns, row_scales=row_scales, **decoded(source, "it is transformed")
+    )
