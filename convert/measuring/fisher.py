@@ -30,26 +30,32 @@ logger = logging.getLogger(__name__)
 
 _CHUNKS = 4
 BAND = 128  # so many neighbouring outputs are related to each other
-_COLUMNS, _ROWS, _LOOKUPS = "columns", "rows", "lookups"
+_COLUMNS, _ROWS, _LOOKUPS, _SQUARES, _SAMPLES = "columns", "rows", "lookups", "squares", "samples"
+_SAMPLED_SHARE = 1 / 64  # of the tokens, whose inputs are kept
 
 
 class Fisher(ForwardHook):
     """Gathers the gradient at each matmul's output. Call `measure` first.
 
-    For queries and keys, it also gathers how the gradients of their outputs go together. The sums wait in
-    `scratch`, since there is one for every expert of every layer.
+    For queries and keys, it also gathers how the gradients of their outputs go together, and for every matmul the
+    mean squares of its inputs and a sample of them. The sums wait in `scratch`, since there is one for every expert of
+    every layer.
     """
 
     def __init__(self, prepared: Prepared, scratch: Scratch) -> None:
         self._prepared, self._scratch = prepared, scratch
         self._places: dict[tuple[str, str, int], tuple[int, int]] = {}  # the offset and the size of each sum
         self._inputs: dict[Key, torch.Tensor] = {}
+        self._generator = torch.Generator().manual_seed(0)
         self.tokens = 0
 
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
-        """Keep the inputs until the outputs come."""
-        self._inputs[name, expert] = inputs.detach()
-        return inputs
+        """Keep the inputs until the outputs come, and have them sampled in the backward pass."""
+        kept = self._inputs[name, expert] = inputs.detach()
+        squares = kept.reshape(-1, kept.shape[-1]).square()
+        self._add((_SQUARES, name, expert), torch.cat([squares.sum(0), squares.new_tensor([len(squares)])]))
+        hooked: torch.Tensor = _GradientHook.apply(inputs, kept, partial(self._add_sample, name, expert))  # type: ignore[no-untyped-call]
+        return hooked
 
     def after(self, name: str, expert: int, outputs: torch.Tensor) -> torch.Tensor:
         """Have the gradient of these outputs added up in the backward pass."""
@@ -72,6 +78,17 @@ class Fisher(ForwardHook):
         """
         return self._per_token((_COLUMNS, *key))
 
+    def mean_squares(self, key: Key) -> Floats | None:
+        """The mean square of each input column, as in an importance matrix; None if no token came."""
+        sums = self._sums((_SQUARES, *key))
+        return sums[:-1] / sums[-1] if sums is not None and sums[-1] else None
+
+    def sampled_inputs(self, key: Key, width: int) -> tuple[Floats, Floats]:
+        """Some tokens' inputs x, and their gradients g. Noise e in x adds the sum of (g · e)² to the divergence."""
+        samples = self._sums((_SAMPLES, *key))
+        pairs = (np.zeros(0, np.float32) if samples is None else samples).reshape(-1, 2, width)
+        return pairs[:, 0], pairs[:, 1] / np.float32(math.sqrt(2 * max(self.tokens, 1)))
+
     def embedding_diagonal(self, name: str) -> Floats | None:
         """Half the diagonal Fisher of an embedding, summed over each column; None if it got no gradient."""
         return self._per_token((_LOOKUPS, name, 0))
@@ -86,22 +103,22 @@ class Fisher(ForwardHook):
         return np.where(bands[:, None] == bands, products, 0).astype(np.float64)
 
     def measure(self, resume_state: ResumeState | None = None) -> None:
-        """Run a few chunks, spread over the text, forward and back. Raises `Error` for an encoder.
+        """Run a few chunks, spread over the text, forward and back. An encoder has no gradients, so only forward.
 
         With a `resume_state`, the chunks that an earlier run finished are not run again.
         """
-        prepared = self._prepared
+        prepared, generator = self._prepared, self._generator
+        stride = max(len(prepared.batches) // _CHUNKS, 1)
+        batches = prepared.batches[::stride][:_CHUNKS]
         if prepared.runner.is_encoder:
-            raise Error("This needs a model that predicts tokens, and an encoder does not. Give the types yourself.")
-        generator = torch.Generator().manual_seed(0)
+            prepared.runner.run_with_hook(batches, self, after_layer=lambda _: None)
+            return
 
         def loss_on_own_samples(logits: torch.Tensor) -> torch.Tensor:
             rows = logits.flatten(0, 1)
             drawn = torch.multinomial(rows.detach().softmax(-1).cpu(), 1, generator=generator)
             return torch.nn.functional.cross_entropy(rows, drawn.flatten().to(rows.device), reduction="sum")
 
-        stride = max(len(prepared.batches) // _CHUNKS, 1)
-        batches = prepared.batches[::stride][:_CHUNKS]
         done = resume_state.done if resume_state else 0
         if resume_state and done:
             logger.info("Resuming after chunk %d", done)
@@ -128,12 +145,31 @@ class Fisher(ForwardHook):
             self._add((_ROWS, name, expert), bands.mT @ bands)
         return gradient
 
+    def _add_sample(self, name: str, expert: int, inputs: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        """Importance sampling, since a few tokens with massive activations may bear most of the cost of rounding."""
+        pairs = torch.stack([inputs, gradient], -2).reshape(-1, 2, inputs.shape[-1])
+        costs = (pairs[:, 0].abs().amax(1) * pairs[:, 1].norm(dim=1)).cpu().double().square()
+        chances = (_SAMPLED_SHARE * costs / costs.mean()).nan_to_num().clamp(max=1)
+        is_taken = torch.rand(len(chances), generator=self._generator) < chances
+        if is_taken.any():
+            taken = pairs[is_taken.to(pairs.device)].cpu()
+            taken[:, 1] /= chances[is_taken, None].sqrt()
+            earlier = self._sums((_SAMPLES, name, expert))
+            self._store((_SAMPLES, name, expert), np.append([] if earlier is None else earlier, taken.numpy()))
+        return gradient
+
     def _add(self, key: tuple[str, str, int], sums: torch.Tensor) -> None:
         earlier = self._sums(key)
         total = sums.flatten().cpu().numpy() + (0 if earlier is None else earlier)
         if not np.isfinite(total).all():
-            raise Error(f"The gradient of {key[1]} holds NaN or infinity. Check the checkpoint with gguf-check.")
-        self._places[key] = self._scratch.append(total), total.nbytes  # a resume state may still point at the old one
+            raise Error(
+                f"The input or the gradient of {key[1]} holds NaN or infinity. Check the checkpoint with gguf-check."
+            )
+        self._store(key, total)
+
+    def _store(self, key: tuple[str, str, int], values: np.ndarray) -> None:
+        values = values.astype(np.float32)
+        self._places[key] = self._scratch.append(values), values.nbytes  # a resume state may still point at the old one
 
     def _sums(self, key: tuple[str, str, int]) -> Floats | None:
         return self._scratch.read(*self._places[key]).view(np.float32) if key in self._places else None
@@ -143,8 +179,14 @@ class Fisher(ForwardHook):
         return None if sums is None else sums / np.float32(2 * self.tokens)
 
 
+def require_gradients(prepared: Prepared) -> None:
+    """Raise `Error` for an encoder, which has no Fisher information."""
+    if prepared.runner.is_encoder:
+        raise Error("This needs a model that predicts tokens, and an encoder does not. Give the types yourself.")
+
+
 def measure_fisher(prepared: Prepared, workspace: Workspace) -> Fisher:
-    """Measure it on a few chunks. It is valid while `workspace` is open. Raises `Error` for an encoder."""
+    """Measure it on a few chunks. It is valid while `workspace` is open."""
     fisher = Fisher(prepared, workspace.scratch("fisher"))
     fisher.measure(workspace.resume_state("fisher"))
     return fisher

@@ -6,6 +6,7 @@ from gguf_tools.planning.named_types import by_flag
 from gguf_tools.planning.output_spec import OutputSpec
 from gguf_tools.tensors.names import OUTPUT
 
+from ..measuring.fisher import require_gradients
 from ..quantizing.budget import allocate, options_for
 from .measuring import Statistics
 from .type_choice import TypeChoice
@@ -30,7 +31,7 @@ def within_budget(unbudgeted: TypeChoice, statistics: Statistics) -> OutputSpec:
     prepared, importance = statistics.prepared_for(unbudgeted.model), unbudgeted.importance
     weighted = prepared.sites_with_head if unbudgeted.uses_gptq else importance.sums if importance else ()
     defaults = {name: tensor.type for name, tensor in free.items()}
-    assert statistics.fisher
+    require_gradients(prepared)
     priced = options_for(defaults, prepared, statistics.fisher, weighted, mean_bits, with_gptq=unbudgeted.uses_gptq)
     picked = allocate(priced, fixed_bytes, budget, has_importance=bool(weighted))
     return replace(unbudgeted.output, assigned={name: by_flag(kind, flag) for name, kind in picked.items()})

@@ -2,12 +2,10 @@
 
 from dataclasses import replace
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from gguf_tools.common.steps import log_step
 from gguf_tools.options import CalibrationOptions
 from gguf_tools.planning.global_scales import weights_to_scale
-from gguf_tools.planning.model_spec import Choice
 from gguf_tools.storage.saved_work import SavedWork
 from gguf_tools.workers.threads import Runner
 from gguf_tools.writing.ledger import journaled
@@ -16,9 +14,6 @@ from .choosing import with_scales
 from .measuring import Statistics
 from .request import Request
 from .type_choice import TypeChoice
-
-if TYPE_CHECKING:
-    from ..measuring.prepared import Prepared
 
 
 def with_measured_scales(
@@ -43,15 +38,8 @@ def gptq(choices: list[TypeChoice], statistics: Statistics | None, options: Cali
     from ..quantizing.calibrated import encode_calibrated
 
     prepared = statistics.prepared_for(main[0].model)
-    is_high = options.effort == "high" and not prepared.runner.is_encoder
-    tensors = [_with_yaqa(it.tensors, prepared) if is_high or it.output.types.has_budget else it.tensors for it in main]
-    fisher, workspace = statistics.fisher, statistics.workspace
-    tensors = encode_calibrated(
-        tensors, prepared, fisher, workspace, effort=options.effort, progress=options.layer_progress
-    )
+    transforms = [{name: it.model.spec.weights[name].transform for name in it.tensors} for it in main]
+    fisher = statistics.fisher if prepared.queries_and_keys and not prepared.runner.is_encoder else None
+    planned = [it.tensors for it in main]
+    tensors = encode_calibrated(planned, transforms, prepared, fisher, statistics.workspace, options.layer_progress)
     return [replace(choice, tensors=own) for choice, own in zip(main, tensors, strict=True)] + choices[len(main) :]
-
-
-def _with_yaqa(tensors: Choice, prepared: "Prepared") -> Choice:
-    related = [name for name, site in prepared.sites.items() if site.parameter in prepared.queries_and_keys]
-    return tensors | {name: replace(tensors[name], uses_yaqa=True) for name in related if name in tensors}

@@ -2,9 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from gguf_tools.common.arrays import Floats
 from gguf_tools.storage.saved_work import SavedWork
 
 from ..opening.source import ModelSource, OpenedModel
@@ -24,17 +28,38 @@ class Statistics:
     """
 
     prepared: "Prepared"  # the runner and the text
-    fisher: "Fisher | None"  # only for a budget, and for YAQA at high effort
     workspace: "Workspace"
+    _by_model: dict[int, "Prepared"] = field(default_factory=dict)
+
+    @cached_property
+    def fisher(self) -> "Fisher":
+        """It is measured when it is first needed, so a dry run with a plain type runs no layer."""
+        from ..measuring.fisher import measure_fisher
+
+        return measure_fisher(self.prepared, self.workspace)
+
+    def importance(self, model: OpenedModel, name: str) -> Floats | None:
+        """The mean squared input of each column of a weight, as [experts, columns]; None if it has no site."""
+        site = self.prepared_for(model).sites_with_head.get(name)
+        if site is None:
+            return None
+        means = np.zeros((site.source.matrices, site.source.row_length), np.float32)
+        for expert in range(len(means)):
+            if (own := self.fisher.mean_squares((site.parameter, expert))) is not None:
+                means[expert] = own[site.columns]
+        return means
 
     def prepared_for(self, model: OpenedModel) -> "Prepared":
-        """With the sites of the model's tensors as they are after its transforms."""
+        """With the sites of the model's tensors as they are after any fusion."""
         from ..running.sites import sites_of
 
         prepared, mapped = self.prepared, model.mapped
         if mapped is None or mapped is prepared.model:
             return prepared
-        return replace(prepared, model=mapped, sites=sites_of(mapped.tensors, prepared.runner.parameters))
+        if id(mapped) not in self._by_model:  # the entry keeps the model, and so its id
+            sites = sites_of(mapped.tensors, prepared.runner.parameters)
+            self._by_model[id(mapped)] = replace(prepared, model=mapped, sites=sites)
+        return self._by_model[id(mapped)]
 
 
 @contextlib.contextmanager
@@ -48,7 +73,6 @@ def measure(
     if not request.runs_the_model:
         yield None
         return
-    from ..measuring.fisher import measure_fisher
     from ..measuring.prepared import prepare
     from ..measuring.workspace import Workspace
     from ..rebuilding.model import rebuilt_model
@@ -59,7 +83,5 @@ def measure(
     calibration, outputs, threads = request.calibration, request.outputs, request.run.threads
     chunks = calibration.chunks or DEFAULT_CHUNKS
     prepared = prepare(mapped, calibration.calibrate, calibration.device, calibration.context, chunks, threads)
-    uses_yaqa = calibration.effort == "high" and prepared.queries_and_keys and not prepared.runner.is_encoder
-    needs_fisher = (uses_yaqa and not request.run.dry_run) or any(output.types.has_budget for output in outputs)
     with Workspace(model.path_of(outputs[0], None).parent, saved) as workspace:
-        yield Statistics(prepared, measure_fisher(prepared, workspace) if needs_fisher else None, workspace)
+        yield Statistics(prepared, workspace)

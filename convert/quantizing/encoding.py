@@ -3,33 +3,30 @@
 from collections.abc import Collection, Iterator
 from concurrent.futures import Executor
 
-import torch
-
 from gguf_tools.common.arrays import Bytes
+from gguf_tools.tensors.input_transform import InputTransform
 from gguf_tools.tensors.names import without_layer
 
 from ..measuring.fisher import BAND, Fisher
 from ..measuring.hessians import Hessian, Hessians
 from ..measuring.prepared import Prepared
-from . import gptq, qep, yaqa
+from . import gptq, yaqa
 from .outputs import outputs_of_rows
 from .scratch_weights import ScratchWeight
 
 _WEIGHTS_AT_ONCE = 1 << 23
 _FED_AS_THE_ROUTER = ("ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_gate_up_exps.weight")
 
-_Factorized = tuple[gptq.LdlFactor | None, torch.Tensor | None]  # GPTQ's factor, and QEP's correction
-
 
 class LayerEncoder:
     """Encodes matrices, and frees their Hessians. It keeps the last factorization, since Q, K and V share theirs.
 
-    `fisher` is needed only if one of the weights `uses_yaqa`.
+    With `fisher`, queries and keys get YAQA too.
     """
 
     def __init__(self, weights: list[ScratchWeight], prepared: Prepared, fisher: Fisher | None, threads: Executor):
         self._weights, self._prepared, self._fisher, self._threads = weights, prepared, fisher, threads
-        self._latest: dict[tuple[Hessian, int], _Factorized] = {}
+        self._latest: dict[tuple[Hessian, int, InputTransform | None], gptq.LdlFactor] = {}
         self.hessians = Hessians({weight.site.parameter for weight in weights} | prepared.routers)
 
     def encode_expert(self, parameters: Collection[str], expert: int) -> None:
@@ -47,14 +44,15 @@ class LayerEncoder:
 
     def _encode_all(self, matrices: list[tuple[ScratchWeight, int]]) -> None:
         """Those that need the same factorization follow each other."""
-        queues: dict[tuple[Hessian | None, int], list[tuple[ScratchWeight, int]]] = {}
+        queues: dict[tuple[Hessian | None, int, InputTransform | None], list[tuple[ScratchWeight, int]]] = {}
         for weight, expert in matrices:
             if expert in weight.experts_left:
                 hessian = self.hessians.found.get((weight.site.parameter, expert)) or self._routers_hessian(weight)
-                queues.setdefault((hessian, gptq.group_width(weight.tensor.type)), []).append((weight, expert))
-        for (hessian, width), queue in queues.items():
+                key = hessian, gptq.group_width(weight.tensor.type), weight.transform
+                queues.setdefault(key, []).append((weight, expert))
+        for (hessian, width, _), queue in queues.items():
             for weight, expert in queue:
-                weight.write(expert, self._blocks(weight, expert, *self._factorized(hessian, weight, width)))
+                weight.write(expert, self._blocks(weight, expert, self._factorized(hessian, weight, expert, width)))
 
     def _routers_hessian(self, weight: ScratchWeight) -> Hessian | None:
         """The Hessian of the layer's router, if this is a stack of experts that take the same input."""
@@ -66,31 +64,32 @@ class LayerEncoder:
                 return hessian
         return None
 
-    def _factorized(self, hessian: Hessian | None, weight: ScratchWeight, width: int) -> _Factorized:
+    def _factorized(
+        self, hessian: Hessian | None, weight: ScratchWeight, expert: int, width: int
+    ) -> gptq.LdlFactor | None:
         if hessian is None:  # no token reached this expert
-            return None, None
-        if (hessian, width) not in self._latest:
+            return None
+        key = hessian, width, weight.transform
+        if key not in self._latest:
             self._latest = {}  # before the next one is made
-            device = self._prepared.runner.device
-            cholesky = gptq.damped_cholesky(hessian, self._routers_hessian(weight), weight.site, width, device)
-            correction = qep.correction_for(hessian, cholesky, device)
-            self._latest[hessian, width] = gptq.ldl_factor(cholesky), correction
-        return self._latest[hessian, width]
+            matrix = gptq.damped(hessian, self._routers_hessian(weight), weight.site)
+            if weight.transform:
+                matrix = gptq.transformed(matrix, weight.transform, expert)
+            self._latest[key] = gptq.ldl_factor(matrix, width, self._prepared.runner.device)
+        return self._latest[key]
 
-    def _blocks(
-        self, weight: ScratchWeight, expert: int, factor: gptq.LdlFactor | None, correction: torch.Tensor | None
-    ) -> Iterator[Bytes]:
+    def _blocks(self, weight: ScratchWeight, expert: int, factor: gptq.LdlFactor | None) -> Iterator[Bytes]:
         """The blocks of one expert's matrix, some rows at a time."""
         source, kind = weight.tensor.source, weight.tensor.type
         encode = gptq.GptqQuantizer(weight.tensor, factor, self._threads).encode
-        outputs = outputs_of_rows(weight.site, 0) if weight.tensor.uses_yaqa else None
+        uses_yaqa = self._fisher and weight.site.parameter in self._prepared.queries_and_keys
+        outputs = outputs_of_rows(weight.site, 0) if uses_yaqa else None
         first, step = expert * source.matrix_rows, max(_WEIGHTS_AT_ONCE // source.row_length // BAND, 1) * BAND
         for start in range(0, source.matrix_rows, step):
             stop = min(start + step, source.matrix_rows)
             rows = source.floats(first + start, first + stop) / weight.divisor(expert)
-            values = rows if correction is None else qep.corrected(rows, correction, kind)
             bands = []
             if outputs is not None:
                 assert self._fisher
                 bands = yaqa.bands_of(self._fisher, weight.site.parameter, outputs[start:stop])
-            yield yaqa.encode_in_steps(rows, values, bands, kind, encode) if bands else encode(rows, values)
+            yield yaqa.encode_in_steps(rows, bands, kind, encode) if bands else encode(rows, rows)

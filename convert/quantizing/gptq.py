@@ -21,6 +21,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.container.types import GgmlType
 from gguf_tools.planning.importance import column_weights
 from gguf_tools.planning.plan import PlannedTensor
+from gguf_tools.tensors.input_transform import InputTransform, hadamard_matrix
 from gguf_tools.tensors.rounding_error import largest_row_error
 from gguf_tools.writing.jobs import encode_rows
 
@@ -41,16 +42,6 @@ _RoundBlock = Callable[[slice, Floats, Floats, Floats], Floats]
 
 
 @dataclass(frozen=True)
-class Cholesky:
-    """The Cholesky factor of a damped Hessian, with the columns in the reverse of their rounding order."""
-
-    lower: torch.Tensor
-    inputs: torch.Tensor  # for each of its columns, the place in the Hessian
-    order: Indices  # the columns that matter most are rounded first, while there are others to make up for them
-    width: int  # so many neighbouring columns are rounded together
-
-
-@dataclass(frozen=True)
 class LdlFactor:
     """What the column loop needs of a Hessian U D Uᵀ, where U is upper triangular with a unit (block) diagonal."""
 
@@ -65,43 +56,58 @@ def group_width(kind: GgmlType) -> int:
     return 8 if _encoder(kind).grid else 1
 
 
-def damped_cholesky(hessian: Hessian, router: Hessian | None, site: Site, width: int, device: Device) -> Cholesky:
-    """Factorize a Hessian. An expert's, which few tokens made, is first shrunk toward that of its layer's `router`.
+def damped(hessian: Hessian, router: Hessian | None, site: Site) -> torch.Tensor:
+    """The Hessian in the order of the weight's columns, regularized so that it holds for other text.
 
-    Raises `Error` if the inputs were not finite.
+    An expert's, which few tokens made, is first shrunk toward that of its layer's `router`. Raises `Error` if the
+    inputs were not finite.
     """
     matrix, count = hessian.matrix(), hessian.count
-    columns = np.arange(len(matrix))[site.columns]
-    if not np.isfinite(matrix.diagonal().cpu().numpy()[columns]).all():
+    if not matrix.diagonal().isfinite().all():
         raise Error(f"The input of {site.parameter} holds NaN or infinity. Check the checkpoint with gguf-check.")
     if router and router is not hessian:
         prior_tokens = len(matrix) // 2
         matrix += _with_diagonal(router.matrix(), matrix.diagonal() * (prior_tokens / count))
         count += prior_tokens
-    diagonal = matrix.diagonal().cpu().numpy()[columns]
-    groups = np.argsort(-diagonal.reshape(-1, width).sum(1), kind="stable")
-    order = (groups[:, None] * width + np.arange(width)).reshape(-1)
-
-    inputs = torch.from_numpy(columns[order[::-1]]).to(matrix.device)
-    matrix = matrix[inputs[:, None], inputs]  # it frees the one before, which is 1.4 GB for 18,432 columns
+    if not isinstance(site.columns, slice):
+        matrix = _permuted(matrix, site.columns)
+    diagonal = matrix.diagonal().cpu().numpy()
     # With few tokens for its size, much of the matrix is sampling noise, so it is trusted less.
     sampling_damping = len(matrix) / (4 * count)
     typical = float(np.median(diagonal) + 1e-6 * diagonal.mean()) + 1e-20
     matrix.diagonal().mul_(1 + _OWN_DAMPING + sampling_damping).add_(_COMMON_DAMPING * typical)
-    return Cholesky(device.cholesky(matrix), inputs, order, width)
+    return matrix
 
 
-def ldl_factor(cholesky: Cholesky) -> LdlFactor:
-    """Flip the factor into rounding order, and divide each group of its columns by their block on the diagonal."""
-    upper, width = cholesky.lower.flip(0, 1), cholesky.width
+def transformed(matrix: torch.Tensor, transform: InputTransform, expert: int) -> torch.Tensor:
+    """Change a Hessian, in place, to that of the transformed inputs."""
+    scales = torch.from_numpy(transform.scales_of(expert)).to(matrix.device)
+    matrix.div_(scales).div_(scales[:, None])
+    if (size := transform.block_size) > 1:
+        rotation = torch.from_numpy(hadamard_matrix(size)).to(matrix.device)
+        for rows in torch.split(matrix, size):
+            rows.copy_(((rotation @ rows).view(-1, size) @ rotation).view_as(rows))
+    return matrix
+
+
+def _permuted(matrix: torch.Tensor, order: Indices) -> torch.Tensor:
+    places = torch.from_numpy(order.copy()).to(matrix.device)
+    return matrix[places[:, None], places]
+
+
+def ldl_factor(matrix: torch.Tensor, width: int, device: Device) -> LdlFactor:
+    """Factorize a damped Hessian, for a type that rounds `width` neighbouring columns together."""
+    by_size = np.argsort(-matrix.diagonal().cpu().numpy().reshape(-1, width).sum(1), kind="stable")
+    order = (by_size[:, None] * width + np.arange(width)).reshape(-1)
+    upper = device.cholesky(_permuted(matrix, order[::-1])).flip(0, 1)
     groups = upper.view(len(upper), -1, width)
     blocks = torch.unflatten(groups, 0, (-1, width)).diagonal(dim1=0, dim2=2).permute(2, 0, 1).cpu().clone()
     inverses = torch.linalg.inv(blocks).to(upper.device)
     for rows in torch.split(groups, 1024):
         rows.copy_(rows * inverses[:, 0] if width == 1 else torch.einsum("rgi,gij->rgj", rows, inverses))
-    importance = column_weights(blocks.square().sum(2).flatten().numpy()[np.argsort(cholesky.order)])
+    importance = column_weights(blocks.square().sum(2).flatten().numpy()[np.argsort(order)])
     assert importance is not None  # the damping leaves no zero
-    return LdlFactor(upper, importance, cholesky.order, width)
+    return LdlFactor(upper, importance, order, width)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from gguf_tools.codecs.coding import decode
-from gguf_tools.common.arrays import Bytes, Floats
+from gguf_tools.common.arrays import Bytes
 from gguf_tools.planning.plan import PlannedTensor
 from gguf_tools.storage.scratch import Scratch
+from gguf_tools.tensors.input_transform import InputTransform
 from gguf_tools.tensors.sources import Packing, Stored
 
 from ..running.sites import Site
@@ -17,8 +17,8 @@ from ..running.sites import Site
 class ScratchWeight:
     """A weight that is encoded expert by expert. A single matrix is expert 0."""
 
-    def __init__(self, tensor: PlannedTensor, site: Site, scratch: Scratch) -> None:
-        self.tensor, self.site = tensor, site
+    def __init__(self, tensor: PlannedTensor, site: Site, transform: InputTransform | None, scratch: Scratch) -> None:
+        self.tensor, self.site, self.transform = tensor, site, transform
         self.experts_left = set(range(site.source.matrices))
         self._scratch, self._offset = scratch, scratch.reserve(tensor.size)
         self._expert_bytes = tensor.size // site.source.matrices
@@ -34,11 +34,6 @@ class ScratchWeight:
             self._scratch.write(offset, blocks)
             offset += blocks.nbytes
         self.experts_left.remove(expert)
-
-    def decoded(self, expert: int) -> Floats:
-        """The values that one expert's finished matrix has in the file."""
-        blocks = self._scratch.read(self._offset + expert * self._expert_bytes, self._expert_bytes)
-        return decode(self.tensor.type, blocks.reshape(self.site.source.matrix_rows, -1)) * self.divisor(expert)
 
     def finished(self) -> PlannedTensor:
         """The tensor, to be copied from the scratch file."""

@@ -52,7 +52,6 @@ def row_steps(fisher: NDArray[np.float64], first: int) -> list[RowStep]:
 
 
 def encode_in_steps(
-    originals: Floats,
     values: Floats,
     bands: Sequence[Sequence[RowStep]],
     kind: GgmlType,
@@ -64,6 +63,6 @@ def encode_in_steps(
         steps = [step for step in together if step]
         rows = np.concatenate([step.rows for step in steps])
         moved = np.concatenate([values[step.rows] + step.factor @ errors[step.earlier] for step in steps])
-        blocks[rows] = encode(originals[rows], moved)
+        blocks[rows] = encode(values[rows], moved)
         errors[rows] = values[rows] - decode(kind, blocks[rows])
     return blocks

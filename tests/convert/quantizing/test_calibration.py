@@ -89,17 +89,6 @@ def test_gptq_beats_an_importance_matrix_in_llama_cpp(correlated, tmp_path):
     assert max(ratios.values()) < 0.9, ratios
 
 
-def test_high_effort_comes_closer_to_the_source_in_llama_cpp(correlated, tmp_path):
-    options, errors = {"outtype": ["q2_k", "q3_k"], "token_embedding_type": "f32", "calibrate": TEXT}, {}
-    # On 48 tokens the ratio moves by 0.03 with the last bits of torch's sums, and so with its number of threads.
-    tokens = np.random.default_rng(0).integers(0, 380, 250).tolist()
-    expected = tiny.logits(correlated, tokens)
-    for effort in "normal", "high":
-        reports = convert(correlated, tmp_path / f"{effort}-{{ftype}}.gguf", effort=effort, **options)
-        errors[effort] = [metrics.distance(libllama.logits(it.output, tokens), expected) for it in reports]
-    assert all(high < 0.95 * normal for high, normal in zip(errors["high"], errors["normal"], strict=True)), errors
-
-
 def output_error(name, floats, exact, quantized, weights):
     """How far the rounding errors of some `weights` in `quantized` move llama.cpp's output, for the median token.
 
@@ -127,7 +116,7 @@ def test_every_family_calibrates(name, tmp_path, out, monkeypatch):
     """
     monkeypatch.setattr("hf2gguf.measuring.prepared.read_chunks", lambda *_: [tiny.TOKENS])
     monkeypatch.setattr("hf2gguf.quantizing.calibrated._RANDOM_FRACTION", 0)
-    folder, floats, plain, high = families.build(name, tmp_path), *(tmp_path / f"{it}.gguf" for it in "abc")
+    folder, floats, plain = families.build(name, tmp_path), *(tmp_path / f"{it}.gguf" for it in "ab")
     budget = {"outtype": "q8_0"} if families.is_encoder(name) else {"target_bpw": 11}
     report = convert(folder, out, calibrate=TEXT, threads=1, **budget)
     same_types = {f"^{re.escape(it.name)}$": it.type for it in report.tensors if it.action != "kept"}
@@ -136,12 +125,11 @@ def test_every_family_calibrates(name, tmp_path, out, monkeypatch):
     assert ggufs.types(plain) == ggufs.types(out)
     uncalibrated = re.compile(r"embd|attn_output_a\.")
     weights = {it.name for it in report.tensors if "Q" in it.type and not uncalibrated.search(it.name)}
-    for each in report, convert(folder, high, tensor_types=same_types, calibrate=TEXT, effort="high", threads=1):
-        assert weights and not weights - {it.name for it in each.tensors if "calibrated" in it.reason}
+    assert weights and not weights - {it.name for it in report.tensors if "calibrated" in it.reason}
 
     exact = families.found(name, floats)
-    rounded, *calibrated = (output_error(name, floats, exact, path, weights) for path in (plain, out, high))
-    assert max(calibrated) < 0.92 * rounded
+    rounded, calibrated = (output_error(name, floats, exact, path, weights) for path in (plain, out))
+    assert calibrated < 0.92 * rounded
 
 
 def test_a_budget_is_kept_and_spent_better_than_by_one_type(tmp_path, out):

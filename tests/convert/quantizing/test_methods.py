@@ -1,4 +1,4 @@
-"""The parts of GPTQ, QEP, YAQA and a budget, each against the quantity that it is meant to lower or predict."""
+"""The parts of GPTQ, YAQA and a budget, each against the quantity that it is meant to lower or predict."""
 
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -11,10 +11,10 @@ import torch
 from gguf_tools.codecs import encodable_type
 from gguf_tools.codecs.coding import encode
 from gguf_tools.container import types
-from hf2gguf import Error, convert, verify
+from hf2gguf import Error, convert
 from hf2gguf.measuring.fisher import _with_flips
 from hf2gguf.measuring.hessians import Hessian
-from hf2gguf.quantizing import gptq, qep, yaqa
+from hf2gguf.quantizing import gptq, yaqa
 from hf2gguf.running.devices import open_device
 from hf2gguf.running.sites import Site
 from hf2gguf.text.chunks import BUILT_IN_TEXT as TEXT
@@ -30,19 +30,13 @@ def correlated(tokens, seed, width=256):
     return (random.normal(size=(tokens, 24)) @ mixing + random.normal(size=(tokens, width))).astype(np.float32)
 
 
-def hessian_of(inputs, sources=None):
+def hessian_of(inputs):
     (hessian := Hessian()).add(torch.from_numpy(inputs))
-    if sources is not None:
-        hessian.add_drift(torch.from_numpy(inputs), torch.from_numpy(sources))
     return hessian
 
 
-def cholesky_of(kind, hessian, router=None):
-    return gptq.damped_cholesky(hessian, router, Site("w", None, slice(None)), gptq.group_width(kind), CPU)
-
-
 def quantizer(kind, hessian, router=None):
-    factor = gptq.ldl_factor(cholesky_of(kind, hessian, router))
+    factor = gptq.ldl_factor(gptq.damped(hessian, router, Site("w", None, slice(None))), gptq.group_width(kind), CPU)
     return gptq.GptqQuantizer(SimpleNamespace(type=kind), factor, ThreadPoolExecutor(1))
 
 
@@ -50,7 +44,7 @@ def with_yaqa(weights):
     gradients = correlated(2000, seed=2, width=120)
     steps = yaqa.row_steps((gradients.T @ gradients).astype(np.float64), 0)
     encode = quantizer(types.Q4_0, hessian_of(correlated(2000, seed=3))).encode
-    return yaqa.encode_in_steps(weights, weights, [steps], types.Q4_0, encode)
+    return yaqa.encode_in_steps(weights, [steps], types.Q4_0, encode)
 
 
 def errors(kind, blocks):
@@ -96,23 +90,6 @@ def test_a_small_row_that_makes_up_for_large_ones_stays_itself():
     blocks = with_yaqa(WEIGHTS * sizes)
     missed = errors(types.Q4_0, blocks) + WEIGHTS - WEIGHTS * sizes
     assert (np.linalg.norm(missed, axis=1) < 0.5 * np.linalg.norm(WEIGHTS * sizes, axis=1)).all()
-
-
-def test_gguf_verify_passes_wide_weights_that_correct_narrow_ones(clean, out):
-    options = {"tensor_types": {"ffn_down": "q8_0"}, "calibrate": TEXT, "chunks": 2, "effort": "high"}
-    convert(clean, out, outtype="q2_k", **options)
-    assert verify(clean, out, exact_only=True).files[0].problems == []
-
-
-def test_weights_are_corrected_for_inputs_that_have_drifted():
-    def drifted(inputs):
-        return 0.8 * inputs + 0.1 * np.roll(inputs, 1, axis=1)
-
-    sources, others = correlated(2000, seed=2), correlated(500, seed=3)
-    hessian = hessian_of(drifted(sources), sources)
-    corrected = WEIGHTS + WEIGHTS @ qep.correction_for(hessian, cholesky_of(types.Q4_0, hessian), CPU).numpy()
-    misses = [np.square(drifted(others) @ it.T - others @ WEIGHTS.T).mean() for it in (corrected, WEIGHTS)]
-    assert misses[0] < 0.1 * misses[1]
 
 
 def test_a_routers_gradient_predicts_how_often_noise_changes_the_experts():
