@@ -289,7 +289,8 @@ class CalibrationOptions(SampleOptions):
 
     calibrate: Path | None = option(
         None,
-        "Quantize with GPTQ, from the model's activations on this file. With `self`, on text that the model generates.",
+        "Quantize with GPTQ. `builtin` runs the model on a broad built-in corpus. A file, or `self` for text that the "
+        "model generates, takes the place of up to half of that.",
         metavar="TEXT|self",
         parse=values.input_file,
         recipe_type=str | None,
@@ -402,7 +403,7 @@ def files_named(*groups: Options) -> list[Path]:
     """The input files that the options name, which no output may replace."""
     files: list[Path] = []
     for declaration, value in (pair for options in groups for pair in options.items()):
-        if declaration.parse is values.input_file and value and not values.is_generated(value):
+        if declaration.parse is values.input_file and values.as_file(value):
             files.append(value)
         elif isinstance(value, values.TagPatterns):
             files += value.files

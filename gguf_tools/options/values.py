@@ -19,7 +19,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 KeyValue: TypeAlias = bool | int | float | str
 Item = TypeVar("Item")
 
-GENERATED = Path("self")  # in place of a calibration text
+GENERATED, CORPUS = Path("self"), Path("builtin")  # in place of a calibration text
 # As the keys tokenizer.ggml.ROLE_token_id spell them, the misspelt one too.
 _TOKEN_ROLES = (
     *("bos", "eos", "eot", "eom", "unknown", "seperator", "padding", "mask"),
@@ -43,6 +43,16 @@ def input_file(name: PathLike) -> Path | None:
 def is_generated(text: PathLike | None) -> bool:
     """Whether this stands for text that the model generates. A file that is really called `self` is read."""
     return text is not None and Path(text) == GENERATED and not GENERATED.is_file()
+
+
+def is_corpus(text: PathLike | None) -> bool:
+    """Whether this stands for the built-in corpus. A file that is really called `builtin` is read."""
+    return text is not None and Path(text) == CORPUS and not CORPUS.is_file()
+
+
+def as_file(text: PathLike | None) -> Path | None:
+    """The file that a calibration text is read from, if it has one."""
+    return Path(text) if text and not is_generated(text) and not is_corpus(text) else None
 
 
 def tensor_type(name: str) -> GgmlType | None:
