@@ -41,9 +41,9 @@ def calibrate(
 ) -> CalibrationReport:
     """Write an importance matrix in llama.cpp's format. The arguments are the options of `gguf-calibrate`.
 
-    `source` is a checkpoint or a GGUF file, which is run on the file `text`, or with "self" on text that it generates.
-    The matrices `in_files` are added to the result; with no source, they are only merged. `progress` is called with
-    the layers done and their number.
+    `source` is a checkpoint or a GGUF file, which is run on the file `text`, with "builtin" on the built-in corpus, or
+    with "self" on text that it generates. The matrices `in_files` are added to the result; with no source, they are
+    only merged. `progress` is called with the layers done and their number.
 
     With no `output` it writes imatrix.gguf, but replaces no file of that name.
 
@@ -57,8 +57,8 @@ def calibrate(
     if source is None and (text or not earlier_paths):
         raise Error("There is no model to run. Give a SOURCE, or only matrices to merge with --in-file.")
     if source is not None and not text:
-        raise Error("There is no text to run the model on. Give a file, or `self` for text that the model generates.")
-    check_target(path, [*earlier_paths, *([] if not text or values.is_generated(text) else [text])])
+        raise Error("There is no text to run the model on. Give `builtin`, a file, or `self` for generated text.")
+    check_target(path, [*earlier_paths, *filter(None, [values.as_file(text)])])
     if isinstance(output, _Unnamed) and path.exists():  # a matrix does not say which model it is of
         raise Error(f"{path} was not named as an output. Name it with --output to replace it, or name another file.")
     check_writable(path)

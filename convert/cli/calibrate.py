@@ -25,9 +25,9 @@ from .llama_imatrix import HELP, llama_imatrix_flags
     "-f",
     "--file",
     "text",
-    metavar="FILE|self",
+    metavar="builtin|FILE|self",
     shell_complete=files,
-    help="Text like that which the model will see, or `self` for text that it generates.",
+    help="The built-in corpus, text like that which the model will see, or `self` for text that it generates.",
 )
 @click.option(
     "--in-file",
@@ -82,7 +82,7 @@ def main(model: str | None, gpu_layers: str | None, as_json: bool, verbose: bool
     if options["source"] is None and (options["text"] or not options["in_files"]):
         raise click.UsageError("Missing argument 'SOURCE'.")
     if options["source"] is not None and not options["text"]:
-        raise click.UsageError("Missing option '--text'. Give a file, or `self` for text that the model generates.")
+        raise click.UsageError("Missing option '--text'. Give `builtin`, a file, or `self` for generated text.")
     for name in ("chunks", "threads"):
         if options[name] == 0:
             raise click.UsageError(f"--{name} cannot be 0. Give 1 or more, or -1 for all.")

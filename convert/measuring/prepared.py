@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from gguf_tools.options import PathLike
-from gguf_tools.options.values import is_generated
+from gguf_tools.options.values import as_file, is_corpus, is_generated
 from gguf_tools.tensors.names import OUTPUT, TOKEN_EMBEDDING, without_layer
 from gguf_tools.workers.threads import thread_count
 
@@ -19,6 +19,7 @@ from ..running.runner import LayerRunner
 from ..running.sites import Site, sites_of
 from ..running.text import Encode, source_tokenizer
 from ..text.chunks import CONTEXT, DEFAULT_CHUNKS, GENERATED_CHUNKS, check_sample, read_chunks
+from ..text.corpus import corpus_chunks, interleaved, own_share
 from .generated import generate_chunks
 
 
@@ -75,27 +76,43 @@ class Prepared:
 
 def check_can_run(text: PathLike | None, device: str, context: int | None, chunks: int | None) -> None:
     """Raise `Error` for all that `prepare` would refuse whatever the model is. Call it before any download."""
-    check_sample(None if is_generated(text) else text, context, chunks)
+    check_sample(as_file(text), context, chunks)
     open_device(device)
 
 
 def prepare(
-    model: MappedModel, text: PathLike | None, device: str, context: int | None, chunks: int | None, threads: int | None
+    model: MappedModel,
+    text: PathLike | None,
+    device: str,
+    context: int | None,
+    chunks: int | None,
+    threads: int | None,
+    *,
+    broadened: bool = False,
 ) -> Prepared:
-    """Tokenize `text`, or the built-in one, and set the model up on `device`. It also sets torch's thread count.
+    """Tokenize `text`, and set the model up on `device`. It also sets torch's thread count.
 
-    If `text` is `self`, the model generates it. Raises `Error` if the device, the text or the model cannot be used.
+    `text` is a file, `builtin`, `self`, or None for gguf-verify's own. GPTQ and budgets would overfit a narrow one, so
+    they take it `broadened`: it gives at most half of the chunks, None gives none, and the corpus gives the rest.
+    Raises `Error` if the device, the text or the model cannot be used.
     """
     torch.set_num_threads(thread_count(threads))
     opened_device = open_device(device)
     encode = source_tokenizer(model.source.folder, model.metadata)
+    count = chunks or DEFAULT_CHUNKS
+    most = own_share(count) if broadened else chunks
     if is_generated(text):
         runner = LayerRunner(model.source, opened_device)
-        known, size = GENERATED_CHUNKS.get(), (context or CONTEXT, chunks or DEFAULT_CHUNKS)
+        known, size = GENERATED_CHUNKS.get(), (context or CONTEXT, most or DEFAULT_CHUNKS)
         known = {} if known is None else known
-        tokens = known[size] = known.get(size) or generate_chunks(model, runner, encode, context, chunks)
+        tokens = known[size] = known.get(size) or generate_chunks(model, runner, encode, context, most)
     else:
-        tokens = read_chunks(text, encode, model.metadata, context, chunks)  # first, as it fails sooner
+        is_read = not is_corpus(text) and (text is not None or not broadened)
+        tokens = read_chunks(text, encode, model.metadata, context, most) if is_read else []  # it fails sooner
         runner = LayerRunner(model.source, opened_device)
+    if broadened and len(tokens) < count:
+        tokens = interleaved(tokens, corpus_chunks(encode, model.metadata, context, count - len(tokens)))
+    elif is_corpus(text):
+        tokens = corpus_chunks(encode, model.metadata, context, chunks)
     batches = [torch.tensor([chunk]) for chunk in tokens]
     return Prepared(runner, sites_of(model.tensors, runner.parameters), batches, encode, model)

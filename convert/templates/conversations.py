@@ -66,7 +66,7 @@ def records_in(file: Path, text: str) -> Iterator[JsonLine]:
             raise Error(f"{place} is not valid JSON ({cause}). Put one whole record on each line.") from error
         if not _has_known_shape(value):
             raise Error(f"{place} holds no messages and no text. Make it {_SHAPES}, or remove it.")
-        yield JsonLine(place, _content_of(value, place))
+        yield JsonLine(place, content_of(value, place))
 
 
 def _json_or_text(value: Any) -> Any:
@@ -90,7 +90,8 @@ def _has_known_shape(value: Any) -> bool:
     return _listed_messages(value) is not None or (isinstance(value, dict) and isinstance(value.get("text"), str))
 
 
-def _content_of(value: Any, place: str) -> Conversation | str:
+def content_of(value: Any, place: str) -> Conversation | str:
+    """What a record of a known shape holds. Raises `Error`, which names the `place`, if a part of it is malformed."""
     listed = _listed_messages(value)
     if listed is None:
         return str(value["text"])

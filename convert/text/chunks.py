@@ -22,7 +22,7 @@ from ..templates.conversations import JsonLine, holds_records, records_in, warn_
 
 logger = logging.getLogger(__name__)
 
-BUILT_IN_TEXT = Path(__file__).with_name("sample.txt")
+BUILT_IN_TEXT = Path(__file__).with_name("sample.txt")  # gguf-verify's, so it is no part of the calibration corpus
 CONTEXT = 512
 DEFAULT_CHUNKS = 64  # of GPTQ, and of generated text
 _MOST_CHARACTERS_IN_A_TOKEN = 32  # on average; it only spares the tokenizer most of a very long file
