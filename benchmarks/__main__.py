@@ -1,4 +1,8 @@
-"""Usage: python -m benchmarks [GROUP ...]. Prints one Markdown row for each measurement; exits 3 on a missed target."""
+"""Usage: python -m benchmarks [GROUP[:PART,...] ...]. Prints a Markdown row for each measurement; exits 3 on a miss.
+
+Parts narrow a long group, as in calibrate-large:q4_k_m,auto. Such groups keep their results in .cache/bench/results,
+and reuse those whose inputs have not changed. Delete a result to measure it again.
+"""
 
 import compileall
 import sys
@@ -34,15 +38,37 @@ GROUPS = {
     "giant": giant.giant,
     "calibrate-experts": calibrating.calibrate_experts,
     "calibrate-large": calibrating.calibrate_large,
+    "plot": calibrating.plot,
+    "transform": calibrating.transform,
+    "narrow": calibrating.narrow,
+}
+PARTS = {
+    "mix-quality": quantizing.JUDGED_MIXES,
+    "grid-quality": quantizing.JUDGED_TYPES,
+    "calibrate": (*calibrating.SMALL, *calibrating.SIDES),
+    "calibrate-experts": (*calibrating.EXPERTS, *calibrating.SIDES),
+    "calibrate-large": (*calibrating.LARGE, *calibrating.SIDES),
+    "transform": (*calibrating.TRANSFORMED_MIXES, *calibrating.TRANSFORMS),
+    "narrow": calibrating.NARROW_TYPES,
 }
 
+
+def parsed(argument: str) -> tuple[str, list[str]]:
+    name, _, rest = argument.lower().partition(":")
+    parts, known = rest.split(",") if rest else [], PARTS.get(name, ())
+    if name not in GROUPS:
+        sys.exit(f"No group {name}. Choose from {', '.join(GROUPS)}.")
+    if unknown := [part for part in parts if part not in known]:
+        sys.exit(f"The group {name} has no part {', '.join(unknown)}. It has {', '.join(known) or 'none'}.")
+    return name, parts
+
+
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(GROUPS):
-        sys.exit(f"No group {', '.join(unknown)}. Choose from {', '.join(GROUPS)}.")
+    wanted = [parsed(argument) for argument in sys.argv[1:] or GROUPS]
     for package in (gguf_tools, hf2gguf):  # as pip does on installing; a checkout may have no bytecode
         compileall.compile_dir(package.__path__[0], quiet=1)
     WORK.mkdir(parents=True, exist_ok=True)
-    for name in sys.argv[1:] or GROUPS:
+    for name, parts in wanted:
         print(f"\n## {name}", flush=True)
-        GROUPS[name]()
+        GROUPS[name](*parts)
     sys.exit(3 if missed else 0)

@@ -1,92 +1,151 @@
-"""Calibration against llama-quantize with an importance matrix from the same text, evaluated on other kinds of text."""
+"""Calibration and transforms against llama-quantize with an importance matrix, judged on held-out texts."""
 
-import math
-import statistics
-from dataclasses import dataclass
+import sys
+from collections.abc import Collection
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import inputs
-from benchmarks.measure import OUT, llama_quantize, ours, row
-from benchmarks.quality import divergence, importance_matrix
-from benchmarks.texts import held_out_texts, technical_text
+from benchmarks import inputs, quality
+from benchmarks.judge import judge_digest
+from benchmarks.measure import OUT, chosen, ours, row
+from benchmarks.quality import Judged, Matrix, file_row, heading, our_file, their_mix
+from benchmarks.stored import load, product_digest
+from benchmarks.texts import technical_text
 
-_CALIBRATED_CHUNKS, _HELD_OUT_CHUNKS = 32, 2  # the second is for each text
+# For each of llama-quantize's mixes and each --transform, the share of that file's divergence that ours may have.
+Targets = dict[str, dict[str, float | None]]
+
+SMALL: Targets = {"q4_0": {"none": 0.65, "auto": None}}
+EXPERTS: Targets = {"q3_k_m": {"none": 0.45, "auto": 0.42}}
+LARGE: Targets = {
+    "q6_k": {"none": 0.8, "auto": 0.4},
+    "q4_k_m": {"none": 0.65, "auto": 0.5},
+    "q3_k_m": {"none": 0.6, "auto": 0.5},
+    "iq2_m": {"none": 0.7, "auto": 0.6},
+}
+SIDES = ("llama.cpp", "none", "auto")  # the first runs neither of ours
+TRANSFORMED_MIXES, TRANSFORMS = ("q4_k_m", "q3_k_m"), ("scale", "auto")
+NARROW_TYPES = ("q4_0", "q3_k")  # the second fits only the 135M's ffn_down, where GPTQ carries over least
 _PLOT = Path(__file__).parents[1] / "docs/calibration.png"
 
 
-@dataclass(frozen=True)
-class Quality:
-    size: int
-    by_text: list[tuple[float, float]]  # the mean KL divergence, and its standard error
-
-    @property
-    def mean(self) -> float:
-        return statistics.mean(mean for mean, _ in self.by_text)
-
-    @property
-    def error(self) -> float:
-        return math.hypot(*(error for _, error in self.by_text)) / len(self.by_text)
-
-    def __str__(self) -> str:
-        cells = [f"{mean:.4f} ± {error:.4f}" for mean, error in [*self.by_text, (self.mean, self.error)]]
-        return " | ".join([f"{self.size / 1e6:.1f} MB", *cells])
+def calibrate(*parts: str) -> None:
+    _ladders("135M", SMALL, parts)
 
 
-def _quality(model: str, path: Path) -> Quality:
-    return Quality(
-        path.stat().st_size, [divergence(model, path, _HELD_OUT_CHUNKS, it) for it in held_out_texts().values()]
-    )
+def calibrate_experts(*parts: str) -> None:
+    _ladders("MoE", EXPERTS, parts)
 
 
-def _compare(model: str, targets: dict[str, float], efforts: tuple[str, ...]) -> dict[str, tuple[Quality, Quality]]:
-    """Ours may spend the bytes of llama-quantize's file. A target is a share of that file's divergence."""
-    matrix, gathering = importance_matrix(model, _CALIBRATED_CHUNKS)
-    calibration, ladder = ("--calibrate", technical_text(), "--chunks", _CALIBRATED_CHUNKS), {}
-    for kind, target in targets.items():
-        label, upstream = (
-            f"{model} {kind.upper()}",
-            llama_quantize(inputs.smol_bf16(model), OUT, kind, "--imatrix", matrix),
-        )
-        theirs = _quality(model, OUT)
-        row(f"{label}, llama.cpp", theirs, "", f"{gathering} then {upstream}")
-        for effort in efforts:
-            options = "--target-size", theirs.size, "--effort", effort
-            run = ours("hf2gguf", inputs.smol(model), OUT, *calibration, *options, repeats=1)
-            mine = _quality(model, OUT)
-            met = mine.mean <= target * theirs.mean and mine.size <= theirs.size
-            row(f"{label}, --effort {effort}", mine, f"{mine.mean / theirs.mean:.2f}", run, met=met)
-            ladder.setdefault(kind.upper(), (theirs, mine))
-    return ladder
+def calibrate_large(*parts: str) -> None:
+    _ladders("1.7B", LARGE, parts)
 
 
-def draw_ladder(ladder: dict[str, tuple[Quality, Quality]]) -> None:
+def _ladders(model: str, targets: Targets, parts: Collection[str]) -> None:
+    """Ours may spend the bytes of llama-quantize's file."""
+    heading()
+    matrix = quality.broad_matrix(model)
+    for kind in chosen(targets, parts):
+        theirs = their_mix(model, kind, matrix)
+        file_row(f"{model} {kind.upper()}, llama-quantize", theirs)
+        options = "--calibrate", "builtin", "--chunks", quality.CALIBRATION_CHUNKS, "--target-size", theirs.size
+        for transform, target in targets[kind].items():
+            if transform not in chosen(SIDES, parts):
+                continue
+            work = f"{model} {kind.upper()}, {_label(transform)}"
+            mine = our_file(model, _name(kind, transform), *options, *_flags(transform), verify=True)
+            ratio = mine.over(theirs)
+            met = mine.size <= theirs.size and ratio.value <= target if target else None
+            file_row(work, mine, ratio, f"≤ {target}" if target else "", met)
+            _time_row(work, mine, matrix, theirs)
+            _verify_row(work, mine)
+
+
+def _name(kind: str, transform: str) -> str:
+    return f"{kind}-builtin-{transform}"
+
+
+def _flags(transform: str) -> tuple[str, ...]:
+    return () if transform == "none" else ("--transform", transform)
+
+
+def _label(transform: str) -> str:
+    return " ".join(("--calibrate builtin", *_flags(transform)))
+
+
+def _time_row(work: str, mine: Judged, matrix: Matrix, theirs: Judged) -> None:
+    share = mine.run.seconds / (matrix.run.seconds + theirs.run.seconds)
+    steps = f"llama-imatrix {matrix.run}{matrix.reuse}", f"llama-quantize {theirs.run}{theirs.reuse}"
+    row(f"{work}: time", f"{mine.run}{mine.reuse}", *steps, f"{share:.2f}", "≤ 1", met=share <= 1)
+
+
+def _verify_row(work: str, mine: Judged) -> None:
+    row(f"{work}: gguf-verify", (mine.objection or "passed") + mine.reuse, met=not mine.objection)
+
+
+def transform(*parts: str) -> None:
+    """From llama.cpp's own importance matrix, with llama-quantize's types."""
+    heading()
+    matrix = quality.broad_matrix("1.7B")
+    for kind in chosen(TRANSFORMED_MIXES, parts):
+        theirs = their_mix("1.7B", kind, matrix)
+        file_row(f"1.7B {kind.upper()}, llama-quantize", theirs)
+        for name in chosen(TRANSFORMS, parts):
+            work = f"1.7B {kind.upper()}, --imatrix --transform {name}, no torch"
+            options = "--outtype", kind, "--imatrix", matrix.path, "--transform", name
+            mine = our_file("1.7B", f"{kind}-imatrix-{name}", *options, verify=True, has_torch=False)
+            file_row(work, mine, mine.over(theirs))
+            _verify_row(work, mine)
+
+
+def narrow(*parts: str) -> None:
+    """GPTQ on a narrow text against an importance matrix from it. Both files are ours, so the encoders are the same."""
+    heading()
+    text, chunks = technical_text(), quality.CALIBRATION_CHUNKS
+    matrix = quality.importance_matrix("135M", text, chunks)
+    for kind in chosen(NARROW_TYPES, parts):
+        work = f"135M {kind.upper()}, Python's reference"
+        weighted = our_file("135M", f"{kind}-narrow-imatrix", "--outtype", kind, "--imatrix", matrix.path)
+        file_row(f"{work}, --imatrix", weighted)
+        mine = our_file("135M", f"{kind}-narrow", "--outtype", kind, "--calibrate", text, "--chunks", chunks)
+        file_row(f"{work}, --calibrate", mine, mine.over(weighted), "the same types", mine.types == weighted.types)
+        for name in mine.divergences:
+            ratio = mine.over(weighted, name)
+            row(f"{work}: ratio on {name}", f"{ratio:.3f}", quality.NO_WORSE, met=quality.is_no_worse(ratio))
+
+
+def plot() -> None:
+    """Draw what `calibrate-large` has stored, and say of each point when it was measured."""
+    ladders = {"llama-quantize --imatrix": {kind: quality.their_name("1.7B", kind) for kind in LARGE}}
+    ladders |= {f"hf2gguf {_label(it)}": {kind: f"1.7B-{_name(kind, it)}" for kind in LARGE} for it in SIDES[1:]}
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.add_subplot(title="SmolLM2-1.7B", xlabel="Size (MB)", ylabel="Mean KL divergence", yscale="log")
     axes.grid(which="both", alpha=0.3)
     axes.margins(0.12)
-    for side, name in enumerate(("llama-quantize --imatrix", "hf2gguf --calibrate --target-size")):
-        sizes, means, errors = zip(
-            *((it[side].size / 1e6, it[side].mean, it[side].error) for it in ladder.values()), strict=True
-        )
-        axes.errorbar(sizes, means, errors, fmt="o-", capsize=3, label=name)
-    for kind, (theirs, _) in ladder.items():
-        axes.annotate(kind, (theirs.size / 1e6, theirs.mean), xytext=(6, 4), textcoords="offset points")
+    for number, (label, names) in enumerate(ladders.items()):
+        points = {kind: it for kind, name in names.items() if (it := _point(f"{kind.upper()}, {label}", name))}
+        if points:
+            axes.errorbar(*zip(*points.values(), strict=True), fmt=f"C{number}{'os^'[number]}-", capsize=3, label=label)
+        if number == 0:
+            for kind, point in points.items():
+                axes.annotate(kind.upper(), point[:2], xytext=(6, 4), textcoords="offset points")
+    if not axes.containers:
+        sys.exit("There is nothing to draw. Run the group calibrate-large first.")
     axes.legend()
     figure.savefig(_PLOT)
 
 
-def calibrate() -> None:
-    _compare("135M", {"q4_0": 0.65}, ("normal", "high"))
-
-
-def calibrate_experts() -> None:
-    _compare("MoE", {"q3_k_m": 0.4}, ("normal", "high"))
-
-
-def calibrate_large() -> None:
-    draw_ladder(_compare("1.7B", {"iq2_m": 0.5, "q3_k_m": 0.5, "q4_k_m": 0.65}, ("normal",)))
+def _point(work: str, name: str) -> tuple[float, float, float] | None:
+    """The megabytes, the divergence and its error."""
+    result = load(name)
+    if not result or result.inputs["judge"] != judge_digest("1.7B"):
+        row(work, "not measured")
+        return None
+    is_stale = result.inputs.get("product") not in (None, product_digest())
+    file = Judged.of(result)
+    row(work, f"{file.mean:.4f}", result.made + ", and the product has changed since" * is_stale)
+    return file.size / 1e6, *file.mean
 
 
 def runner() -> None:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Collection
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
@@ -126,6 +127,11 @@ def llama_cpp_tool(name: str) -> str:
     """From the native build. Packaged ones leave out this CPU's instructions, which would flatter us."""
     found = shutil.which(name, path=CACHE / "native/bin")
     return found or sys.exit(f"{name} is not built. Run the benchmarks with `make bench`.")
+
+
+def chosen(choices: Collection[str], parts: Collection[str]) -> list[str]:
+    """The choices that the parts in GROUP:PART,PART name, or all if they name none."""
+    return [choice for choice in choices if choice in parts] or list(choices)
 
 
 def row(work: str, *cells: object, met: bool | None = None) -> None:

@@ -5,12 +5,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from benchmarks import inputs
+from benchmarks import inputs, quality
 from benchmarks.measure import (
     MEMORY_LIMIT_MB,
     OUT,
     WORK,
     beside_copying,
+    chosen,
     convert_hf_to_gguf,
     installed,
     llama_quantize,
@@ -19,11 +20,14 @@ from benchmarks.measure import (
     row,
     timed,
 )
-from benchmarks.quality import any_importance_matrix, divergence, importance_matrix
+from benchmarks.quality import any_importance_matrix
+from gguf_tools.codecs import encodable
 from gguf_tools.container.parts import read_model
 from gguf_tools.planning.importance import read_importance
 from gguf_tools.tensors.from_gguf import true_sources
 
+JUDGED_MIXES = ("q6_k", "q4_k_m", "q3_k_m", "iq2_m")
+JUDGED_TYPES = tuple(kind.name.lower() for kind in encodable() if kind.is_quantized)
 _THEIRS = WORK / "theirs.gguf"
 _TARGETS = {"q2_k": 8, "q4_k": 8, "q5_k": 8, "q6_k": 4, "q3_k": 3, "iq4_nl": 3, "iq4_xs": 3}
 _NEAR_COPYING = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4", "nvfp4")
@@ -135,22 +139,31 @@ def mixes() -> None:
     row("The same with an importance matrix", weighted, f"{slowdown:.2f} times as long", met=slowdown <= 1.5)
 
 
-def mix_quality() -> None:
-    for kind in ("q4_k_m", "q3_k_m"):
-        ours("hf2gguf", inputs.smol(), OUT, "--outtype", kind, repeats=1)
-        llama_quantize(inputs.smol_bf16(), _THEIRS, kind)
-        (mine, my_noise), (theirs, their_noise) = (divergence("1.7B", path, chunks=4) for path in (OUT, _THEIRS))
-        figures = f"{mine:.4f} ± {my_noise:.4f}", f"{theirs:.4f} ± {their_noise:.4f}"
-        row(f"KL divergence of {kind.upper()}", *figures, met=mine <= theirs + np.hypot(my_noise, their_noise))
+def mix_quality(*parts: str) -> None:
+    """With the same importance matrix, no mix may be worse than llama-quantize's."""
+    quality.heading()
+    matrix = quality.broad_matrix("1.7B")
+    for kind in chosen(JUDGED_MIXES, parts):
+        theirs = quality.their_mix("1.7B", kind, matrix)
+        mine = quality.our_file("1.7B", f"{kind}-imatrix", "--outtype", kind, "--mix", "--imatrix", matrix.path)
+        _no_worse(f"1.7B {kind.upper()}", mine, theirs)
 
 
-def grid_quality() -> None:
-    """Less error in the weights must also be less divergence. Only the 135M's ffn_down has rows that 256 divides."""
-    source, (matrix, _) = inputs.smol_bf16("135M"), importance_matrix("135M", chunks=8)
-    for kind in ("iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s", "q2_0", "tq2_0", "tq1_0", "q1_0"):
-        options = "--imatrix", matrix, "--tensor-type", f"ffn_down={kind}"
-        ours("gguf-requant", "--type", "q8_0", "--include", "token_embd", source, OUT, *options, repeats=1)
-        llama_quantize(source, _THEIRS, "q8_0", *options)
-        (mine, my_noise), (theirs, their_noise) = (divergence("135M", path, chunks=4) for path in (OUT, _THEIRS))
-        figures = f"{mine:.4f} ± {my_noise:.4f}", f"{theirs:.4f} ± {their_noise:.4f}", f"{mine / theirs:.2f}"
-        row(kind.upper(), *figures, met=mine <= theirs + np.hypot(my_noise, their_noise))
+def grid_quality(*parts: str) -> None:
+    """Nor may any type. Only the 135M's ffn_down has rows that 256 divides. All else is F16, and so adds no error."""
+    quality.heading()
+    matrix = quality.broad_matrix("135M")
+    for kind in chosen(JUDGED_TYPES, parts):
+        name, options = f"ffn_down-{kind}", ("--imatrix", matrix.path, "--tensor-type", f"ffn_down={kind}")
+        # llama-quantize heeds --tensor-type only if the file's own type is a quantized one.
+        theirs = quality.their_file("135M", name, "q8_0", *options, "--tensor-type", "weight=f16")
+        _no_worse(
+            f"135M, ffn_down as {kind.upper()}", quality.our_file("135M", name, "--outtype", "f16", *options), theirs
+        )
+
+
+def _no_worse(work: str, mine: quality.Judged, theirs: quality.Judged) -> None:
+    ratio, is_alike = mine.over(theirs), mine.types == theirs.types
+    quality.file_row(f"{work}, llama-quantize", theirs)
+    target = quality.NO_WORSE if is_alike else "the same types"
+    quality.file_row(f"{work}, ours", mine, ratio, target, is_alike and quality.is_no_worse(ratio))
