@@ -34,6 +34,7 @@ def distilbert(model: Model, config: DistilBert) -> None:
         for letter in "qkv":
             layer.linear(f"attn_{letter}", f"attention.{letter}_lin", hidden, hidden, bias=True)
         layer.linear("attn_output", "attention.out_lin", hidden, hidden, bias=True)
+        layer.feeds("attn_v", ["attn_output"], range(hidden))
         layer.norm("attn_output_norm", "sa_layer_norm", hidden, bias=True)
         feed_forward.add_ungated(layer.at("ffn"), "lin1", "lin2", hidden, config.intermediate_size, bias=True)
         layer.norm("layer_output_norm", "output_layer_norm", hidden, bias=True)

@@ -88,6 +88,8 @@ def _add_layer(layer: Scope, config: HrmText) -> None:
     layer.linear("attn_output", "attn.o_proj", hidden, config.q_size)
     _add_split(layer, "mlp.gate_up_proj", ("ffn_gate", "ffn_up"), width, hidden)
     layer.linear("ffn_down", "mlp.down_proj", hidden, width)
+    attention.declare_values(layer, config)
+    feed_forward.declare_gated(layer, width)
 
 
 def _add_split(layer: Scope, module: str, names: tuple[str, ...], outputs: int, inputs: int) -> None:

@@ -110,6 +110,7 @@ def mistral_large4(model: Model, config: MistralLarge4) -> None:
     root.linear("output", "output", config.vocab_size, hidden)
     root.norm("output_norm", "norm", hidden)
     root.put("rope_freqs.weight", apply(root.read("lerope.alpha", config.qk_rope_head_dim // 2), _as_divisors))
+    model.used_otherwise = ("attn_norm",)  # the indexer norms its output again
     for layer in model.layers(config.num_hidden_layers):
         layer.norm("attn_norm", "attention_norm", hidden)
         layer.norm("ffn_norm", "ffn_norm", hidden)

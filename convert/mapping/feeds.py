@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from gguf_tools.container.values import Metadata
 from gguf_tools.tensors.names import FUSED, layer_of, without_layer
 
 from .builder import Feed, Mapped, Model
@@ -19,6 +20,7 @@ from .builder import Feed, Mapped, Model
 ATTENTION = (
     *("attn_q", "attn_k", "attn_v", "attn_qkv", "attn_gate", "attn_q_a", "attn_kv_a_mqa", "indexer.attn_k"),
     *("indexer.proj", "ssm_in", "ssm_ba", "ssm_alpha", "ssm_beta", "ssm_f_a", "ssm_g_a", "shortconv.in_proj"),
+    "indexer_compressor_gate",
 )
 # Those that read the input of its feed-forward block: dense, routed or shared, and the routers.
 FEED_FORWARD = (
@@ -31,6 +33,8 @@ _BYSTANDERS = re.compile(
     r"attn_(output|sinks|(q|k|kv_a)_norm|(k|v|kv)_b)|indexer\.k_norm|ffn_down(_exps|_shexp)?|exp_probs_b"
     r"|ssm_(a|d|dt|x|out|[fg]_b|conv1d(_[qkv])?|((b|c|dt)_)?norm)|shortconv\.(conv|out_proj)"
     r"|post_(attention_|ffw_)?norm|inp_gate|proj|layer_output_scale"
+    r"|attn_ssmax|indexer\.(q_norm|ssmax)|indexer_compressor_ape|hc_(attn|ffn)_(base|fn|scale)"
+    r"|(attn|layer)_output_norm"
 )
 # A clamp does not commute with a factor. For the start of each such key, the start of the clamped modules' names.
 _CLAMPS = {"attention.clamp_kqv": ("attn_v", "attn_qkv"), "swiglu_clamp": ("ffn_up",)}
@@ -38,16 +42,20 @@ _CLAMPS = {"attention.clamp_kqv": ("attn_v", "attn_qkv"), "swiglu_clamp": ("ffn_
 
 def sure_feeds(model: Model) -> tuple[Feed, ...]:
     """Those of the model's declarations that are sure to be true and complete, with only the tensors that it has."""
+    return sure_among(model.feeds, model.tensors, (*model.used_otherwise, *clamped(model.architecture, model.keys)))
+
+
+def sure_among(candidates: Iterable[Feed], tensors: Mapping[str, Mapped], unfit: tuple[str, ...]) -> tuple[Feed, ...]:
+    """The candidates that no other tensor could read. `unfit` has the starts of the names that feed nothing."""
     modules: dict[int | None, set[str]] = defaultdict(set)
-    for name in model.tensors:
+    for name in tensors:
         modules[layer_of(name)].add(_module(name))
     declared: dict[int | None, list[Feed]] = defaultdict(list)
-    for feed in model.feeds:
-        producers, consumers = (_among(names, model.tensors) for names in (feed.producers, feed.consumers))
+    for feed in candidates:
+        producers, consumers = (_among(names, tensors) for names in (feed.producers, feed.consumers))
         if producers and consumers:
             declared[layer_of(producers[0])].append(replace(feed, producers=producers, consumers=consumers))
 
-    unfit = (*model.used_otherwise, *_clamped(model))
     sure = []
     for layer, feeds in declared.items():
         fed = {_module(name) for feed in feeds for name in feed.consumers}
@@ -56,8 +64,8 @@ def sure_feeds(model: Model) -> tuple[Feed, ...]:
             continue
         knows_all_inputs = modules[layer].intersection(BOTH_BLOCKS) <= fed
         for feed in feeds:
-            is_norm = len(model.tensors[feed.producers[0]].source.shape) == 1
-            if _fits(feed, model.tensors) and not _module(feed.producers[0]).startswith(unfit):
+            is_norm = len(tensors[feed.producers[0]].source.shape) == 1
+            if _fits(feed, tensors) and not _module(feed.producers[0]).startswith(unfit):
                 sure += [feed] if knows_all_inputs or not is_norm else []
     return tuple(sure)
 
@@ -70,14 +78,15 @@ def _among(names: Iterable[str], tensors: Mapping[str, Mapped]) -> tuple[str, ..
     return tuple(name for name in names if name in tensors)
 
 
-def _clamped(model: Model) -> list[str]:
-    return [
+def clamped(architecture: str, keys: Metadata) -> tuple[str, ...]:
+    """The starts of the names of the modules whose outputs llama.cpp clamps."""
+    return tuple(
         module
         for start, modules in _CLAMPS.items()
-        for key, value in model.keys.items()
-        if key.startswith(f"{model.architecture}.{start}") and np.any(value.decode())
+        for key, value in keys.items()
+        if key.startswith(f"{architecture}.{start}") and np.any(value.decode())
         for module in modules
-    ]
+    )
 
 
 def _fits(feed: Feed, tensors: Mapping[str, Mapped]) -> bool:

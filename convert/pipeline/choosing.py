@@ -2,14 +2,13 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 
 from gguf_tools.common.diagnostics import note
 from gguf_tools.options import TypeOptions
 from gguf_tools.planning import choose_types as rules
 from gguf_tools.planning.global_scales import with_global_scales
 from gguf_tools.planning.importance import Importance, read_importance
+from gguf_tools.planning.importance_basis import transforms_since
 from gguf_tools.planning.low_bits import refuse_without_importance, with_safer_types
 from gguf_tools.planning.model_spec import ModelSpec
 from gguf_tools.planning.output_spec import OutputSpec
@@ -26,22 +25,21 @@ def choose_types(
 ) -> list[TypeChoice]:
     """A choice for each output, and then for each side file. Raises `Error` if the options cannot apply.
 
-    With no `statistics`, a budget picks nothing yet, and GPTQ is taken to cover every weight.
+    `models` has a model for each output, or one for all, and then those of the side files. With no `statistics`, a
+    budget picks nothing yet, and GPTQ is taken to cover every weight.
     """
-    model, *side_models = models
+    main, side_models = [it for it in models if not it.side], [it for it in models if it.side]
     uses_gptq = request.calibration.calibrate is not None
-    if statistics and source.gguf:
-        model = replace(model, spec=model.spec.with_warnings(statistics.prepared.model.warnings))
-
-    @cache  # outputs with the same matrix share its jobs
-    def matrix_for(path: Path | None, included: tuple[str, ...], excluded: tuple[str, ...]) -> Importance | None:
-        selection = TypeOptions(include_weights=included, exclude_weights=excluded)
-        return read_importance(path).selected(selection, model.spec) if path else None
-
+    matrices: dict[object, Importance | None] = {}  # outputs with the same model and matrix share its jobs
     choices = []
-    for output in request.outputs:
-        own, types = model, output.types
-        importance = matrix_for(types.imatrix, types.include_weights, types.exclude_weights)
+    for model, output in zip(main * len(request.outputs) if len(main) == 1 else main, request.outputs, strict=True):
+        types = output.types
+        key = id(model), types.imatrix, types.include_weights, types.exclude_weights
+        if key not in matrices:
+            matrices[key] = _matrix_for(model.spec, types)
+        if statistics and source.gguf:
+            model = replace(model, spec=model.spec.with_warnings(statistics.prepared.model.warnings))
+        own, importance = model, matrices[key]
         if output.types.has_budget:
             own = replace(model, spec=_with_embeddings(model.spec)) if source.gguf else model
             if statistics:
@@ -56,6 +54,14 @@ def choose_types(
         outputs = [OutputSpec(request.outputs[0].path, target) for target in side.side.targets]
         choices += with_scales([_chosen(side, output, None, False) for output in outputs], None)
     return choices
+
+
+def _matrix_for(spec: ModelSpec, options: TypeOptions) -> Importance | None:
+    if options.imatrix is None:
+        return None
+    whole = read_importance(options.imatrix)
+    transforms = transforms_since(whole.selected(TypeOptions(), spec), spec)
+    return replace(whole.selected(options, spec), transforms=transforms)
 
 
 def _chosen(

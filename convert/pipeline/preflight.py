@@ -33,6 +33,7 @@ from ..transforms import transform
 from .checks import check_distinct, check_plans, check_replacements
 from .choosing import choose_types
 from .request import Request, streamed
+from .transforming import rehearse_transforms
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +107,8 @@ def check_before_download(source: ModelSource, request: Request) -> None:
 def _is_plain(output: OutputSpec) -> bool:
     """Whether it has no option that may be refused for what the model's tensors or keys are."""
     names_tensors = output.types.names_tensor_types or output.types.imatrix or output.types.fallback
-    return not (names_tensors or output.keys.changes_keys or may_need_importance(output.target))
+    names_transform = output.types.transform not in ("none", "auto")
+    return not (names_tensors or names_transform or output.keys.changes_keys or may_need_importance(output.target))
 
 
 def rehearse(source: ModelSource, models: Sequence[OpenedModel], request: Request) -> list[PlannedModel]:
@@ -117,7 +119,8 @@ def rehearse(source: ModelSource, models: Sequence[OpenedModel], request: Reques
     if request.runs_the_model and not source.runs_by_itself:
         raise Error("Only a model that runs by itself is calibrated, and this file is not one. Give it an --outtype.")
     model, *side_models = models
-    choices = choose_types(source, [transform(model, request.reading), *side_models], request, None)
+    transformed = rehearse_transforms(transform(model, request.reading), request)
+    choices = choose_types(source, [*transformed, *side_models], request, None)
     plans = check_plans(source, choices, request)
     check_replacements(
         [it for it, choice in zip(plans, choices, strict=True) if not choice.awaits_budget], source, request

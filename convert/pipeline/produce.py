@@ -13,6 +13,7 @@ from .encoding import gptq, with_measured_scales
 from .measuring import measure
 from .preflight import check_before_download, check_request, rehearse
 from .request import Request
+from .transforming import transform_each
 from .writing import reports_of, resuming_request, workers_for, write
 
 
@@ -36,8 +37,8 @@ def produce(request: Request, source: ModelSource | None = None) -> list[Report]
         resuming_request(source, model, request) as saved,
         measure(source, model, request, saved) as statistics,
     ):
-        model = transform(model, request.reading)
-        choices = choose_types(source, [model, *side_models], request, statistics)
+        models = transform_each(transform(model, request.reading), request, statistics)
+        choices = choose_types(source, [*models, *side_models], request, statistics)
         plans = check(source, choices, request)
         if not run.dry_run:
             with workers_for(source, plans, request, saved) as workers:

@@ -8,9 +8,9 @@ from gguf_tools.common.errors import Error, some
 from gguf_tools.container.values import Kind, Metadata, array, scalar
 from gguf_tools.planning.model_spec import ModelSpec
 from gguf_tools.runtimes.architectures import architecture_name, architecture_of, hyperparameter
-from gguf_tools.runtimes.hadamard import with_folded_renamed
 from gguf_tools.runtimes.hyperparameters import effective_hyperparameters
 from gguf_tools.runtimes.precision import read_tags, write_tags
+from gguf_tools.runtimes.transform_record import with_record_renamed
 from gguf_tools.tensors.names import layer_of, renumbered, without_layer
 
 _ABOUT_LAYERS = re.compile(r"(?<!nextn_predict)[._]layers$|layer_(count|ids|index|indices)|\.loop\.")
@@ -30,7 +30,7 @@ def without_layers(spec: ModelSpec, pruned: tuple[int, ...]) -> ModelSpec:
     metadata = _keys_without(spec.metadata, pruned, count)
     metadata |= _keys_in_place_of_rules(spec.metadata, metadata, pruned)
     old_names = renumbered({name: name for name in spec.defaults}, pruned)
-    metadata = with_folded_renamed(metadata, {old: new for new, old in old_names.items()})
+    metadata = with_record_renamed(metadata, {old: new for new, old in old_names.items()})
     weights = {
         name: replace(weight, scales=tuple(renumbered(dict.fromkeys(weight.scales), pruned)))
         for name, weight in renumbered(spec.weights, pruned).items()

@@ -295,18 +295,7 @@ class CalibrationOptions(SampleOptions):
         parse=values.input_file,
         recipe_type=str | None,
     )
-    effort: str = option(
-        "normal",
-        "How hard --calibrate works. high takes about three times as long.",
-        type=click.Choice(["normal", "high"]),
-        recipe_type=Literal["normal", "high"],
-    )
     layer_progress: Progress | None = option(None, None, affects=Affects.NOTHING)
-
-    def check(self) -> None:
-        """Raise `Error` if the options contradict each other."""
-        if self.effort != "normal" and not self.calibrate:
-            raise Error("--effort says how hard --calibrate works. Add --calibrate, with a text or with `self`.")
 
 
 class GgufOptions(TokenizerOptions):
@@ -373,7 +362,8 @@ class RequantOptions(Options):
     def asks_for_a_change(self) -> bool:
         """Whether there is work to do even with no type for the whole file."""
         changes_tensors = self.types.names_tensor_types or self.types.has_budget or self.reading.prune_layers
-        return bool(changes_tensors or self.keys.changes_keys or self.reading.pre_tokenizer or self.splitting.splits)
+        changes_keys = self.keys.changes_keys or self.reading.pre_tokenizer
+        return bool(changes_tensors or self.types.transform != "none" or changes_keys or self.splitting.splits)
 
 
 class EditOptions(TokenizerOptions):

@@ -9,7 +9,7 @@ from ..container.header import ALIGNMENT_KEY
 from ..container.values import Kind, Metadata, natural, value_at
 from ..options import KeyOptions
 from ..options.values import special_token_key
-from ..runtimes import accepted, hadamard, model_names
+from ..runtimes import accepted, hadamard, model_names, transform_record
 from ..runtimes.architectures import NAME_KEY
 from ..runtimes.chat_templates import is_template_key, template_keys
 from ..storage.documents import parse_json, read_object, read_text
@@ -55,6 +55,11 @@ def _check_fixed_keys(before: Metadata, after: Metadata) -> None:
             continue
         if key.startswith(hadamard.KEY_PREFIX):
             raise Error(f"{key:.200} says how the weights are stored, so a change gives garbage. Leave it as it is.")
+        if key.startswith(transform_record.KEY_PREFIX):
+            raise Error(
+                f"{key:.200} records how the weights were transformed, and tells which adapters and importance "
+                "matrices fit them. Leave it as it is."
+            )
         if key in (accepted.NAMES_KEY, accepted.DESCRIPTIONS_KEY):
             raise Error(
                 f"{key} records how the file differs from its source, which no edit changes. Leave it as it is."

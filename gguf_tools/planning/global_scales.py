@@ -1,6 +1,6 @@
 """Give global scales to the weights that are encoded as NVFP4."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,7 +19,6 @@ from .plan import PlannedTensor
 class _Peak:
     """The job that finds the largest magnitude in some rows of one matrix."""
 
-    name: str
     source: Source
     start: int
     stop: int
@@ -35,37 +34,40 @@ def with_global_scales(spec: ModelSpec, choices: Sequence[Choice], run: Runner |
     With `run` they are measured now, in a pass of their own. Without, nothing is read until a job needs a scale.
     """
     sources = weights_to_scale(spec, choices)
-    scales: Mapping[str, tuple[float, ...] | ScalesOnDemand]
-    scales = _measured(sources, run) if run else {name: ScalesOnDemand(source) for name, source in sources.items()}
+    scales: Mapping[Source, tuple[float, ...] | ScalesOnDemand]
+    scales = _measured(sources, run) if run else {source: ScalesOnDemand(source) for source in sources}
 
     def scaled(tensor: PlannedTensor) -> PlannedTensor:
-        return replace(tensor, divisors=scales.get(tensor.name)) if _is_new_nvfp4(tensor) else tensor
+        is_scaled = _is_new_nvfp4(tensor) and tensor.name in sources.get(tensor.source, ())
+        return replace(tensor, divisors=scales[tensor.source]) if is_scaled else tensor
 
     return [{name: scaled(tensor) for name, tensor in choice.items()} for choice in choices]
 
 
-def weights_to_scale(spec: ModelSpec, choices: Sequence[Choice]) -> dict[str, Source]:
-    """The weights that get a new global scale in any of the choices."""
+def weights_to_scale(spec: ModelSpec, choices: Sequence[Choice]) -> dict[Source, set[str]]:
+    """The sources that get a new global scale in any of the choices, with their names. A transform makes another."""
     if hyperparameter(spec.metadata, "block_count") is None:  # the file is for another runtime
         return {}
     architecture = architecture_of(spec.metadata)
     fresh = [tensor for choice in choices for tensor in choice.values() if _is_new_nvfp4(tensor)]
     loaded = [tensor for tensor in fresh if not is_skipped_by_default(spec.metadata, tensor.name, spec.defaults)]
-    return {tensor.name: tensor.source for tensor in loaded if architecture.applies_scale(tensor.name)}
+    names: dict[Source, set[str]] = {}
+    for tensor in loaded:
+        if architecture.applies_scale(tensor.name):
+            names.setdefault(tensor.source, set()).add(tensor.name)
+    return names
 
 
 def _is_new_nvfp4(tensor: PlannedTensor) -> bool:
     return tensor.type == types.NVFP4 and not tensor.copied
 
 
-def _measured(sources: Mapping[str, Source], run: Runner) -> dict[str, tuple[float, ...]]:
-    peaks = {name: np.zeros(source.matrices) for name, source in sources.items()}
+def _measured(sources: Iterable[Source], run: Runner) -> dict[Source, tuple[float, ...]]:
+    peaks = {source: np.zeros(source.matrices) for source in sources}
     jobs = (
-        _Peak(name, source, start, stop)
-        for name, source in sources.items()
-        for start, stop in row_spans(source, types.F32, by_matrix=True)
+        _Peak(source, start, stop) for source in peaks for start, stop in row_spans(source, types.F32, by_matrix=True)
     )
     for job, peak in run(jobs):
-        matrix = job.start // job.source.matrix_rows
-        peaks[job.name][matrix] = np.fmax(peaks[job.name][matrix], peak)  # NaN is reported when it is encoded
-    return {name: tuple(scale_for([peak]) for peak in matrix_peaks) for name, matrix_peaks in peaks.items()}
+        own, matrix = peaks[job.source], job.start // job.source.matrix_rows
+        own[matrix] = np.fmax(own[matrix], peak)  # NaN is reported when it is encoded
+    return {source: tuple(scale_for([peak]) for peak in own) for source, own in peaks.items()}

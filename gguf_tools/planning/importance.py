@@ -18,12 +18,14 @@ from ..container.values import Metadata, natural
 from ..options import TypeOptions
 from ..storage.inputs import InputFile
 from ..tensors.from_gguf import sources_of
+from ..tensors.input_transform import InputTransform, transformed
 from ..tensors.names import OUTPUT, in_other_layouts, is_embedding, renumbered
 from ..tensors.sources import Packing, Source, Stored
 from .model_spec import Choice, ModelSpec
 
 SUMS_SUFFIX, COUNTS_SUFFIX = ".in_sum2", ".counts"
 KEY_PREFIX = "quantize.imatrix."
+_FEW_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Importance:
     counts: Mapping[str, Stored] = field(default_factory=dict)  # of the tokens, for each expert
     calls: Mapping[str, int] = field(default_factory=dict)  # what the legacy format has in place of those
     unwanted: Collection[str] = ()  # the weights whose entries an option has left out
+    # What has been done to the weights' columns since it was measured.
+    transforms: Mapping[str, InputTransform] = field(default_factory=dict)
     # All outputs get the same source for a weight, so that those with the same type share its jobs.
     _rows: dict[str, Source] = field(default_factory=dict, init=False)
 
@@ -84,7 +88,24 @@ class Importance:
         """
         quantized = {name: it.source for name, it in choice.items() if it.type.is_quantized and not it.copied}
         rows = self._rows_for(quantized, warnings)
-        return choice | {name: replace(choice[name], importance=source) for name, source in rows.items()}
+        block_sizes = {name: transform.block_size for name, transform in self.transforms.items()}
+        return choice | {
+            name: replace(choice[name], importance=source, rotated_block=block_sizes.get(name, 1))
+            for name, source in rows.items()
+        }
+
+    def values_for(self, name: str, weight: Source) -> Floats | None:
+        """A weight's sums as [matrices, columns], with zeros for an expert that too few tokens reached to tell.
+
+        None if it has no entry. Raises `Error` if that does not fit.
+        """
+        rows = self._rows_for({name: weight}, []).get(name)
+        if rows is None:
+            return None
+        values, counts = rows.floats(0, rows.rows), self.counts.get(rows.origin.removesuffix(SUMS_SUFFIX))
+        if counts and counts.rows * counts.row_length == len(values) > 1:
+            values = np.where(counts.floats(0, counts.rows).reshape(-1, 1) < _FEW_TOKENS, np.float32(0), values)
+        return values
 
     def _rows_for(self, weights: Mapping[str, Source], warnings: list[Diagnostic]) -> dict[str, Source]:
         """For each weight that is covered, a source with one row for each of its matrices."""
@@ -103,6 +124,8 @@ class Importance:
             values = self._rows[name].floats(0, weight.matrices)
             if not np.isfinite(values).all() or values.min() < 0:
                 problems.append(f"{self.label} holds NaN, infinity or a negative value for {name}. Make it again.")
+            if transform := self.transforms.get(name):  # the inputs are divided by the scales; a job rotates the rest
+                self._rows[name] = transformed(self._rows[name], InputTransform(transform.scales**-2))
         raise_all(self.label, sorted(problems))
         found = {name: self._rows[name] for name in weights if name in self._rows}
         # By default llama-imatrix records neither the head nor the embeddings.

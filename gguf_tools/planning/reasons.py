@@ -9,7 +9,7 @@ class Action(StrEnum):
 
     QUANTIZED = "quantized"  # encoded as asked
     FALLBACK = "fallback"  # encoded as another type
-    KEPT = "kept"  # its values are unchanged
+    KEPT = "kept"  # its values are unchanged, but for any transform
 
 
 class Cause(Enum):
@@ -27,6 +27,7 @@ class Cause(Enum):
     DEFAULT_16_BITS = "16 bits by default"
     REPACKED = "exact: its codes are repacked"
     DECODED = "decoded: {}"
+    TRANSFORMED = "it keeps its type, and is transformed"
     ALREADY = "it has that type already"
     PLAIN_TYPE = "asked for {}"
     MIX = "the {} mix"

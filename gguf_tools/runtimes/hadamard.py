@@ -81,6 +81,11 @@ class Folding:
         return {KEY_PREFIX + key: value for key, value in keys.items()}
 
 
+def is_foldable(name: str) -> bool:
+    """Whether llama.cpp can rotate the input of this weight, in an architecture that `takes_hadamard`."""
+    return bool(_FOLDABLE.fullmatch(name))
+
+
 def is_folded(metadata: Metadata) -> bool:
     """Whether a file has any of the keys."""
     return any(key.startswith(KEY_PREFIX) for key in metadata)
@@ -183,7 +188,7 @@ def misfits(folding: Folding, metadata: Metadata, shapes: Mapping[str, tuple[int
     block_size, signs = folding.rotation.block_size, folding.rotation.signs
     widths = {name: shapes[name][-1] for name in folding.tensors if shapes.get(name)}
     names_by_fault = {
-        "llama.cpp does not rotate the input of {}": [it for it in folding.weights if not _FOLDABLE.fullmatch(it)],
+        "llama.cpp does not rotate the input of {}": [it for it in folding.weights if not is_foldable(it)],
         "the file lacks {}": [name for name in folding.tensors if name not in widths],
         f"blocks of {block_size} do not divide the rows of {{}}": [it for it in widths if widths[it] % block_size],
         "there are no signs for the rows of {}": [name for name in widths if signs and widths[name] not in signs],

@@ -9,14 +9,18 @@ from typing import Any
 import numpy as np
 
 from ..codecs.coding import all_finite, decode, encode, is_finite
+from ..codecs.gptq import Factor, encode_gptq, factorize, group_width
 from ..common.arrays import Bf16, Bytes, Floats
 from ..common.errors import Error
 from ..container import types
 from ..planning.importance import column_weights
 from ..planning.plan import PlannedTensor
 from ..storage.range_cache import reads_in_stored_order
+from ..tensors.input_transform import hadamard
 from ..tensors.names import layer_of
 from ..tensors.sources import Position, Source, row_spans
+
+_DAMPING = 0.1  # of a typical column's importance; the mean would be that of a few outliers
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,11 @@ class Job:
             if values is None:
                 values = self._values(tensor.source)
             scaled = np.asarray(values / np.float32(divisor), np.float32) if divisor else values
-            pieces.append(encode_rows(tensor, scaled, self._weights(tensor)))
+            weights = self._weights(tensor)
+            if weights is not None and tensor.rotated_block > 1:
+                pieces.append(_encode_rotated(tensor, np.asarray(scaled, np.float32), weights))
+            else:
+                pieces.append(encode_rows(tensor, scaled, weights))
         return pieces
 
     def _values(self, source: Source) -> Floats | Bf16:
@@ -98,7 +106,7 @@ def _is_read_as_bf16(forms: tuple[PlannedTensor, ...]) -> bool:
     """Whether the encoders can take the source's own words, which spares widening them first."""
     packing = forms[0].source.packing
     is_bf16 = packing is not None and packing.type == types.BF16 and packing.scale is None
-    return is_bf16 and not any(tensor.divisors for tensor in forms)
+    return is_bf16 and not any(tensor.divisors or tensor.rotated_block > 1 for tensor in forms)
 
 
 def jobs_for(tensors: Iterable[PlannedTensor]) -> Iterator[Job]:
@@ -139,14 +147,37 @@ def encode_rows(
     try:
         return encode(tensor.type, values, weights, targets)
     except OverflowError:
-        values = decode(types.BF16, values.view(np.uint8)) if values.dtype == np.uint16 else values.astype(np.float32)
-        if not all_finite(values):
-            raise _not_finite(tensor) from None
-        wider = "f32" if tensor.type == types.BF16 else "bf16"
-        raise Error(
-            f"{_name(tensor)} holds {np.abs(values).max():.3g}, which is too large for {tensor.type.name}. "
-            f"Use --outtype {wider} (in gguf-requant: --type {wider})."
-        ) from None
+        raise _unfit(tensor, values) from None
+
+
+def _encode_rotated(tensor: PlannedTensor, values: Floats, weights: Floats) -> Bytes:
+    """A rotation turns the importance matrix into a Hessian with an even diagonal, which only GPTQ can use."""
+    factors = _rotated_factors(weights.tobytes(), tensor.rotated_block, group_width(tensor.type))
+    try:
+        return encode_gptq(tensor.type, values, factors)
+    except OverflowError:
+        raise _unfit(tensor, values) from None
+
+
+@lru_cache(maxsize=8)
+def _rotated_factors(weights: bytes, block_size: int, width: int) -> list[Factor]:
+    """Of H·diag(weights)·H, for each block. The key is the values, so that a cluster's jobs share them too."""
+    damped = np.frombuffer(weights, np.float32).astype(np.float64).reshape(-1, block_size) + _DAMPING
+    places = np.arange(block_size)
+    # An element of that product depends only on the XOR of its row and its column.
+    elements, xor = hadamard(damped, block_size) / np.sqrt(block_size), places[:, None] ^ places
+    return [factorize(own[xor], width) for own in elements]
+
+
+def _unfit(tensor: PlannedTensor, values: Floats | Bf16) -> Error:
+    values = decode(types.BF16, values.view(np.uint8)) if values.dtype == np.uint16 else values.astype(np.float32)
+    if not all_finite(values):
+        return _not_finite(tensor)
+    wider = "f32" if tensor.type == types.BF16 else "bf16"
+    return Error(
+        f"{_name(tensor)} holds {np.abs(values).max():.3g}, which is too large for {tensor.type.name}. "
+        f"Use --outtype {wider} (in gguf-requant: --type {wider})."
+    )
 
 
 def _name(tensor: PlannedTensor) -> str:

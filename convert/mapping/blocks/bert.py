@@ -102,6 +102,7 @@ def add_bert(model: Model, config: Bert, first_position: int) -> None:
         layer.linear("attn_k", "attention.self.key", hidden, hidden, bias=True)
         layer.linear("attn_v", "attention.self.value", hidden, hidden, bias=True)
         layer.linear("attn_output", "attention.output.dense", hidden, hidden, bias=True)
+        layer.feeds("attn_v", ["attn_output"], range(hidden))
         layer.norm("attn_output_norm", "attention.output.LayerNorm", hidden, bias=True)
         feed_forward.add_ungated(
             layer, "intermediate.dense", "output.dense", hidden, config.intermediate_size, bias=True

@@ -111,7 +111,7 @@ def test_the_pass_for_global_scales_is_resumed(mixed, out, tmp_path, small_tasks
     def until_an_outage(job):
         if len(measured) >= allowed[0]:
             raise Error("an outage")
-        measured.append((job.name, job.start))
+        measured.append((job.source.origin, job.start))
         return peak(job)
 
     def interrupt(done, total):
