@@ -92,7 +92,6 @@ class CalibrationKeywords(SampleKeywords, total=False):
     """What the source model is run for."""
 
     calibrate: PathLike | None
-    effort: Literal["normal", "high"]
     layer_progress: Progress | None
 
 

@@ -13,11 +13,12 @@ from hf2gguf import plugin
 from tests.support.commands import ROOT
 
 RELEASED = json.loads((ROOT / "tests/data/release-14ffffa/names.json").read_text())
-# They are flags alone now. CHANGELOG.md has the upgrade step.
+# They are flags alone now, or gone. CHANGELOG.md has the upgrade step.
 REMOVED_KEYWORDS = {
     *("no_lazy", "use_temp_file", "bigendian", "dspark", "trust_remote_code", "base_model_id", "max_buffer_size"),
-    *("allow_requantize", "force", "sentence_transformers_dense_modules"),
+    *("allow_requantize", "force", "sentence_transformers_dense_modules", "effort"),
 }
+REMOVED_FLAGS = {"--effort"}
 PLUGIN_MEMBERS = {
     plugin.Decoder: "kv_heads head_size q_size kv_size harmless_keys assumed_values in_transformers",
     plugin.Model: "set require layers",
@@ -28,7 +29,8 @@ PLUGIN_MEMBERS = {
 @pytest.mark.parametrize("name", RELEASED["flags"])
 def test_flags(name):
     command = distribution("hf2gguf").entry_points[name].load()
-    assert set(RELEASED["flags"][name]) <= {flag for it in command.params for flag in it.opts + it.secondary_opts}
+    flags = {flag for it in command.params for flag in it.opts + it.secondary_opts}
+    assert set(RELEASED["flags"][name]) - REMOVED_FLAGS <= flags
 
 
 @pytest.mark.parametrize("name", RELEASED["arguments"])

@@ -192,12 +192,11 @@ def test_importance_is_that_of_the_rotated_inputs(name, weight, tmp_path, out):
     np.testing.assert_allclose(in_file, before, rtol=1e-3)
 
 
-@pytest.mark.parametrize("effort", ["normal", "high"])
-def test_error_feedback_lowers_the_error_of_a_folded_file(effort, folded, tmp_path, out):
+def test_error_feedback_lowers_the_error_of_a_folded_file(folded, tmp_path, out):
     folder, path, _ = folded
     sample = {"chunks": 8, "context": 128, "threads": 1}
     requantize(path, rounded := tmp_path / "rounded.gguf", type="q4_0")
-    requantize(path, out, type="q4_0", calibrate=BUILT_IN_TEXT, effort=effort, **sample)
+    requantize(path, out, type="q4_0", calibrate=BUILT_IN_TEXT, **sample)
     with_feedback, without = (verify(folder, it, **sample).files[0].divergence.mean_kld for it in (out, rounded))
     assert with_feedback < 0.8 * without
 

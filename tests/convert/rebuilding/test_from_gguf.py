@@ -191,8 +191,6 @@ def test_a_quantized_source_gets_a_warning(clean_gguf, tmp_path, out):
         ({"calibrate": TEXT, "split_max_tensors": 4}, "nothing to quantize"),
         ({"calibrate": TEXT, "type": "f16"}, "nothing to quantize"),
         ({"calibrate": "absent.txt", "type": "q4_0"}, "Cannot read"),
-        ({"calibrate": TEXT, "type": "q4_0", "effort": "some"}, "'normal' or 'high'"),
-        ({"type": "q4_0", "effort": "high"}, "Add --calibrate"),
     ],
 )
 def test_options_that_do_not_fit_are_refused(options, cause, clean_gguf, out):

@@ -93,7 +93,6 @@ def calibrated(kind, folder, path, **options):
         calibrate(folder, path, text=TEXT, process_output=True, **SAMPLE | options)
     else:
         types = {"target_bpw": 11} if kind == "budget" else {"outtype": "q8_0"}
-        types["effort"] = "high" if kind == "qep" else "normal"
         convert(folder, path, calibrate=TEXT, **types, **SAMPLE | options)
     return path.read_bytes()
 
@@ -138,15 +137,14 @@ def test_every_family_resumes_its_matrix(name, tmp_path, monkeypatch):
     ("kind", "name", "how"),
     [
         ("budget", "mixtral", "from its stored activations"),
-        ("qep", "mixtral", "from its stored activations"),
-        pytest.param("qep", "t5", "passes the layers before it again", marks=pytest.mark.sweep),
+        ("gptq", "mixtral", "from its stored activations"),
         pytest.param("gptq", "t5", "passes the layers before it again", marks=pytest.mark.sweep),
     ],
 )
 def test_a_conversion_resumes(kind, name, how, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
     assert resumed_at_every_step(kind, families.build(name, tmp_path), tmp_path, monkeypatch)
-    assert how in caplog.text and ("Resuming after chunk 2" in caplog.text) == (kind != "gptq" and name != "t5")
+    assert how in caplog.text and ("Resuming after chunk 2" in caplog.text) == (name != "t5")
 
 
 @pytest.mark.parametrize("harm", ["gptq-0.data", "gptq-0.resume_state", "gptq-0.0.1", None])
