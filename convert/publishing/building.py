@@ -14,12 +14,14 @@ from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import GgufModel, part_path, read_model, whole_path
 from gguf_tools.container.reader import read_gguf
 from gguf_tools.options import RunOptions
-from gguf_tools.options.values import is_generated
+from gguf_tools.options.values import CORPUS, is_generated
 from gguf_tools.planning.importance import KEY_PREFIX
 from gguf_tools.planning.named_types import by_flag
 from gguf_tools.planning.output_spec import OutputSpec
 from gguf_tools.planning.plan import PlannedModel, kept
+from gguf_tools.planning.transformed_spec import transformed_spec
 from gguf_tools.runtimes.accepted import NEEDLESS_ACCEPT, described, read_accepted
+from gguf_tools.runtimes.transform_record import is_transformed, read_record
 from gguf_tools.storage.digests import digests_of
 from gguf_tools.tensors.from_gguf import sources_of
 from gguf_tools.workers.threads import on_threads
@@ -28,13 +30,15 @@ from gguf_tools.writing.write_plan import write_plans
 
 from .. import calibrate
 from ..opening import open_source
+from ..opening.source import OpenedModel
 from ..options import CheckpointOptions
 from ..pipeline.choosing import choose_types
 from ..pipeline.measuring import measure
 from ..pipeline.preflight import check_request, rehearse
 from ..pipeline.produce import produce
 from ..pipeline.request import Request
-from ..text.chunks import BUILT_IN_TEXT, DEFAULT_CHUNKS
+from ..text.chunks import DEFAULT_CHUNKS
+from ..text.corpus import own_share
 from ..transforms import transform
 from . import commands
 from .checks import accepted_globs
@@ -71,7 +75,9 @@ class Builder:
     def measure_matrix(self) -> Matrix:
         """Write the release's importance matrix."""
         inputs, settings, staged = self._inputs, self._settings, self._staging / self.matrix_path.name
-        options = inputs.recipe.matrix.replace(chunks=inputs.recipe.matrix.chunks or DEFAULT_CHUNKS)
+        options, chunks = inputs.recipe.matrix, inputs.recipe.matrix.chunks or DEFAULT_CHUNKS
+        # The chunks that GPTQ takes of generated text, so that it is generated once.
+        options = options.replace(chunks=own_share(chunks) if is_generated(options.calibrate) else chunks)
         report = calibrate(
             inputs.source,
             staged,
@@ -109,7 +115,7 @@ class Builder:
         models = source.models()
         plans = rehearse(source, models, request)
         if text := request.calibration.calibrate:  # so that a text or a model that cannot be run shows now
-            sample = request.calibration.replace(calibrate=BUILT_IN_TEXT if is_generated(text) else text)
+            sample = request.calibration.replace(calibrate=CORPUS if is_generated(text) else text)
             with measure(source, models[0], replace(request, outputs=[OutputSpec()], calibration=sample), None):
                 pass
         reports = [report_of(planned, self._inputs.source, dry_run=True, seconds=0) for planned in plans]
@@ -138,7 +144,9 @@ class Builder:
             if file.types.has_budget:  # it is not spent again
                 picked = {name: by_flag(it.type, "--types-from") for name, it in old.tensors.items()}
                 files[number] = replace(file, assigned={it: picked[it] for it in picked.keys() & model.spec.weights})
-        choices = choose_types(source, [model], replace(request, outputs=files), None)
+        choices = choose_types(
+            source, [_transformed_as(old, model) for old in olds], replace(request, outputs=files), None
+        )
         for file, old, choice in zip(files, olds, choices, strict=True):
             planned = gated(choice.plan(), choice.model.spec.metadata, source.gguf)
             new_tensors = {tensor.name: (tensor.type, tensor.source.shape) for tensor in planned.plan.tensors}
@@ -199,8 +207,10 @@ class Builder:
 
     def _build_of(self, file: ReleaseFile, report: Report, parts: Sequence[Path] = ()) -> Build:
         """The entry for a file that was written in these `parts`, or only planned."""
+        record = None
         if parts:
-            differences = read_accepted(read_gguf(parts[0]).header.metadata)
+            metadata = read_gguf(parts[0]).header.metadata
+            differences, record = read_accepted(metadata), read_record(metadata)
             contents = [(part.stat().st_size, digest) for part, digest in digests_of(parts).items()]
         else:
             differences, (share, rest) = described(report.diagnostics), divmod(report.size_bytes, len(report.files))
@@ -218,6 +228,8 @@ class Builder:
             source_fingerprint=self._fingerprints.source,
             command=commands.for_a_file(self._inputs, file, report, differences),
             calibration="error feedback" if file.calibration.calibrate else by_matrix,
+            uses_corpus=file.uses_corpus,
+            transforms=record.steps if record else [],
             accepted=list(accepted_globs(file, self._inputs)),
             differences=differences,
             files=[
@@ -235,6 +247,12 @@ class Builder:
         # `accept` serves all files and gguf-verify. And the keys of a source's matrix go anyway if weights are encoded.
         is_moot = warning.code == NEEDLESS_ACCEPT or warning.subject in self._inputs.keys_with_paths
         return None if is_moot else warning
+
+
+def _transformed_as(old: GgufModel, model: OpenedModel) -> OpenedModel:
+    """The model with the transform that an earlier build records, unless its source had that already."""
+    record = None if is_transformed(model.spec.metadata) else read_record(old.metadata)
+    return replace(model, spec=transformed_spec(model.spec, record)) if record else model
 
 
 def _without_matrix(file: ReleaseFile) -> ReleaseFile:

@@ -9,7 +9,7 @@ from typing import Any
 from gguf_tools.common.sizes import size_text
 
 from . import ollama
-from .manifest import EXACT_CHECKS, Build, Manifest, Role
+from .manifest import EXACT_CHECKS, Build, Manifest, Role, Transform
 from .markdown import as_text, code_block, table
 from .memory import Overhead
 from .runtimes import OLLAMA, SIDE_FLAGS
@@ -33,6 +33,12 @@ _PURPOSES = {
     "mtp": "The MTP head, which drafts tokens for faster decoding",
     "lora": "A LoRA adapter",
 }
+_TRANSFORMS: dict[Transform, str] = {
+    "hadamard": "**Hadamard rotation**: needs a recent llama.cpp, and does not load in Ollama.",
+    "scale": "**Channel scaling**: a LoRA adapter that was made for the source gives wrong results. Fit it to the file "
+    "with `lora2gguf --text-model FILE`.",
+}
+_CORPUS = "hf2gguf's built-in corpus, which is model-written"
 _COMMANDS = {
     "chat": ["llama-cli"],
     "completion": ["llama-completion", "-p", "Once upon a time", "-n", "64"],
@@ -105,7 +111,8 @@ class Card:
         return [self._usual(models), *[build for build in running if build.role == "mmproj"][:1]] if models else []
 
     def _usual(self, models: Sequence[Build]) -> Build:
-        """The file for the examples: the nearest to five bits, of those that no other outdoes."""
+        """The file for the examples: the nearest to five bits, of those that load anywhere and no other outdoes."""
+        models = [build for build in models if not build.is_rotated] or models
         return min(models, key=lambda it: (bool(self.manifest.better_than(it)), abs(it.bits_per_weight - 5)))
 
     @cached_property
@@ -156,6 +163,8 @@ class Card:
         if differences:
             text = "In llama.cpp the files do not behave as the source in these ways, which the publisher has accepted:"
             parts += ["## Differences from the source", text, differences]
+        if transformed := items(lambda it: [_TRANSFORMS[step] for step in it.transforms]):
+            parts += ["## Transformed files", "These were transformed so that they quantize better:", transformed]
         if needs:
             text = "These files need a recent llama.cpp. An older one may refuse them, or compute something else:"
             parts += ["## Which llama.cpp is needed", text, needs]
@@ -168,14 +177,17 @@ class Card:
         projector = next((build.size_bytes for build in self._sides if build.role == "mmproj"), 0)
         beside, tokens = overhead.at(self.context_length) + projector, min(self.context_length, about.context_length)
         is_measured = all(build.mean_kld is not None for build in self.manifest.models)
-        rows: dict[str, tuple[str, str, str]] = {}
+        others = ["In Ollama or an older llama.cpp"] if any(it.is_rotated for it in self.manifest.models) else []
+        rows: dict[tuple[str, ...], tuple[str, ...]] = {}
         for memory in sorted({*self.memories, *(size * 10**9 for size in _USUAL_GIGABYTES)}):
             if fitting := [build for build in self.manifest.models if build.size_bytes + beside <= memory]:
-                best = min(fitting, key=lambda it: (it.mean_kld or 0) if is_measured else -it.size_bytes)
-                rows.setdefault(best.type, (_round_size(memory), _link(best), size_text(best.size_bytes + beside)))
+                fitting.sort(key=lambda it: (it.mean_kld or 0) if is_measured else -it.size_bytes)
+                best, unrotated = fitting[0], next((_link(it) for it in fitting if not it.is_rotated), "none")
+                cells = (_link(best), size_text(best.size_bytes + beside), *[unrotated] * len(others))
+                rows.setdefault(cells, (_round_size(memory), *cells))
         return [
             "## Which file to choose",
-            table(("From this much memory", "Take", "It needs about"), rows.values()),
+            table(("From this much memory", "Take", "It needs about", *others), rows.values()),
             f"That is an estimate for a context of {tokens:,} tokens{', with the projector' if projector else ''}. "
             f"The cache takes {size_text(1024 * about.cache_bytes_per_token)} for each 1,024 tokens.",
         ]
@@ -216,8 +228,9 @@ class Card:
             ["ollama", "create", name, "-f", self.modelfile_name],
             ["ollama", "run", name, *text],
         ]
+        other = "file without Hadamard rotation" if any(it.is_rotated for it in self.manifest.models) else "file"
         return [
-            "With Ollama. For another file, change the Modelfile's first line.",
+            f"With Ollama. For another {other}, change the Modelfile's first line.",
             code_block(map(shlex.join, lines), "sh"),
         ]
 
@@ -295,8 +308,10 @@ def _calibration(manifest: Manifest) -> list[str]:
     }
     groups = {text: [it for it in manifest.builds if it.calibration == how] for how, text in texts.items()}
     parts = [text.format(_named(group, manifest.builds)) for text, group in groups.items() if group]
+    if on_corpus := [build for build in manifest.builds if build.uses_corpus]:
+        parts.append(f"Some or all of the calibration text is {_CORPUS}: {_named(on_corpus, manifest.builds)}.")
     if matrix := manifest.matrix:
-        text = "text that the model generated" if matrix.text == "self" else as_text(matrix.text)
+        text = {"self": "text that the model generated", "builtin": _CORPUS}.get(matrix.text) or as_text(matrix.text)
         name = matrix.file.name
         parts.append(f"The importance matrix is [{name}]({name}), from {matrix.tokens:,} tokens of {text}.")
     return parts or ["No file was calibrated."]

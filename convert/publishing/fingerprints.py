@@ -1,11 +1,9 @@
 """The digests by which a manifest tells whether a file is current, needs new metadata, or must be built again."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
-from gguf_tools.options import CalibrationOptions
 from gguf_tools.options.declaration import Options
-from gguf_tools.options.values import is_generated
+from gguf_tools.options.values import as_file
 from gguf_tools.writing.fingerprint import fingerprint_of
 
 from ..options import CheckpointOptions
@@ -21,7 +19,9 @@ class ReleaseFingerprints:
         # Of all that gguf-verify compares a file with.
         self.source = self._digest(inputs.behaviour_revision, [], targets=list(inputs.targets.values()))
         matrix = inputs.recipe.matrix
-        self.matrix = self._digest(self._revision_read_by(matrix), [matrix])
+        text = as_file(matrix.calibrate)
+        is_plain = text is not None and text.suffix.lower() not in (".jsonl", ".ndjson")
+        self.matrix = self._digest(self._revision(reads_templates=not is_plain), [matrix])
         self.whole = {file.key: self._of_file(file, weights_only=False) for file in files}
         self.weights = {file.key: self._of_file(file, weights_only=not file.adapter) for file in files}
 
@@ -30,8 +30,9 @@ class ReleaseFingerprints:
         inputs, entry, reading = self._inputs, self._inputs.recipe.entry, file.reading
         if isinstance(reading, CheckpointOptions) and (target := reading.layout.target_model_dir):
             reading = reading.replace(layout=reading.layout.replace(target_model_dir=inputs.targets[str(target)]))
+        reads_templates = file.uses_corpus or file.calibration.calibrate is not None
         return self._digest(
-            self._revision_read_by(file.calibration) if weights_only else repr(inputs.origin.model_dump()),
+            self._revision(reads_templates=reads_templates) if weights_only else repr(inputs.origin.model_dump()),
             [reading, file.calibration],
             [file],
             weights_only=weights_only,
@@ -42,10 +43,8 @@ class ReleaseFingerprints:
             accept=None if weights_only else file.accept,
         )
 
-    def _revision_read_by(self, calibration: CalibrationOptions) -> str:
-        """Calibration on chats, or on the model's own text, reads its templates too."""
-        text = calibration.calibrate
-        reads_templates = is_generated(text) or Path(text or "").suffix.lower() in (".jsonl", ".ndjson")
+    def _revision(self, *, reads_templates: bool) -> str:
+        """Calibration on chats, on the corpus or on the model's own text reads its templates too."""
         return self._inputs.behaviour_revision if reads_templates else self._inputs.weights_revision
 
     def _digest(

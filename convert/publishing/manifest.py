@@ -16,6 +16,7 @@ NAME = "manifest.json"
 UNKNOWN_DIGEST = "unknown"  # of a plot or a Modelfile that an earlier version listed
 Role: TypeAlias = Literal["model", "mmproj", "mtp", "lora"]
 Calibration: TypeAlias = Literal["importance matrix", "error feedback"]
+Transform: TypeAlias = Literal["scale", "hadamard"]
 Use: TypeAlias = Literal["chat", "completion", "embedding", "ranking"]
 Check: TypeAlias = Literal["gguf-check", "gguf-verify", "gguf-verify --exact-only"]
 EXACT_CHECKS: Check = "gguf-verify --exact-only"
@@ -42,6 +43,8 @@ class Build(Document):
     source_fingerprint: str | None = Field(None, description="A digest of the source, but for its card and licence.")
     command: str | None = Field(None, description="The command line that makes it.")
     calibration: Calibration | None = None
+    uses_corpus: bool = Field(False, description="Whether GPTQ or its budget ran the built-in corpus.")
+    transforms: list[Transform] = Field([], description="Those that the file records, in their order.")
     files: list[File] = Field(min_length=1)
     bits_per_weight: float
     runtime_requirements: list[str]
@@ -59,6 +62,11 @@ class Build(Document):
     def size_bytes(self) -> int:
         """The size of all its parts together."""
         return sum(file.size_bytes for file in self.files)
+
+    @property
+    def is_rotated(self) -> bool:
+        """Whether only a runtime with llama.cpp's Hadamard rotation loads it."""
+        return "hadamard" in self.transforms
 
     @property
     def digest(self) -> str:
@@ -80,7 +88,7 @@ class Matrix(Document):
     file: File
     fingerprint: str = Field(description="A digest of the source, the text, the options and the output version.")
     command: str
-    text: str = Field(description="The name of the text's file, or `self`.")
+    text: str = Field(description="The name of the text's file, or `builtin` or `self`.")
     tokens: int
 
 

@@ -46,10 +46,16 @@ def _model_file(recipe: ModelRecipe, own: TypeEntry) -> ReleaseFile:
     types, calibration = parsed.types, parsed.calibration
     (target,) = targets_named([own.type or "auto"], mix=types.mix)
 
-    uncalibrated = calibration.replace(calibrate=None, effort="normal")
+    uncalibrated = calibration.replace(calibrate=None)
     is_quantized = (target and target.type.is_quantized) or types.has_budget or types.names_tensor_types
-    if not is_quantized:  # the model's calibration is meant for its other files
+    if not is_quantized:  # the model's calibration and transform are meant for its other files
         types, calibration = types.replace(imatrix=None, include_weights=(), exclude_weights=()), uncalibrated
+        types = types.replace(transform=own.transform)
+    if entry.adapter and types.transform in ("scale", "auto"):
+        raise Error(
+            f'transform = "{types.transform}" may scale channels, and the adapters would be wrong on such a file. '
+            'Set it to "hadamard" or "none", or publish the adapters with another model.'
+        )
     uses_matrix = bool(entry.calibrate and calibration.calibrate and not types.imatrix)
     if not keys.get("error_feedback", True):
         if calibration.calibrate and not entry.calibrate:

@@ -1,4 +1,4 @@
-"""What to publish: the keys of a recipe, and how one of version 1 is read."""
+"""What to publish: the keys of a recipe, and how one of an earlier version is read."""
 
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.common.records import readable
 from gguf_tools.options import CalibrationOptions, RequantOptions
 from gguf_tools.options.declaration import Declaration, SomeOptions, declarations, naming, parse_options
-from gguf_tools.options.values import GENERATED, input_file
+from gguf_tools.options.values import CORPUS, GENERATED, input_file
 from gguf_tools.runtimes.mixes import ALIASES, MIXES
 from gguf_tools.runtimes.targets import targets_named
 from gguf_tools.storage.documents import Document, read_text, validated
@@ -64,6 +64,7 @@ class _FileKeys(_OptionKeys):
     )
     error_feedback: bool = Field(True, description="If false, `calibrate` gives only the importance matrix.")
     sentence_transformers_dense_modules: bool = Field(False, description="No effect: those modules are always kept.")
+    effort: Literal["normal", "high"] = Field("normal", description="No effect, and only in versions 1 and 2.")
 
     if TYPE_CHECKING:  # the options' keys are made at run time
 
@@ -82,8 +83,8 @@ class _FileKeys(_OptionKeys):
         return flat
 
     def given(self) -> dict[str, Any]:
-        """Those of these keys that the recipe has."""
-        keys: dict[str, Any] = self.model_dump(include=set(_FileKeys.model_fields), exclude_unset=True)
+        """Those of these keys that the recipe has, and that the present version has too."""
+        keys: dict[str, Any] = self.model_dump(include=set(_FileKeys.model_fields) - {"effort"}, exclude_unset=True)
         return keys
 
 
@@ -134,10 +135,10 @@ def _as_several(given: object) -> object:
 class Entry(_FileKeys):
     """One model. Paths are relative to the recipe."""
 
-    source: str = Field(min_length=1, description="A Hub id or a folder; in version 2 also a GGUF file.")
+    source: str = Field(min_length=1, description="A Hub id or a folder; from version 2 on also a GGUF file.")
     name: str = Field(pattern=f"^{_NAME}$", description="Files are NAME-GGUF/NAME-TYPE.gguf.")
     types: list[Annotated[TypeEntry, BeforeValidator(_as_table, json_schema_input_type=str | TypeEntry)]] = Field(
-        [], description="As --outtype takes them. In version 2 a name means the mix, and a table has keys of its own."
+        [], description="As --outtype takes them. From version 2 on a name means the mix, and a table has its own keys."
     )
     memory: Annotated[
         list[int | str], BeforeValidator(_as_several, json_schema_input_type=int | str | list[int | str])
@@ -180,7 +181,7 @@ class Recipe(Document):
 
     model_config = ConfigDict(extra="forbid")
 
-    schema_version: Literal[1, 2] = 1
+    schema_version: Literal[1, 2, 3] = 1
     model: list[Entry] = Field(min_length=1)
 
     @model_validator(mode="after")
@@ -227,7 +228,7 @@ class ModelRecipe:
     @cached_property
     def matrix(self) -> CalibrationOptions:
         """What the release's importance matrix is measured on, if it has one."""
-        return self.parse(CalibrationOptions, self.entry.given() | {"effort": None})
+        return self.parse(CalibrationOptions, self.entry.given())
 
     def parse(self, options: type[SomeOptions], *tables: Mapping[str, Any]) -> SomeOptions:
         """Those keys that the class has. A later table wins, and an empty value counts as none."""
@@ -240,8 +241,8 @@ class ModelRecipe:
         found, home = dict(keys), self.home
         for name, given in keys.items():
             is_file = given and name in RECIPE_OPTIONS and RECIPE_OPTIONS[name].parse is input_file
-            is_generated = name == "calibrate" and given == GENERATED.name and not (home / given).is_file()
-            if is_file and not is_generated:
+            is_word = name == "calibrate" and given in (GENERATED.name, CORPUS.name) and not (home / given).is_file()
+            if is_file and not is_word:
                 found[name] = convert(home / given)
             elif name == "profiles":  # some are built in
                 found[name] = [convert(home / each) if (home / each).is_file() else each for each in given]
@@ -273,11 +274,26 @@ def read_recipe(path: Path) -> list[ModelRecipe]:
         options = {name: it for name, it in entry.given().items() if it and name not in ("max_kld", "error_feedback")}
         model = ModelRecipe(path, entry, options | ({"no_mtp": True} if entry.mtp else {}))
         with naming(f"{path}: {entry.name}"):
-            models.append(_upgraded(model) if recipe.schema_version == 1 else model)
+            if recipe.schema_version == 3 and _has(entry, "effort"):
+                raise Error("Version 3 has no effort, since GPTQ works in one way. Leave the key out.")
+            model = _from_version_2(model) if recipe.schema_version <= 2 else model
+            models.append(_from_version_1(model) if recipe.schema_version == 1 else model)
     return models
 
 
-def _upgraded(model: ModelRecipe) -> ModelRecipe:
+def _has(entry: Entry, key: str) -> bool:
+    return any(key in table.model_fields_set for table in (entry, *entry.types))
+
+
+def _from_version_2(model: ModelRecipe) -> ModelRecipe:
+    """Pass over `effort`, which version 1 has too. Raises `Error` if the model has what only version 3 can."""
+    if _has(model.entry, "transform"):
+        raise Error("transform needs schema_version = 3, in which a type's name means the mix.")
+    text = "effort has no effect, since GPTQ works in one way. Leave the key out."
+    return replace(model, warnings=[note("no-effect", "effort", text)]) if _has(model.entry, "effort") else model
+
+
+def _from_version_1(model: ModelRecipe) -> ModelRecipe:
     """Say in version 2 what a model of version 1 means. Raises `Error` if it has what only version 2 can."""
     entry = model.entry
     newer = sorted(entry.model_fields_set - _KEYS_OF_VERSION_1)
@@ -298,5 +314,5 @@ def _upgraded(model: ModelRecipe) -> ModelRecipe:
         model,
         entry=entry.model_copy(update={"mix": entry.mix, "calibrate": None, "types": types}),
         must_verify="verify" in entry.model_fields_set,
-        warnings=[note("plain-type", name, f"{name} {text}") for name in plain],
+        warnings=[*model.warnings, *(note("plain-type", name, f"{name} {text}") for name in plain)],
     )

@@ -19,6 +19,7 @@ from .building import Builder
 from .card import Card
 from .card_file import CardFile
 from .checks import Checks
+from .held_out import with_held_out_text
 from .inputs import pin
 from .manifest import File, sha256_of
 from .output_folder import OutputFolder
@@ -59,6 +60,7 @@ class Release:
     """
 
     def __init__(self, recipe: ModelRecipe, files: Sequence[ReleaseFile], settings: Settings) -> None:
+        recipe = with_held_out_text(recipe)
         self.entry = entry = recipe.entry
         self.settings, self.files, self.warnings = settings, {file.key: file for file in files}, [*recipe.warnings]
         can_verify = _can_verify(recipe, files)

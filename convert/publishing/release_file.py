@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from gguf_tools.options import CalibrationOptions
+from gguf_tools.options.values import is_corpus
 from gguf_tools.planning.output_spec import OutputSpec
 
 from ..opening import Reading
@@ -25,6 +26,12 @@ class ReleaseFile(OutputSpec):
     memory: int | None = None  # its budget is this, less what the runtime holds beside the weights
     max_kld: float | None = None
     accept: tuple[str, ...] = ()  # names of differences, for the conversion; and globs, for gguf-verify
+
+    @property
+    def uses_corpus(self) -> bool:
+        """Whether its GPTQ or its budget runs the built-in corpus. A single chunk goes to the recipe's own text."""
+        text = self.calibration.calibrate
+        return (is_corpus(text) or self.calibration.chunks != 1) if text else self.types.has_budget
 
 
 def together(files: Iterable[ReleaseFile]) -> list[list[ReleaseFile]]:

@@ -63,7 +63,8 @@ def try_runtimes(on_disk: Mapping[Path, Build], about: About, settings: Settings
         try:
             with ollama.serving(program, next(iter(on_disk)).parent) as server:
                 name = f"{OLLAMA} {server.ask('version')['version']}"
-                _try_each(name, partial(_runs_in_ollama, server, about, threads), on_disk)
+                unrotated = {path: build for path, build in on_disk.items() if not build.is_rotated}
+                _try_each(name, partial(_runs_in_ollama, server, about, threads), unrotated)
         except Error as error:
             warnings.append(note("runtime-not-tried", str(program), f"{error}, so the files were not tried in Ollama."))
 

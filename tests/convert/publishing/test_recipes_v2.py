@@ -1,6 +1,5 @@
 """Recipes of version 2: mixes, keys for one type, one calibration, memory budgets, and edits in place of builds."""
 
-import json
 import re
 import shlex
 import shutil
@@ -21,16 +20,12 @@ from hf2gguf.quantizing import calibrated
 from hf2gguf.reports import FileVerdict
 from hf2gguf.text.chunks import BUILT_IN_TEXT
 from tests.support import adapters, families, ggufs, tiny
-from tests.support.commands import conforming, invoke, run, run_json, tool
+from tests.support.commands import run, run_json, tool
 from tests.support.hub import TOKEN
+from tests.support.releases import assert_commands_reproduce, manifest_in, recipe_in
 
 TEMPLATE = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
 BRIEFLY = 'calibrate = "text.txt"\nchunks = 2\ncontext = 32\n'
-
-
-def recipe_in(home, keys, source="tiny", version=2):
-    (home / "recipe.toml").write_text(f'schema_version = {version}\n[[model]]\nsource = "{source}"\nname = "T"\n{keys}')
-    return home / "recipe.toml"
 
 
 @pytest.fixture
@@ -50,19 +45,6 @@ def release(folder, tmp_path):
 @pytest.fixture
 def dist(tmp_path):
     return tmp_path / "dist/T-GGUF"
-
-
-def manifest_in(folder):
-    return conforming(json.loads((folder / "manifest.json").read_text()), "manifest")
-
-
-def assert_commands_reproduce(folder, home, monkeypatch):
-    monkeypatch.chdir(home)
-    card = (folder / "README.md").read_text()
-    for line in re.findall(r"```sh\n(.*?)\n```", card, re.DOTALL)[-1].splitlines():
-        invoke(*shlex.split(line))
-    built = list(folder.glob("*.gguf"))
-    assert built and all(path.read_bytes() == (home / path.name).read_bytes() for path in built)
 
 
 def test_a_name_means_the_mix_and_version_1_warns_that_it_does_not(release, dist, clean_gguf, tmp_path):
@@ -118,8 +100,8 @@ def test_one_calibration_serves_all_and_its_matrix_is_published(
     source, release, dist, clean_gguf, tmp_path, monkeypatch
 ):
     shutil.copy(clean_gguf, tmp_path)
-    passes, one_pass = [], calibrated._in_one_pass
-    monkeypatch.setattr(calibrated, "_in_one_pass", lambda *a: passes.append(len(a[0])) or one_pass(*a))
+    passes, one_pass = [], calibrated.encode_calibrated
+    monkeypatch.setattr(calibrated, "encode_calibrated", lambda *a: passes.append(len(a[0])) or one_pass(*a))
     types = '"f16", "q4_k_m", { type = "q4_0", tensor_types = { attn = "q8_0" } }, { target_size = "1.2MB" }'
     release(f'{BRIEFLY}types = [{types}, {{ type = "q5_0", error_feedback = false }}]', source=source)
     manifest = manifest_in(dist)
@@ -138,7 +120,7 @@ def test_one_calibration_serves_all_and_its_matrix_is_published(
 def test_text_is_generated_once(release, monkeypatch):
     calls = []
     monkeypatch.setattr(prepared, "generate_chunks", lambda *_: calls.append(1) or [tiny.TOKENS])
-    release('calibrate = "self"\ntypes = ["q4_0", { type = "q5_0", effort = "high" }]')
+    release('calibrate = "self"\nchunks = 2\ncontext = 32\ntypes = ["q4_0", { type = "q5_0", fuse_qkv = true }]')
     assert calls == [1]
 
 
@@ -164,7 +146,7 @@ def test_a_ladder_of_memory_budgets_leaves_room_for_the_cache(release, dist):
 
 
 def test_a_change_of_metadata_edits_the_files_to_what_a_new_build_gives(release, dist, folder, tmp_path, monkeypatch):
-    keys = f'{BRIEFLY}types = ["q4_k_m", "nvfp4", {{ target_bpw = 6 }}]\n'
+    keys = f'{BRIEFLY}types = ["q4_k_m", {{ type = "nvfp4", error_feedback = false }}, {{ target_bpw = 6 }}]\n'
     (tmp_path / "about.json").write_text('{"general.author": "Someone"}')
     fixes = f'chat_template = "{TEMPLATE}"\nmetadata = "about.json"\nremove_metadata = ["general.size_label"]'
     release(keys + fixes, out="fresh")
@@ -180,8 +162,9 @@ def test_a_change_of_metadata_edits_the_files_to_what_a_new_build_gives(release,
     release(keys)
     assert {path.name: path.read_bytes() for path in dist.glob("*.gguf")} == original
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    assert all(build.edited for build in release(keys).builds)
-    assert ggufs.keys(dist / "T-6bpw.gguf")["tokenizer.chat_template"] == TEMPLATE
+    monkeypatch.undo()  # the corpus has chats, so GPTQ reads the source's template
+    assert [build.edited for build in release(keys).builds] == [False, True, False]
+    assert ggufs.keys(dist / "T-NVFP4.gguf")["tokenizer.chat_template"] == TEMPLATE
     tiny.edit_json(folder / "config.json", rms_norm_eps=1e-3)
     assert not any(
         it.edited for it in publish(tmp_path / "recipe.toml", dist.parent, upload=False, dry_run=True).models[0].builds
@@ -299,7 +282,7 @@ def test_a_fresh_runner_edits_the_files_that_are_on_the_hub(hub, clean, tmp_path
         ('types = [{ type = "q4_0", label = "imatrix" }]', 2, "Change the label"),
         ('types = [{ type = "q4_0", labl = "X" }]', 2, "labl"),
         ('memory = ["much"]', 2, "not a size"),
-        ('types = ["q8_0"]', 3, "schema_version"),
+        ('types = ["q8_0"]', 4, "schema_version"),
     ],
 )
 def test_a_bad_recipe_is_refused(keys, version, message, tmp_path):
