@@ -14,6 +14,7 @@ from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
 from ..mapping.builder import Model, Role, Scope
 from ..mapping.config import all_but_every
 from ..mapping.family import family
+from ..mapping.feeds import ATTENTION, FEED_FORWARD
 from ..mapping.in_transformers import InTransformers
 
 _ROPE = {"rope_type": "yarn", "factor": 2048.0, "original_max_position_embeddings": 512, "attention_factor": 1.0}
@@ -112,8 +113,8 @@ def mistral_large4(model: Model, config: MistralLarge4) -> None:
     root.put("rope_freqs.weight", apply(root.read("lerope.alpha", config.qk_rope_head_dim // 2), _as_divisors))
     model.used_otherwise = ("attn_norm",)  # the indexer norms its output again
     for layer in model.layers(config.num_hidden_layers):
-        layer.norm("attn_norm", "attention_norm", hidden)
-        layer.norm("ffn_norm", "ffn_norm", hidden)
+        layer.norm("attn_norm", "attention_norm", hidden, feeds=ATTENTION)
+        layer.norm("ffn_norm", "ffn_norm", hidden, feeds=FEED_FORWARD)
         _add_attention(layer.at("attention"), config)
         _add_feed_forward(layer, config)
     if root.leave_out("mtp_") and not model.skips_mtp:

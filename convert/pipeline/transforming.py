@@ -9,7 +9,6 @@ from gguf_tools.common.diagnostics import note
 from gguf_tools.common.errors import Error
 from gguf_tools.container import types
 from gguf_tools.container.types import GgmlType
-from gguf_tools.container.values import Metadata
 from gguf_tools.options import TypeOptions
 from gguf_tools.planning.choose_types import choose_types
 from gguf_tools.planning.importance import read_importance
@@ -21,7 +20,7 @@ from gguf_tools.planning.plan import commonest_type
 from gguf_tools.planning.transformed_spec import transformed_spec
 from gguf_tools.runtimes.architectures import architecture_name, architecture_of
 from gguf_tools.runtimes.hadamard import is_folded
-from gguf_tools.runtimes.transform_record import HADAMARD, SCALE, TransformRecord, is_transformed, read_record
+from gguf_tools.runtimes.transform_record import HADAMARD, SCALE, TransformRecord, is_transformed
 from gguf_tools.tensors.names import OUTPUT, TOKEN_EMBEDDING
 
 from ..opening.source import OpenedModel
@@ -47,7 +46,7 @@ class _Wish:
     steps: tuple[str, ...]
     is_automatic: bool
     matrix: tuple[Path, tuple[str, ...], tuple[str, ...]] | None  # and the entries to include and to exclude
-    held: frozenset[str]  # the weights that stay bit for bit
+    held: frozenset[str]  # the tensors that stay bit for bit
     rotated: frozenset[str]  # those to rotate, if llama.cpp can
 
 
@@ -64,12 +63,6 @@ def transform_each(model: OpenedModel, request: Request, statistics: Statistics 
 def rehearse_transforms(model: OpenedModel, request: Request) -> list[OpenedModel]:
     """As `transform_each`, with the same refusals, but no weight is read, and the scales only stand in."""
     return _for_outputs(model, request, None, reads_weights=False)
-
-
-def as_recorded(model: OpenedModel, metadata: Metadata) -> OpenedModel:
-    """The model with the transform of an earlier output, which has these keys."""
-    record = read_record(metadata)
-    return replace(model, spec=transformed_spec(model.spec, record)) if record else model
 
 
 def _for_outputs(
@@ -93,7 +86,8 @@ def _wish(model: OpenedModel, output: OutputSpec, uses_gptq: bool) -> _Wish:
     if options.has_budget:  # it covers a GGUF file's embeddings too
         free = {name for name, it in spec.weights.items() if (it.follows_type or not model.mapped) and not it.is_locked}
         rounded |= free - choice.keys() - left
-    held = {name for name, it in planned.items() if it.type.is_quantized or spec.weights[name].is_locked} - rounded
+    held = {name for name, it in (spec.defaults | choice).items() if it.type.is_quantized} - rounded
+    held |= {name for name, weight in spec.weights.items() if weight.is_locked}
     # In a quantized file, a weight that stays in 16 bits would only be rounded once more.
     rotated = (rounded or planned.keys() - held) - ({OUTPUT, TOKEN_EMBEDDING} if options.leave_output_tensor else set())
     is_automatic = options.transform == "auto"

@@ -88,14 +88,17 @@ def _exponents(feed: Feed, spec: ModelSpec, importance: ImportanceOf, powers: Po
     if not known:
         return None
     by_expert = _experts(feed, spec) > 1
-    values = min(known, key=len).astype(np.float64)  # a dense weight has seen every token
-    inputs = _by_output(feed, values if by_expert else values.sum(0, keepdims=True))
+    sums = min(known, key=len).astype(np.float64)  # a dense weight has seen every token
+    inputs = _by_output(feed, sums if by_expert else sums.sum(0, keepdims=True))
     with np.errstate(all="ignore"):  # a job reports NaN
         weights = _by_output(feed, _mean_squares(sources, by_expert))
-        logs = np.ma.masked_invalid(np.log2(inputs / weights))  # a channel that is never used stays as it is
+        logs = np.log2(inputs / weights)
         headroom = np.floor(np.log2(inputs.max(1, keepdims=True) / inputs) / 2)
     is_attention = any(without_layer(name).removesuffix(".weight") in ATTENTION for name in sources)
-    centered = (logs - np.ma.median(logs, axis=1, keepdims=True)).filled(0)
+    centered = np.zeros_like(logs)  # a channel that is never used stays as it is
+    for expert, is_used in enumerate(np.isfinite(logs)):
+        if is_used.any():
+            centered[expert, is_used] = logs[expert, is_used] - np.median(logs[expert, is_used])
     exponents = np.rint((powers.attention if is_attention else powers.other) * centered)
     # No input grows past the largest that there was, so that F16 activations and caches hold what they did.
     exponents = np.fmax(exponents, -headroom)
@@ -105,7 +108,8 @@ def _exponents(feed: Feed, spec: ModelSpec, importance: ImportanceOf, powers: Po
 
 def _by_output(feed: Feed, by_column: _Doubles) -> _Doubles:
     """The mean over the columns that read each output."""
-    return by_column.reshape(len(by_column), feed.heads, feed.repeats, -1).mean(2).reshape(len(by_column), -1)
+    means: _Doubles = by_column.reshape(len(by_column), feed.heads, feed.repeats, -1).mean(2)
+    return means.reshape(len(by_column), -1)
 
 
 def _mean_squares(sources: Mapping[str, Source], by_expert: bool) -> _Doubles:

@@ -16,8 +16,9 @@ from .model_spec import ModelSpec
 _MOST_PROBES, _PROBED_COLUMNS = 8, 1 << 14
 # How much of the change that the transform makes to the probes a matrix shows. Between the two, it is refused.
 _OF_THE_SOURCE, _OF_THE_FILE = 0.4, 0.7
-# The typical spread of log2 importance within a block, for a rotation that has no probes.
-_FLAT, _UNEVEN = 0.25, 0.4
+# For a rotation with no probes: the spread of log2 importance in a block of `ffn_down`. In SmolLM2-135M it is 0.9 to
+# 1.4, and 0.2 once rotated.
+_FLAT, _UNEVEN = 0.4, 0.6
 
 
 def probes_for(
@@ -58,7 +59,7 @@ def transforms_since(importance: Importance, spec: ModelSpec) -> dict[str, Input
         return _logs(values) if values is not None and values.any() else None
 
     probed = [
-        (probe, transforms[name], it) for name, probe in record.probes.items() if (it := logs_of(name)) is not None
+        (probe, transforms[name], own) for name, probe in record.probes.items() if (own := logs_of(name)) is not None
     ]
     if probed:
         changes = np.concatenate([_change(probe, transform) for probe, transform, _ in probed])
@@ -67,7 +68,7 @@ def transforms_since(importance: Importance, spec: ModelSpec) -> dict[str, Input
         is_of_source, is_of_file = share < _OF_THE_SOURCE, share > _OF_THE_FILE
     elif record.folding:
         size = record.folding.rotation.block_size
-        every = [it for name in record.folding.weights if ".ffn_down" in name and (it := logs_of(name)) is not None]
+        every = [own for name in record.folding.weights if ".ffn_down" in name and (own := logs_of(name)) is not None]
         spread = np.median([logs.reshape(-1, size).std(1).mean() for logs in every]) if every else np.nan
         is_of_source, is_of_file = spread > _UNEVEN, spread < _FLAT
     else:

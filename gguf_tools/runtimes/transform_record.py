@@ -106,7 +106,7 @@ class TransformRecord:
                 return -negated
             return table.setdefault((values.shape, values.tobytes()), len(table) + 1)
 
-        names, numbers = list(dict.fromkeys([*self.scalings, *self.probes])), []
+        names, numbers = list(dict.fromkeys([*self.scalings, *self.probes])), list[int]()
         for name in names:
             scaling = self.scalings.get(name, Scaling())
             numbers += map(number_of, (scaling.columns, scaling.rows, self.probes.get(name)))

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..common.arrays import Floats
 from .derived import Operation, decoded
 from .sources import Source
 
+Float = TypeVar("Float", np.float32, np.float64)
 _CACHED_VALUES = 1 << 16
 
 
@@ -48,7 +51,7 @@ def hadamard_matrix(size: int) -> Floats:
     return np.asarray(np.where(is_negative, -1, 1) / np.sqrt(size), np.float32)
 
 
-def hadamard(rows: Floats, block_size: int) -> Floats:
+def hadamard(rows: NDArray[Float], block_size: int) -> NDArray[Float]:
     """Multiply each block of columns by the Hadamard matrix. Butterflies round alike on any machine, unlike a BLAS."""
     if block_size == 1:
         return rows

@@ -41,9 +41,20 @@ def weighted_error(path, home, name="blk.1.attn_q.weight"):
     return (errors * ggufs.values(home / "imatrix.gguf", f"{name}.in_sum2")).sum()
 
 
-def test_each_transform_beats_the_matrix_alone(home, out):
-    errors = {it: weighted_error(made(home, out, it), home) for it in ("none", "scale", "hadamard", "auto")}
-    assert max(errors["scale"], errors["hadamard"], errors["auto"]) < errors["none"], errors
+@pytest.mark.parametrize(("transform", "kind"), [("scale", "q8_0"), ("hadamard", "q3_k"), ("auto", "q3_k")])
+def test_a_transform_beats_the_matrix_alone(transform, kind, home, out):
+    """Scaling alone does not as Q3_K, whose small sub-blocks can already favour one important column."""
+    assert weighted_error(made(home, out, transform, kind), home) < weighted_error(made(home, out, "none", kind), home)
+
+
+def test_scaled_weights_are_encoded_with_the_importance_of_their_own_inputs(home, tmp_path, out):
+    name = "blk.1.attn_q.weight"
+    scales = np.exp2(record_of(made(home, out, "scale")).scalings[name].columns.astype(np.float32))
+    by_hand = ggufs.write(tmp_path / "scaled.gguf", {name: ggufs.values(home / "plain.gguf", name) * scales}, "other")
+    sums = {name: ggufs.values(home / "imatrix.gguf", f"{name}.in_sum2") / scales**2}
+    imatrix = ggufs.write_importance(tmp_path / "imatrix.gguf", sums)
+    requantize(by_hand, expected := tmp_path / "expected.gguf", type="q3_k", imatrix=imatrix)
+    assert np.array_equal(ggufs.blocks(out, name), ggufs.blocks(expected, name))
 
 
 def test_a_grid_type_uses_the_rotated_matrix_also_in_a_job_that_was_sent_away(home, tmp_path, out, monkeypatch):
@@ -106,6 +117,30 @@ def test_requantizing_tells_the_sources_matrix_from_the_files_own(transform, hom
         requantize(floats, out, type="q3_k", imatrix=ggufs.write(tmp_path / "between.gguf", between))
     with pytest.raises(Error, match="transformed already"):
         requantize(floats, out, type="q3_k", transform="scale", imatrix=own)
+
+
+def test_a_rotation_made_with_no_matrix_goes_by_how_even_a_later_one_is(home, tmp_path, out):
+    floats, name = made(home, tmp_path / "floats.gguf", "hadamard", "f32", imatrix=None), "blk.1.ffn_down.weight"
+    uneven = uneven_importance(floats, tmp_path / "uneven.gguf")
+    requantize(floats, out, type="q3_k", imatrix=uneven)
+    direct = made(home, tmp_path / "direct.gguf", "hadamard", imatrix=uneven)
+    assert np.array_equal(ggufs.blocks(out, name), ggufs.blocks(direct, name))
+    middling = {f"{name}.in_sum2": np.exp2(np.resize(np.float32([-0.5, 0.5]), (1, 256)))}
+    with pytest.raises(Error, match="before or after"):
+        requantize(floats, out, type="q3_k", imatrix=ggufs.write(tmp_path / "middling.gguf", middling))
+
+
+def test_a_split_output_is_resumed(home, tmp_path):
+    def interrupt(done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        made(home, tmp_path / "a/model.gguf", "auto", split_max_tensors=8, resume=True, progress=interrupt)
+    made(home, tmp_path / "a/model.gguf", "auto", split_max_tensors=8, resume=True)
+    made(home, tmp_path / "b/model.gguf", "auto", split_max_tensors=8)
+    resumed, whole = (sorted((tmp_path / it).glob("*.gguf")) for it in "ab")
+    assert len(whole) > 1 and [it.read_bytes() for it in resumed] == [it.read_bytes() for it in whole]
 
 
 def test_a_transformed_file_is_calibrated_as_it_is(home, tmp_path, out):

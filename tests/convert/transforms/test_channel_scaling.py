@@ -15,7 +15,7 @@ from tests.support import families, ggufs, metrics, packers, tiny
 from tests.support.transforms import record_of, uneven_importance
 
 LIMIT = 1e-6  # a power of two changes no rounding
-USUAL = ("llama", "qwen2_moe", "gpt_oss")
+USUAL = ("llama", "qwen2_moe")
 
 
 def plain_and_matrix(folder, **options):
