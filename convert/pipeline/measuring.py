@@ -82,6 +82,8 @@ def measure(
     assert mapped
     calibration, outputs, threads = request.calibration, request.outputs, request.run.threads
     chunks = calibration.chunks or DEFAULT_CHUNKS
-    prepared = prepare(mapped, calibration.calibrate, calibration.device, calibration.context, chunks, threads)
+    prepared = prepare(
+        mapped, calibration.calibrate, calibration.device, calibration.context, chunks, threads, broadened=True
+    )
     with Workspace(model.path_of(outputs[0], None).parent, saved) as workspace:
         yield Statistics(prepared, workspace)
