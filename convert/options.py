@@ -224,6 +224,12 @@ class AdapterOptions(AcceptOptions):
         None, "The branch, tag or commit of a base on the Hub.", metavar="REV", affects=Affects.NOTHING
     )
     architecture: str | None = option(None, "Treat the base as this family: a class or a model type.", metavar="NAME")
+    text_model: Path | None = option(
+        None,
+        "The base's GGUF file, to fit the adapter to. A base whose channels --transform has scaled needs that.",
+        metavar="MODEL.gguf",
+        parse=values.input_file,
+    )
     model_name: str | None = option(None, "The adapter's name in the file.", metavar="NAME")
     metadata: Path | None = option(
         None, "JSON with general.* keys that replace the model card's.", metavar="FILE", parse=values.input_file

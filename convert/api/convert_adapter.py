@@ -38,7 +38,7 @@ def convert_adapter(
     Only the config of `base` is read; by default the base is the model that the adapter names. `output` may hold
     `{ftype}` or be a folder; by default the file is named after the adapter. A list or a tuple of types gives a file
     and a report for each. The other keywords are the flags of `lora2gguf`, and `progress`, which is called with the
-    bytes written and the total.
+    bytes written and the total. With `text_model`, the adapter is fitted to the channel scales of that GGUF file.
 
     Raises `Error` if llama.cpp would not compute what PEFT does, or the writing fails. An earlier output is then left
     as it was.

@@ -57,8 +57,10 @@ class ConvertKeywords(_CheckpointKeywords, TypeKeywords, CalibrationKeywords, Ke
     """The keywords of `convert`."""
 
 
-class LoraKeywords(_LocationKeywords, _DescriptionKeywords, RunKeywords):
+class LoraKeywords(_LocationKeywords, _DescriptionKeywords, RunKeywords, total=False):
     """The keywords of `convert_adapter`."""
+
+    text_model: PathLike | None
 
 
 class MatrixKeywords(_SourceKeywords, SampleKeywords, total=False):

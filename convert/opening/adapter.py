@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from gguf_tools.checking.fit import require_text_model
 from gguf_tools.common.diagnostics import Diagnostic, major_difference, minor_difference, note
 from gguf_tools.common.errors import Error, raise_all, some
+from gguf_tools.container.parts import GgufModel, read_model
 from gguf_tools.container.values import Kind, Metadata, array, natural
 from gguf_tools.options import PathLike
 from gguf_tools.planning.model_spec import ModelSpec
@@ -31,6 +33,7 @@ from ..mapping.builder import Mapped, Model, Role
 from ..options import AdapterOptions, PackedOptions, SourceOptions
 from .acceptance import with_acceptance
 from .adapter_base import MappedBase, ParameterParts, is_head, map_base
+from .adapter_fitting import fitted
 from .default_types import default_types
 from .description import adapter_file_name, describe, general_keys, identity_keys, read_override
 from .loading import Checkpoint, load
@@ -61,6 +64,9 @@ class AdapterSource(ModelSource):
     """A LoRA adapter, of whose base only the config is read."""
 
     def __init__(self, location: PathLike, options: AdapterOptions) -> None:
+        self._text_model = read_model(options.text_model) if options.text_model else None
+        if self._text_model:
+            require_text_model(self._text_model)
         opening = SourceOptions(
             revision=options.revision,
             base=options.base,
@@ -72,7 +78,7 @@ class AdapterSource(ModelSource):
     @property
     def files(self) -> list[Path]:
         """Its files on disk, and its base's."""
-        return self._checkpoint.files
+        return [*self._checkpoint.files, *(self._text_model.paths if self._text_model else ())]
 
     def versions(self) -> dict[str, str]:
         """The digest of each file that was read, and any commit on the Hub."""
@@ -80,10 +86,10 @@ class AdapterSource(ModelSource):
 
     def models(self) -> list[OpenedModel]:
         """The adapter alone. Raises `Error` unless llama.cpp would compute what PEFT does."""
-        return with_acceptance([_opened(self._checkpoint, self._options)], self._options.accept)
+        return with_acceptance([_opened(self._checkpoint, self._options, self._text_model)], self._options.accept)
 
 
-def _opened(checkpoint: Checkpoint, options: AdapterOptions) -> OpenedModel:
+def _opened(checkpoint: Checkpoint, options: AdapterOptions, text_model: GgufModel | None) -> OpenedModel:
     """The file that an adapter becomes in 16 bits."""
     adapter, warnings = checkpoint.adapter, checkpoint.warnings
     assert adapter
@@ -112,9 +118,10 @@ def _opened(checkpoint: Checkpoint, options: AdapterOptions) -> OpenedModel:
     kind = commonest_type(tensors)
     assert kind and kind.file_type is not None
     metadata |= {FILE_TYPE_KEY: natural(kind.file_type), QUANTIZATION_VERSION_KEY: natural(QUANTIZATION_VERSION)}
-    return OpenedModel(
-        ModelSpec(metadata, tensors, weights, warnings), checkpoint.home, partial(adapter_file_name, about)
-    )
+    spec = ModelSpec(metadata, tensors, weights, warnings)
+    if text_model:
+        spec = fitted(spec, base.model, text_model)
+    return OpenedModel(spec, checkpoint.home, partial(adapter_file_name, about))
 
 
 def _text_updates(adapter: Adapter, checkpoint: Checkpoint) -> list[Update]:

@@ -1,15 +1,15 @@
 """What llama.cpp would refuse, abort on or pass over in a LoRA adapter's file."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ..common.errors import some
-from ..container.header import TensorInfo
 from ..container.parts import GgufModel
 from ..container.values import Kind, Metadata
 from ..runtimes import adapters, hadamard
 from ..runtimes.architectures import NAME_KEY, architecture_name, architecture_of
 from ..tensors.names import OUTPUT, TOKEN_EMBEDDING
+from .adapter_scales import SCALES_KEY, scale_misfits
 
 
 def adapter_faults(model: GgufModel) -> list[str]:
@@ -25,11 +25,17 @@ def adapter_faults(model: GgufModel) -> list[str]:
 
 def misfits(adapter: GgufModel, base: GgufModel) -> Iterator[str]:
     """Why llama.cpp cannot apply an adapter to this base. `adapter_faults` has what is wrong with any base."""
-    ours, theirs = architecture_name(adapter.metadata), architecture_name(base.metadata)
+    return planned_misfits(adapter.metadata, {name: it.shape for name, it in adapter.tensors.items()}, base)
+
+
+def planned_misfits(keys: Metadata, shapes: Mapping[str, tuple[int, ...]], base: GgufModel) -> Iterator[str]:
+    """The `misfits` of an adapter that has these keys and tensors, and need not have been written."""
+    ours, theirs = architecture_name(keys), architecture_name(base.metadata)
     if ours != theirs:
         yield f"The adapter is for the architecture {ours}, and the base is a {theirs}."
         return
-    for name, (a, b) in adapters.pairs_of(adapter.tensors).items():
+    pairs = adapters.pairs_of(shapes)
+    for name, (a, b) in pairs.items():
         weight, shape = base.tensors.get(name), _updated_shape(name, a, b)
         if weight is None:
             yield f"The adapter changes {name}, which the base lacks."
@@ -39,6 +45,7 @@ def misfits(adapter: GgufModel, base: GgufModel) -> Iterator[str]:
             yield f"llama.cpp aborts on an adapter for {name}, since that is also the base's head."
         elif name == TOKEN_EMBEDDING and f"{hadamard.KEY_PREFIX}inverse_weight_names" in base.metadata:
             yield f"llama.cpp refuses an adapter for {name}, since the base stores that with a Hadamard rotation."
+    yield from scale_misfits(keys, pairs, base.metadata)
 
 
 def _is_unmarked_adapter(model: GgufModel) -> bool:
@@ -59,6 +66,8 @@ def _keys(metadata: Metadata) -> Iterator[str]:
     tokens = metadata.get(adapters.INVOCATION_KEY)
     if tokens and not tokens.is_array_of(Kind.UINT32):
         yield f"{adapters.INVOCATION_KEY} is not an array of U32."
+    if SCALES_KEY in metadata and metadata[SCALES_KEY].kind != Kind.STRING:
+        yield f"{SCALES_KEY} is not a string."
 
 
 def _tensors(model: GgufModel) -> Iterator[str]:
@@ -74,7 +83,7 @@ def _tensors(model: GgufModel) -> Iterator[str]:
     if halves := [name for name in factors if name.rpartition(".")[0] not in pairs]:
         yield f"These lack the other tensor of their pair: {some(halves)}."
     for name, (a, b) in pairs.items():
-        if _updated_shape(name, a, b) is None:
+        if _updated_shape(name, a.shape, b.shape) is None:
             yield f"The lora_a and lora_b of {name} are {list(a.shape)} and {list(b.shape)}, which are no pair."
     if architecture_of(model.metadata).is_recorded:
         architecture = architecture_name(model.metadata) or ""
@@ -82,13 +91,13 @@ def _tensors(model: GgufModel) -> Iterator[str]:
             yield f"llama.cpp's {architecture} architecture does not apply the updates of {some(ignored)}."
 
 
-def _updated_shape(name: str, a: TensorInfo, b: TensorInfo) -> tuple[int, ...] | None:
+def _updated_shape(name: str, a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | None:
     """The shape of the weight that a pair is for; None if the two cannot be multiplied."""
-    if min(len(a.shape), len(b.shape)) < 2 or a.shape[:-2] != b.shape[:-2] or 0 in a.shape + b.shape:
+    if min(len(a), len(b)) < 2 or a[:-2] != b[:-2] or 0 in a + b:
         return None
     if name == TOKEN_EMBEDDING:
-        return (*a.shape[:-1], b.shape[-2]) if a.shape[-1] == b.shape[-1] else None
-    return (*b.shape[:-1], a.shape[-1]) if a.shape[-2] == b.shape[-1] else None
+        return (*a[:-1], b[-2]) if a[-1] == b[-1] else None
+    return (*b[:-1], a[-1]) if a[-2] == b[-1] else None
 
 
 def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -15,9 +15,10 @@ from ..runtimes.accepted import read_accepted
 from ..runtimes.hadamard import folding_faults
 from ..runtimes.jinja.verdicts import template_faults, template_warnings
 from ..runtimes.requirements import requirements
+from ..runtimes.transform_record import record_faults
 from ..storage.inputs import InputFile
 from .adapter import adapter_faults
-from .contents import activations, role_sizes, text_at, tokenizer_summary
+from .contents import activations, role_sizes, text_at, tokenizer_summary, transform_summary
 from .diff import difference
 from .faults import header_faults, value_faults
 from .fit import Fit, fit_of
@@ -80,6 +81,7 @@ def check(
         bits_per_weight=8 * sum(role.size_bytes for role in roles) / max(parameters, 1),
         roles=roles,
         tokenizer=tokenizer_summary(model),
+        transform=transform_summary(model),
         runtime_requirements=list(map(readable, needs)),
         accepted={readable(name): readable(text) for name, text in read_accepted(model.metadata).items()},
         gpu=gpu,
@@ -94,7 +96,9 @@ def check(
 def faults_in_header(model: GgufModel) -> list[str]:
     """All the problems that show with no tensor read."""
     problems = header_faults(model) + key_faults(model) + template_faults(model.metadata)
-    problems += folding_faults(model.metadata, {name: tensor.shape for name, tensor in model.tensors.items()})
+    shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
+    # A record of a rotation is read with that rotation's keys, so both may find the same fault.
+    problems += dict.fromkeys([*folding_faults(model.metadata, shapes), *record_faults(model.metadata, shapes)])
     return problems + adapter_faults(model) + projector_faults(model)
 
 

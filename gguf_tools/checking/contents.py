@@ -10,8 +10,9 @@ from ..common.records import readable
 from ..container.header import TensorInfo
 from ..container.parts import GgufModel
 from ..runtimes.precision import read_tags
+from ..runtimes.transform_record import read_record
 from ..tensors.names import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
-from .report import Activation, Gpu, MmqPrec, RoleSize, TokenizerSummary
+from .report import Activation, Gpu, MmqPrec, RoleSize, TokenizerSummary, TransformSummary
 
 # The first match decides.
 _ROLES = {
@@ -72,6 +73,22 @@ def tokenizer_summary(model: GgufModel) -> TokenizerSummary | None:
         pre=text_at(model, "tokenizer.ggml.pre"),
         tokens=tokens.length or 0,
         has_chat_template="tokenizer.chat_template" in model.metadata,
+    )
+
+
+def transform_summary(model: GgufModel) -> TransformSummary | None:
+    """Describe what `--transform` did to the model; None if it has no record of that."""
+    try:
+        record = read_record(model.metadata)
+    except Error:  # it is reported among the problems
+        return None
+    if record is None:
+        return None
+    return TransformSummary(
+        steps=record.steps,
+        scaled_tensors=len(record.scalings),
+        rotated_tensors=len(record.folding.tensors) if record.folding else 0,
+        block_size=record.folding.rotation.block_size if record.folding else None,
     )
 
 

@@ -16,7 +16,7 @@ from .keys import TOKENS_KEY
 
 
 class Fit(NamedTuple):
-    """With a problem, llama.cpp refuses the pair. With a warning it loads them, but they seem to be no pair."""
+    """With a problem, llama.cpp refuses or misreads the pair. With a warning they only seem to be no pair."""
 
     problems: list[str]
     warnings: list[Diagnostic]
@@ -24,22 +24,26 @@ class Fit(NamedTuple):
 
 def fit_of(file: GgufModel, text: GgufModel) -> Fit:
     """Hold a file against the text model that it is to run with. Raises `Error` if either is no such file."""
-    width = _input_width(text.metadata)
-    if width is None or is_adapter(text.metadata) or is_mtp_head(text.metadata, text.tensors):
-        raise Error(f"{text.paths[0]} is not a text model. Give --text-model the file that llama.cpp takes with -m.")
+    require_text_model(text)
     if is_adapter(file.metadata):
         return Fit(list(misfits(file, text)), [])
     if is_mtp_head(file.metadata, file.tensors):
         return Fit(list(_head_misfits(file.metadata, text.metadata)), [])
     if not is_projector(file.metadata):
         raise Error(f"{file.paths[0]} is no projector, adapter or MTP head. Leave out --text-model.")
-    towers = towers_of(file.metadata, file.tensors)
+    towers, width = towers_of(file.metadata, file.tensors), _input_width(text.metadata)
     problems = [
         f"The {tower.modality} tower's embeddings have {tower.width} values, and the text model takes {width}."
         for tower in towers
         if tower.width not in (None, width)
     ]
     return Fit(problems, [doubt for tower in towers for doubt in _doubts(tower, text.metadata)])
+
+
+def require_text_model(text: GgufModel) -> None:
+    """Raise `Error` unless the file that `--text-model` names is one."""
+    if _input_width(text.metadata) is None or is_adapter(text.metadata) or is_mtp_head(text.metadata, text.tensors):
+        raise Error(f"{text.paths[0]} is not a text model. Give --text-model the file that llama.cpp takes with -m.")
 
 
 def _input_width(text: Metadata) -> int | None:

@@ -31,6 +31,15 @@ class TokenizerSummary(Record):
     has_chat_template: bool
 
 
+class TransformSummary(Record):
+    """What --transform did to the source's tensors."""
+
+    steps: list[str] = Field(description="scale, hadamard or both, in the order in which they were applied.")
+    scaled_tensors: int
+    rotated_tensors: int
+    block_size: int | None = Field(description="Of the Hadamard rotation.")
+
+
 class Activation(Record):
     """One FP4 tensor."""
 
@@ -107,6 +116,7 @@ class CheckReport(Record):
     bits_per_weight: float = 0
     roles: list[RoleSize] = []
     tokenizer: TokenizerSummary | None = None
+    transform: TransformSummary | None = None
     runtime_requirements: list[str] = Field([], description="Why the file needs a recent llama.cpp.")
     accepted: dict[str, str] = Field({}, description="How it differs from its source, by the name that was accepted.")
     gpu: Gpu

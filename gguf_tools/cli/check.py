@@ -10,7 +10,7 @@ from ..options import CopyOptions
 from .completion import files
 from .options import command, flags_of, reporting_flags
 from .process import CHECK_FAILED, exit_on_failure
-from .tables import like_layers, show_accepted, show_requirements, show_table
+from .tables import like_layers, show_accepted, show_requirements, show_table, show_transform
 from .terminal import say, show_json
 
 if TYPE_CHECKING:
@@ -71,6 +71,8 @@ def _show_model(report: "CheckReport") -> None:
     if tokenizer := report.tokenizer:
         template = "a chat template" if tokenizer.has_chat_template else "no chat template"
         say(f"  Tokenizer: {tokenizer.model}, pre-tokenizer {tokenizer.pre}, {tokenizer.tokens:,} tokens, {template}")
+    if report.transform:
+        show_transform(report.transform)
     if report.runtime_requirements:
         show_requirements(report.runtime_requirements)
     else:

@@ -5,9 +5,12 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from .terminal import say
+
+if TYPE_CHECKING:
+    from ..checking.report import TransformSummary
 
 _USUAL_WIDTH = 80
 _GAP, _INDENT = 2, 4
@@ -76,6 +79,16 @@ def like_layers(rows: Iterable[tuple[str, Row]], *, apart: bool = False) -> list
     for name, row in rows:
         groups.setdefault((_NUMBER_IN_A_NAME.sub("*", name), row), []).append(name)
     return [(pattern if len(names) > 1 else names[0], len(names), row) for (pattern, row), names in groups.items()]
+
+
+def show_transform(transform: "TransformSummary") -> None:
+    """Print one line on what `--transform` did."""
+    scaled = f"{transform.scaled_tensors} tensors have scaled channels"
+    rotated = f"{transform.rotated_tensors} tensors are rotated in blocks of {transform.block_size}"
+    parts = [
+        text for text, count in ((scaled, transform.scaled_tensors), (rotated, transform.rotated_tensors)) if count
+    ]
+    say(wrapped(f"Transform: {' and '.join(transform.steps)}; {', and '.join(parts)}", "  "))
 
 
 def show_accepted(accepted: Mapping[str, str]) -> None:
