@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from gguf_tools.checking.report import TransformSummary
 from gguf_tools.common.diagnostics import Diagnostic
 from gguf_tools.common.records import Record
 
@@ -68,6 +69,7 @@ class FileVerdict(Record):
     warnings: list[str]
     diagnostics: list[Diagnostic] = Field([], description="The warnings, with their codes and subjects.")
     size_bytes: int
+    transform: TransformSummary | None = Field(None, description="What the file records; the source ran without it.")
     divergence: Divergence | None = Field(None, description="Null for an encoder, or if the file did not run.")
     embedding_error: float | None = Field(
         None, description="For an encoder or a projector: the relative RMS error of its embeddings."

@@ -10,7 +10,7 @@ from gguf_tools.cli.completion import files
 from gguf_tools.cli.options import command, flags_of, reporting_flags
 from gguf_tools.cli.process import CHECK_FAILED, exit_on_failure, warn
 from gguf_tools.cli.progress import showing_layers
-from gguf_tools.cli.tables import show_table
+from gguf_tools.cli.tables import show_table, show_transform
 from gguf_tools.cli.terminal import say, show_json
 from gguf_tools.common.sizes import size_text
 from gguf_tools.options import CopyOptions, SampleOptions
@@ -80,6 +80,8 @@ def main(as_json: bool, verbose: bool, **options: Any) -> None:
 
 def _show(verdict: "FileVerdict", verbose: bool) -> None:
     say(f"{verdict.file} ({size_text(verdict.size_bytes)}): {'passed' if verdict.passed else 'FAILED'}")
+    if verdict.transform:
+        show_transform(verdict.transform)
     if found := verdict.divergence:
         say(f"  KL divergence: mean {found.mean_kld:.3g} +/- {found.mean_kld_error:.2g} (limit {found.max_kld:.3g})")
         say(

@@ -1,7 +1,9 @@
 """Simulate the 4-bit activations of Blackwell GPUs against the 8-bit ones of all else, for a file's FP4 weights."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +14,10 @@ from gguf_tools.common.errors import Error
 from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import GgufModel, whole_path
 from gguf_tools.container.types import MXFP4, GgmlType
+from gguf_tools.runtimes.transform_record import TransformRecord, read_record
 from gguf_tools.storage.outputs import write_text_beside
 from gguf_tools.storage.scratch import Scratch
+from gguf_tools.tensors.input_transform import InputTransform, hadamard_matrix
 from gguf_tools.tensors.operations import take
 
 from ..measuring.fisher import Fisher
@@ -60,34 +64,61 @@ def _minifloat(values: torch.Tensor, *, mantissa_bits: int, smallest_normal: flo
     return ((values / step).round() * step).clamp(-largest, largest)
 
 
-class _Rounding(ForwardHook):
-    """Rounds the inputs of each parameter in `kinds`, as `rounded` does."""
+@dataclass(frozen=True)
+class _Matmul:
+    """How llama.cpp rounds the input of one weight: after the file's transform, which the source does not have."""
 
-    def __init__(self, kinds: Mapping[str, GgmlType | None]) -> None:
-        self.kinds = kinds
+    site: Site
+    kind: GgmlType | None
+    transform: InputTransform | None
+
+    @property
+    def with_8_bits(self) -> "_Matmul":
+        return replace(self, kind=None)
+
+    def rounded(self, inputs: torch.Tensor, expert: int) -> torch.Tensor:
+        """What that rounding makes of the source's inputs. They are in the order of the weight's columns."""
+        if self.transform is None:
+            return rounded(inputs, self.kind)
+        block_size = self.transform.block_size
+        scales = torch.tensor(self.transform.scales_of(expert), device=inputs.device)
+        hadamard = torch.tensor(hadamard_matrix(block_size), device=inputs.device)
+
+        def rotated(values: torch.Tensor) -> torch.Tensor:
+            return (torch.unflatten(values, -1, (-1, block_size)) @ hadamard).flatten(-2)
+
+        return rotated(rounded(rotated(inputs / scales), self.kind)) * scales
+
+
+class _Rounding(ForwardHook):
+    """Rounds the inputs of these matmuls."""
+
+    def __init__(self, matmuls: Iterable[_Matmul]) -> None:
+        self._matmuls = {matmul.site.parameter: matmul for matmul in matmuls}
 
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
-        return rounded(inputs, self.kinds[name]) if name in self.kinds else inputs
+        if (matmul := self._matmuls.get(name)) is None:
+            return inputs
+        result, columns = inputs.clone(), matmul.site.columns
+        result[..., columns] = matmul.rounded(inputs[..., columns], expert)
+        return result
 
 
 class _Harm(Fisher):
     """Sums the squared gradients, how much more 4-bit rounding moves the outputs than 8-bit, and the tokens."""
 
-    def __init__(
-        self, prepared: Prepared, scratch: Scratch, sites: Mapping[str, Site], kinds: Mapping[str, GgmlType]
-    ) -> None:
+    def __init__(self, prepared: Prepared, scratch: Scratch, matmuls: Iterable[_Matmul]) -> None:
         super().__init__(prepared, scratch)
         self._sums_by_key: dict[Key, NDArray[np.float64]] = defaultdict(lambda: np.zeros(3))
-        self._sites = {site.parameter: site for site in sites.values()}
-        self._kinds = kinds
+        self._matmuls = {matmul.site.parameter: matmul for matmul in matmuls}
 
     def add_matmul(self, name: str, expert: int, inputs: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-        site = self._sites.get(name)
-        if site and inputs.numel():
-            exact = inputs.detach().flatten(0, -2)[:, site.columns]
-            weight = _sampled_rows(site, expert).to(exact.device)
-            with_4_bits = _squared_output_error(exact, weight, self._kinds[name])
-            with_8_bits = _squared_output_error(exact, weight, None)
+        matmul = self._matmuls.get(name)
+        if matmul and inputs.numel():
+            exact = inputs.detach().flatten(0, -2)[:, matmul.site.columns]
+            weight = _sampled_rows(matmul.site, expert).to(exact.device)
+            with_4_bits = _squared_output_error(matmul.rounded(exact, expert) - exact, weight)
+            with_8_bits = _squared_output_error(matmul.with_8_bits.rounded(exact, expert) - exact, weight)
             self._sums_by_key[name, expert] += (
                 float(gradient.square().sum()),
                 float(with_4_bits - with_8_bits),
@@ -107,10 +138,9 @@ def _sampled_rows(site: Site, expert: int) -> torch.Tensor:
     return torch.from_numpy(sample.floats(expert * len(rows), (expert + 1) * len(rows)))
 
 
-def _squared_output_error(inputs: torch.Tensor, weight: torch.Tensor, kind: GgmlType | None) -> torch.Tensor:
+def _squared_output_error(input_errors: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """The mean over outputs, summed over tokens."""
-    errors = (rounded(inputs, kind) - inputs) @ weight.T
-    return errors.square().mean(1).sum()
+    return (input_errors @ weight.T).square().mean(1).sum()
 
 
 def study(model: GgufModel, reference: SourceReference) -> ActivationStudy | None:
@@ -127,23 +157,35 @@ def study(model: GgufModel, reference: SourceReference) -> ActivationStudy | Non
         return None
 
     log_step("Simulating 4-bit activations in %d weights", len(sites))
-    kinds = {site.parameter: fp4_types[name] for name, site in sites.items()}
+    record = _record_of(model, sites)
+    matmuls = {
+        name: _Matmul(site, fp4_types[name], record.input_transform(name, site.source.row_length))
+        for name, site in sites.items()
+    }
     with Scratch(reference.outputs[0].parent) as scratch:
-        harm = _Harm(prepared, scratch, sites, kinds)
+        harm = _Harm(prepared, scratch, matmuls.values())
         harm.measure()
     tensors = _suggested_tags(harm, sites)
     tags = "".join(f"{tensor.name}={str(tensor.prec_a4).lower()}\n" for tensor in tensors)
     tags_file = write_text_beside(whole_path(Path(model.paths[0])).with_suffix(".prec-a4.txt"), tags)
 
-    all_8_bits: dict[str, GgmlType | None] = dict.fromkeys(kinds)
-    w4a8 = {sites[tensor.name].parameter: None for tensor in tensors if not tensor.prec_a4}
+    w4a8 = [matmuls[tensor.name].with_8_bits for tensor in tensors if not tensor.prec_a4]
     return ActivationStudy(
-        w4a8_kld=divergence_under(_Rounding(all_8_bits), reference),
-        w4a4_kld=divergence_under(_Rounding(kinds), reference),
-        suggested_kld=divergence_under(_Rounding({**kinds, **w4a8}), reference),
+        w4a8_kld=divergence_under(_Rounding(it.with_8_bits for it in matmuls.values()), reference),
+        w4a4_kld=divergence_under(_Rounding(matmuls.values()), reference),
+        suggested_kld=divergence_under(_Rounding([*matmuls.values(), *w4a8]), reference),
         tags_file=str(tags_file),
         tensors=tensors,
     )
+
+
+def _record_of(model: GgufModel, sites: Mapping[str, Site]) -> TransformRecord:
+    """The file's transform. One that is malformed or for another model is left out, since the file fails for that."""
+    with contextlib.suppress(Error):
+        record = read_record(model.metadata)
+        if record and not record.misfits({name: site.source.shape for name, site in sites.items()}):
+            return record
+    return TransformRecord()
 
 
 def _suggested_tags(harm: _Harm, sites: Mapping[str, Site]) -> list[ActivationHarm]:

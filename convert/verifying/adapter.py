@@ -4,8 +4,9 @@ The source is the base with the adapter merged in, in float32, which is what PEF
 the difference between that and the base. None of this goes through the code that writes adapters.
 """
 
+import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,14 +14,17 @@ from pathlib import Path
 import numpy as np
 
 from gguf_tools.checking.adapter import misfits
+from gguf_tools.checking.adapter_scales import fitted_scales
 from gguf_tools.checking.check import check
 from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
 from gguf_tools.container import types
 from gguf_tools.container.parts import GgufModel, read_model
+from gguf_tools.container.values import Metadata
 from gguf_tools.options import PathLike
 from gguf_tools.runtimes import adapters
 from gguf_tools.runtimes.accepted import read_accepted
+from gguf_tools.runtimes.transform_record import replay
 from gguf_tools.tensors.from_gguf import sources_of
 from gguf_tools.tensors.names import OUTPUT, TOKEN_EMBEDDING
 from gguf_tools.tensors.operations import transpose
@@ -34,6 +38,7 @@ from ..opening.loading import load
 from ..opening.mapped import MappedModel, map_model
 from ..options import MappingOptions, SourceOptions
 from .differences import Mismatch, declared
+from .transform import RECORD_KEY
 
 # The update is found as the difference of two float32 weights, so it is off by this share of the weight.
 _SUBTRACTION_ERROR = 1e-6
@@ -84,8 +89,11 @@ def open_adapted(source: PathLike, opening: SourceOptions) -> AdaptedSource:
     return AdaptedSource(base, merged, invocation, declared(tower_differences(*read_pairs(adapter), checkpoint)))
 
 
-def examine_adapter(path: Path, source: AdaptedSource, threads: int | None) -> AdapterFindings:
-    """Check the file, and compare each of its updates with the source's. Every weight of the base is read."""
+def examine_adapter(path: Path, source: AdaptedSource, bases: Sequence[Path], threads: int | None) -> AdapterFindings:
+    """Check the file, and compare each of its updates with the source's. Every weight of the base is read.
+
+    An adapter that is fitted to channel scales is compared under those scales, which one of the `bases` must record.
+    """
     checked = check(path, threads=threads)
     problems = [f"{path.name}: {problem}" for problem in checked.problems]
     if not checked.parts:
@@ -93,7 +101,7 @@ def examine_adapter(path: Path, source: AdaptedSource, threads: int | None) -> A
     model = read_model(path)
     if not adapters.is_adapter(model.metadata):
         return AdapterFindings(path, None, [f"{path.name} is no adapter. Give --lora the file of lora2gguf."], [])
-    differences = [] if problems else [*_invocation(model, source), *_updates(model, source, threads)]
+    differences = [] if problems else [*_invocation(model, source), *_updates(model, source, bases, threads)]
     # The adapter's own record counts here, and not that of the base's file.
     recorded = read_accepted(model.metadata)
     differences += [Mismatch(it.names, it.text, is_fault=it.names[0] not in recorded) for it in source.declared]
@@ -135,16 +143,31 @@ def _pair_of(name: str, a: Stored, b: Stored, alpha: float) -> _Pair:
     return _Pair(up, down, adapters.strength(alpha, b.row_length), error)
 
 
-def _updates(model: GgufModel, source: AdaptedSource, threads: int | None) -> Iterator[Mismatch]:
+def _keys_of(files: Sequence[Path]) -> Iterator[Metadata]:
+    for file in files:
+        with contextlib.suppress(Error):  # a damaged file is reported in its turn
+            yield read_model(file).metadata
+
+
+def _updates(model: GgufModel, source: AdaptedSource, bases: Sequence[Path], threads: int | None) -> Iterator[Mismatch]:
     alpha = model.metadata[adapters.ALPHA_KEY].decode() if adapters.ALPHA_KEY in model.metadata else 0.0
     factors = adapters.pairs_of(sources_of(*model.parts))
     pairs = {name: _pair_of(name, a, b, alpha) for name, (a, b) in factors.items()}
     before = {name: mapped.source for name, mapped in source.base.tensors.items()}
     if OUTPUT not in before and TOKEN_EMBEDDING in before:  # a tied head, which merging may untie
         before[OUTPUT] = before[TOKEN_EMBEDDING]
+    merged = {name: mapped.source for name, mapped in source.merged.tensors.items()}
+    scales = fitted_scales(model.metadata, pairs, _keys_of(bases))
+    if scales is None:
+        return  # it fits none of the files, and each says so
+    try:
+        before, merged = replay(scales, before), replay(scales, merged)
+    except Error as error:
+        yield Mismatch((RECORD_KEY,), str(error))
+        return
 
-    for name, mapped in source.merged.tensors.items():
-        pair, after = pairs.pop(name, None), mapped.source
+    for name, after in merged.items():
+        pair = pairs.pop(name, None)
         if name not in before or before[name].shape != after.shape:
             if pair:
                 pairs[name] = pair

@@ -80,7 +80,14 @@ class _Rows:
         step = _FLOAT_STEP[kind]
         if self.pair.expected.source.is_quantized:  # another converter may decode it in 16 bits
             step = _FLOAT_STEP[types.BF16]
-        return int(np.count_nonzero(np.abs(error) > np.abs(expected) * np.float32(step) + np.float32(_SMALLEST_F16)))
+        most = np.abs(expected) * np.float32(step) + np.float32(_SMALLEST_F16)
+        is_unequal = np.abs(error) > most
+        if (
+            size := self.pair.block_size
+        ) > 1:  # a rotation mixes any earlier rounding errors, and keeps only their norm
+            errors, limits = error.reshape(-1, size), most.reshape(-1, size)
+            is_unequal = is_unequal.reshape(-1, size)[_row_sums(errors, errors) > _row_sums(limits, limits)]
+        return int(np.count_nonzero(is_unequal))
 
     def _foreign_rows(self, rows: Distance, kind: GgmlType) -> int:
         most = largest_row_error(kind) * np.sqrt(rows.squared_size)

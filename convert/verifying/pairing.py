@@ -21,6 +21,7 @@ class Pair:
 
     found: Tensor
     expected: Tensor
+    block_size: int = 1  # of the Hadamard rotation that was replayed on the source's
 
 
 def paired(

@@ -78,7 +78,7 @@ def original_of(model: MappedModel) -> ExpectedFile:
     """What a right file of a checkpoint holds."""
     tensors = contents_of_source({name: mapped.source for name, mapped in model.tensors.items()})
     length = model.source.config.get("max_position_embeddings")
-    return ExpectedFile(model.metadata, tensors, length if isinstance(length, int) else None)
+    return ExpectedFile(model.metadata, tensors, length if isinstance(length, int) else None, model.feeds)
 
 
 def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: Progress | None) -> SourceReference:

@@ -5,10 +5,11 @@ prompts use. Comparing the contents does.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gguf_tools.codecs.coding import can_decode
+from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import GgufModel
 from gguf_tools.container.types import F32
 from gguf_tools.container.values import Metadata
@@ -21,6 +22,7 @@ from gguf_tools.tensors.rounding_error import usual_error
 from gguf_tools.tensors.sources import Source, row_spans
 
 from ..mapping.blocks.attention import rope_permutation
+from ..mapping.builder import Feed
 from . import yarn
 from .contents import Tensor, contents_of_file
 from .differences import Mismatch
@@ -28,6 +30,7 @@ from .distances import Distance, distances
 from .hadamard import rotation_differences
 from .keys import architecture_difference, key_differences
 from .pairing import Pair, paired
+from .transform import RECORD_KEY, balanced_scalings, feeds_in_file, replayed, scale_differences
 from .values import relative_error, value_differences
 
 
@@ -38,6 +41,7 @@ class ExpectedFile:
     metadata: Metadata
     tensors: Mapping[str, Tensor]
     trained_length: int | None = None  # the context length in the source's config
+    feeds: Sequence[Feed] | None = None  # as its family declares them; None if the source is a GGUF file
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,8 @@ def compare_structure(model: GgufModel, original: ExpectedFile, threads: int | N
         wanted_keys = effective_hyperparameters(original.metadata)
         differences = list(key_differences(model.metadata, keys, wanted_keys, original.trained_length))
     pairs, unpaired = paired(tensors, original.tensors, original.metadata)
-    differences += unpaired + list(rotation_differences(model.metadata, original.metadata, pairs))
+    pairs, of_transform = _transformed(model.metadata, original, pairs)
+    differences += unpaired + of_transform
     for name, pair in list(pairs.items()):
         if not math.prod(pair.found.source.shape):
             del pairs[name]
@@ -77,6 +82,22 @@ def compare_structure(model: GgufModel, original: ExpectedFile, threads: int | N
         squared_error_sum += min(usual_error(kind), relative_error(measured[name])) ** 2 * count
         weights += count
     return Findings(differences, squared_error_sum / max(weights, 1))
+
+
+def _transformed(
+    found: Metadata, original: ExpectedFile, pairs: dict[str, Pair]
+) -> tuple[dict[str, Pair], list[Mismatch]]:
+    """The pairs with the file's recorded transform replayed on the source's side, and where that is no equivalence."""
+    try:
+        expected, pairs, record = replayed(found, original.metadata, pairs)
+    except Error as error:
+        return pairs, [Mismatch((RECORD_KEY,), str(error))]
+    differences = list(rotation_differences(found, expected, pairs))
+    if record.scalings:
+        feeds = feeds_in_file(original.metadata, original.tensors) if original.feeds is None else original.feeds
+        balanced = balanced_scalings(record.scalings, feeds, original.tensors)
+        differences += scale_differences(record.scalings, balanced, pairs, is_complete=original.feeds is not None)
+    return pairs, differences
 
 
 def _undecodable_differences(name: str, pair: Pair) -> list[Mismatch]:
@@ -107,7 +128,9 @@ def _in_llamas_order(
             if name in pairs and relative_error(measured[name]) > 1:
                 expected = pairs[name].expected
                 order = rope_permutation(expected.source.rows // head_size, head_size)
-                reordered[name] = Pair(pairs[name].found, replace(expected, source=take(expected.source, -2, order)))
+                reordered[name] = replace(
+                    pairs[name], expected=replace(expected, source=take(expected.source, -2, order))
+                )
         if len(reordered) == 2:
             closer |= distances(reordered, threads)
     return closer

@@ -63,6 +63,7 @@ def verdict_on(path: Path, examine: Callable[[GgufModel], Evidence], demands: De
         accepted=_texts(accepted),
         **warning_fields([*found.warnings, *remarks, *_unused(demands.accept, found.differences)]),
         size_bytes=checked.size_bytes,
+        transform=checked.transform,
         **found.measures,
     )
 

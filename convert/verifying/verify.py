@@ -125,7 +125,7 @@ def _reference(
         return from_gguf(Path(source), sample, folder), None
     if adapters:
         adapted = open_adapted(source, opening)
-        findings = examine_adapter(adapters[0], adapted, sample.threads)
+        findings = examine_adapter(adapters[0], adapted, models, sample.threads)
         reference = from_checkpoint(adapted.merged, sample, folder, progress)
         return replace(reference, original=original_of(adapted.base)), findings
     model = open_model(source, opening, chosen_pre_tokenizer(models))
