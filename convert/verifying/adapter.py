@@ -162,8 +162,8 @@ def _updates(model: GgufModel, source: AdaptedSource, bases: Sequence[Path], thr
         return  # it fits none of the files, and each says so
     try:
         before, merged = replay(scales, before), replay(scales, merged)
-    except Error as error:
-        yield Mismatch((RECORD_KEY,), str(error))
+    except Error as misfit:
+        yield Mismatch((RECORD_KEY,), str(misfit))
         return
 
     for name, after in merged.items():

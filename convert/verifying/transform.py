@@ -51,11 +51,12 @@ def replayed(
     to_do = TransformRecord(scalings, folding)
     sources = replay(to_do, {name: pair.expected.source for name, pair in pairs.items()})
     blocks = dict.fromkeys(folding.tensors, folding.rotation.block_size) if folding else {}
-    pairs = {
+    changed = {
         name: Pair(pair.found, replace(pair.expected, source=sources[name]), blocks.get(name, 1))
         for name, pair in pairs.items()
+        if sources[name] is not pair.expected.source
     }
-    return expected, pairs, to_do
+    return expected, pairs | changed, to_do
 
 
 def scale_differences(

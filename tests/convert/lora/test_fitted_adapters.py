@@ -102,11 +102,26 @@ def test_a_base_without_scales_changes_nothing(llama, out, model):
 
 
 def test_an_adapter_of_the_embedding(llama, tmp_path, out):
-    """It is not scaled, so the plain adapter fits."""
+    """An embedding that is not the head is neither scaled nor rotated, so the plain adapter fits."""
     expected = train(llama / "base", tmp_path / "adapter", target_modules=["embed_tokens"])
     convert_adapter(tmp_path / "adapter", out, text_model=llama / "scale.gguf")
-    assert SCALES_KEY not in ggufs.keys(out) and check(out, text_model=llama / "scale.gguf").passed
-    assert metrics.distance(libllama.logits((llama / "scale.gguf", out), tiny.TOKENS), expected) < metrics.FLOAT_LIMIT
+    assert SCALES_KEY not in ggufs.keys(out)
+    for model in (llama / "scale.gguf", llama / "hadamard.gguf"):
+        assert check(out, text_model=model).passed
+        assert metrics.distance(libllama.logits((model, out), tiny.TOKENS), expected) < metrics.FLOAT_LIMIT
+
+
+def test_a_plain_adapter_on_rotated_experts_and_a_rotated_tied_head(tmp_path):
+    settings = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
+    expected = prepared(
+        tmp_path,
+        tiny.build(tmp_path / "base", "qwen3_moe", tie_word_embeddings=True, **settings),
+        ["hadamard"],
+        **EXPERTS,
+    )
+    assert ggufs.keys(tmp_path / "hadamard.gguf")["prism.hadamard.tied_output"]
+    assert check(tmp_path / "lora-none.gguf", text_model=tmp_path / "hadamard.gguf").passed
+    assert metrics.typical_distance(logits(tmp_path, "hadamard", "none"), expected) < metrics.FLOAT_LIMIT
 
 
 def test_gguf_verify(llama, tmp_path, out):

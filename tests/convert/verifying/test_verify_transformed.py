@@ -95,11 +95,14 @@ def test_right_files_pass_against_the_checkpoint_and_against_a_file(llama, tmp_p
     assert verdict.problems == [] and verdict.transform.steps == ["scale", "hadamard"]
 
 
-def test_the_error_that_sets_the_limit_on_divergence_is_about_a_plain_files(llama, tmp_path):
-    names = ("none", "scale", "hadamard")
-    files = [requantize(llama / f"{it}.gguf", tmp_path / f"{it}.gguf", type="q4_0").output for it in names]
-    plain, *others = (it.squared_error for it in findings(llama / "none.gguf", files))
-    assert others == pytest.approx([plain] * 2, rel=0.25)
+def test_scales_that_cancel_but_ruin_the_rounding_earn_no_wider_limit(llama, tmp_path, out):
+    exponents = np.zeros((1, 128), np.int8)
+    exponents[0, ::32] = 12  # each block of Q4_0 keeps one value, so its relative error is tiny
+    scalings = {f"blk.{layer}.attn_{it}.weight": Scaling(exponents) for layer in (0, 1) for it in "qkv"}
+    scalings |= {f"blk.{layer}.attn_norm.weight": Scaling(-exponents) for layer in (0, 1)}
+    requantize(forged(llama, tmp_path / "floats.gguf", TransformRecord(scalings)), out, type="q4_0")
+    (problem,) = verify(llama / "base", out, **QUICK).files[0].problems
+    assert "The mean KL divergence" in problem
 
 
 def test_a_transformed_source(llama, tmp_path):
@@ -148,6 +151,7 @@ def test_a_scale_that_nothing_is_known_to_undo(llama, out):
     assert "only the divergence tests" in remark.text and not remark.is_fault
 
 
+@pytest.mark.sweep
 def test_the_reference_is_the_untransformed_source(llama, out):
     forged(llama, out, with_scaling(record_of(llama / "scale.gguf"), NORM, None))
     (verdict,) = verify(llama / "base", out, accept=KEY_PREFIX + "*", **QUICK).files
@@ -212,7 +216,7 @@ def test_activations_are_rounded_after_the_transform(tmp_path):
 @pytest.mark.parametrize("name", families.ROWS)
 def test_every_family_passes_the_exact_checks(name, transform, tmp_path):
     folder = families.build(name, tmp_path)
-    plain = convert(folder, tmp_path / "plain.gguf", outtype="f32", requantize=True).output
+    convert(folder, plain := tmp_path / "plain.gguf", outtype="f32", requantize=True)
     options = {"transform": transform, "imatrix": uneven_importance(plain, tmp_path / "matrix.gguf")}
     try:
         reports = convert(folder, tmp_path / "{ftype}.gguf", outtype=["f16", "q4_0"], requantize=True, **options)
@@ -220,7 +224,7 @@ def test_every_family_passes_the_exact_checks(name, transform, tmp_path):
         if "--transform" not in str(error):
             raise
         pytest.skip(str(error))
-    for source in (folder, Path(plain)):
+    for source in (folder, plain):
         assert faults(source, *(it.output for it in reports)) == ["", ""]
 
 
