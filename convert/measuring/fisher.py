@@ -83,11 +83,13 @@ class Fisher(ForwardHook):
         sums = self._sums((_SQUARES, *key))
         return sums[:-1] / sums[-1] if sums is not None and sums[-1] else None
 
-    def sampled_inputs(self, key: Key, width: int) -> tuple[Floats, Floats]:
+    def sampled_inputs(self, key: Key) -> tuple[Floats, Floats] | None:
         """Some tokens' inputs x, and their gradients g. Noise e in x adds the sum of (g · e)² to the divergence."""
-        samples = self._sums((_SAMPLES, *key))
-        pairs = (np.zeros(0, np.float32) if samples is None else samples).reshape(-1, 2, width)
-        return pairs[:, 0], pairs[:, 1] / np.float32(math.sqrt(2 * max(self.tokens, 1)))
+        samples, squares = self._sums((_SAMPLES, *key)), self._sums((_SQUARES, *key))
+        if samples is None or squares is None:
+            return None
+        pairs = samples.reshape(-1, 2, len(squares) - 1)
+        return pairs[:, 0], pairs[:, 1] / np.float32(math.sqrt(2 * self.tokens))
 
     def embedding_diagonal(self, name: str) -> Floats | None:
         """Half the diagonal Fisher of an embedding, summed over each column; None if it got no gradient."""

@@ -32,6 +32,7 @@ def within_budget(unbudgeted: TypeChoice, statistics: Statistics) -> OutputSpec:
     weighted = prepared.sites_with_head if unbudgeted.uses_gptq else importance.sums if importance else ()
     defaults = {name: tensor.type for name, tensor in free.items()}
     require_gradients(prepared)
-    priced = options_for(defaults, prepared, statistics.fisher, weighted, mean_bits, with_gptq=unbudgeted.uses_gptq)
+    transforms, fisher = {name: spec.weights[name].transform for name in free}, statistics.fisher
+    priced = options_for(defaults, prepared, fisher, transforms, weighted, mean_bits, with_gptq=unbudgeted.uses_gptq)
     picked = allocate(priced, fixed_bytes, budget, has_importance=bool(weighted))
     return replace(unbudgeted.output, assigned={name: by_flag(kind, flag) for name, kind in picked.items()})

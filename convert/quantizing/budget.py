@@ -18,6 +18,7 @@ from gguf_tools.container.header import DEFAULT_ALIGNMENT, padded
 from gguf_tools.container.types import GgmlType
 from gguf_tools.planning.importance import column_weights
 from gguf_tools.planning.low_bits import TERNARY, is_ternary
+from gguf_tools.tensors.input_transform import InputTransform
 from gguf_tools.tensors.names import without_layer
 from gguf_tools.tensors.operations import take
 from gguf_tools.tensors.sources import Source
@@ -25,6 +26,7 @@ from gguf_tools.tensors.sources import Source
 from ..measuring.fisher import Fisher
 from ..measuring.prepared import Prepared
 from ..running.sites import Site
+from .input_rounding import input_rounding_divergences
 
 logger = logging.getLogger(__name__)
 
@@ -32,13 +34,16 @@ logger = logging.getLogger(__name__)
 _GRIDS = (types.IQ1_S, types.IQ1_M, types.IQ2_XXS, types.IQ2_XS, types.IQ2_S, types.IQ3_XXS, types.IQ3_S)
 _ONE_SCALE = (types.Q1_0, types.Q2_0)
 _WIDE = (*_ONE_SCALE, *_GRIDS, types.Q2_K, types.Q3_K, types.IQ4_XS, types.Q4_K, types.Q5_K, types.Q6_K, types.Q8_0)
+_WITH_FINE_INPUTS = (types.IQ4_NL, types.Q5_0, types.Q5_1)  # they may pay where an input has outliers
 _NARROW = (*_ONE_SCALE, types.IQ4_NL, types.Q4_0, types.Q4_1, types.Q5_0, types.Q5_1, types.Q8_0)
 # A weight gets these only with its importance. They take long to rate, so they are left out where the budget allows
 # this many bits more: a weight would have to matter 16 times less than the usual one.
 _LOW_BITS = (*_ONE_SCALE, *_GRIDS)
 _BITS_UNDER_THE_MEAN = 2
-# GPTQ with YAQA leaves less of these weights' divergence than of the others', by these factors on SmolLM2-135M.
-_LEFT_BY_GPTQ = {"attn_q.weight": 0.5, "attn_k.weight": 0.5, "attn_output.weight": 0.8}
+_LEFT_BY_YAQA = {"attn_q.weight": 0.6, "attn_k.weight": 0.6}  # of their divergence, on SmolLM2-135M
+# GPTQ spreads the cost of the columns that matter most, so that this power mean of the Fisher's diagonal predicts what
+# it leaves: within 10% for any type, in layers of SmolLM2-1.7B.
+_POWER_WITH_GPTQ = 0.25
 _SAMPLED_WEIGHTS = 1 << 16
 
 
@@ -55,15 +60,17 @@ def options_for(
     defaults: Mapping[str, GgmlType],
     prepared: Prepared,
     fisher: Fisher,
+    transforms: Mapping[str, InputTransform | None],
     weighted: Container[str],
     mean_bits: float,
     *,
     with_gptq: bool,
 ) -> dict[str, list[TypeOption]]:
-    """The types that fit each weight in `defaults`, rated by its diagonal Fisher and a sample of its rows.
+    """The types that fit each weight in `defaults`, rated by the rounding of its values and of its inputs.
 
     A weight's default type is among its options, and adds no divergence. The `weighted` ones will be encoded with
-    their importance, and `with_gptq` by GPTQ. `mean_bits` is what the budget allows for each value.
+    their importance, and `with_gptq` by GPTQ, after their `transforms`. `mean_bits` is what
+    the budget allows for each value.
     """
     tensors, lookups = prepared.model.tensors, prepared.lookups
     log_step("Estimating the divergence of each type in %d weights", len(defaults))
@@ -76,14 +83,22 @@ def options_for(
         else:  # nothing is known of it, so it is kept safe
             kinds = [] if source.row_length % types.Q8_0.block else [types.Q8_0]
 
+        transform, is_weighted = transforms[name], name in weighted
+        uses_gptq = is_weighted and (with_gptq or bool(transform and transform.block_size > 1))
         divergences = np.zeros(len(kinds))
         by_expert = _diagonal_fisher(fisher, site) if site else np.zeros((source.matrices, source.row_length))
-        for rows, diagonal in zip(_sampled_rows(source), by_expert, strict=True):
-            importance = column_weights(diagonal.astype(np.float32)) if name in weighted else None
-            if lookup and (of_lookups := fisher.embedding_diagonal(lookup.parameter)) is not None:
-                diagonal += of_lookups.mean()
+        of_lookups = fisher.embedding_diagonal(lookup.parameter) if lookup else None
+        for expert, (rows, diagonal) in enumerate(zip(_sampled_rows(source), by_expert, strict=True)):
+            if transform:
+                rows, diagonal = transform.of_weights(rows, expert), _after(transform, expert, diagonal, uses_gptq)
+            if uses_gptq:
+                diagonal = np.full_like(diagonal, np.mean(diagonal**_POWER_WITH_GPTQ) ** (1 / _POWER_WITH_GPTQ))
+            importance = column_weights(diagonal.astype(np.float32)) if is_weighted else None
+            diagonal += 0 if of_lookups is None else of_lookups.mean()
             divergences += [_column_errors(kind, rows, importance) @ diagonal for kind in kinds]
-        divergences *= _LEFT_BY_GPTQ.get(without_layer(name), 1) if with_gptq else 1
+        divergences *= _LEFT_BY_YAQA.get(without_layer(name), 1) if with_gptq else 1
+        if site:
+            divergences += input_rounding_divergences(kinds, fisher, site, transform)
 
         rated = [*zip(kinds, divergences.tolist(), strict=True), (default, 0.0)]
         options[name] = [TypeOption(kind, _size_in_file(source, kind), divergence) for kind, divergence in rated]
@@ -94,7 +109,7 @@ def _candidates(source: Source, mean_bits: float, *, is_weighted: bool, is_looke
     if source.row_length % 256:
         kinds = [kind for kind in _NARROW if source.row_length % kind.block == 0]
     else:
-        kinds = [*_WIDE, *(TERNARY if is_ternary(source) else ())]
+        kinds = [*_WIDE, *_WITH_FINE_INPUTS, *(TERNARY if is_ternary(source) else ())]
     least_bits = mean_bits - _BITS_UNDER_THE_MEAN
     worthwhile = [kind for kind in kinds if kind not in _LOW_BITS or 8 * kind.size / kind.block >= least_bits]
     if is_weighted and not is_looked_up:  # a rare token's row would be lost, and the sample of text does not show that
@@ -112,6 +127,12 @@ def _diagonal_fisher(fisher: Fisher, site: Site) -> NDArray[np.float64]:
         if (own := fisher.diagonal((site.parameter, expert))) is not None:
             diagonal[expert] = own[site.columns]
     return np.asarray((diagonal + diagonal.mean()) / 2 if len(diagonal) > 1 else diagonal)
+
+
+def _after(transform: InputTransform, expert: int, diagonal: NDArray[np.float64], uses_gptq: bool) -> np.ndarray:
+    """The diagonal Fisher of the transformed columns. A rotation evens it out, and GPTQ gains that back."""
+    blocks = (diagonal / np.square(transform.scales_of(expert))).reshape(-1, 1 if uses_gptq else transform.block_size)
+    return np.repeat(blocks.mean(1), blocks.shape[1])
 
 
 def _column_errors(kind: GgmlType, rows: Floats, importance: Floats | None) -> Floats:

@@ -1,11 +1,9 @@
 """Run the text through the model layer by layer, and encode each weight as soon as the text has passed it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import torch
-from gguf import TokenType
 
 from gguf_tools.common.steps import log_step
 from gguf_tools.options import Progress
@@ -18,12 +16,10 @@ from ..measuring.workspace import Workspace
 from .encoding import LayerEncoder
 from .scratch_weights import ScratchWeight
 
-_RANDOM_FRACTION = 0.2
-
 
 def encode_calibrated(
     choices: list[Choice],
-    transforms: list[Mapping[str, InputTransform | None]],
+    transforms: Sequence[Mapping[str, InputTransform | None]],
     prepared: Prepared,
     fisher: Fisher | None,
     workspace: Workspace,
@@ -51,11 +47,10 @@ def encode_calibrated(
         scratch.sync()
         return [number for number, weight in enumerate(weights) if not weight.experts_left]
 
-    batches = _with_random_tokens(prepared)
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         encoder = LayerEncoder(weights, prepared, fisher, threads)
         prepared.runner.run_with_hook(
-            batches,
+            prepared.batches,
             encoder.hessians,
             after_layer=after_layer,
             after_expert=encoder.encode_expert,
@@ -64,16 +59,3 @@ def encode_calibrated(
         )
     done = {weight.tensor: weight.finished() for weight in weights if not weight.experts_left}
     return [{name: done.get(tensor, tensor) for name, tensor in choice.items()} for choice in choices]
-
-
-def _with_random_tokens(prepared: Prepared) -> list[torch.Tensor]:
-    """Any one text uses few of the vocabulary's words, and GPTQ would push errors to where the others are."""
-    stated = prepared.model.metadata.get("tokenizer.ggml.token_type")
-    ordinary = np.flatnonzero(np.array(stated.decode() if stated else []) == TokenType.NORMAL)
-    random, batches = np.random.default_rng(0), []
-    for batch in prepared.batches:
-        tokens = batch.numpy().copy()
-        replaced = np.isin(tokens, ordinary) & (random.random(tokens.shape) < _RANDOM_FRACTION)
-        tokens[replaced] = random.choice(ordinary, replaced.sum())
-        batches.append(torch.from_numpy(tokens))
-    return batches

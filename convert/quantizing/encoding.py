@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator
 from concurrent.futures import Executor
 
+import torch
+
 from gguf_tools.common.arrays import Bytes
 from gguf_tools.tensors.input_transform import InputTransform
 from gguf_tools.tensors.names import without_layer
@@ -10,7 +12,7 @@ from gguf_tools.tensors.names import without_layer
 from ..measuring.fisher import BAND, Fisher
 from ..measuring.hessians import Hessian, Hessians
 from ..measuring.prepared import Prepared
-from . import gptq, yaqa
+from . import damping, gptq, yaqa
 from .outputs import outputs_of_rows
 from .scratch_weights import ScratchWeight
 
@@ -26,7 +28,7 @@ class LayerEncoder:
 
     def __init__(self, weights: list[ScratchWeight], prepared: Prepared, fisher: Fisher | None, threads: Executor):
         self._weights, self._prepared, self._fisher, self._threads = weights, prepared, fisher, threads
-        self._latest: dict[tuple[Hessian, int, InputTransform | None], gptq.LdlFactor] = {}
+        self._latest: dict[tuple[Hessian, InputTransform | None], gptq.BlockLdl] = {}
         self.hessians = Hessians({weight.site.parameter for weight in weights} | prepared.routers)
 
     def encode_expert(self, parameters: Collection[str], expert: int) -> None:
@@ -44,15 +46,14 @@ class LayerEncoder:
 
     def _encode_all(self, matrices: list[tuple[ScratchWeight, int]]) -> None:
         """Those that need the same factorization follow each other."""
-        queues: dict[tuple[Hessian | None, int, InputTransform | None], list[tuple[ScratchWeight, int]]] = {}
+        queues: dict[tuple[Hessian | None, InputTransform | None], list[tuple[ScratchWeight, int]]] = {}
         for weight, expert in matrices:
             if expert in weight.experts_left:
                 hessian = self.hessians.found.get((weight.site.parameter, expert)) or self._routers_hessian(weight)
-                key = hessian, gptq.group_width(weight.tensor.type), weight.transform
-                queues.setdefault(key, []).append((weight, expert))
-        for (hessian, width, _), queue in queues.items():
+                queues.setdefault((hessian, weight.transform), []).append((weight, expert))
+        for (hessian, _), queue in queues.items():
             for weight, expert in queue:
-                weight.write(expert, self._blocks(weight, expert, self._factorized(hessian, weight, expert, width)))
+                weight.write(expert, self._blocks(weight, expert, self._factorized(hessian, weight, expert)))
 
     def _routers_hessian(self, weight: ScratchWeight) -> Hessian | None:
         """The Hessian of the layer's router, if this is a stack of experts that take the same input."""
@@ -64,25 +65,24 @@ class LayerEncoder:
                 return hessian
         return None
 
-    def _factorized(
-        self, hessian: Hessian | None, weight: ScratchWeight, expert: int, width: int
-    ) -> gptq.LdlFactor | None:
+    def _factorized(self, hessian: Hessian | None, weight: ScratchWeight, expert: int) -> gptq.BlockLdl | None:
         if hessian is None:  # no token reached this expert
             return None
-        key = hessian, width, weight.transform
+        key = hessian, weight.transform
         if key not in self._latest:
             self._latest = {}  # before the next one is made
-            matrix = gptq.damped(hessian, self._routers_hessian(weight), weight.site)
-            if weight.transform:
-                matrix = gptq.transformed(matrix, weight.transform, expert)
-            self._latest[key] = gptq.ldl_factor(matrix, width, self._prepared.runner.device)
+            self._latest[key] = gptq.block_ldl(self._damped(hessian, weight, expert), self._prepared.runner.device)
         return self._latest[key]
 
-    def _blocks(self, weight: ScratchWeight, expert: int, factor: gptq.LdlFactor | None) -> Iterator[Bytes]:
+    def _damped(self, hessian: Hessian, weight: ScratchWeight, expert: int) -> torch.Tensor:
+        matrix = damping.damped(hessian, self._routers_hessian(weight), weight.site)
+        return damping.transformed(matrix, weight.transform, expert) if weight.transform else matrix
+
+    def _blocks(self, weight: ScratchWeight, expert: int, ldl: gptq.BlockLdl | None) -> Iterator[Bytes]:
         """The blocks of one expert's matrix, some rows at a time."""
         source, kind = weight.tensor.source, weight.tensor.type
-        encode = gptq.GptqQuantizer(weight.tensor, factor, self._threads).encode
-        uses_yaqa = self._fisher and weight.site.parameter in self._prepared.queries_and_keys
+        encode = gptq.GptqQuantizer(weight.tensor, ldl, self._threads).encode
+        uses_yaqa = ldl and self._fisher and weight.site.parameter in self._prepared.queries_and_keys
         outputs = outputs_of_rows(weight.site, 0) if uses_yaqa else None
         first, step = expert * source.matrix_rows, max(_WEIGHTS_AT_ONCE // source.row_length // BAND, 1) * BAND
         for start in range(0, source.matrix_rows, step):
@@ -92,4 +92,4 @@ class LayerEncoder:
             if outputs is not None:
                 assert self._fisher
                 bands = yaqa.bands_of(self._fisher, weight.site.parameter, outputs[start:stop])
-            yield yaqa.encode_in_steps(rows, bands, kind, encode) if bands else encode(rows, rows)
+            yield yaqa.encode_in_steps(rows, bands, kind, encode) if bands else encode(rows, rows)[0]

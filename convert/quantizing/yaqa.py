@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_tools.codecs.coding import decode
 from gguf_tools.common.arrays import Bytes, Floats, Indices
 from gguf_tools.container.types import GgmlType
 
@@ -55,7 +54,7 @@ def encode_in_steps(
     values: Floats,
     bands: Sequence[Sequence[RowStep]],
     kind: GgmlType,
-    encode: Callable[[Floats, Floats], Bytes],
+    encode: Callable[[Floats, Floats], tuple[Bytes, Floats]],
 ) -> Bytes:
     """The blocks for `values`. `encode` is given one step of every band: the source's rows, and those to aim at."""
     blocks, errors = np.empty((len(values), kind.bytes_for(values.shape[1])), np.uint8), np.empty_like(values)
@@ -63,6 +62,6 @@ def encode_in_steps(
         steps = [step for step in together if step]
         rows = np.concatenate([step.rows for step in steps])
         moved = np.concatenate([values[step.rows] + step.factor @ errors[step.earlier] for step in steps])
-        blocks[rows] = encode(values[rows], moved)
-        errors[rows] = values[rows] - decode(kind, blocks[rows])
+        blocks[rows], rounded = encode(values[rows], moved)
+        errors[rows] = values[rows] - rounded
     return blocks

@@ -26,14 +26,16 @@ _Doubles: TypeAlias = NDArray[np.float64]
 
 
 class Powers(NamedTuple):
-    """p, for the input of attention and for any other."""
+    """p, for the input of attention, for that of its output projection, and for any other."""
 
     attention: float
+    attention_output: float
     other: float
 
 
-POWERS = Powers(attention=0.2, other=0.15)
-POWERS_BEFORE_ROTATION = Powers(attention=0.2, other=0.15)
+# By the output error of layers of SmolLM2-1.7B, with llama.cpp's rounding of their inputs.
+POWERS = Powers(attention=0.2, attention_output=0.1, other=0.15)
+POWERS_BEFORE_ROTATION = Powers(attention=0.1, attention_output=0, other=0.1)
 # The least and the greatest exponent. A norm is F32, but a matrix's rows must stay within reach of F16 block scales.
 _AFTER_A_NORM, _AFTER_A_MATRIX = (-3, 5), (-2, 3)
 _RUNS, _ROWS_IN_A_RUN = 4, 32  # the sample that gives w²
@@ -94,12 +96,13 @@ def _exponents(feed: Feed, spec: ModelSpec, importance: ImportanceOf, powers: Po
         weights = _by_output(feed, _mean_squares(sources, by_expert))
         logs = np.log2(inputs / weights)
         headroom = np.floor(np.log2(inputs.max(1, keepdims=True) / inputs) / 2)
-    is_attention = any(without_layer(name).removesuffix(".weight") in ATTENTION for name in sources)
+    modules = {without_layer(name).removesuffix(".weight") for name in sources}
+    power = powers.attention_output if "attn_output" in modules else powers.other
     centered = np.zeros_like(logs)  # a channel that is never used stays as it is
     for expert, is_used in enumerate(np.isfinite(logs)):
         if is_used.any():
             centered[expert, is_used] = logs[expert, is_used] - np.median(logs[expert, is_used])
-    exponents = np.rint((powers.attention if is_attention else powers.other) * centered)
+    exponents = np.rint((powers.attention if modules.intersection(ATTENTION) else power) * centered)
     # No input grows past the largest that there was, so that F16 activations and caches hold what they did.
     exponents = np.fmax(exponents, -headroom)
     is_norm = len(spec.defaults[feed.producers[0]].source.shape) == 1

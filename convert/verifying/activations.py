@@ -20,7 +20,7 @@ from gguf_tools.storage.scratch import Scratch
 from gguf_tools.tensors.input_transform import InputTransform, hadamard_matrix
 from gguf_tools.tensors.operations import take
 
-from ..measuring.fisher import Fisher
+from ..measuring.fisher import Fisher, require_gradients
 from ..measuring.hessians import Key
 from ..measuring.prepared import Prepared
 from ..reports import ActivationHarm, ActivationStudy
@@ -156,6 +156,7 @@ def study(model: GgufModel, reference: SourceReference) -> ActivationStudy | Non
     if not sites:
         return None
 
+    require_gradients(prepared)
     log_step("Simulating 4-bit activations in %d weights", len(sites))
     record = _record_of(model, sites)
     matmuls = {

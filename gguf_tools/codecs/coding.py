@@ -18,6 +18,7 @@ from . import types_in
 from .encoder import TILE_VALUES, BlockEncoder, Encoder
 
 _LANES = 16
+_DECODED_IN_A_ROW = 8192
 _IMPORTING = threading.RLock()
 # The lowest bit pattern that is not a finite number.
 _INFINITY_BITS = {
@@ -105,7 +106,9 @@ def decode(kind: GgmlType, blocks: Bytes) -> Floats:
         values = load_module(f"{__package__}.decoders.{kind.name.lower()}").decode(blocks.reshape(-1))
     else:
         gguf = load_module("gguf")
-        values = gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind.id))
+        # It works on 16 rows at a time, which is slow if they are short.
+        in_a_row = max(math.gcd(blocks.size // kind.size, _DECODED_IN_A_ROW // kind.block) * kind.size, size)
+        values = gguf.dequantize(blocks.reshape(-1, in_a_row), gguf.GGMLQuantizationType(kind.id))
     return np.asarray(values, np.float32).reshape(rows, size // kind.size * kind.block)
 
 

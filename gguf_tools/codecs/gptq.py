@@ -7,6 +7,7 @@ block LDLQ of QuIP# does (Tseng et al., 2024, arXiv:2402.04396).
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from ..container.types import GgmlType
 from .coding import decode, encode, encoder_of, kernels
 from .encoder import BlockEncoder
 
-_FAR = 1e15  # beyond the range of any block
+_FAR = np.float32(1e15)  # beyond the range of any block
 
 
 @dataclass(frozen=True)
@@ -42,47 +43,53 @@ def factorize(hessian: np.ndarray, width: int) -> Factor:
     blocks = by_group.reshape(len(groups), -1, width, width)[np.arange(len(groups)), np.arange(len(groups))]
     unit = (by_group @ np.linalg.inv(blocks)).swapaxes(0, 1).reshape(upper.shape)
     importance = np.square(blocks).sum(2).reshape(-1)[np.argsort(order)]
-    return Factor(order, unit.astype(np.float32), importance.astype(np.float32))
+    importance = np.clip(importance / np.median(importance), 1e-3, 1e6)  # the range that the encoders take
+    return Factor(order, np.asfortranarray(unit, np.float32), importance.astype(np.float32))
 
 
 def encode_gptq(kind: GgmlType, values: Floats, factors: Sequence[Factor]) -> Bytes:
-    """Encode rows of a type with blocks. `factors` cover the columns from left to right, and may be of any sizes.
+    """Encode rows of a type with blocks. `factors` cover the columns from left to right, each in whole blocks.
 
     Raises OverflowError as `coding.encode` does.
     """
-    importance = np.concatenate([factor.importance for factor in factors])
-    importance = np.clip(importance / np.median(importance), 1e-3, 1e6)
+    ends = np.cumsum([len(factor.order) for factor in factors])
+    spans = zip(np.split(values, ends[:-1], axis=1), factors, strict=True)
+    return np.hstack([encode_span(kind, np.ascontiguousarray(span), factor)[0] for span, factor in spans])
 
-    def rounded_to(target: float | None) -> Floats:
-        """What the weights become with their own scales, if all aim at one value."""
-        return decode(kind, encode(kind, values, importance, None if target is None else np.full_like(values, target)))
 
-    encoder, rounded, start = _encoder(kind), np.empty_like(values), 0
+def encode_span(kind: GgmlType, values: Floats, factor: Factor) -> tuple[Bytes, Floats]:
+    """The blocks for the columns of one factor, and what they decode to. The type's own encoder finds the scales."""
+
+    def rounded_to(targets: Floats | float | None) -> Floats:
+        """What the weights become with their own scales, if they aim at other values."""
+        spread = None if targets is None else np.broadcast_to(np.float32(targets), values.shape)
+        return decode(kind, encode(kind, values, factor.importance, spread))
+
+    encoder = _encoder(kind)
     if encoder.grid:
-        steps, shifts = kernels("grid_gptq").steps_and_shifts(encoder.grid, rounded_to)
+        kernel = kernels("grid_gptq")
+        scales = kernel.steps_and_shifts(encoder.grid, rounded_to)
+        rounded = kernel.round_columns(encoder.grid, values, factor.order, factor.upper, *scales, factor.importance)
     else:
-        assert encoder.levels is not None
+        levels, kernel = encoder.levels, kernels("gptq")
+        assert levels is not None
         # Far targets land on the end codes, which shows each weight's range whatever the type's layout is.
-        levels, first, last = encoder.levels, rounded_to(-_FAR), rounded_to(_FAR)
-        if not np.allclose(levels, 1 - levels[::-1]):  # asymmetric levels turn with the sign of the scale
+        ends = rounded_to(np.tile([-_FAR, _FAR], values.shape[1] // 2))
+        first, last = ends[:, :: kernel.GROUP], ends[:, 1 :: kernel.GROUP]
+        is_symmetric, is_even = _shape_of_levels(encoder)
+        if not is_symmetric:  # such levels turn with the sign of the scale
             first, last = np.where(last > -first, last, first), np.where(last > -first, first, last)
-        is_even, spans = bool(np.allclose(np.diff(levels), levels[1])), last - first
-    for factor in factors:
-        order = start + factor.order
-        columns = values.T[order]
-        given = columns, np.zeros_like(columns), factor.upper
-        if encoder.grid:
-            eights = order[::8] // 8
-            found = kernels("grid_gptq").round_block(
-                encoder.grid, *given, steps.T[eights], shifts.T[eights], importance[order]
-            )
-        else:
-            found = kernels("gptq").round_block(
-                *given, first.T[order], spans.T[order], levels.astype(np.float32), is_even
-            )
-        rounded.T[order] = found
-        start += len(order)
-    return encode(kind, values, importance, rounded)
+        given = values, factor.order, factor.upper, first, last - first
+        rounded = kernel.round_columns(*given, levels.astype(np.float32), is_even)
+    return encode(kind, values, factor.importance, rounded), rounded
+
+
+@cache
+def _shape_of_levels(encoder: BlockEncoder) -> tuple[bool, bool]:
+    """Whether they are symmetric, and whether they are evenly spaced."""
+    levels = encoder.levels
+    assert levels is not None
+    return bool(np.allclose(levels, 1 - levels[::-1])), bool(np.allclose(np.diff(levels), levels[1]))
 
 
 def _encoder(kind: GgmlType) -> BlockEncoder:

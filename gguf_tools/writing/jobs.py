@@ -20,7 +20,7 @@ from ..tensors.input_transform import hadamard
 from ..tensors.names import layer_of
 from ..tensors.sources import Position, Source, row_spans
 
-_DAMPING = 0.1  # of a typical column's importance; the mean would be that of a few outliers
+_DAMPING = 0.3  # of a typical column's importance; the mean would be that of a few outliers
 
 
 @dataclass(frozen=True)
@@ -147,29 +147,31 @@ def encode_rows(
     try:
         return encode(tensor.type, values, weights, targets)
     except OverflowError:
-        raise _unfit(tensor, values) from None
+        raise unfit(tensor, values) from None
 
 
 def _encode_rotated(tensor: PlannedTensor, values: Floats, weights: Floats) -> Bytes:
     """A rotation turns the importance matrix into a Hessian with an even diagonal, which only GPTQ can use."""
-    factors = _rotated_factors(weights.tobytes(), tensor.rotated_block, group_width(tensor.type))
+    factors = _rotated_factors(weights.tobytes(), tensor.rotated_block, tensor.type.block, group_width(tensor.type))
     try:
         return encode_gptq(tensor.type, values, factors)
     except OverflowError:
-        raise _unfit(tensor, values) from None
+        raise unfit(tensor, values) from None
 
 
 @lru_cache(maxsize=8)
-def _rotated_factors(weights: bytes, block_size: int, width: int) -> list[Factor]:
-    """Of H·diag(weights)·H, for each block. The key is the values, so that a cluster's jobs share them too."""
+def _rotated_factors(weights: bytes, block_size: int, least_span: int, width: int) -> list[Factor]:
+    """Of H·diag(weights)·H, span by span. The key is the values, so that a cluster's jobs share them too."""
     damped = np.frombuffer(weights, np.float32).astype(np.float64).reshape(-1, block_size) + _DAMPING
-    places = np.arange(block_size)
-    # An element of that product depends only on the XOR of its row and its column.
-    elements, xor = hadamard(damped, block_size) / np.sqrt(block_size), places[:, None] ^ places
-    return [factorize(own[xor], width) for own in elements]
+    blocks, places = np.divmod(np.arange(max(block_size, least_span)), block_size)
+    # Within a block, an element of that product depends only on the XOR of its row and its column.
+    elements = (hadamard(damped, block_size) / np.sqrt(block_size)).reshape(-1, len(places))
+    where, is_within = blocks * block_size + (places[:, None] ^ places), blocks[:, None] == blocks
+    return [factorize(own[where] * is_within, width) for own in elements]
 
 
-def _unfit(tensor: PlannedTensor, values: Floats | Bf16) -> Error:
+def unfit(tensor: PlannedTensor, values: Floats | Bf16) -> Error:
+    """The error for rows that the tensor's encoder has refused."""
     values = decode(types.BF16, values.view(np.uint8)) if values.dtype == np.uint16 else values.astype(np.float32)
     if not all_finite(values):
         return _not_finite(tensor)

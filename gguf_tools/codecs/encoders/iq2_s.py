@@ -11,7 +11,7 @@ from ..kernels.tiles import store_little_endian
 _SIGNS_AT = 34
 _TOP_BITS_AT = 66
 _SCALES_AT = 74
-_GRID = Grid(codebook_of("IQ2_S"), 16, ANY_SIGNS, top_scale=15.0, unit=0.125, typical_level=23.0, fits=0, trials=5)
+_GRID = Grid(codebook_of("IQ2_S"), 16, ANY_SIGNS, top_scale=15.0, unit=0.125, typical_level=23.0, fits=0, trials=8)
 
 
 @helper

@@ -2,63 +2,74 @@
 
 import numpy as np
 
-from ...common.arrays import Floats
+from ...common.arrays import Floats, Indices
 from .jit import dense, kernel
-from .lanes import scratch
+from .lanes import WIDTH, Lanes, fma, load, splat, store, where
+from .marks import helper
+from .tiles import nearest_code, reciprocal
 
-_STRIP = 256  # rows at a time, so that a block's errors stay in the CPU's cache
+GROUP = 16  # in every type, so many neighbouring weights have one range
+_STRIP = 4 * WIDTH  # rows at a time, so that their sums stay in registers
 
 
-def round_block(
-    values: Floats, carried: Floats, factor: Floats, lows: Floats, spans: Floats, levels: Floats, is_even: bool
+def round_columns(
+    values: Floats, order: Indices, upper: Floats, lows: Floats, spans: Floats, levels: Floats, is_even: bool
 ) -> Floats:
-    """Every array is [column, row]. A weight may become low + span * level; returns what each became.
+    """What the weights become. Each may become low + span * level, where `lows` and `spans` are [row, group].
 
-    `carried` is the correction from earlier blocks, and `factor[i, j]` how much of column i's error column j takes.
+    `upper[i, j]` is how much of the error of the i-th column in `order` the j-th takes.
     """
-    rounded, errors = np.empty(values.shape, np.float32), np.zeros((len(values), _STRIP), np.float32)
-    values, carried, factor, lows, spans, levels = map(dense, (values, carried, factor, lows, spans, levels))
-    _round_block(values, carried, factor, lows, spans, levels, is_even, errors, rounded)
+    padding = (0, 0), (0, -len(values) % _STRIP)
+    lows, spans = (dense(np.pad(each.T, padding)) for each in (lows, spans))
+    rounded = np.empty(values.shape, np.float32)
+    strip, errors = np.zeros((2, len(order) * _STRIP), np.float32)
+    _round_columns(dense(values), order, dense(upper.T), lows, spans, dense(levels), is_even, strip, errors, rounded)
     return rounded
 
 
+@helper
+def _nearest(target: Lanes, low: Lanes, span: Lanes, levels: Floats, is_even: bool) -> Lanes:
+    place, top = (target - low) * reciprocal(span), len(levels) - 1.0  # the place is from 0 to 1
+    level = splat(levels[0])
+    if is_even:
+        level = nearest_code(place * top, 0.0, top) / splat(top)
+    else:
+        for at in range(1, len(levels)):
+            level = where(place + place > levels[at - 1] + levels[at], splat(levels[at]), level)
+    return fma(span, level, low)
+
+
 @kernel
-def _round_block(
+def _round_columns(
     values: Floats,
-    carried: Floats,
-    factor: Floats,
+    order: Indices,
+    lower: Floats,
     lows: Floats,
     spans: Floats,
     levels: Floats,
     is_even: bool,
+    strip: Floats,
     errors: Floats,
     rounded: Floats,
 ) -> None:
-    top, target = np.float32(len(levels) - 1), scratch()
-    for row in range(_STRIP):
-        target[row] = 0
-    for first in range(0, values.shape[1], _STRIP):
-        count = min(_STRIP, values.shape[1] - first)
-        for column in range(len(values)):
-            own = values[column, first:]
-            extra = carried[column, first:]
-            low = lows[column, first:]
-            span = spans[column, first:]
-            for row in range(count):
-                target[row] = own[row] + extra[row]
-            for earlier in range(column):
-                weight, missed = factor[earlier, column], errors[earlier]
-                for row in range(_STRIP):
-                    target[row] += weight * missed[row]
-            out = rounded[column, first:]
-            for row in range(count):
-                # Where the target lies in the weight's range, from 0 to 1.
-                place = (target[row] - low[row]) / span[row] if span[row] else np.float32(0)
-                if is_even:
-                    level = np.rint(min(max(place, np.float32(0)), np.float32(1)) * top) / top
-                else:
-                    level = levels[0]
-                    for at in range(1, len(levels)):
-                        level = levels[at] if 2 * place > levels[at - 1] + levels[at] else level
-                out[row] = low[row] + span[row] * level
-                errors[column, row] = own[row] - out[row]
+    for first in range(0, len(values), _STRIP):
+        count = min(_STRIP, len(values) - first)
+        for row in range(count):
+            for step in range(len(order)):
+                strip[step * _STRIP + row] = values[first + row, order[step]]
+        for step in range(len(order)):
+            a = b = c = d = splat(0.0)
+            for earlier in range(step):
+                share, at = lower[step, earlier], earlier * _STRIP
+                a, b = fma(load(errors, at), share, a), fma(load(errors, at + WIDTH), share, b)
+                c, d = fma(load(errors, at + 2 * WIDTH), share, c), fma(load(errors, at + 3 * WIDTH), share, d)
+            group, carried = order[step] // GROUP, (a, b, c, d)
+            for part in range(4):
+                at, row = step * _STRIP + part * WIDTH, first + part * WIDTH
+                own = load(strip, at)
+                found = _nearest(own + carried[part], load(lows[group], row), load(spans[group], row), levels, is_even)
+                store(strip, at, found)
+                store(errors, at, own - found)
+        for row in range(count):
+            for step in range(len(order)):
+                rounded[first + row, order[step]] = strip[step * _STRIP + row]

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ...common.arrays import Floats
+from ...common.arrays import Floats, Indices
 from .grids import SHIFT, SHIFT_OF_SUB_BLOCK, Grid, round_eight
 from .jit import dense, kernel
 from .lanes import WIDTH, fma, load, scratch, splat, store
@@ -28,17 +28,17 @@ def steps_and_shifts(grid: Grid, rounded_to: Callable[[float | None], Floats]) -
     return steps, np.asarray(firsts - steps * levels, np.float32)
 
 
-def round_block(
-    grid: Grid, values: Floats, carried: Floats, factor: Floats, steps: Floats, shifts: Floats, importance: Floats
+def round_columns(
+    grid: Grid, values: Floats, order: Indices, upper: Floats, steps: Floats, shifts: Floats, importance: Floats
 ) -> Floats:
-    """What the weights become. `steps` and `shifts` are [eight, row]; the rest is as in `gptq.round_block`."""
-    rows, name = values.shape[1], type(grid.book).__name__
+    """What the weights become. `steps` and `shifts` are [row, eight]; the rest is as in `gptq.round_columns`."""
+    name, eights = type(grid.book).__name__, order[::8] // 8
     if name not in _KERNELS:
         _KERNELS[name] = _kernel_for(grid._replace(sub_block=8), name)
-    values, carried, steps, shifts = (_in_whole_lanes(each) for each in (values, carried, steps, shifts))
-    rounded, errors = np.empty_like(values), np.empty(len(values) * WIDTH, np.float32)
-    _KERNELS[name](values, carried, dense(factor), steps, shifts, dense(importance), errors, rounded)
-    return rounded[:, :rows]
+    columns, steps, shifts = (_in_whole_lanes(each) for each in (values.T[order], steps.T[eights], shifts.T[eights]))
+    found, errors = np.empty_like(columns), np.empty(len(columns) * WIDTH, np.float32)
+    _KERNELS[name](columns, dense(upper), steps, shifts, dense(importance[order]), errors, found)
+    return dense(found[np.argsort(order), : len(values)].T)
 
 
 def _in_whole_lanes(array: Floats) -> Floats:
@@ -51,7 +51,6 @@ def _kernel_for(grid: Grid, name: str) -> Callable[..., None]:
 
     def round_eights(
         values: Floats,
-        carried: Floats,
         factor: Floats,
         steps: Floats,
         shifts: Floats,
@@ -63,15 +62,17 @@ def _kernel_for(grid: Grid, name: str) -> Callable[..., None]:
         for row in range(0, values.shape[1], WIDTH):
             for first in range(0, len(values), 8):
                 shift = load(shifts[first // 8], row)
-                for place in range(8):
-                    target = load(values[first + place], row) + load(carried[first + place], row)
-                    store(tile, place * WIDTH, target - shift)
-                    store(weights, place * WIDTH, splat(importance[first + place]))
-                for earlier in range(first):
-                    missed = load(errors, earlier * WIDTH)
-                    for place in range(8):
-                        taken = factor[earlier, first + place]
-                        store(tile, place * WIDTH, fma(missed, taken, load(tile, place * WIDTH)))
+                for place in range(0, 8, 4):
+                    column, a = first + place, -shift
+                    b = c = d = a
+                    for earlier in range(first):
+                        missed, shares = load(errors, earlier * WIDTH), factor[earlier]
+                        a, b = fma(missed, shares[column], a), fma(missed, shares[column + 1], b)
+                        c, d = fma(missed, shares[column + 2], c), fma(missed, shares[column + 3], d)
+                    carried = a, b, c, d
+                    for part in range(4):
+                        store(tile, (place + part) * WIDTH, load(values[column + part], row) + carried[part])
+                        store(weights, (place + part) * WIDTH, splat(importance[column + part]))
                 round_eight(grid, tile, weights, load(steps[first // 8], row))
                 for place in range(8):
                     found = load(tile, place * WIDTH) + shift

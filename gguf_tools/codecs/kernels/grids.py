@@ -73,6 +73,16 @@ def _first_step(grid: Grid, tile: Floats, weights: Floats) -> Lanes:
 
 
 @helper
+def _weighted_squares(grid: Grid, tile: Floats, weights: Floats) -> Lanes:
+    """Of each whole block."""
+    squares = splat(0.0)
+    for element in range(grid.sub_block):
+        x = load(tile, element * WIDTH)
+        squares = fma(weight_at(weights, element) * x, x, squares)
+    return sum_in_block(squares, grid.sub_block)
+
+
+@helper
 def _take_signs(grid: Grid, tile: Floats, weights: Floats, step: Lanes, found: Floats) -> None:
     """Move the signs from the tile to `found`. If their number must be even, the cheapest one is stored wrongly."""
     for eight in range(grid.sub_block // 8):
@@ -182,7 +192,10 @@ def search_scales(
     scales = _best_scales(grid, tile, weights, d, first, grid.trials, found)
     odd, (squares, products) = fma(scales, 2.0, 1.0), _fit_sums(grid, tile, weights, SHIFT, found)
     squares, products = sum_in_block(squares * odd * odd, grid.sub_block), sum_in_block(products * odd, grid.sub_block)
-    stored = nearest_f16(where(products > 0.0, products * reciprocal(squares), d) * (1 / grid.unit))
+    fitted = products * reciprocal(squares)
+    if has_signs:  # least squares would shrink the weights in every layer alike, by up to 14%, so their norm is kept
+        fitted = sqrt(_weighted_squares(grid, tile, weights) * reciprocal(squares))
+    stored = nearest_f16(where(products > 0.0, fitted, d) * (1 / grid.unit))
 
     if targets.ctypes.data != values.ctypes.data:
         fill(tile, targets, start, grid.sub_block)

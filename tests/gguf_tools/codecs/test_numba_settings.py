@@ -53,9 +53,10 @@ def test_a_kernel_that_is_made_for_its_grid(tmp_path):
     program = """
 import numpy
 from gguf_tools.codecs.encoders.iq3_xxs import ENCODER
-from gguf_tools.codecs.kernels.grid_gptq import round_block
-values, ones = numpy.linspace(-9, 30, 128, dtype="f4").reshape(8, 16), numpy.ones((1, 16), "f4")
-print(round_block(ENCODER.grid, values, 0 * values, numpy.eye(8, dtype="f4"), ones, 0 * ones, ones[0, :8]).tolist())
+from gguf_tools.codecs.kernels.grid_gptq import round_columns
+values, ones = numpy.linspace(-9, 30, 128, dtype="f4").reshape(16, 8), numpy.ones((16, 1), "f4")
+order, upper = numpy.arange(8), numpy.eye(8, dtype="f4")
+print(round_columns(ENCODER.grid, values, order, upper, ones, 0 * ones, ones[:8, 0]).tolist())
 """
     (tmp_path / "usual").mkdir()
     assert compiled(tmp_path, program, NUMBA_DISABLE_JIT="1")[0] == compiled(tmp_path / "usual", program)[0]

@@ -1,0 +1,60 @@
+"""From the Hessian of the calibration text to one that holds for other text, in the basis of the weight's columns."""
+
+import numpy as np
+import torch
+
+from gguf_tools.common.errors import Error
+from gguf_tools.tensors.input_transform import InputTransform, hadamard_matrix
+
+from ..measuring.hessians import Hessian
+from ..running.sites import Site
+
+# GPTQ's usual 1% of the mean overfits the text badly: other text has other correlations, and uses the columns that
+# this one leaves quiet. So each diagonal element is raised by a share of the median one, and with few tokens for the
+# matrix's size, when much of it is sampling noise, by more of that and by a share of itself. These gave the least
+# error on other text, in layers of SmolLM2-1.7B and in the whole 135M.
+_COMMON_DAMPING = 0.75
+_COMMON_FOR_EACH_COLUMN_PER_TOKEN, _OWN_FOR_EACH_COLUMN_PER_TOKEN = 1.2, 0.7
+_LARGEST_DIAGONAL = 1e5  # times the median; with a rotated massive activation, float32 could not factorize it
+
+
+def damped(hessian: Hessian, router: Hessian | None, site: Site) -> torch.Tensor:
+    """A positive definite matrix. An expert's, which few tokens made, is first shrunk toward that of its `router`.
+
+    Raises `Error` if the inputs were not finite.
+    """
+    matrix, count = hessian.matrix(), hessian.count
+    if not matrix.diagonal().isfinite().all():
+        raise Error(f"The input of {site.parameter} holds NaN or infinity. Check the checkpoint with gguf-check.")
+    if router and router is not hessian:
+        prior_tokens = len(matrix) // 2
+        matrix += _with_diagonal(router.matrix(), matrix.diagonal() * (prior_tokens / count))
+        count += prior_tokens
+    if not isinstance(site.columns, slice):
+        places = torch.from_numpy(site.columns.copy()).to(matrix.device)
+        matrix = matrix[places[:, None], places]
+    diagonal = matrix.diagonal().cpu().numpy()
+    typical = float(np.median(diagonal) + 1e-6 * diagonal.mean()) + 1e-20
+    if diagonal.max() > _LARGEST_DIAGONAL * typical:
+        matrix = _with_diagonal(matrix, matrix.diagonal().clamp(max=_LARGEST_DIAGONAL * typical))
+    columns_per_token = len(matrix) / count
+    common = _COMMON_DAMPING + _COMMON_FOR_EACH_COLUMN_PER_TOKEN * min(columns_per_token, 1)
+    matrix.diagonal().mul_(1.01 + _OWN_FOR_EACH_COLUMN_PER_TOKEN * columns_per_token).add_(common * typical)
+    return matrix
+
+
+def transformed(matrix: torch.Tensor, transform: InputTransform, expert: int) -> torch.Tensor:
+    """Change a Hessian, in place, to that of the transformed inputs."""
+    scales = torch.tensor(transform.scales_of(expert), device=matrix.device)
+    matrix.div_(scales).div_(scales[:, None])
+    if (size := transform.block_size) > 1:
+        rotation = torch.from_numpy(hadamard_matrix(size)).to(matrix.device)
+        for rows in torch.split(matrix, size):
+            rows.copy_(((rotation @ rows).view(-1, size) @ rotation).view_as(rows))
+    return matrix
+
+
+def _with_diagonal(matrix: torch.Tensor, diagonal: torch.Tensor) -> torch.Tensor:
+    """Keep only the correlations. A router may see the experts' input through another norm."""
+    factors = (diagonal / matrix.diagonal().clamp(min=1e-30)).sqrt()
+    return matrix.mul_(factors).mul_(factors[:, None])
