@@ -118,7 +118,8 @@ class Fisher(ForwardHook):
 
         def loss_on_own_samples(logits: torch.Tensor) -> torch.Tensor:
             rows = logits.flatten(0, 1)
-            drawn = torch.multinomial(rows.detach().softmax(-1).cpu(), 1, generator=generator)
+            below = rows.detach().softmax(-1).cpu().cumsum_(-1)  # torch.multinomial takes a second for each chunk
+            drawn = torch.searchsorted(below, torch.rand(len(rows), 1, generator=generator) * below[:, -1:])
             return torch.nn.functional.cross_entropy(rows, drawn.flatten().to(rows.device), reduction="sum")
 
         done = resume_state.done if resume_state else 0

@@ -70,12 +70,6 @@ class Device:
         factor: torch.Tensor = torch.linalg.cholesky(matrix if self._factorizes else matrix.cpu())
         return factor.to(self.place)
 
-    def cholesky_solve(self, right: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
-        """The X for which factor @ factor.T @ X is `right`. The CPU computes it if the device cannot."""
-        if _works(lambda: torch.cholesky_solve(right[:1, :1], factor[:1, :1])):
-            return torch.cholesky_solve(right, factor)
-        return torch.cholesky_solve(right.cpu(), factor.cpu()).to(self.place)
-
     @cached_property
     def sum_dtype(self) -> torch.dtype:
         """The widest float type there is, for long sums. Layers always compute in float32."""

@@ -86,9 +86,6 @@ class _RotatingHook(ForwardHook):
         is_folded = name in self._rotations.parameters
         return self._inner.before(name, expert, self._rotations.rotated(inputs) if is_folded else inputs)
 
-    def matrix_for(self, name: str, expert: int, matrix: torch.Tensor) -> torch.Tensor:
-        return self._inner.matrix_for(name, expert, matrix)
-
     def after(self, name: str, expert: int, outputs: torch.Tensor) -> torch.Tensor:
         return self._inner.after(name, expert, outputs)
 

@@ -59,14 +59,6 @@ class HookMode(TorchFunctionMode):
         finally:
             self.hook = self._attention = None
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """For a hook that lets other batches run before it returns. Its own may be in the midst of latent attention."""
-        attention = self._attention
-        with self:  # torch took the mode off its stack to call the hook, and `applying` expects it there
-            yield
-        self._attention = attention
-
     def __torch_function__(
         self, function: Callable[..., Any], _types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
@@ -87,10 +79,6 @@ class HookMode(TorchFunctionMode):
 
         expert = known.expert + weight.storage_offset() // weight.numel()  # it may be a view into a whole stack
         inputs = self.hook.before(known.name, expert, inputs)
-        if function.__name__ == "linear":
-            weight = self.hook.matrix_for(known.name, expert, weight)
-        elif weight.ndim == 2:
-            weight = self.hook.matrix_for(known.name, expert, weight.T).T
         with self._not_saving(known):
             outputs = function(*arguments[:input_at], inputs, weight, *arguments[input_at + 2 :], **options)
         outputs = self.hook.after(known.name, expert, outputs)
@@ -115,7 +103,7 @@ class HookMode(TorchFunctionMode):
     def _one_of(self, name: str, expert: int, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         assert self.hook
         inputs = self.hook.before(name, expert, inputs)
-        return self.hook.after(name, expert, inputs @ self.hook.matrix_for(name, expert, weight.T).T)
+        return self.hook.after(name, expert, inputs @ weight)
 
     @staticmethod
     def _not_saving(known: _Tracked) -> contextlib.AbstractContextManager[Any]:

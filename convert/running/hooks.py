@@ -10,15 +10,9 @@ class ForwardHook:
     matmuls that only llama.cpp has: see `Site.is_multiplied`.
     """
 
-    has_barriers = False  # it calls `scheduler.barrier` and changes results, so it must see every batch in every layer
-
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
         """Called with a matmul's inputs. Returns the inputs to multiply, which may be changed ones."""
         return inputs
-
-    def matrix_for(self, name: str, expert: int, matrix: torch.Tensor) -> torch.Tensor:
-        """Called with a matmul's weight, as [outputs, inputs]. Returns the one to multiply by."""
-        return matrix
 
     def after(self, name: str, expert: int, outputs: torch.Tensor) -> torch.Tensor:
         """Called with a matmul's outputs. Returns those to go on with."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from greenlet import getcurrent, greenlet
@@ -32,13 +32,6 @@ AfterLayer: TypeAlias = Callable[[Collection[str]], Any]
 AfterExpert: TypeAlias = Callable[[Collection[str], int], None]
 
 
-class _Barrier(NamedTuple):
-    """A matmul before which the batches wait for each other."""
-
-    parameter: str
-    expert: int
-
-
 class _Pass(greenlet):  # type: ignore[misc]
     """One batch on its way through the model."""
 
@@ -51,25 +44,9 @@ class _Pass(greenlet):  # type: ignore[misc]
         self.number, self.mode = number, model.mode
 
     def resume(self, hook: ForwardHook | None) -> Any:
-        """Run until the next pause. Gives the expert or the barrier that it waits for, or at the end its output."""
+        """Run until the next pause. Gives the expert that it waits for, or at the end its output."""
         with torch.no_grad(), self.mode.applying(hook):
             return self.switch()
-
-    def end(self) -> None:
-        with self.mode.applying(ForwardHook()):  # one at a barrier takes the mode off torch's stack as it ends
-            self.throw()
-
-
-def current_batch() -> int:
-    """For a hook: the number of the batch that it is called for."""
-    return int(getcurrent().number)
-
-
-def barrier(parameter: str, expert: int) -> None:
-    """For a hook that `has_barriers`, before a matmul of a layer: return once all batches have come as far."""
-    current = getcurrent()
-    with current.mode.paused():
-        current.parent.switch(_Barrier(parameter, expert))
 
 
 @dataclass(frozen=True)
@@ -94,7 +71,7 @@ class LayerScheduler:
             def new_passes() -> list[_Pass]:
                 passes = [_Pass(number, model, batch, scored) for number, batch in enumerate(batches)]
                 for each in passes:
-                    cleanup.callback(each.end)  # the garbage collector cannot free one that is paused
+                    cleanup.callback(each.throw)  # the garbage collector cannot free one that is paused
                 return passes
 
             passes = new_passes()
@@ -153,22 +130,15 @@ class LayerScheduler:
 
     def _through_layer(self, passes: list[_Pass], reader: ThreadPoolExecutor, *, is_new: bool) -> None:
         """Each expert is read once, for all the batches that wait for it."""
-        experts, has_barriers = self.model.loader.experts, self.hook and self.hook.has_barriers
-        hook, after_expert = self.hook if is_new or has_barriers else None, self.after_expert if is_new else None
-        together = len(passes) if after_expert or has_barriers else _BATCHES_IN_A_LAYER
+        experts = self.model.loader.experts
+        hook, after_expert = (self.hook, self.after_expert) if is_new else (None, None)
+        together = len(passes) if after_expert else _BATCHES_IN_A_LAYER
         for start in range(0, len(passes), together):
             waits = {each: each.resume(hook) for each in passes[start : start + together]}
-            while waits := {each: wait for each, wait in waits.items() if isinstance(wait, Turn | _Barrier)}:
-                served = min(waits.values(), key=self._priority)
-                if isinstance(served, Turn):
-                    experts.load(served, reader)
+            while waits := {each: wait for each, wait in waits.items() if isinstance(wait, Turn)}:
+                served = min(waits.values())
+                experts.load(served, reader)
                 waits |= {each: each.resume(hook) for each, wait in waits.items() if wait == served}
-                if after_expert and isinstance(served, Turn):
+                if after_expert:
                     after_expert(experts.names_in(served), served.expert)
             experts.release()
-
-    def _priority(self, wait: "Turn | _Barrier") -> tuple[int, ...]:
-        """The loaded expert is finished first. A barrier after the experts waits for the batches that are in them."""
-        if isinstance(wait, Turn):
-            return 1, *wait
-        return 0 if wait.parameter in self.model.loader.experts.stacks else 2, wait.expert

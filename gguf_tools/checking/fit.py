@@ -1,4 +1,4 @@
-"""Whether a projector, an adapter or an MTP head fits a text model."""
+"""Whether a projector, an adapter, an MTP head or a draft model fits a text model."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,8 +9,10 @@ from ..container.parts import GgufModel
 from ..container.values import Kind, Metadata
 from ..runtimes.adapters import is_adapter
 from ..runtimes.architectures import architecture_name, architecture_of, hyperparameter
+from ..runtimes.hadamard import read_folding
 from ..runtimes.mtp import is_mtp_head
 from ..runtimes.projectors import StoredTower, is_projector, towers_of
+from ..tensors.names import OUTPUT, TOKEN_EMBEDDING
 from .adapter import misfits
 from .keys import TOKENS_KEY
 
@@ -29,8 +31,10 @@ def fit_of(file: GgufModel, text: GgufModel) -> Fit:
         return Fit(list(misfits(file, text)), [])
     if is_mtp_head(file.metadata, file.tensors):
         return Fit(list(_head_misfits(file.metadata, text.metadata)), [])
+    if architecture_of(file.metadata).borrows_from_target:
+        return Fit(list(_draft_misfits(file, text)), [])
     if not is_projector(file.metadata):
-        raise Error(f"{file.paths[0]} is no projector, adapter or MTP head. Leave out --text-model.")
+        raise Error(f"{file.paths[0]} is no projector, adapter, MTP head or draft model. Leave out --text-model.")
     towers, width = towers_of(file.metadata, file.tensors), _input_width(text.metadata)
     problems = [
         f"The {tower.modality} tower's embeddings have {tower.width} values, and the text model takes {width}."
@@ -83,6 +87,20 @@ def _head_misfits(head: Metadata, text: Metadata) -> Iterator[str]:
         yield f"The MTP head's embedding_length is {width}, and the text model's {their_width}."
     if _tokens(head) != _tokens(text):
         yield "The MTP head has other tokens than the text model."
+
+
+def _draft_misfits(draft: GgufModel, text: GgufModel) -> Iterator[str]:
+    """llama.cpp uses a borrowed tensor as it is stored."""
+    if _tokens(draft.metadata) != _tokens(text.metadata):
+        yield "The draft model has other tokens than the text model."
+    folding = read_folding(text.metadata)
+    lent = {TOKEN_EMBEDDING: TOKEN_EMBEDDING, OUTPUT: OUTPUT if OUTPUT in text.tensors else TOKEN_EMBEDDING}
+    borrowed = {theirs for own, theirs in lent.items() if own not in draft.tensors}
+    if rotated := sorted(borrowed.intersection(folding.tensors if folding else ())):
+        yield (
+            f"The draft model borrows the text model's {some(rotated)}, which is rotated, so its drafts would be "
+            "useless. Make the text model with --transform scale, or with --leave-output-tensor."
+        )
 
 
 def _tokens(metadata: Metadata) -> list[str]:

@@ -44,7 +44,7 @@ _ITEMS_SHOWN, _CHARACTERS_SHOWN = 4, 120
     "--text-model",
     metavar="MODEL.gguf",
     shell_complete=files,
-    help="Fail a projector, adapter or MTP head that does not fit it.",
+    help="Fail a projector, adapter, MTP head or draft model that does not fit it.",
 )
 @click.option("--list-keys", is_flag=True, help="List every key. Long values are shortened, but not with --json.")
 @click.option("--list-tensors", is_flag=True, help="List every tensor.")

@@ -94,7 +94,7 @@ def _flag(declaration: Declaration) -> Callable[[Command], Command]:
     elif isinstance(declaration.default, str):
         settings["default"] = declaration.default
     metavar = settings.get("metavar", "")
-    if metavar in ("FILE", "SOURCE", "TEXT|self", "NAME|FILE"):
+    if metavar in ("FILE", "SOURCE", "TEXT|builtin|self", "NAME|FILE"):
         settings["shell_complete"] = files
     elif metavar.startswith("TYPE"):
         settings["shell_complete"] = type_names

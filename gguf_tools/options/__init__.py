@@ -291,7 +291,7 @@ class CalibrationOptions(SampleOptions):
         None,
         "Quantize with GPTQ. `builtin` runs the model on a broad built-in corpus. A file, or `self` for text that the "
         "model generates, takes the place of up to half of that.",
-        metavar="TEXT|self",
+        metavar="TEXT|builtin|self",
         parse=values.input_file,
         recipe_type=str | None,
     )

@@ -93,6 +93,7 @@ class Architecture:
     takes_rotated_mtp_embedding: bool = False  # its MTP head, too, turns a Hadamard-folded embedding back
 
     gives_layer_inputs: bool = False  # which an EAGLE-3 or a DFlash draft model reads
+    borrows_from_target: bool = False  # a draft model that takes its target's embedding and head, if it lacks its own
     runs_mtp: bool = False  # it drafts with MTP layers, in the model's file or in one of their own
     is_encoder: bool = False  # it gives embeddings, not logits
     gives_embeddings: bool = True  # not where it takes them to be as wide as all its residual streams together

@@ -6,19 +6,17 @@ tests' rows. It changes a digest only once the version has been raised.
 
 import hashlib
 import json
-import math
 import struct
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import gguf
 import numpy as np
 from safetensors import safe_open
 
 from gguf_tools import requantize
+from gguf_tools.codecs.gptq import Factor, encode_gptq
 from gguf_tools.container import types
 from gguf_tools.runtimes.mixes import MIXES
 from gguf_tools.runtimes.targets import plain_names
@@ -172,23 +170,18 @@ def _skeleton(name, home):
 
 
 def _gptq(kind, home):
-    """Damping, order and rounding, on a factor with so few entries that torch's sums are exact on every CPU."""
-    import torch
+    """Rounding, with a factor that no BLAS has made."""
+    order, upper = np.arange(WIDTH)[::-1].copy(), np.eye(WIDTH) + np.diag(np.full(WIDTH - 8, 0.25), 8)
+    factor = Factor(order, upper.astype(np.float32), _squares("hessian"))
+    values = skeletons.noise("rows", 16 * WIDTH).reshape(16, WIDTH)
+    return hashlib.sha256(encode_gptq(kind, values, [factor]).tobytes()).hexdigest()
 
-    from gguf_tools.planning.plan import PlannedTensor
-    from hf2gguf.quantizing import gptq
-    from hf2gguf.running.devices import open_device
 
-    hessian = SimpleNamespace(matrix=lambda: torch.diag(torch.from_numpy(_squares("hessian"))), count=WIDTH)
-    site, width = SimpleNamespace(columns=slice(None)), gptq.group_width(kind)
-    factor = gptq.ldl_factor(gptq.damped_cholesky(hessian, None, site, width, open_device("cpu")))
-    factor.upper.copy_(torch.eye(WIDTH) + torch.diag(torch.full([WIDTH - 8], 0.25), 8))
-    factor.importance[:] = np.round(factor.importance * 4 + 1) / 4  # a square root's last bit does not count
-    shape = (16, WIDTH)
-    values, source = skeletons.noise("rows", math.prod(shape)).reshape(shape), SimpleNamespace(origin="", shape=shape)
-    with ThreadPoolExecutor(1) as threads:
-        quantizer = gptq.GptqQuantizer(PlannedTensor("weight", source, kind, None, None, copied=False), factor, threads)
-        return hashlib.sha256(quantizer.encode(values, values).tobytes()).hexdigest()
+def _transforms(home):
+    """The rotation gets no matrix, since GPTQ's factors would come from a BLAS."""
+    folder = _llama(home)
+    scaled = convert(folder, home / "a.gguf", outtype="q4_k", transform="scale", imatrix=_matrix(home))
+    return _digest(scaled, convert(folder, home / "b.gguf", outtype="q4_k", transform="hadamard"))
 
 
 def cases():
@@ -199,6 +192,7 @@ def cases():
         "mixes": _mixes,
         "header": _header,
         "adapter": _adapter,
+        "transforms": _transforms,
         **{f"checkpoint {it.name}": partial(_checkpoint, it) for it in sorted(DATA.glob("checkpoints/*"))},
         **{f"sample {it.stem}": partial(_sample, it) for it in sorted(DATA.glob("samples/*"))},
         **{name: partial(_skeleton, name) for name in skeletons.stored()},

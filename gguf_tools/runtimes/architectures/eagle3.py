@@ -7,4 +7,5 @@ ARCHITECTURE = Architecture(
     since=NOV_2026,
     own_keys=(RMS_EPSILON, "target_layers", "target_hidden_size"),
     own_matmuls=("fc.weight",),
+    borrows_from_target=True,
 )

@@ -88,6 +88,15 @@ def test_a_draft_model_goes_with_its_own_target_only(clean, tmp_path, out):
         verify(folder, out)
 
 
+def test_a_draft_model_does_not_fit_a_target_whose_borrowed_head_is_rotated(tmp_path, out):
+    target, folder = draft_models.build("dflash", tmp_path)
+    convert(folder, out, target_model_dir=target)
+    convert(target, text := tmp_path / "text.gguf", outtype="q8_0", transform="hadamard")
+    assert "borrows the text model's" in check(out, text_model=text).problems[0]
+    convert(target, text, outtype="q8_0", transform="hadamard", leave_output_tensor=True)
+    assert check(out, text_model=text).fits_text_model
+
+
 def test_what_cannot_be_checked_or_does_not_fit_is_refused(tmp_path, out):
     target, folder = draft_models.build("dflash", tmp_path)
     config, read = (folder / "config.json").read_text(), {"mask_token_id": 1, "target_layer_ids": [0, 1]}

@@ -80,7 +80,7 @@ def test_gptq_beats_an_importance_matrix_in_llama_cpp(correlated, tmp_path):
     calibrate(correlated, matrix := tmp_path / "imatrix.gguf", text=TEXT, process_output=True)
     options = {"outtype": kinds, "token_embedding_type": "f32"}
     plain = convert(correlated, tmp_path / "plain-{ftype}.gguf", imatrix=matrix, **options)
-    tuned = convert(correlated, tmp_path / "tuned-{ftype}.gguf", calibrate=TEXT, **options)
+    tuned = convert(correlated, tmp_path / "tuned-{ftype}.gguf", calibrate=TEXT, chunks=16, **options)
     expected, ratios = tiny.logits(correlated), {}
     for kind, before, after in zip(kinds, plain, tuned, strict=True):
         errors = [metrics.distance(libllama.logits(it.output, tiny.TOKENS), expected) for it in (after, before)]
@@ -115,10 +115,9 @@ def test_every_family_calibrates(name, tmp_path, out, monkeypatch):
     of plain rounding's error, for 192 to 64 inputs. No GPTQ leaves 1, and a wrong Hessian more. The limit is halfway.
     """
     monkeypatch.setattr("hf2gguf.measuring.prepared.read_chunks", lambda *_: [tiny.TOKENS])
-    monkeypatch.setattr("hf2gguf.quantizing.calibrated._RANDOM_FRACTION", 0)
     folder, floats, plain = families.build(name, tmp_path), *(tmp_path / f"{it}.gguf" for it in "ab")
     budget = {"outtype": "q8_0"} if families.is_encoder(name) else {"target_bpw": 11}
-    report = convert(folder, out, calibrate=TEXT, threads=1, **budget)
+    report = convert(folder, out, calibrate=TEXT, chunks=1, threads=1, **budget)
     same_types = {f"^{re.escape(it.name)}$": it.type for it in report.tensors if it.action != "kept"}
     convert(folder, plain, tensor_types=same_types)
     convert(folder, floats, outtype="f32")
@@ -140,7 +139,7 @@ def test_a_budget_is_kept_and_spent_better_than_by_one_type(tmp_path, out):
         lambda it: [it[name].mul_(0.05) for name in it if ".1." in name and ("o_proj" in name or "down" in name)],
     )
     plain = convert(folder, tmp_path / "plain.gguf", outtype="q4_k")
-    report = run_json("hf2gguf", folder, out, "--target-size", plain.size_bytes)
+    report = run_json("hf2gguf", folder, out, "--target-size", plain.size_bytes, "--chunks", 4)
     assert 0.97 * plain.size_bytes < out.stat().st_size <= plain.size_bytes
     errors = [metrics.distance(libllama.logits(path, tiny.TOKENS), tiny.logits(folder)) for path in (out, plain.output)]
     assert errors[0] < 0.75 * errors[1]

@@ -9,12 +9,14 @@ import pytest
 import torch
 
 from gguf_tools.codecs import encodable_type
-from gguf_tools.codecs.coding import encode
+from gguf_tools.codecs.coding import decode, encode
 from gguf_tools.container import types
+from gguf_tools.planning.importance import column_weights
+from gguf_tools.tensors.input_transform import InputTransform
 from hf2gguf import Error, convert
 from hf2gguf.measuring.fisher import _with_flips
 from hf2gguf.measuring.hessians import Hessian
-from hf2gguf.quantizing import gptq, yaqa
+from hf2gguf.quantizing import damping, gptq, yaqa
 from hf2gguf.running.devices import open_device
 from hf2gguf.running.sites import Site
 from hf2gguf.text.chunks import BUILT_IN_TEXT as TEXT
@@ -31,13 +33,13 @@ def correlated(tokens, seed, width=256):
 
 
 def hessian_of(inputs):
-    (hessian := Hessian()).add(torch.from_numpy(inputs))
+    (hessian := Hessian(inputs.shape[1])).add(torch.from_numpy(inputs))
     return hessian
 
 
 def quantizer(kind, hessian, router=None):
-    factor = gptq.ldl_factor(gptq.damped(hessian, router, Site("w", None, slice(None))), gptq.group_width(kind), CPU)
-    return gptq.GptqQuantizer(SimpleNamespace(type=kind), factor, ThreadPoolExecutor(1))
+    ldl = gptq.block_ldl(damping.damped(hessian, router, Site("w", None, slice(None))), CPU)
+    return gptq.GptqQuantizer(SimpleNamespace(type=kind), ldl, ThreadPoolExecutor(1))
 
 
 def with_yaqa(weights):
@@ -61,24 +63,64 @@ def output_error(kind, blocks):
 def test_gptq_lowers_the_error_of_an_iq_type_on_other_inputs(name):
     kind = encodable_type(name)
     tuned = quantizer(kind, hessian_of(correlated(2000, seed=2)))
-    plain = encode(kind, WEIGHTS, tuned.factor.importance)
-    assert output_error(kind, tuned.encode(WEIGHTS, WEIGHTS)) < 0.6 * output_error(kind, plain)
+    blocks, meant = tuned.encode(WEIGHTS, WEIGHTS)
+    plain = encode(kind, WEIGHTS, column_weights(tuned.ldl.diagonal))
+    assert output_error(kind, blocks) < 0.6 * output_error(kind, plain)
 
     # The blocks hold the very values whose errors were passed on.
-    meant = tuned.round_columns(WEIGHTS, tuned.factor)
-    assert np.allclose(errors(kind, tuned.encode(WEIGHTS, WEIGHTS)) + WEIGHTS, meant, atol=1e-4)
+    assert np.allclose(errors(kind, blocks) + WEIGHTS, meant, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["q4_k", "q3_k", "q5_0"])
+def test_a_span_makes_up_for_the_errors_of_other_spans(name):
+    """The inputs of two spans are nearly the same, and within a span they are independent. The last span is short."""
+    kind, random = encodable_type(name), np.random.default_rng(0)
+    rest = 64 if kind.block == 32 else 0
+    weights = random.normal(size=(70, 512 + rest)).astype(np.float32)
+    shared, own = random.normal(size=(8000, 256)), random.normal(size=(8000, 512 + rest))
+    inputs = (np.hstack([shared, 2 * shared, 0 * shared[:, :rest]]) + 0.1 * own).astype(np.float32)
+    hessian = torch.from_numpy(inputs.T @ inputs)
+    tuned = gptq.GptqQuantizer(SimpleNamespace(type=kind), gptq.block_ldl(hessian, CPU), ThreadPoolExecutor(1))
+    blocks, meant = tuned.encode(weights, weights)
+    assert np.allclose(decode(kind, blocks), meant, atol=1e-4)
+    # The louder span is rounded first, so only the other's error is left: a fifth of the two together.
+    found, plain = (np.square(inputs @ (decode(kind, it) - weights).T).mean() for it in (blocks, encode(kind, weights)))
+    assert found / plain == pytest.approx(0.2, abs=0.05)
+
+
+def test_a_hessian_is_the_sum_of_all_its_rows():
+    inputs = torch.from_numpy(correlated(1300, seed=2, width=1100))
+    hessian = Hessian(1100)
+    for rows in inputs.split([3, 600, 500, 100, 97]):
+        hessian.add(rows)
+    assert torch.allclose(hessian.matrix(), inputs.T @ inputs, atol=0.05) and hessian.count == 1300
+
+
+def test_a_transformed_hessian_is_that_of_the_transformed_inputs():
+    inputs, scales = correlated(300, seed=2), np.random.default_rng(0).choice([-4, -1, 0.5, 1], (2, 256))
+    transform = InputTransform(scales.astype(np.float32), 64)
+    found = damping.transformed(hessian_of(inputs).matrix(), transform, expert=1)
+    assert torch.allclose(found, hessian_of(transform.of_inputs(inputs, 1)).matrix(), atol=0.05)
+
+
+def test_a_massive_activation_can_be_rotated():
+    inputs = correlated(2000, seed=2)
+    inputs[0, 7] = 1e8
+    matrix = damping.damped(hessian_of(inputs), None, Site("w", None, slice(None)))
+    ldl = gptq.block_ldl(damping.transformed(matrix, InputTransform(np.ones((1, 256), np.float32), 256), 0), CPU)
+    assert np.isfinite(ldl.spans[0].factor(types.Q4_K).upper).all()
 
 
 def test_an_expert_with_few_tokens_gains_from_the_routers_hessian():
     few, router = hessian_of(correlated(8, seed=2)), hessian_of(correlated(2000, seed=3))
     alone, shrunk = (
-        output_error(types.Q4_0, quantizer(types.Q4_0, few, it).encode(WEIGHTS, WEIGHTS)) for it in (None, router)
+        output_error(types.Q4_0, quantizer(types.Q4_0, few, it).encode(WEIGHTS, WEIGHTS)[0]) for it in (None, router)
     )
     assert shrunk < 0.7 * alone
 
 
 def test_rows_make_up_for_each_other_where_their_gradients_go_together():
-    apart = quantizer(types.Q4_0, hessian_of(correlated(2000, seed=3))).encode(WEIGHTS, WEIGHTS)
+    apart = quantizer(types.Q4_0, hessian_of(correlated(2000, seed=3))).encode(WEIGHTS, WEIGHTS)[0]
     together = with_yaqa(WEIGHTS)
     other_gradients, inputs = correlated(500, seed=4, width=120), correlated(500, seed=5)
     costs = [np.square(other_gradients @ errors(types.Q4_0, it) @ inputs.T).mean() for it in (together, apart)]

@@ -188,7 +188,7 @@ def test_the_command_says_whether_it_fits(smol, tmp_path):
     assert libmtmd.embeddings(smol.projector, narrow, []) is None
     with pytest.raises(Error, match="is not a text model"):
         check(smol.text, text_model=smol.projector)
-    with pytest.raises(Error, match="is no projector, adapter or MTP head"):
+    with pytest.raises(Error, match="is no projector, adapter, MTP head or draft model"):
         check(smol.text, text_model=smol.text)
 
 
