@@ -27,8 +27,8 @@ def encode_calibrated(
 ) -> list[Choice]:
     """The same choices, with each weight that is to be quantized encoded by GPTQ. Its blocks wait in `workspace`.
 
-    `transforms` has each choice's changes of basis. The text passes once for all. With `fisher`, queries and keys get
-    YAQA too. Raises `Error` if a weight's input is not finite.
+    `transforms` has each choice's changes of basis. The text passes once for all. `fisher` is needed if a tensor
+    `uses_yaqa`. Raises `Error` if a weight's input is not finite.
     """
     sites = prepared.sites_with_head
     # Outputs may share a tensor.

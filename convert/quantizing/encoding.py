@@ -23,7 +23,7 @@ _FED_AS_THE_ROUTER = ("ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_gate_up
 class LayerEncoder:
     """Encodes matrices, and frees their Hessians. It keeps the last factorization, since Q, K and V share theirs.
 
-    With `fisher`, queries and keys get YAQA too.
+    `fisher` is needed only if one of the weights `uses_yaqa`.
     """
 
     def __init__(self, weights: list[ScratchWeight], prepared: Prepared, fisher: Fisher | None, threads: Executor):
@@ -82,8 +82,7 @@ class LayerEncoder:
         """The blocks of one expert's matrix, some rows at a time."""
         source, kind = weight.tensor.source, weight.tensor.type
         encode = gptq.GptqQuantizer(weight.tensor, ldl, self._threads).encode
-        uses_yaqa = ldl and self._fisher and weight.site.parameter in self._prepared.queries_and_keys
-        outputs = outputs_of_rows(weight.site, 0) if uses_yaqa else None
+        outputs = outputs_of_rows(weight.site, 0) if ldl and weight.tensor.uses_yaqa else None
         first, step = expert * source.matrix_rows, max(_WEIGHTS_AT_ONCE // source.row_length // BAND, 1) * BAND
         for start in range(0, source.matrix_rows, step):
             stop = min(start + step, source.matrix_rows)

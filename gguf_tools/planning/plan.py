@@ -36,6 +36,7 @@ class PlannedTensor:
     rotated_block: int = 1  # its columns are rotated in blocks of this size, and `importance` is from before that
     divisors: tuple[float, ...] | ScalesOnDemand | None = None  # the new global scale of each matrix
     encoded: Source | None = None  # its blocks, if calibration has made them already
+    uses_yaqa: bool = False  # in calibration, its rows make up for each other as GPTQ's columns do
 
     @property
     def weights(self) -> int:

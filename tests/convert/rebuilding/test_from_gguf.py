@@ -138,9 +138,10 @@ def test_an_interrupted_requantization_resumes(clean_gguf, tmp_path, out, monkey
     options = {"type": "q4_0", "calibrate": TEXT, **SAMPLE}
     advance = ResumeState.advance
 
-    def advance_and_stop(*arguments):
-        advance(*arguments)
-        raise KeyboardInterrupt
+    def advance_and_stop(state, *arguments):
+        advance(state, *arguments)
+        if state._data.name.startswith("gptq"):
+            raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ResumeState, "advance", advance_and_stop)

@@ -97,12 +97,12 @@ def calibrated(kind, folder, path, **options):
     return path.read_bytes()
 
 
-def stop_before_each_record(monkeypatch):
-    """Each run records one step, and does the next in vain."""
+def stop_before_each_record(monkeypatch, step=""):
+    """Each run makes one record, and does the work of the next in vain. With `step`, only that step's count."""
     advance, calls = ResumeState.advance, []
 
     def stopping(self, *arguments):
-        calls.append(None)
+        calls.extend([None] if self._data.name.startswith(step) else [])
         if len(calls) == 2:
             calls.clear()
             raise Stop
@@ -144,14 +144,14 @@ def test_every_family_resumes_its_matrix(name, tmp_path, monkeypatch):
 def test_a_conversion_resumes(kind, name, how, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
     assert resumed_at_every_step(kind, families.build(name, tmp_path), tmp_path, monkeypatch)
-    assert how in caplog.text and ("Resuming after chunk 2" in caplog.text) == (name != "t5")
+    assert how in caplog.text and ("Resuming after chunk 2" in caplog.text) == (kind == "budget")
 
 
-@pytest.mark.parametrize("harm", ["gptq-0.data", "gptq-0.resume_state", "gptq-0.0.1", None])
+@pytest.mark.parametrize("harm", ["gptq.data", "gptq.resume_state", "gptq.0.1", None])
 def test_damaged_work_is_done_again_and_sound_work_is_not(harm, clean, tmp_path, out, monkeypatch):
     expected = calibrated("gptq", clean, tmp_path / "whole.gguf")
     with monkeypatch.context() as patch, pytest.raises(Stop):
-        stop_before_each_record(patch)
+        stop_before_each_record(patch, "gptq")
         calibrated("gptq", clean, out, resume=True)
     if harm:
         (path,) = out.parent.glob(f".*/{harm}")
@@ -159,14 +159,14 @@ def test_damaged_work_is_done_again_and_sound_work_is_not(harm, clean, tmp_path,
     names, encoded = [], gptq.GptqQuantizer
     monkeypatch.setattr(gptq, "GptqQuantizer", lambda it, *rest: names.append(it.name) or encoded(it, *rest))
     assert calibrated("gptq", clean, out, resume=True) == expected
-    assert ("blk.0.attn_q.weight" in names) == (harm in ("gptq-0.data", "gptq-0.resume_state"))
+    assert ("blk.0.attn_q.weight" in names) == (harm in ("gptq.data", "gptq.resume_state"))
 
 
-@pytest.mark.parametrize(("kind", "step"), [("gptq", "gptq-0"), ("matrix", "importance"), ("budget", "fisher")])
+@pytest.mark.parametrize(("kind", "step"), [("gptq", "gptq"), ("matrix", "importance"), ("budget", "fisher")])
 def test_saved_results_that_keep_their_size_are_not_trusted(kind, step, clean, tmp_path, out, monkeypatch, caplog):
     expected = calibrated(kind, clean, tmp_path / "whole.gguf")
     with monkeypatch.context() as patch, pytest.raises(Stop):
-        stop_before_each_record(patch)
+        stop_before_each_record(patch, step)
         calibrated(kind, clean, out, resume=True)
     (path,) = out.parent.glob(f".*/{step}.data")
     path.write_bytes(bytes(path.stat().st_size))
