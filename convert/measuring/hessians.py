@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Container
 
 import torch
 
@@ -37,6 +37,7 @@ class Hessian:
 
     def __init__(self, width: int) -> None:
         self.width, self.count = width, 0
+        self.sinks: list[torch.Tensor] = []  # for attention, the input of each chunk's first token
         self._waiting: list[torch.Tensor] = []
         self._panels: dict[int, torch.Tensor] = {}  # by the first column; each begins at the diagonal
 
@@ -72,9 +73,9 @@ class Hessian:
 class Hessians(ForwardHook):
     """A Hessian for each wanted parameter. Those that take the very same input, as Q, K and V do, share one."""
 
-    def __init__(self, wanted: set[str]) -> None:
+    def __init__(self, wanted: set[str], with_sinks: Container[str] = ()) -> None:
         self.found: dict[Key, Hessian] = {}
-        self._wanted = wanted
+        self._wanted, self._with_sinks = wanted, with_sinks
         self._latest: tuple[weakref.ref[torch.Tensor], Hessian] | None = None
 
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
@@ -85,7 +86,10 @@ class Hessians(ForwardHook):
             self.found[name, expert] = self._latest[1]
         else:
             hessian = self.found.setdefault((name, expert), Hessian(inputs.shape[-1]))
-            hessian.add(inputs.reshape(-1, hessian.width))
+            rows = inputs.reshape(-1, hessian.width)
+            hessian.add(rows)
+            if name in self._with_sinks:
+                hessian.sinks.append(rows[0].clone())
             self._latest = weakref.ref(inputs), hessian
         return inputs
 

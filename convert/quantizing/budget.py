@@ -40,7 +40,8 @@ _NARROW = (*_ONE_SCALE, types.IQ4_NL, types.Q4_0, types.Q4_1, types.Q5_0, types.
 # this many bits more: a weight would have to matter 16 times less than the usual one.
 _LOW_BITS = (*_ONE_SCALE, *_GRIDS)
 _BITS_UNDER_THE_MEAN = 2
-_LEFT_BY_YAQA = {"attn_q.weight": 0.6, "attn_k.weight": 0.6}  # of their divergence, on SmolLM2-135M
+# After GPTQ and YAQA, these weights' divergence over its estimate, relative to the others', on SmolLM2-135M.
+_LEFT_BY_GPTQ = {"attn_q.weight": 0.6, "attn_k.weight": 0.6, "attn_v.weight": 1.6, "attn_output.weight": 1.2}
 # GPTQ spreads the cost of the columns that matter most, so that this power mean of the Fisher's diagonal predicts what
 # it leaves: within 10% for any type, in layers of SmolLM2-1.7B.
 _POWER_WITH_GPTQ = 0.25
@@ -96,7 +97,7 @@ def options_for(
             importance = column_weights(diagonal.astype(np.float32)) if is_weighted else None
             diagonal += 0 if of_lookups is None else of_lookups.mean()
             divergences += [_column_errors(kind, rows, importance) @ diagonal for kind in kinds]
-        divergences *= _LEFT_BY_YAQA.get(without_layer(name), 1) if with_gptq else 1
+        divergences *= _LEFT_BY_GPTQ.get(without_layer(name), 1) if with_gptq else 1
         if site:
             divergences += input_rounding_divergences(kinds, fisher, site, transform)
 

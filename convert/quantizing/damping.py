@@ -30,9 +30,10 @@ def damped(hessian: Hessian, router: Hessian | None, site: Site) -> torch.Tensor
         prior_tokens = len(matrix) // 2
         matrix += _with_diagonal(router.matrix(), matrix.diagonal() * (prior_tokens / count))
         count += prior_tokens
+    sinks = torch.stack(hessian.sinks) if hessian.sinks else matrix.new_zeros(0, len(matrix))
     if not isinstance(site.columns, slice):
         places = torch.from_numpy(site.columns.copy()).to(matrix.device)
-        matrix = matrix[places[:, None], places]
+        matrix, sinks = matrix[places[:, None], places], sinks[:, places]
     diagonal = matrix.diagonal().cpu().numpy()
     typical = float(np.median(diagonal) + 1e-6 * diagonal.mean()) + 1e-20
     if diagonal.max() > _LARGEST_DIAGONAL * typical:
@@ -40,7 +41,17 @@ def damped(hessian: Hessian, router: Hessian | None, site: Site) -> torch.Tensor
     columns_per_token = len(matrix) / count
     common = _COMMON_DAMPING + _COMMON_FOR_EACH_COLUMN_PER_TOKEN * min(columns_per_token, 1)
     matrix.diagonal().mul_(1.01 + _OWN_FOR_EACH_COLUMN_PER_TOKEN * columns_per_token).add_(common * typical)
-    return matrix
+    return _with_sinks(matrix, sinks) if len(sinks) else matrix
+
+
+def _with_sinks(matrix: torch.Tensor, sinks: torch.Tensor) -> torch.Tensor:
+    """Let the chunks' first tokens count as much as all others together.
+
+    Every token attends to the first one, the attention sink (Xiao et al., 2023, arXiv:2309.17453), so an error in its
+    value reaches them all. Counted as one token among 512, it caused three quarters of V's divergence in SmolLM2-135M.
+    """
+    directions = torch.nn.functional.normalize(sinks)
+    return matrix.addmm_(directions.T, directions, alpha=float(matrix.diagonal().sum()) / len(sinks))
 
 
 def transformed(matrix: torch.Tensor, transform: InputTransform, expert: int) -> torch.Tensor:

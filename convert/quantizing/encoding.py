@@ -17,6 +17,7 @@ from .outputs import outputs_of_rows
 from .scratch_weights import ScratchWeight
 
 _WEIGHTS_AT_ONCE = 1 << 23
+_READ_SINKS = {f"attn_{part}.weight" for part in ("q", "k", "v", "qkv", "q_a", "kv_a_mqa", "kv_b")}
 _FED_AS_THE_ROUTER = ("ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_gate_up_exps.weight")
 
 
@@ -29,7 +30,8 @@ class LayerEncoder:
     def __init__(self, weights: list[ScratchWeight], prepared: Prepared, fisher: Fisher | None, threads: Executor):
         self._weights, self._prepared, self._fisher, self._threads = weights, prepared, fisher, threads
         self._latest: dict[tuple[Hessian, InputTransform | None], gptq.BlockLdl] = {}
-        self.hessians = Hessians({weight.site.parameter for weight in weights} | prepared.routers)
+        of_attention = {site.parameter for name, site in prepared.sites.items() if without_layer(name) in _READ_SINKS}
+        self.hessians = Hessians({weight.site.parameter for weight in weights} | prepared.routers, of_attention)
 
     def encode_expert(self, parameters: Collection[str], expert: int) -> None:
         """Encode one expert's matrices of these parameters."""

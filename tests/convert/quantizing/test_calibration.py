@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gguf_tools import check, requantize
-from hf2gguf import Error, calibrate, convert
+from hf2gguf import Error, calibrate, convert, verify
 from hf2gguf.text.chunks import BUILT_IN_TEXT as TEXT
 from tests.support import families, ggufs, libllama, metrics, tiny
 from tests.support.commands import run, run_json, tool
@@ -149,3 +149,16 @@ def test_a_budget_is_kept_and_spent_better_than_by_one_type(tmp_path, out):
     assert 4.8 < convert(folder, out, target_bpw=5).bits_per_weight <= 5
     with pytest.raises(Error, match="smallest file of this model takes"):
         convert(folder, out, target_size="100K")
+
+
+def test_gptq_beats_an_importance_matrix_after_each_transform(correlated, tmp_path):
+    """With a Hessian in the wrong basis it would lose."""
+    calibrate(correlated, matrix := tmp_path / "imatrix.gguf", text="builtin", chunks=8)
+    expected, options = tiny.logits(correlated), {"outtype": "q3_k", "token_embedding_type": "f32"}
+    plain = convert(correlated, tmp_path / "plain.gguf", imatrix=matrix, **options)
+    limit = 0.9 * metrics.distance(libllama.logits(plain.output, tiny.TOKENS), expected)
+    for transform in "hadamard", "auto":
+        path = tmp_path / f"{transform}.gguf"
+        convert(correlated, path, calibrate="builtin", chunks=8, transform=transform, **options)
+        assert metrics.distance(libllama.logits(path, tiny.TOKENS), expected) < limit
+        assert verify(correlated, path, exact_only=True).files[0].problems == []

@@ -15,7 +15,7 @@ from gguf_tools.planning.importance import column_weights
 from gguf_tools.tensors.input_transform import InputTransform
 from hf2gguf import Error, convert
 from hf2gguf.measuring.fisher import _with_flips
-from hf2gguf.measuring.hessians import Hessian
+from hf2gguf.measuring.hessians import Hessian, Hessians
 from hf2gguf.quantizing import damping, gptq, yaqa
 from hf2gguf.running.devices import open_device
 from hf2gguf.running.sites import Site
@@ -103,6 +103,17 @@ def test_a_transformed_hessian_is_that_of_the_transformed_inputs():
     assert torch.allclose(found, hessian_of(transform.of_inputs(inputs, 1)).matrix(), atol=0.05)
 
 
+def test_the_first_token_of_attention_is_spared():
+    sink, errors_of_sink = 0.1 * np.random.default_rng(5).normal(size=256).astype(np.float32), []
+    for with_sinks in {"w"}, ():
+        hessians = Hessians({"w"}, with_sinks)
+        for seed in range(4):
+            hessians.before("w", 0, torch.from_numpy(np.vstack([sink, correlated(511, seed)]))[None])
+        blocks, _ = quantizer(types.Q4_0, hessians.found["w", 0]).encode(WEIGHTS, WEIGHTS)
+        errors_of_sink.append(np.square(errors(types.Q4_0, blocks) @ sink).mean())
+    assert errors_of_sink[0] < 0.1 * errors_of_sink[1]
+
+
 def test_a_massive_activation_can_be_rotated():
     inputs = correlated(2000, seed=2)
     inputs[0, 7] = 1e8
@@ -153,6 +164,32 @@ def test_a_tied_embedding_is_calibrated_as_the_head(tmp_path, out):
     folder = tiny.build(tmp_path / "model", tie_word_embeddings=True)
     report = convert(folder, out, outtype="q4_0", token_embedding_type="q4_0", calibrate=TEXT, chunks=1)
     assert "calibrated" in next(it.reason for it in report.tensors if it.name == "token_embd.weight")
+
+
+def test_a_budget_avoids_coarse_inputs_where_they_have_outliers(tmp_path, out):
+    """One channel is 300 times the rest and feeds nothing, so only llama.cpp's rounding of the input sees it."""
+
+    def with_outlier(tensors):
+        for layer in "model.layers.0.", "model.layers.1.":
+            tensors[layer + "post_attention_layernorm.weight"][3] *= 300
+            for name in "gate", "up":
+                tensors[f"{layer}mlp.{name}_proj.weight"][:, 3] = 0
+
+    folder = tiny.build(tmp_path / "model", hidden_size=256, intermediate_size=256)
+    tiny.edit_tensors(folder, with_outlier)
+    found = {}
+    for kind in "q5_k", "q5_0":
+        convert(folder, out, outtype="f32", tensor_types={"ffn_(up|gate)": kind})
+        found[kind] = metrics.distance(libllama.logits(out, tiny.TOKENS), tiny.logits(folder))
+    assert found["q5_0"] < 0.7 * found["q5_k"]
+
+    convert(folder, out, target_bpw=6, calibrate="builtin", chunks=4)
+    assert not {kind for name, kind in ggufs.types(out).items() if "ffn_up" in name} & {
+        "Q4_K",
+        "Q5_K",
+        "Q6_K",
+        "IQ4_XS",
+    }
 
 
 def test_a_budget_takes_a_ternary_type_where_that_is_exact(tmp_path, out):
