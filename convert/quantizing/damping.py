@@ -14,7 +14,8 @@ from ..running.sites import Site
 # matrix's size, when much of it is sampling noise, by more of that and by a share of itself. These gave the least
 # error on other text, in layers of SmolLM2-1.7B and in the whole 135M.
 _COMMON_DAMPING = 0.75
-_COMMON_FOR_EACH_COLUMN_PER_TOKEN, _OWN_FOR_EACH_COLUMN_PER_TOKEN = 1.2, 0.7
+_COMMON_WITH_FEW_TOKENS, _OWN_WITH_FEW_TOKENS = 1.2, 0.45  # in full once the columns outnumber the tokens
+_OWN_FOR_EACH_COLUMN_PER_TOKEN = 0.25
 _LARGEST_DIAGONAL = 1e5  # times the median; with a rotated massive activation, float32 could not factorize it
 
 
@@ -39,8 +40,9 @@ def damped(hessian: Hessian, router: Hessian | None, site: Site) -> torch.Tensor
     if diagonal.max() > _LARGEST_DIAGONAL * typical:
         matrix = _with_diagonal(matrix, matrix.diagonal().clamp(max=_LARGEST_DIAGONAL * typical))
     columns_per_token = len(matrix) / count
-    common = _COMMON_DAMPING + _COMMON_FOR_EACH_COLUMN_PER_TOKEN * min(columns_per_token, 1)
-    matrix.diagonal().mul_(1.01 + _OWN_FOR_EACH_COLUMN_PER_TOKEN * columns_per_token).add_(common * typical)
+    scarcity = min(columns_per_token, 1)
+    own = 0.01 + _OWN_WITH_FEW_TOKENS * scarcity + _OWN_FOR_EACH_COLUMN_PER_TOKEN * columns_per_token
+    matrix.diagonal().mul_(1 + own).add_((_COMMON_DAMPING + _COMMON_WITH_FEW_TOKENS * scarcity) * typical)
     return _with_sinks(matrix, sinks) if len(sinks) else matrix
 
 
