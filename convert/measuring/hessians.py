@@ -61,7 +61,8 @@ class Hessian:
 
     def _multiply(self, rows: torch.Tensor) -> None:
         """Add these rows, and those that wait."""
-        rows, self._waiting = torch.cat([*self._waiting, rows]) if self._waiting else rows, []
+        if self._waiting:
+            rows, self._waiting = torch.cat([*self._waiting, rows]), []
         for start in range(0, self.width, _PANEL):
             left, right = rows[:, start:].T, rows[:, start : start + _PANEL]
             if start in self._panels:

@@ -70,8 +70,8 @@ def options_for(
     """The types that fit each weight in `defaults`, rated by the rounding of its values and of its inputs.
 
     A weight's default type is among its options, and adds no divergence. The `weighted` ones will be encoded with
-    their importance, and `with_gptq` by GPTQ, after their `transforms`. `mean_bits` is what
-    the budget allows for each value.
+    their importance, and `with_gptq` by GPTQ, after their `transforms`. `mean_bits` is what the budget allows for
+    each value.
     """
     tensors, lookups = prepared.model.tensors, prepared.lookups
     log_step("Estimating the divergence of each type in %d weights", len(defaults))

@@ -11,8 +11,8 @@ from ..running.sites import Site
 
 # GPTQ's usual 1% of the mean overfits the text badly: other text has other correlations, and uses the columns that
 # this one leaves quiet. So each diagonal element is raised by a share of the median one, and with few tokens for the
-# matrix's size, when much of it is sampling noise, by more of that and by a share of itself. These gave the least
-# error on other text, in layers of SmolLM2-1.7B and in the whole 135M.
+# matrix's size, when much of it is sampling noise, by more of that and by a share of itself. These were chosen by
+# the error on other text, in layers of SmolLM2-1.7B and in the whole 135M.
 _COMMON_DAMPING = 0.75
 _COMMON_WITH_FEW_TOKENS, _OWN_WITH_FEW_TOKENS = 1.2, 0.45  # in full once the columns outnumber the tokens
 _OWN_FOR_EACH_COLUMN_PER_TOKEN = 0.25

@@ -11,6 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gguf_tools.common.errors import Error
+from gguf_tools.tensors.input_transform import hadamard_matrix
 
 from ..mapping.hadamard import Folded
 from .hook_mode import HookMode
@@ -44,10 +45,7 @@ class _Rotations:
 
     def __init__(self, folded: Folded, parameters: Mapping[str, Parameter], place: torch.device) -> None:
         self.parameters = folded_parameters(folded, parameters)
-        matrix = torch.ones(1, 1)
-        while len(matrix) < folded.rotation.block_size:
-            matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
-        self._matrix = (matrix / len(matrix) ** 0.5).to(place)
+        self._matrix = torch.tensor(hadamard_matrix(folded.rotation.block_size), device=place)
         self._signs = {
             width: torch.tensor(signs, dtype=torch.float32, device=place)
             for width, signs in folded.rotation.signs.items()

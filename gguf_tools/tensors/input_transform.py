@@ -38,10 +38,6 @@ class InputTransform:
         """H·S⁻¹·x, for an x in each row."""
         return hadamard(rows / self.scales_of(expert), self.block_size)
 
-    def undone(self, rows: Floats, expert: int = 0) -> Floats:
-        """The rows of W, from those of W·S·H."""
-        return hadamard(rows, self.block_size) / self.scales_of(expert)
-
 
 @cache
 def hadamard_matrix(size: int) -> Floats:

@@ -140,12 +140,10 @@ def _jobs_of(forms: tuple[PlannedTensor, ...]) -> list[Job]:
     return [Job(forms, start, stop) for start, stop in row_spans(forms[0].source, held_as, by_matrix=by_matrix)]
 
 
-def encode_rows(
-    tensor: PlannedTensor, values: Floats | Bf16, weights: Floats | None, targets: Floats | None = None
-) -> Bytes:
+def encode_rows(tensor: PlannedTensor, values: Floats | Bf16, weights: Floats | None) -> Bytes:
     """Encode rows as the tensor's type, as `coding.encode` does. Raises `Error`, naming the tensor, if it cannot."""
     try:
-        return encode(tensor.type, values, weights, targets)
+        return encode(tensor.type, values, weights)
     except OverflowError:
         raise unfit(tensor, values) from None
 

@@ -8,6 +8,7 @@ import pytest
 
 from gguf_tools import Error, edit, requantize
 from gguf_tools.container.parts import read_model
+from gguf_tools.tensors.input_transform import hadamard
 from gguf_tools.writing.jobs import Job
 from hf2gguf import calibrate, convert
 from tests.support import families, ggufs, libllama, metrics, tiny
@@ -36,7 +37,9 @@ def made(home, path, transform, kind="q3_k", **options):
 def weighted_error(path, home, name="blk.1.attn_q.weight"):
     """A matmul's squared error in the source's basis, with each column weighted as llama-imatrix measured it."""
     found, record = ggufs.values(path, name), record_of(path)
-    found = record.input_transform(name, 256).undone(found) if record else found
+    if record:
+        transform = record.input_transform(name, 256)
+        found = hadamard(found, transform.block_size) / transform.scales_of(0)
     errors = (found - ggufs.values(home / "plain.gguf", name)) ** 2
     return (errors * ggufs.values(home / "imatrix.gguf", f"{name}.in_sum2")).sum()
 
