@@ -1,7 +1,7 @@
 """A source model made ready to run on some text."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -99,20 +99,33 @@ def prepare(
     torch.set_num_threads(thread_count(threads))
     opened_device = open_device(device)
     encode = source_tokenizer(model.source.folder, model.metadata)
-    count = chunks or DEFAULT_CHUNKS
-    most = own_share(count) if broadened else chunks
-    if is_generated(text):
-        runner = LayerRunner(model.source, opened_device)
-        known, size = GENERATED_CHUNKS.get(), (context or CONTEXT, most or DEFAULT_CHUNKS)
-        known = {} if known is None else known
-        tokens = known[size] = known.get(size) or generate_chunks(model, runner, encode, context, most)
+    make_runner = cache(lambda: LayerRunner(model.source, opened_device))  # after reading a text, which fails sooner
+
+    def chunks_of(source: PathLike | None, most: int | None) -> list[list[int]]:
+        if is_generated(source):
+            return _generated_once(model, make_runner(), encode, context, most)
+        if is_corpus(source):
+            return corpus_chunks(encode, model.metadata, context, most)
+        return read_chunks(source, encode, model.metadata, context, most)
+
+    if broadened:
+        count = chunks or DEFAULT_CHUNKS
+        tokens = [] if text is None or is_corpus(text) else chunks_of(text, own_share(count))
+        if len(tokens) < count:
+            tokens = interleaved(tokens, corpus_chunks(encode, model.metadata, context, count - len(tokens)))
     else:
-        is_read = not is_corpus(text) and (text is not None or not broadened)
-        tokens = read_chunks(text, encode, model.metadata, context, most) if is_read else []  # it fails sooner
-        runner = LayerRunner(model.source, opened_device)
-    if broadened and len(tokens) < count:
-        tokens = interleaved(tokens, corpus_chunks(encode, model.metadata, context, count - len(tokens)))
-    elif is_corpus(text):
-        tokens = corpus_chunks(encode, model.metadata, context, chunks)
+        tokens = chunks_of(text, chunks)
+    runner = make_runner()
     batches = [torch.tensor([chunk]) for chunk in tokens]
     return Prepared(runner, sites_of(model.tensors, runner.parameters), batches, encode, model)
+
+
+def _generated_once(
+    model: MappedModel, runner: LayerRunner, encode: Encode, context: int | None, chunks: int | None
+) -> list[list[int]]:
+    """A release's importance matrix and its GPTQ take the same text."""
+    known, size = GENERATED_CHUNKS.get(), (context or CONTEXT, chunks or DEFAULT_CHUNKS)
+    known = {} if known is None else known
+    if size not in known:
+        known[size] = generate_chunks(model, runner, encode, context, chunks)
+    return known[size]

@@ -4,9 +4,10 @@ import numpy as np
 import torch
 
 from gguf_tools.common.errors import Error
-from gguf_tools.tensors.input_transform import InputTransform, hadamard_matrix
+from gguf_tools.tensors.input_transform import InputTransform
 
 from ..measuring.hessians import Hessian
+from ..running.hadamard import rotated_blocks
 from ..running.sites import Site
 
 # GPTQ's usual 1% of the mean overfits the text badly: other text has other correlations, and uses the columns that
@@ -61,9 +62,8 @@ def transformed(matrix: torch.Tensor, transform: InputTransform, expert: int) ->
     scales = torch.tensor(transform.scales_of(expert), device=matrix.device)
     matrix.div_(scales).div_(scales[:, None])
     if (size := transform.block_size) > 1:
-        rotation = torch.from_numpy(hadamard_matrix(size)).to(matrix.device)
         for rows in torch.split(matrix, size):
-            rows.copy_(((rotation @ rows).view(-1, size) @ rotation).view_as(rows))
+            rows.copy_(rotated_blocks(rotated_blocks(rows.T, size).T, size))
     return matrix
 
 

@@ -6,6 +6,7 @@ rotated inputs, which are the ones that a folded weight's rounding error meets.
 
 import contextlib
 from collections.abc import Mapping
+from functools import cache, partial
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -17,6 +18,17 @@ from ..mapping.hadamard import Folded
 from .hook_mode import HookMode
 from .hooks import ForwardHook
 from .parameters import Parameter
+
+
+def rotated_blocks(values: torch.Tensor, size: int) -> torch.Tensor:
+    """Multiply each block of `size` columns by the orthonormal Hadamard matrix. Twice gives the values back."""
+    blocks: torch.Tensor = torch.unflatten(values, -1, (values.shape[-1] // size, size))
+    return (blocks @ _hadamard_on(values.device, size)).flatten(-2)
+
+
+@cache
+def _hadamard_on(place: torch.device, size: int) -> torch.Tensor:
+    return torch.tensor(hadamard_matrix(size), device=place)
 
 
 def hook_mode_for(folded: Folded | None, parameters: Mapping[str, Parameter], place: torch.device) -> HookMode:
@@ -45,7 +57,7 @@ class _Rotations:
 
     def __init__(self, folded: Folded, parameters: Mapping[str, Parameter], place: torch.device) -> None:
         self.parameters = folded_parameters(folded, parameters)
-        self._matrix = torch.tensor(hadamard_matrix(folded.rotation.block_size), device=place)
+        self._mixed = partial(rotated_blocks, size=folded.rotation.block_size)
         self._signs = {
             width: torch.tensor(signs, dtype=torch.float32, device=place)
             for width, signs in folded.rotation.signs.items()
@@ -67,11 +79,6 @@ class _Rotations:
 
     def _flipped(self, values: torch.Tensor) -> torch.Tensor:
         return values * self._signs[values.shape[-1]] if self._signs else values
-
-    def _mixed(self, values: torch.Tensor) -> torch.Tensor:
-        size = len(self._matrix)
-        mixed: torch.Tensor = torch.unflatten(values, -1, (values.shape[-1] // size, size)) @ self._matrix
-        return mixed.flatten(-2)
 
 
 class _RotatingHook(ForwardHook):

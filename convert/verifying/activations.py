@@ -17,13 +17,14 @@ from gguf_tools.container.types import MXFP4, GgmlType
 from gguf_tools.runtimes.transform_record import TransformRecord, read_record
 from gguf_tools.storage.outputs import write_text_beside
 from gguf_tools.storage.scratch import Scratch
-from gguf_tools.tensors.input_transform import InputTransform, hadamard_matrix
+from gguf_tools.tensors.input_transform import InputTransform
 from gguf_tools.tensors.operations import take
 
 from ..measuring.fisher import Fisher, require_gradients
 from ..measuring.hessians import Key
 from ..measuring.prepared import Prepared
 from ..reports import ActivationHarm, ActivationStudy
+from ..running.hadamard import rotated_blocks
 from ..running.hooks import ForwardHook
 from ..running.sites import Site
 from .reference import SourceReference
@@ -80,14 +81,8 @@ class _Matmul:
         """What that rounding makes of the source's inputs. They are in the order of the weight's columns."""
         if self.transform is None:
             return rounded(inputs, self.kind)
-        block_size = self.transform.block_size
-        scales = torch.tensor(self.transform.scales_of(expert), device=inputs.device)
-        hadamard = torch.tensor(hadamard_matrix(block_size), device=inputs.device)
-
-        def rotated(values: torch.Tensor) -> torch.Tensor:
-            return (torch.unflatten(values, -1, (-1, block_size)) @ hadamard).flatten(-2)
-
-        return rotated(rounded(rotated(inputs / scales), self.kind)) * scales
+        size, scales = self.transform.block_size, torch.tensor(self.transform.scales_of(expert), device=inputs.device)
+        return rotated_blocks(rounded(rotated_blocks(inputs / scales, size), self.kind), size) * scales
 
 
 class _Rounding(ForwardHook):
