@@ -45,9 +45,9 @@ GROUPS = {
 PARTS = {
     "mix-quality": quantizing.JUDGED_MIXES,
     "grid-quality": quantizing.JUDGED_TYPES,
-    "calibrate": (*calibrating.SMALL, *calibrating.SIDES),
-    "calibrate-experts": (*calibrating.EXPERTS, *calibrating.SIDES),
-    "calibrate-large": (*calibrating.LARGE, *calibrating.SIDES),
+    "calibrate": (*calibrating.SMALL, *calibrating.SIDES, calibrating.SHARED),
+    "calibrate-experts": (*calibrating.EXPERTS, *calibrating.SIDES, calibrating.SHARED),
+    "calibrate-large": (*calibrating.LARGE, *calibrating.SIDES, calibrating.SHARED),
     "transform": (*calibrating.TRANSFORMED_MIXES, *calibrating.TRANSFORMS),
     "narrow": calibrating.NARROW_TYPES,
 }

@@ -25,6 +25,7 @@ LARGE: Targets = {
     "iq2_m": {"none": 0.7, "auto": 0.6},
 }
 SIDES = ("llama.cpp", "none", "auto")  # the first runs neither of ours
+SHARED = "shared"  # the part that makes all our files in one pass
 TRANSFORMED_MIXES, TRANSFORMS = ("q4_k_m", "q3_k_m"), ("scale", "auto")
 NARROW_TYPES = ("q4_0", "q3_k")  # the second fits only the 135M's ffn_down, where GPTQ carries over least
 _PLOT = Path(__file__).parents[1] / "docs/calibration.png"
@@ -46,20 +47,32 @@ def _ladders(model: str, targets: Targets, parts: Collection[str]) -> None:
     """Ours may spend the bytes of llama-quantize's file."""
     heading()
     matrix = quality.broad_matrix(model)
-    for kind in chosen(targets, parts):
-        theirs = their_mix(model, kind, matrix)
-        file_row(f"{model} {kind.upper()}, llama-quantize", theirs)
-        options = "--calibrate", "builtin", "--chunks", quality.CALIBRATION_CHUNKS, "--target-size", theirs.size
-        for transform, target in targets[kind].items():
-            if transform not in chosen(SIDES, parts):
-                continue
-            work = f"{model} {kind.upper()}, {_label(transform)}"
-            mine = our_file(model, _name(kind, transform), *options, *_flags(transform), verify=True)
-            ratio = mine.over(theirs)
-            met = mine.size <= theirs.size and ratio.value <= target if target else None
+    theirs = {kind: their_mix(model, kind, matrix) for kind in chosen(targets, parts)}
+    transforms = [it for it in chosen(SIDES, parts) if it != SIDES[0]]
+    shared = _in_one_pass(model, theirs, transforms) if SHARED in parts else {}
+    for kind, other in theirs.items():
+        file_row(f"{model} {kind.upper()}, llama-quantize", other)
+        options = "--calibrate", "builtin", "--chunks", quality.CALIBRATION_CHUNKS, "--target-size", other.size
+        for transform in transforms:
+            work, name = f"{model} {kind.upper()}, {_label(transform)}", _name(kind, transform)
+            mine = shared.get(name) or our_file(model, name, *options, *_flags(transform), verify=True)
+            ratio, target = mine.over(other), targets[kind][transform]
+            met = mine.size <= other.size and ratio.value <= target if target else None
             file_row(work, mine, ratio, f"≤ {target}" if target else "", met)
-            _time_row(work, mine, matrix, theirs)
+            if not shared:
+                _time_row(work, mine, matrix, other)
             _verify_row(work, mine)
+
+
+def _in_one_pass(model: str, theirs: dict[str, Judged], transforms: list[str]) -> dict[str, Judged]:
+    """Far sooner than one by one, but no file has a time of its own."""
+    keys = {"calibrate": "builtin", "chunks": quality.CALIBRATION_CHUNKS}
+    files = {
+        _name(kind, transform): keys | {"target_size": other.size, "transform": transform}
+        for kind, other in theirs.items()
+        for transform in transforms
+    }
+    return quality.our_release(model, files)
 
 
 def _name(kind: str, transform: str) -> str:

@@ -1,12 +1,15 @@
 """Make a file with llama.cpp's tools or with ours, and judge it. Only the figures are kept."""
 
 import contextlib
+import json
 import math
 import os
+import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import astuple, dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 from unittest import mock
@@ -86,9 +89,9 @@ def importance_matrix(model: str, text: Path, chunks: int) -> Matrix:
     def measure() -> dict[str, Any]:
         sample = "-f", text, "--parse-special", "-c", judge.CONTEXT, "--chunks", chunks
         command = llama_cpp_tool("llama-imatrix"), "-m", inputs.smol_bf16(model), *sample, "-t", THREADS, "--no-ppl"
-        partial = path.with_name(f"partial-{path.name}")  # it saves as it goes
-        run = timed(*command, "-o", partial, memory="RssAnon")
-        partial.replace(path)
+        unfinished = path.with_name(f"partial-{path.name}")  # it saves as it goes
+        run = timed(*command, "-o", unfinished, memory="RssAnon")
+        unfinished.replace(path)
         return {"run": astuple(run)}
 
     if not path.exists():
@@ -129,6 +132,33 @@ def our_file(model: str, name: str, *options: object, verify: bool = False, has_
 
     made_from = {"options": digest(*options, verify, has_torch), "product": product_digest()}
     return _judged(model, f"{model}-{name}", made_from, make, verify=verify)
+
+
+def our_release(model: str, files: Mapping[str, Mapping[str, object]]) -> dict[str, Judged]:
+    """Files that gguf-publish makes in one pass, each from its keys in a recipe. Each has the time of all."""
+    folder, made_from = WORK / f"release-{model}", {"options": digest(files), "product": product_digest()}
+
+    @cache
+    def publish() -> Run:
+        recipe = ["schema_version = 3", "[[model]]"]
+        recipe += _as_toml({"source": str(inputs.smol(model)), "name": "Model", "verify": "none"})
+        for name, keys in files.items():
+            recipe += ["[[model.types]]", *_as_toml({"label": name, **keys})]
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        (folder / "recipe.toml").write_text("\n".join(recipe))
+        return timed(installed("gguf-publish"), folder / "recipe.toml", "--out", folder, "--no-upload")
+
+    def make(name: str, out: Path) -> Run:
+        run = publish()
+        (folder / f"Model-GGUF/Model-{name}.gguf").replace(out)
+        return run
+
+    return {name: _judged(model, f"{model}-{name}", made_from, partial(make, name), verify=True) for name in files}
+
+
+def _as_toml(keys: Mapping[str, object]) -> list[str]:
+    return [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
 
 
 @contextlib.contextmanager
