@@ -1,13 +1,18 @@
 """Encode each matrix once its Hessian is complete. This is where the methods are put together."""
 
-from collections.abc import Collection, Iterator
+import itertools
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Executor
+from functools import partial
 
 import torch
 
-from gguf_tools.common.arrays import Bytes
+from gguf_tools.codecs.coding import decode
+from gguf_tools.common.arrays import Bytes, Floats
+from gguf_tools.planning.plan import PlannedTensor
 from gguf_tools.tensors.input_transform import InputTransform
 from gguf_tools.tensors.names import without_layer
+from gguf_tools.tensors.rounding_error import is_within_limit
 
 from ..measuring.fisher import BAND, Fisher
 from ..measuring.hessians import Hessian, Hessians
@@ -17,6 +22,7 @@ from .outputs import outputs_of_rows
 from .scratch_weights import ScratchWeight
 
 _WEIGHTS_AT_ONCE = 1 << 23
+_RIDGES = (0.03, 0.3, 3, 300)  # times the Hessian's mean diagonal; the last is about rounding to nearest
 _READ_SINKS = {f"attn_{part}.weight" for part in ("q", "k", "v", "qkv", "q_a", "kv_a_mqa", "kv_b")}
 _FED_AS_THE_ROUTER = ("ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_gate_up_exps.weight")
 
@@ -29,7 +35,7 @@ class LayerEncoder:
 
     def __init__(self, weights: list[ScratchWeight], prepared: Prepared, fisher: Fisher | None, threads: Executor):
         self._weights, self._prepared, self._fisher, self._threads = weights, prepared, fisher, threads
-        self._latest: dict[tuple[Hessian, InputTransform | None], gptq.BlockLdl] = {}
+        self._latest: dict[tuple[Hessian, InputTransform | None, float], gptq.BlockLdl] = {}
         of_attention = {site.parameter for name, site in prepared.sites.items() if without_layer(name) in _READ_SINKS}
         self.hessians = Hessians({weight.site.parameter for weight in weights} | prepared.routers, of_attention)
 
@@ -55,7 +61,7 @@ class LayerEncoder:
                 queues.setdefault((hessian, weight.transform), []).append((weight, expert))
         for (hessian, _), queue in queues.items():
             for weight, expert in queue:
-                weight.write(expert, self._blocks(weight, expert, self._factorized(hessian, weight, expert)))
+                weight.write(expert, self._blocks(weight, expert, hessian))
 
     def _routers_hessian(self, weight: ScratchWeight) -> Hessian | None:
         """The Hessian of the layer's router, if this is a stack of experts that take the same input."""
@@ -67,30 +73,53 @@ class LayerEncoder:
                 return hessian
         return None
 
-    def _factorized(self, hessian: Hessian | None, weight: ScratchWeight, expert: int) -> gptq.BlockLdl | None:
-        if hessian is None:  # no token reached this expert
-            return None
-        key = hessian, weight.transform
+    def _factorized(self, hessian: Hessian, weight: ScratchWeight, expert: int, ridge: float) -> gptq.BlockLdl:
+        key = hessian, weight.transform, ridge
         if key not in self._latest:
             self._latest = {}  # before the next one is made
-            self._latest[key] = gptq.block_ldl(self._damped(hessian, weight, expert), self._prepared.runner.device)
+            device = self._prepared.runner.device
+            self._latest[key] = gptq.block_ldl(self._damped(hessian, weight, expert, ridge), device)
         return self._latest[key]
 
-    def _damped(self, hessian: Hessian, weight: ScratchWeight, expert: int) -> torch.Tensor:
+    def _damped(self, hessian: Hessian, weight: ScratchWeight, expert: int, ridge: float) -> torch.Tensor:
         matrix = damping.damped(hessian, self._routers_hessian(weight), weight.site)
-        return damping.transformed(matrix, weight.transform, expert) if weight.transform else matrix
+        if weight.transform:
+            damping.transformed(matrix, weight.transform, expert)
+        matrix.diagonal().add_(ridge * matrix.diagonal().mean())
+        return matrix
 
-    def _blocks(self, weight: ScratchWeight, expert: int, ldl: gptq.BlockLdl | None) -> Iterator[Bytes]:
-        """The blocks of one expert's matrix, some rows at a time."""
-        source, kind = weight.tensor.source, weight.tensor.type
-        encode = gptq.GptqQuantizer(weight.tensor, ldl, self._threads).encode
-        outputs = outputs_of_rows(weight.site, 0) if ldl and weight.tensor.uses_yaqa else None
+    def _blocks(self, weight: ScratchWeight, expert: int, hessian: Hessian | None) -> Iterator[Bytes]:
+        """The blocks of one expert's matrix, some rows at a time. It has no `hessian` if no token reached it."""
+        source = weight.tensor.source
+        outputs = outputs_of_rows(weight.site, 0) if weight.tensor.uses_yaqa else None
         first, step = expert * source.matrix_rows, max(_WEIGHTS_AT_ONCE // source.row_length // BAND, 1) * BAND
         for start in range(0, source.matrix_rows, step):
             stop = min(start + step, source.matrix_rows)
             rows = source.floats(first + start, first + stop) / weight.divisor(expert)
+            if hessian is None:
+                yield gptq.GptqQuantizer(weight.tensor, None, self._threads).encode(rows, rows)[0]
+                continue
             bands = []
             if outputs is not None:
                 assert self._fisher
                 bands = yaqa.bands_of(self._fisher, weight.site.parameter, outputs[start:stop])
-            yield yaqa.encode_in_steps(rows, bands, kind, encode) if bands else encode(rows, rows)[0]
+            yield self._within_the_limit(weight.tensor, rows, bands, partial(self._factorized, hessian, weight, expert))
+
+    def _within_the_limit(
+        self,
+        tensor: PlannedTensor,
+        rows: Floats,
+        bands: list[list[yaqa.RowStep]],
+        ldl_with: Callable[[float], gptq.BlockLdl],
+    ) -> Bytes:
+        """Rows that stray further than gguf-verify allows a matrix are encoded again, with a ridge and without YAQA."""
+
+        def attempt(ridge: float) -> Bytes:
+            encode = gptq.GptqQuantizer(tensor, ldl_with(ridge), self._threads).encode
+            uses_yaqa = bands and not ridge
+            return yaqa.encode_in_steps(rows, bands, tensor.type, encode) if uses_yaqa else encode(rows, rows)[0]
+
+        best = attempt(0)
+        attempts = itertools.chain([best], map(attempt, _RIDGES))
+        # If none helps, the weights are too small for the type's scales, which gguf-verify allows for.
+        return next((it for it in attempts if is_within_limit(tensor.type, rows, decode(tensor.type, it))), best)

@@ -9,7 +9,7 @@ from gguf_tools.common.arrays import Floats
 from gguf_tools.container import types
 from gguf_tools.runtimes.precision import PREC_A4_KEY
 from gguf_tools.tensors.names import scale_name
-from gguf_tools.tensors.rounding_error import usual_error
+from gguf_tools.tensors.rounding_error import largest_matrix_error, usual_error
 
 from .differences import Mismatch
 from .distances import Distance, finest_steps
@@ -88,8 +88,7 @@ def _quantized_fault(pair: Pair, distance: Distance) -> str | None:
     assert kind
     size, error = np.sqrt(distance.squared_size), np.sqrt(distance.squared_error)
     finest = finest_steps(pair) * math.sqrt(source.matrix_rows * source.row_length)
-    # An importance matrix or GPTQ may double the error of columns that matter little.
-    most_error = min(0.03 + 3 * usual_error(kind), 0.9) * size + finest
+    most_error = largest_matrix_error(kind) * size + finest
     with np.errstate(all="ignore"):
         gain = distance.product / distance.squared_size
         scatter = np.sqrt(np.maximum(distance.squared_error / distance.squared_size - (gain - 1) ** 2, 0))
