@@ -21,7 +21,6 @@ from gguf_tools.planning.low_bits import TERNARY, is_ternary
 from gguf_tools.tensors.input_transform import InputTransform
 from gguf_tools.tensors.names import without_layer
 from gguf_tools.tensors.operations import take
-from gguf_tools.tensors.rounding_error import is_within_limit
 from gguf_tools.tensors.sources import Source
 
 from ..measuring.fisher import Fisher
@@ -87,7 +86,7 @@ def options_for(
 
         transform, is_weighted = transforms[name], name in weighted
         uses_gptq = is_weighted and (with_gptq or bool(transform and transform.block_size > 1))
-        divergences, too_coarse = np.zeros(len(kinds)), set()
+        divergences = np.zeros(len(kinds))
         by_expert = _diagonal_fisher(fisher, site) if site else np.zeros((source.matrices, source.row_length))
         of_lookups = fisher.embedding_diagonal(lookup.parameter) if lookup else None
         for expert, (rows, diagonal) in enumerate(zip(_sampled_rows(source), by_expert, strict=True)):
@@ -97,16 +96,12 @@ def options_for(
                 diagonal = np.full_like(diagonal, np.mean(diagonal**_POWER_WITH_GPTQ) ** (1 / _POWER_WITH_GPTQ))
             importance = column_weights(diagonal.astype(np.float32)) if is_weighted else None
             diagonal += 0 if of_lookups is None else of_lookups.mean()
-            for at, kind in enumerate(kinds):
-                rounded = decode(kind, encode(kind, rows, importance))
-                divergences[at] += _column_errors(rows, rounded) @ diagonal
-                if kind in _ONE_SCALE and not is_within_limit(kind, rows, rounded):  # fitted to a few columns alone
-                    too_coarse.add(kind)
+            divergences += [_column_errors(kind, rows, importance) @ diagonal for kind in kinds]
         divergences *= _LEFT_BY_GPTQ.get(without_layer(name), 1) if with_gptq else 1
         if site:
             divergences += input_rounding_divergences(kinds, fisher, site, transform)
 
-        rated = [*(it for it in zip(kinds, divergences.tolist(), strict=True) if it[0] not in too_coarse), (default, 0)]
+        rated = [*zip(kinds, divergences.tolist(), strict=True), (default, 0.0)]
         options[name] = [TypeOption(kind, _size_in_file(source, kind), divergence) for kind, divergence in rated]
     return options
 
@@ -141,9 +136,9 @@ def _after(transform: InputTransform, expert: int, diagonal: NDArray[np.float64]
     return np.repeat(blocks.mean(1), blocks.shape[1])
 
 
-def _column_errors(rows: Floats, rounded: Floats) -> Floats:
-    """The mean squared error that rounding leaves in each column, against what it leaves of the weights."""
-    squares = (rounded - rows) ** 2
+def _column_errors(kind: GgmlType, rows: Floats, importance: Floats | None) -> Floats:
+    """The mean squared error that this type leaves in each column, against what it leaves of the weights."""
+    squares = (decode(kind, encode(kind, rows, importance)) - rows) ** 2
     kept = 1 - squares.sum() / max((rows**2).sum(), 1e-30)  # rounding also shrinks them, by a third at one bit
     return np.asarray(squares.mean(0) / max(kept, 0.1))
 

@@ -7,12 +7,10 @@ from functools import partial
 
 import torch
 
-from gguf_tools.codecs.coding import decode
 from gguf_tools.common.arrays import Bytes, Floats
 from gguf_tools.planning.plan import PlannedTensor
 from gguf_tools.tensors.input_transform import InputTransform
 from gguf_tools.tensors.names import without_layer
-from gguf_tools.tensors.rounding_error import is_within_limit
 
 from ..measuring.fisher import BAND, Fisher
 from ..measuring.hessians import Hessian, Hessians
@@ -112,7 +110,7 @@ class LayerEncoder:
         bands: list[list[yaqa.RowStep]],
         ldl_with: Callable[[float], gptq.BlockLdl],
     ) -> Bytes:
-        """Rows that stray further than gguf-verify allows a matrix are encoded again, with a ridge and without YAQA."""
+        """Rows that stray further than gguf-verify allows are encoded again, with a ridge and without YAQA."""
 
         def attempt(ridge: float) -> Bytes:
             encode = gptq.GptqQuantizer(tensor, ldl_with(ridge), self._threads).encode
@@ -122,4 +120,4 @@ class LayerEncoder:
         best = attempt(0)
         attempts = itertools.chain([best], map(attempt, _RIDGES))
         # If none helps, the weights are too small for the type's scales, which gguf-verify allows for.
-        return next((it for it in attempts if is_within_limit(tensor.type, rows, decode(tensor.type, it))), best)
+        return next((it for it in attempts if gptq.is_near_enough(rows, it, tensor.type)), best)

@@ -13,18 +13,20 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from gguf_tools.codecs.coding import decode
 from gguf_tools.codecs.gptq import Factor, encode_span, factorize, group_width
 from gguf_tools.common.arrays import Bytes, Floats
 from gguf_tools.container.types import GgmlType
 from gguf_tools.planning.importance import column_weights
 from gguf_tools.planning.plan import PlannedTensor
-from gguf_tools.tensors.rounding_error import largest_row_error
+from gguf_tools.tensors.rounding_error import largest_matrix_error, largest_row_error
 from gguf_tools.writing.jobs import encode_rows, unfit
 
 from ..running.devices import Device
 
 _Result = TypeVar("_Result")
 _SPAN = 256  # the longest block of any type
+_FAINTEST_ROW = 1e-3  # below this norm, F16 scales run out of digits, which gguf-verify allows for
 _FEWEST_ROWS_IN_A_JOB, _MOST_ROWS_IN_A_JOB = 128, 1024
 
 
@@ -128,6 +130,13 @@ def clip_outlier_rows(originals: Floats, rounded: Floats, kind: GgmlType) -> tup
     outliers = distances > limits
     kept = (0.5 * limits[outliers] / distances[outliers])[:, None]
     return outliers, np.asarray(originals[outliers] + kept * moves[outliers], np.float32)
+
+
+def is_near_enough(originals: Floats, blocks: Bytes, kind: GgmlType) -> bool:
+    """Whether these rows keep to gguf-verify's limits, for a matrix and for each row, with a small margin."""
+    sizes, distances = _norms(originals), _norms(decode(kind, blocks) - originals) / 0.99
+    keeps_as_a_whole = np.linalg.norm(distances) <= largest_matrix_error(kind) * np.linalg.norm(sizes)
+    return bool(keeps_as_a_whole and (distances <= largest_row_error(kind) * sizes)[sizes > _FAINTEST_ROW].all())
 
 
 def _norms(rows: Floats) -> Floats:

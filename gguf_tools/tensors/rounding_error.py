@@ -1,8 +1,5 @@
 """How far rounding moves weights. gguf-verify's limits come from it, and calibration keeps within them."""
 
-import numpy as np
-
-from ..common.arrays import Floats
 from ..container import types
 from ..container.types import GgmlType
 
@@ -20,11 +17,6 @@ def usual_error(kind: GgmlType) -> float:
 def largest_matrix_error(kind: GgmlType) -> float:
     """The relative error that a matrix may have. Importance or GPTQ may double that of columns that matter little."""
     return min(0.03 + 3 * usual_error(kind), 0.9)
-
-
-def is_within_limit(kind: GgmlType, rows: Floats, rounded: Floats) -> bool:
-    """Whether some rows of a matrix keep to its limit, with a margin for sums that are taken in another order."""
-    return bool(np.square(rounded - rows).sum() <= 0.98 * largest_matrix_error(kind) ** 2 * np.square(rows).sum())
 
 
 def largest_row_error(kind: GgmlType) -> float:

@@ -3,7 +3,7 @@
 from ...common.arrays import Bytes, Floats
 from ..encoder import BlockEncoder, even_levels
 from ..kernels.jit import kernel
-from ..kernels.lanes import WIDTH, as_bits, fma, lane, load, splat
+from ..kernels.lanes import WIDTH, as_bits, fma, lane, load, minimum, splat
 from ..kernels.tiles import (
     nearest_f16,
     reciprocal,
@@ -15,6 +15,8 @@ from ..kernels.tiles import (
 )
 
 _BLOCK_BYTES = 18
+# Times the plain mean of the sizes. A d that fits a few important columns could leave the others worse than zeros.
+_LARGEST_D = 1.5
 
 
 @kernel
@@ -22,12 +24,14 @@ def encode(values: Floats, targets: Floats, weights: Floats | None, out: Bytes) 
     """Write Q1_0 blocks, as `BlockKernel` describes. The best d is the weighted mean of the sizes."""
     for start in range(0, len(values), 128):
         at, own_weights = start // 128 * _BLOCK_BYTES, weights_of_tile(weights, start)
-        mass = sizes = splat(0.0)
+        mass = sizes = plain_sizes = splat(0.0)
         for part in range(8):
             index, weight = start + part * WIDTH, weight_at(own_weights, part)
-            mass, sizes = mass + weight, fma(weight, abs(load(values, index)), sizes)
+            size = abs(load(values, index))
+            mass, sizes, plain_sizes = mass + weight, fma(weight, size, sizes), plain_sizes + size
             store_little_endian(out, at + 2 + 2 * part, ~as_bits(load(targets, index) < 0.0), 2)
-        d = nearest_f16(sum_in_block(sizes, 16) * reciprocal(sum_in_block(mass, 16)))
+        best = sum_in_block(sizes, 16) * reciprocal(sum_in_block(mass, 16))
+        d = nearest_f16(minimum(best, sum_in_block(plain_sizes, 16) * (_LARGEST_D / 128)))
         if not store_f16(out, at, lane(d, 0)):
             return False
     return True

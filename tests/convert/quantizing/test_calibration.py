@@ -171,25 +171,16 @@ def skewed(tmp_path_factory):
     def skew(tensors):
         tensors["model.layers.0.input_layernorm.weight"][::32] *= 100
         tensors["model.layers.0.self_attn.q_proj.weight"][:, ::32] *= 3
-        tensors["model.layers.0.self_attn.k_proj.weight"].mul_(1e-4)  # so that Q matters least to a budget
 
     folder = tiny.build(tmp_path_factory.mktemp("skewed") / "model", hidden_size=256, intermediate_size=256)
     tiny.edit_tensors(folder, skew)
     return folder
 
 
-def test_gptq_keeps_a_matrix_within_the_limit_of_gguf_verify(skewed, out):
-    convert(skewed, out, outtype="f32", tensor_types={"attn_q": "q1_0"}, calibrate="builtin", chunks=2)
-    assert ggufs.types(out)["blk.0.attn_q.weight"] == "Q1_0"
-    assert verify(skewed, out, exact_only=True).files[0].problems == []
-
-
-def test_a_budget_picks_no_type_that_gguf_verify_would_fail(skewed, tmp_path, out):
+@pytest.mark.parametrize("method", ["imatrix", "calibrate"])
+def test_one_bit_stays_within_the_limits_of_gguf_verify(method, skewed, tmp_path, out):
     calibrate(skewed, matrix := tmp_path / "imatrix.gguf", text="builtin", chunks=2)
-    kept = {"blk.1": "q8_0", "ffn": "q8_0", "attn_[kvo]": "q8_0"}
-    size = convert(skewed, out, outtype="q8_0", tensor_types=kept | {"attn_q": "q1_0"}, dry_run=True).size_bytes
-    held = {"token_embedding_type": "q8_0", "output_tensor_type": "q8_0", "tensor_types": kept}
-    with pytest.raises(Error, match="smallest file of this model takes"):
-        convert(skewed, out, target_size=size + 1500, imatrix=matrix, chunks=2, **held)
-    convert(skewed, out, target_size=size + 5500, imatrix=matrix, chunks=2, **held)
+    options = {"imatrix": matrix} if method == "imatrix" else {"calibrate": "builtin", "chunks": 2}
+    convert(skewed, out, outtype="f32", tensor_types={"attn_q": "q1_0"}, **options)
+    assert ggufs.types(out)["blk.0.attn_q.weight"] == "Q1_0"
     assert verify(skewed, out, exact_only=True).files[0].problems == []
