@@ -45,6 +45,7 @@ class _Wish:
 
     steps: tuple[str, ...]
     is_automatic: bool
+    uses_gptq: bool
     matrix: tuple[Path, tuple[str, ...], tuple[str, ...]] | None  # and the entries to include and to exclude
     held: frozenset[str]  # the tensors that stay bit for bit
     rotated: frozenset[str]  # those to rotate, if llama.cpp can
@@ -93,7 +94,7 @@ def _wish(model: OpenedModel, output: OutputSpec, uses_gptq: bool) -> _Wish:
     is_automatic = options.transform == "auto"
     steps = automatic_steps(kind, has_budget=options.has_budget) if is_automatic else (options.transform,)
     matrix = (options.imatrix, options.include_weights, options.exclude_weights) if options.imatrix else None
-    return _Wish(steps, is_automatic, matrix, frozenset(held), frozenset(rotated))
+    return _Wish(steps, is_automatic, uses_gptq, matrix, frozenset(held), frozenset(rotated))
 
 
 def _granted(
@@ -125,7 +126,8 @@ def _granted(
         obstacles = {SCALE: _why_not_scaled(model, bool(declared), bool(free)), HADAMARD: _why_not_rotated(spec)}
         return _declined(model, wish, [obstacles[step] for step in wish.steps])
 
-    powers = channel_scaling.POWERS_BEFORE_ROTATION if folding else channel_scaling.POWERS
+    unrotated = channel_scaling.POWERS_BEFORE_GPTQ if wish.uses_gptq else channel_scaling.POWERS
+    powers = channel_scaling.POWERS_BEFORE_ROTATION if folding else unrotated
     record = TransformRecord(channel_scaling.scalings_for(feeds, spec, importance, powers), folding)
     if not record.steps:
         return _with_note(model, "--transform changes nothing, since all channels matter about alike.")

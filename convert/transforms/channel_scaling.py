@@ -33,8 +33,10 @@ class Powers(NamedTuple):
     other: float
 
 
-# By the output error of layers of SmolLM2-1.7B, with llama.cpp's rounding of their inputs.
+# By the output error of layers of SmolLM2-1.7B, with llama.cpp's rounding of their inputs. GPTQ and a rotation even out
+# the columns themselves, so that the first powers overshoot, by 3 to 8% of the error in Granite's experts.
 POWERS = Powers(attention=0.2, attention_output=0.1, other=0.15)
+POWERS_BEFORE_GPTQ = Powers(attention=0.15, attention_output=0, other=0.1)
 POWERS_BEFORE_ROTATION = Powers(attention=0.1, attention_output=0, other=0.1)
 # The least and the greatest exponent. A norm is F32, but a matrix's rows must stay within reach of F16 block scales.
 _AFTER_A_NORM, _AFTER_A_MATRIX = (-3, 5), (-2, 3)
