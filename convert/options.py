@@ -192,7 +192,7 @@ class ConvertOptions(Options):
 
     def check(self) -> None:
         """Raise `Error` if the options contradict each other."""
-        layout, runs_the_model = self.reading.layout, self.calibration.calibrate or self.types.has_budget
+        layout, runs_the_model = self.reading.layout, self.calibration.calibrate or self.types.runs_the_model
         if self.reading.mapping.vocab_only and runs_the_model:
             raise Error("--vocab-only writes no weights, so there is nothing to calibrate. Leave one of them out.")
         if self.reading.projector.mmproj and runs_the_model:

@@ -34,7 +34,7 @@ class Request:
     @property
     def runs_the_model(self) -> bool:
         """Whether it needs torch."""
-        return self.calibration.calibrate is not None or any(output.types.has_budget for output in self.outputs)
+        return self.calibration.calibrate is not None or any(it.types.runs_the_model for it in self.outputs)
 
     @property
     def groups(self) -> list[Options]:

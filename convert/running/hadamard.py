@@ -22,6 +22,8 @@ from .parameters import Parameter
 
 def rotated_blocks(values: torch.Tensor, size: int) -> torch.Tensor:
     """Multiply each block of `size` columns by the orthonormal Hadamard matrix. Twice gives the values back."""
+    if size == 1:
+        return values
     blocks: torch.Tensor = torch.unflatten(values, -1, (values.shape[-1] // size, size))
     return (blocks @ _hadamard_on(values.device, size)).flatten(-2)
 

@@ -105,6 +105,21 @@ class TypeOptions(Options):
         type=click.Choice(["none", "scale", "hadamard", "auto"]),
         recipe_type=Literal["none", "scale", "hadamard", "auto"],
     )
+    a4_share: float | None = option(
+        None,
+        "Run the FP4 weights that suffer least as W4A4, up to this share of the layers' matmul work, and tag the rest "
+        "W4A8. Default: 0.8 of what --calibrate encodes as FP4.",
+        metavar="SHARE",
+        type=click.FloatRange(0, 1),
+        recipe_type=float | None,
+    )
+    a4_max_kld: float | None = option(
+        None,
+        "Run as many FP4 weights as W4A4 as add at most this KL divergence.",
+        metavar="KLD",
+        type=click.FloatRange(min=0),
+        recipe_type=float | None,
+    )
 
     def check(self) -> None:
         """Raise `Error` if the options contradict each other."""
@@ -117,6 +132,16 @@ class TypeOptions(Options):
     def has_budget(self) -> bool:
         """Whether the types are to be picked for a size."""
         return bool(self.target_size or self.target_bpw)
+
+    @property
+    def picks_a4(self) -> bool:
+        """Whether an option asks for the activation precision of every FP4 weight to be picked."""
+        return self.a4_share is not None or self.a4_max_kld is not None
+
+    @property
+    def runs_the_model(self) -> bool:
+        """Whether they need the Fisher information, even without `--calibrate`."""
+        return self.has_budget or self.picks_a4
 
     def budget_bytes(self, parameters: int) -> int:
         """The budget for a model of this many weights."""
@@ -355,14 +380,14 @@ class RequantOptions(Options):
         """Raise `Error` if the options contradict each other."""
         if self.reading.keep_split and (self.splitting.split_max_size or self.splitting.split_max_tensors):
             raise Error("--keep-split and --split-max-* contradict each other. Give one.")
-        if self.reading.prune_layers and (self.calibration.calibrate or self.types.has_budget):
+        if self.reading.prune_layers and (self.calibration.calibrate or self.types.runs_the_model):
             raise Error("A model is calibrated as it is. Run --prune-layers by itself first.")
 
     @property
     def asks_for_a_change(self) -> bool:
         """Whether there is work to do even with no type for the whole file."""
         changes_tensors = self.types.names_tensor_types or self.types.has_budget or self.reading.prune_layers
-        changes_keys = self.keys.changes_keys or self.reading.pre_tokenizer
+        changes_keys = self.keys.changes_keys or self.reading.pre_tokenizer or self.types.picks_a4
         return bool(changes_tensors or self.types.transform != "none" or changes_keys or self.splitting.splits)
 
 

@@ -38,6 +38,8 @@ class TypeKeywords(TypedDict, total=False):
     target_size: Size | None
     target_bpw: Annotated[float, Ge(1), Le(32)] | None
     transform: Literal["none", "scale", "hadamard", "auto"]
+    a4_share: Annotated[float, Ge(0), Le(1)] | None
+    a4_max_kld: Annotated[float, Ge(0)] | None
 
 
 class KeyKeywords(TypedDict, total=False):
