@@ -45,16 +45,25 @@ class ActivationHarm(Record):
     name: str
     kld: float = Field(description="An estimate of what 4-bit activations add in this matmul alone.")
     prec_a4: bool = Field(description="The suggested tag.")
+    tagged_a4: bool | None = Field(None, description="Whether the file's own tags let it use 4-bit activations.")
+    share: float | None = Field(None, description="Its share of the layers' matmul work.")
 
 
 class ActivationStudy(Record):
-    """Simulated in the source model. Each divergence is from unrounded activations."""
+    """Mean KL divergences from the source, with the file's own weights and simulated activations.
 
-    w4a8_kld: float
-    w4a4_kld: float
-    suggested_kld: float = Field(description="With the suggested tags.")
-    tags_file: str
-    tensors: list[ActivationHarm] = Field(description="The most harmed first.")
+    In a report that has no `tagged_kld`, they were simulated with the source's weights.
+    """
+
+    w4a8_kld: float = Field(description="With 8-bit activations throughout.")
+    tagged_kld: float | None = Field(None, description="With 4-bit activations where the file's tags allow them.")
+    w4a4_kld: float = Field(description="With 4-bit activations in every FP4 matmul.")
+    a4_share: float | None = Field(None, description="The share of the layers' matmul work that is W4A4 as tagged.")
+    fp4_share: float | None = Field(None, description="The share of that work that has FP4 weights.")
+    suggested_kld: float | None = Field(None, description="With the suggested tags; null with --no-suggest-tags.")
+    suggested_share: float | None = Field(None, description="The share that is W4A4 with the suggested tags.")
+    tags_file: str | None = Field(None, description="Where the suggested tags were written.")
+    tensors: list[ActivationHarm] = Field([], description="The most harmed first; none with --no-suggest-tags.")
 
 
 class FileVerdict(Record):

@@ -51,7 +51,12 @@ _MOST_SHOWN = 20
     help="Compare keys, tensors and the tokenizer, and run nothing: for files that llama.cpp cannot hold.",
 )
 @click.option("--plot", metavar="FILE.png", shell_complete=files, help="Draw size against divergence.")
-@click.option("--activations", is_flag=True, help="Rank the FP4 tensors by the harm of 4-bit activations; write tags.")
+@click.option("--activations", is_flag=True, help="Simulate an FP4 file as W4A8, as tagged and as W4A4.")
+@click.option(
+    "--suggest-tags/--no-suggest-tags",
+    default=True,
+    help="With --activations: rank the FP4 tensors by the harm of W4A4, and write tags. Default: yes.",
+)
 @flags_of(SourceOptions)
 @flags_of(SampleOptions)
 @flags_of(CopyOptions, "threads")

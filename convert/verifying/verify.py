@@ -53,6 +53,7 @@ def verify(
     accept: Texts = (),
     exact_only: bool = False,
     activations: bool = False,
+    suggest_tags: bool = True,
     plot: PathLike | None = None,
     device: str = "auto",
     threads: Count | None = None,
@@ -65,6 +66,7 @@ def verify(
     A projector is compared with the source's towers, and an MTP head with its MTP layers.
     With `lora`, an adapter's GGUF file, the source is that PEFT adapter and the files are its base.
     `exact_only` compares keys, tensors and the tokenizer, and runs neither the source nor the files.
+    `activations` simulates W4A4; without `suggest_tags`, that takes no backward pass and writes no file.
     `progress` is called with the source's layers done and their number.
     """
     started = time.perf_counter()
@@ -84,7 +86,8 @@ def verify(
     adapter_paths = [] if lora is None else [InputFile.at(Path(lora)).path]
     if adapter_paths:
         check_adapter_request(source, activations)
-    check_request(source, opening, paths + adapter_paths, sample, plot, activations, adapter_apart=lora is not None)
+    writes_tags = activations and suggest_tags
+    check_request(source, opening, paths + adapter_paths, sample, plot, writes_tags, adapter_apart=lora is not None)
     verdicts: dict[Path, FileVerdict] = {}
     device, tokens = "cpu", 0
     with tempfile.TemporaryDirectory() as name:
