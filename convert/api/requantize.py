@@ -45,7 +45,7 @@ def requantize(
         raise NothingToDo("Nothing to do. Give a type, or tags, keys or a split to change.")
     if types.has_budget and (type or (types.target_size and types.target_bpw)):
         raise Error("--target-size and --target-bpw pick the types themselves. Give one of them, and no --type.")
-    if parsed.calibration.calibrate and not (type or types.has_budget or types.names_tensor_types):
+    if parsed.calibration.calibrate and not (type or types.runs_the_model or types.names_tensor_types):
         raise NothingToDo("--calibrate has nothing to quantize. Give a type, --target-size or --target-bpw.")
     names = [type] if isinstance(type, str) else type or []
     with naming("type"):

@@ -17,11 +17,11 @@ class Workspace(ExitStack):
 
     def __init__(self, near: Path, saved: SavedWork | None) -> None:
         super().__init__()
-        self._near, self._saved = near, saved
+        self.near, self._saved = near, saved
 
     def scratch(self, step: str) -> Scratch:
         """Open the file for a step's bulky results. Call it before `resume_state`, since it empties a damaged one."""
-        return self.enter_context(Scratch(self._saved.folder, f"{step}.data") if self._saved else Scratch(self._near))
+        return self.enter_context(Scratch(self._saved.folder, f"{step}.data") if self._saved else Scratch(self.near))
 
     def resume_state(self, step: str) -> ResumeState | None:
         """How far a step has come, if that is recorded."""

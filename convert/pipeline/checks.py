@@ -11,6 +11,7 @@ from gguf_tools.storage.targets import check_space, check_targets, check_writabl
 from gguf_tools.writing.replacing import CheckedModel, is_named, with_replacement
 
 from ..opening.source import ModelSource
+from .activations import check_has_fp4
 from .requantizing import check_requantizing
 from .request import Request
 from .type_choice import TypeChoice
@@ -27,8 +28,9 @@ def check_plans(source: ModelSource, choices: Sequence[TypeChoice], request: Req
     """All of `check` but what is in the way. A budget that has picked no types yet is taken to be spent."""
     if source.gguf:
         choices = check_requantizing(source.gguf, choices)
+    check_has_fp4(choices)
     calibrated = [choice for choice in choices if choice.uses_gptq]
-    if calibrated and not any(choice.quantizes or choice.output.types.has_budget for choice in calibrated):
+    if calibrated and not any(choice.quantizes or choice.output.types.runs_the_model for choice in calibrated):
         raise Error(
             "--calibrate has nothing to quantize. Ask for a quantized type. hf2gguf also needs --requantize for "
             "weights that are packed already."

@@ -7,6 +7,7 @@ from gguf_tools.writing.report import Report
 from ..opening import open_source
 from ..opening.source import ModelSource
 from ..transforms import transform
+from .activations import with_activations
 from .checks import check
 from .choosing import choose_types
 from .encoding import gptq, with_measured_scales
@@ -39,6 +40,7 @@ def produce(request: Request, source: ModelSource | None = None) -> list[Report]
     ):
         models = transform_each(transform(model, request.reading), request, statistics)
         choices = choose_types(source, [*models, *side_models], request, statistics)
+        choices = with_activations(choices, statistics, dry_run=run.dry_run)
         plans = check(source, choices, request)
         if not run.dry_run:
             with workers_for(source, plans, request, saved) as workers:

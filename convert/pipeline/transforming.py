@@ -54,10 +54,10 @@ class _Wish:
 def transform_each(model: OpenedModel, request: Request, statistics: Statistics | None) -> list[OpenedModel]:
     """The model for each output. Raises `Error` if a transform that is named cannot apply.
 
-    Scales need a sample of the weights. A dry run reads that only from a matrix and a disk, or to spend a budget.
+    Scales need a sample of the weights. A dry run reads that only from a matrix and a disk, or to rate the weights.
     """
     is_cheap = not request.runs_the_model and Path(request.location).exists()
-    is_needed = not request.run.dry_run or any(output.types.has_budget for output in request.outputs)
+    is_needed = not request.run.dry_run or any(output.types.runs_the_model for output in request.outputs)
     return _for_outputs(model, request, statistics, reads_weights=is_needed or is_cheap)
 
 

@@ -1,6 +1,7 @@
 """What the step that chooses types gives, and the plan that follows from it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from gguf_tools.planning.build_plan import build_plan
 from gguf_tools.planning.importance import Importance
@@ -21,6 +22,7 @@ class TypeChoice:
     tensors: Choice
     importance: Importance | None
     uses_gptq: bool
+    tags: Mapping[str, bool] = field(default_factory=dict)  # the activation precision that was picked
 
     @property
     def has_fp4(self) -> bool:
@@ -41,6 +43,6 @@ class TypeChoice:
         """Its files. Raises `Error` for a tag, a key or a split that the options cannot have."""
         spec, output = self.model.spec, self.output
         keys = self.importance.keys() if self.importance else {}
-        plan = build_plan(spec, output.target, self.tensors, keys, output.keys, is_calibrated=self.uses_gptq)
+        plan = build_plan(spec, output.target, self.tensors, keys, output.keys, self.tags, is_calibrated=self.uses_gptq)
         path = self.model.path_of(output, output.target.name if output.target else plan.file_type)
         return PlannedModel(plan, split_plan(plan, path, output.splitting, spec.part_of), path)

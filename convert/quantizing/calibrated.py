@@ -51,7 +51,7 @@ def encode_calibrated(
         encoder = LayerEncoder(weights, prepared, fisher, threads)
         prepared.runner.run_with_hook(
             prepared.batches,
-            encoder.hessians,
+            encoder,
             after_layer=after_layer,
             after_expert=encoder.encode_expert,
             progress=progress,

@@ -15,6 +15,7 @@ from gguf_tools.tensors.names import without_layer
 from ..measuring.fisher import BAND, Fisher
 from ..measuring.hessians import Hessian, Hessians
 from ..measuring.prepared import Prepared
+from ..running.hooks import ForwardHook
 from . import damping, gptq, yaqa
 from .outputs import outputs_of_rows
 from .scratch_weights import ScratchWeight
@@ -25,7 +26,7 @@ _READ_SINKS = {f"attn_{part}.weight" for part in ("q", "k", "v", "qkv", "q_a", "
 _FED_AS_THE_ROUTER = ("ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_gate_up_exps.weight")
 
 
-class LayerEncoder:
+class LayerEncoder(ForwardHook):
     """Encodes matrices, and frees their Hessians. It keeps the last factorization, since Q, K and V share theirs.
 
     `fisher` is needed only if one of the weights `uses_yaqa`.
@@ -35,19 +36,29 @@ class LayerEncoder:
         self._weights, self._prepared, self._fisher, self._threads = weights, prepared, fisher, threads
         self._latest: dict[tuple[Hessian, InputTransform | None, float], gptq.BlockLdl] = {}
         of_attention = {site.parameter for name, site in prepared.sites.items() if without_layer(name) in _READ_SINKS}
-        self.hessians = Hessians({weight.site.parameter for weight in weights} | prepared.routers, of_attention)
+        self._hessians = Hessians({weight.site.parameter for weight in weights} | prepared.routers, of_attention)
+        self._with_input_scales: dict[str, list[ScratchWeight]] = {}
+        for weight in weights:
+            if weight.tensor.input_scales:
+                self._with_input_scales.setdefault(weight.site.parameter, []).append(weight)
+
+    def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
+        """Add these inputs to the Hessians, and to what the input scales must cover."""
+        for weight in self._with_input_scales.get(name, ()) if inputs.numel() else ():
+            weight.observe(expert, inputs)
+        return self._hessians.before(name, expert, inputs)
 
     def encode_expert(self, parameters: Collection[str], expert: int) -> None:
         """Encode one expert's matrices of these parameters."""
         self._encode_all([(it, expert) for it in self._weights if it.site.parameter in parameters])
-        self.hessians.drop(parameters, expert)
+        self._hessians.drop(parameters, expert)
 
     def encode_layer(self) -> None:
         """Encode what is left of each weight that has seen a token."""
-        seen = {parameter for parameter, _ in self.hessians.found}
+        seen = {parameter for parameter, _ in self._hessians.found}
         begun = [w for w in self._weights if w.site.parameter in seen or len(w.experts_left) < w.site.source.matrices]
         self._encode_all([(weight, expert) for weight in begun for expert in weight.experts_left])
-        self.hessians.clear()
+        self._hessians.clear()
         self._latest = {}
 
     def _encode_all(self, matrices: list[tuple[ScratchWeight, int]]) -> None:
@@ -55,7 +66,7 @@ class LayerEncoder:
         queues: dict[tuple[Hessian | None, InputTransform | None], list[tuple[ScratchWeight, int]]] = {}
         for weight, expert in matrices:
             if expert in weight.experts_left:
-                hessian = self.hessians.found.get((weight.site.parameter, expert)) or self._routers_hessian(weight)
+                hessian = self._hessians.found.get((weight.site.parameter, expert)) or self._routers_hessian(weight)
                 queues.setdefault((hessian, weight.transform), []).append((weight, expert))
         for (hessian, _), queue in queues.items():
             for weight, expert in queue:
@@ -66,7 +77,7 @@ class LayerEncoder:
         prepared, site = self._prepared, weight.site
         if without_layer(weight.tensor.name) not in _FED_AS_THE_ROUTER or site.parameter in prepared.folded:
             return None
-        for (parameter, _), hessian in self.hessians.found.items():
+        for (parameter, _), hessian in self._hessians.found.items():
             if parameter in prepared.routers and hessian.width == site.source.row_length:
                 return hessian
         return None

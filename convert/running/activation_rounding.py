@@ -81,7 +81,7 @@ def _reciprocal(scales: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Matmul:
-    """How llama.cpp rounds the input of one weight: after its `transform`, which the model that is run does not have."""
+    """How llama.cpp rounds the input of one weight: after its `transform`, which the model that is run lacks."""
 
     site: Site
     kind: GgmlType | None
@@ -114,7 +114,8 @@ class ActivationRounding(ForwardHook):
     """Rounds the inputs of these matmuls. Where several are one matmul in transformers, 4 bits win."""
 
     def __init__(self, matmuls: Iterable[Matmul]) -> None:
-        self._matmuls = {it.site.parameter: it for it in sorted(matmuls, key=lambda it: it.kind is not None)}
+        in_order = sorted(matmuls, key=lambda it: it.kind is not None)
+        self._matmuls = {parameter: it for it in in_order for parameter in it.site.parameters}
 
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
         """The rounded inputs."""

@@ -29,6 +29,12 @@ class Site:
     # the expert. What `before` returns is then unused, and `after` is called only for the sake of gradients.
     is_multiplied: bool = True
     held_as: Parameter | None = None  # the checkpoint's weights that the parameter is made of
+    beside: tuple[str, ...] = ()  # the other parameters that a fused weight is made of
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """All that transformers multiplies by in the weight's place."""
+        return self.parameter, *self.beside
 
 
 def sites_of(
@@ -57,7 +63,8 @@ def sites_of(
                 sites[name] = Site(owner + part, mapped.source, slice(None), is_multiplied=False)
         elif _has_same_input(mapped.source, found):
             columns = slice(None) if found.columns is None else found.columns
-            sites[name] = Site(owner, mapped.source, columns, held_as=parameters[owner])
+            beside = tuple(dict.fromkeys(owners[it] for it in found.sources if owners[it] != owner))
+            sites[name] = Site(owner, mapped.source, columns, held_as=parameters[owner], beside=beside)
     return sites
 
 

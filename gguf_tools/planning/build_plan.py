@@ -38,6 +38,7 @@ def build_plan(
     choice: Choice,
     importance_keys: Metadata,
     options: KeyOptions,
+    picked_tags: Mapping[str, bool] | None = None,
     *,
     is_calibrated: bool = False,
 ) -> Plan:
@@ -51,7 +52,7 @@ def build_plan(
     metadata = dict(spec.metadata)
     if spec.weights:  # an edit changes only the keys that it is told to
         metadata |= without_folders(metadata)
-    _retag(metadata, tensors, choice, options.prec_a4)
+    _retag(metadata, tensors, choice, picked_tags or {}, options.prec_a4)
     # A weight may also change its type by being copied, where the spec would have encoded it.
     if encoded or any(tensor.type != spec.defaults[name].type for name, tensor in choice.items()):
         _correct_keys(metadata, file_type.number, encoded)
@@ -67,22 +68,20 @@ def build_plan(
 
 
 def _with_scales(spec: ModelSpec, choice: Choice, encoded: list[PlannedTensor]) -> list[PlannedTensor]:
-    """All tensors in order. A weight that is encoded anew loses its old scales, and is followed by any new one."""
+    """All tensors in order. A weight that is encoded anew loses its old scales, and is followed by any new ones."""
     folded = {name for tensor in encoded for name in spec.weights[tensor.name].scales}
     remaining = {name: tensor for name, tensor in spec.defaults.items() if name not in folded}
-    new_scales = {}
+    new_scales: dict[str, list[PlannedTensor]] = {}
     for tensor in encoded:
         if tensor.divisors:
             name = scale_name(tensor.name)
             own = remaining.pop(name, None)  # a parameter of the model, as in Gemma 4
             source = scale_source(name, tensor.divisors, own.source if own else None)
-            new_scales[tensor.name] = kept(name, source, Reason(Cause.SCALE))
-    tensors = []
-    for name, default in remaining.items():
-        tensors.append(choice.get(name, default))
-        if name in new_scales:
-            tensors.append(new_scales[name])
-    return tensors
+            new_scales[tensor.name] = [kept(name, source, Reason(Cause.SCALE))]
+            if tensor.input_scales:
+                name = scale_name(tensor.name, ".input_scale")
+                new_scales[tensor.name].append(kept(name, tensor.input_scales, Reason(Cause.SCALE)))
+    return [it for name, default in remaining.items() for it in (choice.get(name, default), *new_scales.get(name, ()))]
 
 
 def _guarded(metadata: Metadata, tensors: list[PlannedTensor]) -> list[PlannedTensor]:
@@ -95,11 +94,17 @@ def _guarded(metadata: Metadata, tensors: list[PlannedTensor]) -> list[PlannedTe
     return tensors if len(own) < len(tensors) else [*tensors, kept(name, constant(name, [1]), Reason(Cause.GUARD))]
 
 
-def _retag(metadata: Metadata, tensors: list[PlannedTensor], choice: Choice, overrides: Mapping[str, bool]) -> None:
+def _retag(
+    metadata: Metadata,
+    tensors: list[PlannedTensor],
+    choice: Choice,
+    picked: Mapping[str, bool],
+    overrides: Mapping[str, bool],
+) -> None:
     before = read_tags(metadata)
     still_true = {name: allowed for name, allowed in before.items() if name not in choice or choice[name].copied}
     kinds = {tensor.name: tensor.type for tensor in tensors}
-    after = overridden(still_true | weight_only_tags(choice.values()), overrides, kinds)
+    after = overridden(still_true | weight_only_tags(choice.values()) | dict(picked), overrides, kinds)
     if after != before:
         write_tags(metadata, after)
 

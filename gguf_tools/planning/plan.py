@@ -35,6 +35,7 @@ class PlannedTensor:
     importance: Source | None = None  # a row for each of its matrices
     rotated_block: int = 1  # its columns are rotated in blocks of this size, and `importance` is from before that
     divisors: tuple[float, ...] | ScalesOnDemand | None = None  # the new global scale of each matrix
+    input_scales: Source | None = field(default=None, compare=False)  # of each matrix, from calibration
     encoded: Source | None = None  # its blocks, if calibration has made them already
     uses_yaqa: bool = False  # in calibration, its rows make up for each other as GPTQ's columns do
 

@@ -1,4 +1,7 @@
-"""Activation precision tags. False holds an FP4 weight's matmul to W4A8; an unlisted weight may run as W4A4."""
+"""Activation precision tags. False holds an FP4 weight's matmul to W4A8; an unlisted weight may run as W4A4.
+
+True means the same as no tag to llama.cpp. We write it where W4A4 was chosen, so that lost tags can be told from that.
+"""
 
 from collections.abc import Mapping
 
@@ -48,11 +51,7 @@ def overridden(
                 f"--prec-a4 '{pattern}' matches no tensor that is written as FP4, and only those take the tag. "
                 "See each tensor's type with --dry-run."
             )
-        for name in chosen:
-            if not allowed:
-                result[name] = False
-            elif result.get(name) is False:
-                del result[name]
+        result |= {name: allowed for name in chosen if not allowed or name in result}
     return result
 
 
