@@ -98,6 +98,14 @@ class TypeOptions(Options):
         type=click.FloatRange(1, 32),
         recipe_type=float | None,
     )
+    budget_types: tuple[GgmlType, ...] = option(
+        (),
+        "Hold --target-size or --target-bpw to these types, such as nvfp4,f8_e4m3,q8_0.",
+        metavar="TYPE[,TYPE...]",
+        multiple=True,
+        parse=values.tensor_types,
+        recipe_type=list[str],
+    )
     transform: str = option(
         "none",
         "Before quantizing, scale channels (which the source's LoRA adapters do not fit), or rotate them (which "

@@ -37,6 +37,7 @@ class TypeKeywords(TypedDict, total=False):
     fallback: Literal["q8_0", "nearest", "error"] | None
     target_size: Size | None
     target_bpw: Annotated[float, Ge(1), Le(32)] | None
+    budget_types: Texts
     transform: Literal["none", "scale", "hadamard", "auto"]
     a4_share: Annotated[float, Ge(0), Le(1)] | None
     a4_max_kld: Annotated[float, Ge(0)] | None

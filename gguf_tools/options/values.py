@@ -60,6 +60,12 @@ def tensor_type(name: str) -> GgmlType | None:
     return encodable_type(name) if name else None
 
 
+def tensor_types(given: str | Iterable[str]) -> tuple[GgmlType, ...]:
+    """Plain types, each once, from names that may have commas between them."""
+    names = (name.strip() for each in one_or_several(given) for name in each.split(","))
+    return tuple(dict.fromkeys(map(encodable_type, names)))
+
+
 def size(given: float | str) -> int | None:
     """Bytes, from a number or from text such as 48G."""
     return byte_count(str(given)) if given else None
