@@ -2,6 +2,7 @@
 
 Exits with 0 if left_out.toml has a reason for all of it, with 1 if not, and with 2 if DIR cannot be understood.
 
+The types that each back end multiplies are read from its `supports_op`, without the conditions on shapes and devices.
 Architectures, projector types, tensor types and tokenizers are held against our records and codecs. A key or a tensor
 counts as ours if our source spells its name. So this does not notice an architecture that begins to read a key or a
 tensor which another one already has. Nor does it read libmtmd's tensors, whose names both sides put together in parts.
@@ -25,6 +26,7 @@ from gguf_tools.codecs import encodable
 from gguf_tools.codecs.coding import can_decode
 from gguf_tools.container.types import BY_NAME
 from gguf_tools.runtimes.architectures import architecture_named
+from gguf_tools.runtimes.backends import BACKENDS, WEIGHT_TYPES
 from gguf_tools.runtimes.pre_tokenizers import NOT_BYTE_LEVEL, TOKENIZERS, runtime_names
 from gguf_tools.runtimes.projectors import RECORDS
 
@@ -36,6 +38,50 @@ _NAME_EVERYTHING = ("llama-arch.cpp", "llama-model-saver.cpp")  # so a name in t
 # What our source leaves to the builders: an architecture's name, a tower's, or a layer's number.
 _PREFIX = re.compile(r"^(%s|clip\.(%s|vision|audio)|((enc|dec)\.)?blk\.%d)\.")
 _OF_LEFT_OUT_ARCHITECTURES = "Only architectures that are left out read them"
+
+
+class _TypeList(NamedTuple):
+    """A passage of a back end that names types."""
+
+    file: str  # under ggml/src
+    marks: tuple[str, ...]  # it begins after the last of these, each of which follows the one before
+    end: str = "case GGML_OP_"
+    entry: str = r"case GGML_TYPE_(\w+):"
+    refuses: bool = False
+
+
+_DENSE, _EXPERTS, _COMPARED = (
+    "case GGML_OP_MUL_MAT:",
+    "case GGML_OP_MUL_MAT_ID:",
+    r"(?:src\[0\]->|src0_)type == GGML_TYPE_(\w+)",
+)
+_CUDA = _TypeList("ggml-cuda/ggml-cuda.cu", ("bool ggml_backend_cuda_device_supports_op(", _EXPERTS))
+_SYCL = ("bool do_ggml_backend_sycl_device_supports_op(", _EXPERTS)
+_HEXAGON = _TypeList("ggml-hexagon/htp-kparams.cpp", ("bool htp_matmul_check_types(", "switch"), "default:")
+
+
+def _for_each_op(file: str, function: str, entry: str = _CUDA.entry) -> tuple[_TypeList, ...]:
+    return tuple(_TypeList(file, (f"bool {function}(", op), entry=entry) for op in (_DENSE, _EXPERTS))
+
+
+# For dense weights, and then for experts if that is another passage.
+_TYPE_LISTS = {
+    **dict.fromkeys(("CUDA", "HIP", "MUSA"), (_CUDA,)),
+    "Metal": (
+        _TypeList(
+            "ggml-metal/ggml-metal-device.m", ("bool ggml_metal_supports_mul_mat_op(",), "return", _COMPARED, True
+        ),
+    ),
+    "Vulkan": (_TypeList("ggml-vulkan/ggml-vulkan.cpp", ("bool ggml_backend_vk_device_supports_op(", _EXPERTS)),),
+    "SYCL": (_TypeList("ggml-sycl/ggml-sycl.cpp", _SYCL, entry=_COMPARED, refuses=True),),
+    "OpenCL": _for_each_op("ggml-opencl/ggml-opencl.cpp", "ggml_opencl_supports_op", _COMPARED),
+    "WebGPU": _for_each_op("ggml-webgpu/ggml-webgpu.cpp", "ggml_backend_webgpu_device_supports_op"),
+    "Hexagon": (_HEXAGON._replace(marks=(*_HEXAGON.marks, "switch")), _HEXAGON),
+    "OpenVINO": (_TypeList("ggml-openvino/ggml-openvino.cpp", ("supported_types{",), "}", r"GGML_TYPE_(\w+)"),),
+    "CANN": _for_each_op("ggml-cann/ggml-cann.cpp", "ggml_backend_cann_supports_op"),
+}
+# SYCL takes every type that it does not refuse, so it may take one that it has no kernel for.
+_KERNELS = {"SYCL": _TypeList("ggml-sycl/convert.cpp", ("ggml_get_dequant_sycl(",), "default:")}
 
 
 class NotUnderstood(Exception):
@@ -102,6 +148,17 @@ class LlamaCppSource:
         return self.matches(
             _MODEL, r"(?=case \w+:(?:\s*case \w+:)*\s*return new llama_model_(\w+))case (\w+)", "LLM_ARCH_LLAMA"
         )
+
+    def types_taken(self, passage: _TypeList) -> frozenset[str]:
+        """The types of weights that it lets pass. All take F32 and F16, and name them for activations too."""
+        file = f"ggml/src/{passage.file}"
+        text = self.text(file)
+        for mark in passage.marks:
+            text = text.partition(mark)[2]
+        text, end, _ = text.partition(passage.end)
+        if not end or not (named := frozenset(re.findall(passage.entry, text))):
+            raise self._changed(file, f"no type is named after {' and '.join(passage.marks)}")
+        return (WEIGHT_TYPES - named if passage.refuses else WEIGHT_TYPES & named) | {"F32", "F16"}
 
     def _changed(self, file: str | Path, fault: str) -> NotUnderstood:
         return NotUnderstood(f"{self.root / file} is not laid out as expected: {fault}. Adapt tools/drift.py to it.")
@@ -205,6 +262,19 @@ def _projectors(source: LlamaCppSource) -> Iterator[Gap]:
             yield Gap("projector-keys", name)
 
 
+def _backends(source: LlamaCppSource) -> Iterator[Gap]:
+    taken, recorded = cache(source.types_taken), {f"ggml-{backend.name.lower()}" for backend in BACKENDS}
+    for backend in BACKENDS:
+        dense, experts = taken(_TYPE_LISTS[backend.name][0]), taken(_TYPE_LISTS[backend.name][-1])
+        fatal = dense - taken(_KERNELS[backend.name]) if backend.name in _KERNELS else frozenset()
+        for field, found in (("dense", dense), ("experts", experts), ("fatal", fatal)):
+            if changed := found ^ getattr(backend, field):
+                yield Gap("back-ends", backend.name, f"its record's `{field}` is wrong on {' '.join(sorted(changed))}")
+    for folder in sorted(source.root.glob("ggml/src/ggml-*/")):
+        if folder.name not in recorded:
+            yield Gap("back-ends", folder.name)
+
+
 def reasons() -> dict[tuple[str, str], str]:
     """Why we leave each thing out, by its kind and name."""
     tables = tomllib.loads(LEFT_OUT.read_text(encoding="utf-8"))
@@ -217,7 +287,7 @@ def gaps(root: Path) -> list[Gap]:
     architectures = list(_architectures(source))
     left_out = {gap.name for gap in architectures if (gap.kind, gap.name) in why}
     found = [*architectures, *_types(source), *_tokenizers(source), *_projectors(source)]
-    found += _keys_and_tensors(source, left_out)
+    found += [*_keys_and_tensors(source, left_out), *_backends(source)]
     return [gap._replace(reason=why.get((gap.kind, gap.name), gap.reason)) for gap in found]
 
 

@@ -18,7 +18,7 @@ from ..runtimes.requirements import requirements
 from ..runtimes.transform_record import record_faults
 from ..storage.inputs import InputFile
 from .adapter import adapter_faults
-from .contents import activations, role_sizes, text_at, tokenizer_summary, transform_summary
+from .contents import activations, backend_fits, role_sizes, text_at, tokenizer_summary, transform_summary, w4a4_share
 from .diff import difference
 from .faults import header_faults, value_faults
 from .fit import Fit, fit_of
@@ -60,7 +60,7 @@ def check(
     if data:
         log_step("Reading the tensors of %s", path)
         problems += value_faults(model, threads)
-    roles = role_sizes(model)
+    roles, fp4 = role_sizes(model), activations(model, gpu, setting)
     parameters = sum(role.parameters for role in roles)
     needs = requirements(model.metadata, ((name, tensor.type) for name, tensor in model.tensors.items()))
     if diff is not None:
@@ -86,7 +86,9 @@ def check(
         accepted={readable(name): readable(text) for name, text in read_accepted(model.metadata).items()},
         gpu=gpu,
         mmq_prec=setting,
-        activations=activations(model, gpu, setting),
+        activations=fp4,
+        a4_share=w4a4_share(model, fp4),
+        backends=backend_fits(model),
         diff=None if diff is None else difference(model, read_model(Path(diff)), data=data, threads=threads),
         keys=listed_keys(model) if list_keys else None,
         tensors=listed_tensors(model) if list_tensors else None,

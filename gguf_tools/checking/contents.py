@@ -9,6 +9,8 @@ from ..common.errors import Error
 from ..common.records import readable
 from ..container.header import TensorInfo
 from ..container.parts import GgufModel
+from ..runtimes.backends import BackendFit, fits_of, shares_of, token_work
+from ..runtimes.matmul_work import a4_share, work_of
 from ..runtimes.precision import read_tags
 from ..runtimes.transform_record import read_record
 from ..tensors.names import KV_SCALE_SUFFIXES, SCALE_SUFFIXES
@@ -105,3 +107,18 @@ def activations(model: GgufModel, gpu: Gpu, mmq_prec: MmqPrec) -> list[Activatio
             precision = "W4A4" if wants_4_bits and gpu == "blackwell" else "W4A8"
             found.append(Activation(name=readable(name), type=tensor.type.name, prec_a4=allowed, precision=precision))
     return found
+
+
+def w4a4_share(model: GgufModel, found: list[Activation]) -> float | None:
+    """The share of the layers' matmul work that is W4A4, given the `activations`; None if there are none."""
+    if not found:
+        return None
+    work = work_of(model.metadata, {name: tensor.shape for name, tensor in model.tensors.items()})
+    types = {name: tensor.type for name, tensor in model.tensors.items()}
+    return a4_share(work, types, {each.name: each.precision == "W4A4" for each in found})
+
+
+def backend_fits(model: GgufModel) -> list[BackendFit]:
+    """What each back end of llama.cpp makes of the model's matmuls."""
+    work = token_work(model.metadata, {name: tensor.shape for name, tensor in model.tensors.items()})
+    return fits_of(shares_of(work, {name: tensor.type for name, tensor in model.tensors.items()}))

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from ..common.diagnostics import Diagnostic
 from ..common.records import Record
+from ..runtimes.backends import BackendFit
 
 Gpu = Literal["blackwell", "other"]
 MmqPrec = Literal["auto", "q4", "q8"]
@@ -122,6 +123,10 @@ class CheckReport(Record):
     gpu: Gpu
     mmq_prec: MmqPrec
     activations: list[Activation] = []
+    a4_share: float | None = Field(
+        None, description="The share of the layers' matmul work that is W4A4 by those; null with no FP4 tensor."
+    )
+    backends: list[BackendFit] = Field([], description="What each leaves to the CPU. That fails no file.")
     diff: Difference | None = None
     keys: list[ListedKey] | None = Field(None, description="With --list-keys.")
     tensors: list[ListedTensor] | None = Field(None, description="With --list-tensors.")

@@ -10,7 +10,7 @@ from ..options import CopyOptions
 from .completion import files
 from .options import command, flags_of, reporting_flags
 from .process import CHECK_FAILED, exit_on_failure
-from .tables import like_layers, show_accepted, show_requirements, show_table, show_transform
+from .tables import like_layers, show_accepted, show_requirements, show_table, show_transform, wrapped
 from .terminal import say, show_json
 
 if TYPE_CHECKING:
@@ -87,11 +87,18 @@ def _role_row(role: "RoleSize") -> tuple[object, ...]:
 
 
 def _show(report: "CheckReport", verbose: bool) -> None:
+    from ..runtimes.backends import READ_IN, by_outcome, percent  # --help does not wait for numpy
+
     if report.parts:
         _show_model(report)
     show_table(("role", "tensors", "weights", "size", "bits", "types"), [_role_row(role) for role in report.roles])
+    if report.backends:
+        say(f"Back ends, by the source of llama.cpp {READ_IN.name}:")
+        outcomes = [wrapped(f"{', '.join(names)}: {it}", "  ") for it, names in by_outcome(report.backends).items()]
+        say("\n".join(outcomes) + "\n")
     if report.activations:
         say(f"Activations, with GPU {report.gpu} and MMQ precision {report.mmq_prec}:")
+        say(f"  {percent(report.a4_share or 0)} of the layers' matmul work has 4-bit activations")
         named = [(it.name, (it.type, str(it.prec_a4).lower(), it.precision)) for it in report.activations]
         rows = [(name, count, *row) for name, count, row in like_layers(named, apart=verbose)]
         show_table(("FP4 tensor", "n", "type", "prec_a4", "activations"), rows)

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from itertools import chain
 
 import pytest
 
@@ -11,6 +12,7 @@ from tools import drift
 
 ARCH, VOCAB, GGML = "src/llama-arch.cpp", "src/llama-vocab.cpp", "ggml/include/ggml.h"
 MTMD, MODEL = "tools/mtmd/mtmd-impl.h", "src/llama-model.cpp"
+METAL, SYCL = "ggml/src/ggml-metal/ggml-metal-device.m", "ggml/src/ggml-sycl/convert.cpp"
 
 
 @pytest.fixture
@@ -19,6 +21,9 @@ def source(tmp_path):
     for name in ("include/llama.h", GGML, MTMD):
         (tmp_path / name).parent.mkdir(parents=True)
         shutil.copy(LLAMA_CPP / name, tmp_path / name)
+    for name in {passage.file for passage in chain(*drift._TYPE_LISTS.values(), drift._KERNELS.values())}:
+        (tmp_path / "ggml/src" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(LLAMA_CPP / "ggml/src" / name, tmp_path / "ggml/src" / name)
     return tmp_path
 
 
@@ -58,12 +63,19 @@ def test_one_new_thing_of_each_kind_is_listed(source, capsys):
     change(source / VOCAB, 'tokenizer_model == "rwkv"', 'tokenizer_model == "rwkv" || tokenizer_model == "acme-trie"')
     add_entry(source / MTMD, "PROJECTOR_TYPE_NAMES", '{ PROJECTOR_TYPE_ACME, "acme_v" }')
     change(source / MTMD, "#define KEY_FTYPE", '#define KEY_TWIST "clip.vision.twist"\n#define KEY_FTYPE')
+    change(source / METAL, "op->src[0]->type == GGML_TYPE_NVFP4 ||", "")
+    change(source / SYCL, "case GGML_TYPE_NVFP4:", "case GGML_TYPE_NVFP4: case GGML_TYPE_F8_E4M3:")
+    (source / "ggml/src/ggml-acme").mkdir()
 
     assert drift.main([str(source)]) == 1
     on_purpose, _, new = capsys.readouterr().out.partition("\nDrift: ")
     assert "blk.%d.ffn_old" in on_purpose and "phimoe" in on_purpose
     assert sorted(map(str.strip, new.splitlines()[1:-1])) == [
         "architectures: acme",
+        "back-ends: Metal (its record's `dense` is wrong on NVFP4)",
+        "back-ends: Metal (its record's `experts` is wrong on NVFP4)",
+        "back-ends: SYCL (its record's `fatal` is wrong on F8_E4M3)",
+        "back-ends: ggml-acme",
         "keys: %s.attention.twist",
         "pre-tokenizers: acme-bpe",
         "projector-keys: clip.vision.twist",
@@ -84,6 +96,7 @@ def test_one_new_thing_of_each_kind_is_listed(source, capsys):
         (GGML, "GGML_TYPE_COUNT   = 44", "GGML_TYPE_Q7_K, GGML_TYPE_COUNT", "GGML_TYPE_Q7_K"),
         (VOCAB, "tokenizer_pre ==", "pre_name ==", "qwen2 is not among"),
         (MODEL, "return new llama_model_", "return make_", "LLM_ARCH_LLAMA is not among"),
+        (METAL, "bool ggml_metal_supports_mul_mat_op(", "bool takes(", "no type is named"),
         (MTMD, None, None, "the file is missing"),
     ],
 )
