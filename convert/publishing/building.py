@@ -21,9 +21,12 @@ from gguf_tools.planning.output_spec import OutputSpec
 from gguf_tools.planning.plan import PlannedModel, kept
 from gguf_tools.planning.transformed_spec import transformed_spec
 from gguf_tools.runtimes.accepted import NEEDLESS_ACCEPT, described, read_accepted
+from gguf_tools.runtimes.backends import Shares
+from gguf_tools.runtimes.precision import read_tags
 from gguf_tools.runtimes.transform_record import is_transformed, read_record
 from gguf_tools.storage.digests import digests_of
 from gguf_tools.tensors.from_gguf import sources_of
+from gguf_tools.tensors.names import scale_name
 from gguf_tools.workers.threads import on_threads
 from gguf_tools.writing.report import Report, report_of
 from gguf_tools.writing.write_plan import write_plans
@@ -37,19 +40,21 @@ from ..pipeline.measuring import measure
 from ..pipeline.preflight import check_request, rehearse
 from ..pipeline.produce import produce
 from ..pipeline.request import Request
+from ..pipeline.type_choice import TypeChoice
 from ..text.chunks import DEFAULT_CHUNKS
 from ..text.corpus import own_share
 from ..transforms import transform
 from . import commands
 from .checks import accepted_globs
 from .manifest import Build, File, Matrix, sha256_of
+from .matmuls import matmuls_of
 from .memory import memory_beside_the_weights
 from .naming import named_for_its_content
 from .record import ReleaseRecord
 from .release_file import ReleaseFile
 from .settings import Settings
 
-_MOST_BITS = 8.5  # Q8_0, the widest type that a budget picks
+_MOST_BITS = 8.5  # Q8_0, the widest type that a budget picks by default
 
 
 class Built(NamedTuple):
@@ -119,7 +124,19 @@ class Builder:
             with measure(source, models[0], replace(request, outputs=[OutputSpec()], calibration=sample), None):
                 pass
         reports = [report_of(planned, self._inputs.source, dry_run=True, seconds=0) for planned in plans]
+        for file, report in zip(files, reports, strict=True):
+            self._check_a4_applies(file, report)
         return [self._build_of(file, _as_if_spent(file, report)) for file, report in zip(files, reports, strict=True)]
+
+    def _check_a4_applies(self, file: ReleaseFile, report: Report) -> None:
+        """The model's keys pass by a file that asks for no FP4, but that may keep the source's."""
+        is_asked = self._entry.a4_share is not None or self._entry.a4_max_kld is not None
+        has_fp4 = any(tensor.prec_a4 is not None for tensor in report.tensors)
+        if is_asked and has_fp4 and file.role == "model" and not (file.types.picks_a4 or file.types.has_budget):
+            raise Error(
+                f"{file.key} has FP4 weights too, but the model's a4_share and a4_max_kld are for the types that ask "
+                "for FP4. Set them in the table of each type that is to have them."
+            )
 
     def build(self, group: Sequence[ReleaseFile]) -> list[Built]:
         """Convert."""
@@ -148,7 +165,8 @@ class Builder:
             source, [_transformed_as(old, model) for old in olds], replace(request, outputs=files), None
         )
         for file, old, choice in zip(files, olds, choices, strict=True):
-            planned = gated(choice.plan(), choice.model.spec.metadata, source.gguf)
+            new_plan = (_measured_as(old, choice) if file.measures_tags else choice).plan()
+            planned = gated(new_plan, choice.model.spec.metadata, source.gguf)
             new_tensors = {tensor.name: (tensor.type, tensor.source.shape) for tensor in planned.plan.tensors}
             if new_tensors == {name: (tensor.type, tensor.shape) for name, tensor in old.tensors.items()}:
                 new = planned.plan.metadata
@@ -207,10 +225,13 @@ class Builder:
 
     def _build_of(self, file: ReleaseFile, report: Report, parts: Sequence[Path] = ()) -> Build:
         """The entry for a file that was written in these `parts`, or only planned."""
-        record = None
+        record, fp4 = None, None
+        matmuls: Shares = {}
         if parts:
             metadata = read_gguf(parts[0]).header.metadata
             differences, record = read_accepted(metadata), read_record(metadata)
+            if not file.adapter:
+                matmuls, fp4 = matmuls_of(file, report, metadata, self._inputs)
             contents = [(part.stat().st_size, digest) for part, digest in digests_of(parts).items()]
         else:
             differences, (share, rest) = described(report.diagnostics), divmod(report.size_bytes, len(report.files))
@@ -237,6 +258,8 @@ class Builder:
             ],
             bits_per_weight=round(report.bits_per_weight, 3),
             runtime_requirements=report.runtime_requirements,
+            matmuls=matmuls,
+            fp4=fp4,
         )
 
     def _for_recipes(self, warning: Diagnostic) -> Diagnostic | None:
@@ -255,6 +278,16 @@ def _transformed_as(old: GgufModel, model: OpenedModel) -> OpenedModel:
     return replace(model, spec=transformed_spec(model.spec, record)) if record else model
 
 
+def _measured_as(old: GgufModel, choice: TypeChoice) -> TypeChoice:
+    """The choice with the tags and the input scales of an earlier build, since an edit does not run the model."""
+    stored = sources_of(*old.parts)
+    tensors = {
+        name: replace(tensor, input_scales=stored.get(scale_name(name, ".input_scale")))
+        for name, tensor in choice.tensors.items()
+    }
+    return replace(choice, tensors=tensors, tags=read_tags(old.metadata))
+
+
 def _without_matrix(file: ReleaseFile) -> ReleaseFile:
     return replace(file, types=file.types.replace(imatrix=None, include_weights=(), exclude_weights=()))
 
@@ -263,7 +296,8 @@ def _as_if_spent(file: ReleaseFile, report: Report) -> Report:
     """The plan of a budget has no types picked yet, so its size and its parts are estimates."""
     if not file.types.has_budget:
         return report
-    size, files = min(file.types.budget_bytes(report.parameters), int(_MOST_BITS * report.parameters / 8)), report.files
+    most_bits = max([_MOST_BITS, *(8 * kind.size / kind.block for kind in file.types.budget_types)])
+    size, files = min(file.types.budget_bytes(report.parameters), int(most_bits * report.parameters / 8)), report.files
     if (limit := file.splitting.split_max_size) and not file.splitting.replace(split_max_size=None).splits:
         whole, count = whole_path(Path(report.output)), math.ceil(size / limit)
         files = [str(part_path(whole, index, count) if count > 1 else whole) for index in range(count)]

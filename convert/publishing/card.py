@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from gguf_tools.common.sizes import size_text
+from gguf_tools.runtimes.backends import READ_IN, by_outcome, fits_of, percent
 
 from . import ollama
-from .manifest import EXACT_CHECKS, Build, Manifest, Role, Transform
-from .markdown import as_text, code_block, table
+from .manifest import EXACT_CHECKS, Build, Fp4, Manifest, Role, Transform
+from .markdown import as_name, as_text, code_block, table
 from .memory import Overhead
 from .runtimes import OLLAMA, SIDE_FLAGS
 
@@ -19,6 +20,7 @@ SECTIONS = (
     "title",
     "source",
     "files",
+    "activations",
     "caveats",
     "choosing",
     "side_files",
@@ -147,6 +149,20 @@ class Card:
             f"![Size against KL divergence]({self.plot_name})" if self.points else "",
         ]
 
+    def _activations(self) -> list[str]:
+        files = [(build, build.fp4) for build in self.manifest.models if build.fp4]
+        if not files:
+            return []
+        rows = [(_link(build), percent(fp4.a4_share), *_divergences(build)) for build, fp4 in files]
+        return [
+            "## FP4 activation precision",
+            "On a Blackwell GPU, llama.cpp runs the FP4 weights that the file's tags allow with 4-bit activations "
+            "(W4A4), which is faster on prompts and less exact. Other devices use at least 8 bits (W4A8), and so does "
+            "that one with `GGML_CUDA_MMQ_PREC=q8`.",
+            table(("File", "W4A4 share of the layers' matmul work", "KL divergence as W4A8", "As tagged"), rows),
+            *(part for build, fp4 in files for part in (_calibrators(build, fp4), _precisions(fp4))),
+        ]
+
     def _caveats(self) -> list[str]:
         builds = self.manifest.builds
 
@@ -255,6 +271,7 @@ class Card:
             "file loads and gives output."
             if names
             else "",
+            *_backends(builds),
         ]
 
     def _method(self) -> list[str]:
@@ -293,6 +310,64 @@ def _distance(build: Build) -> str:
     return "not measured" if build.mean_kld is None else f"KL divergence {build.mean_kld:.2g}"
 
 
+def _divergences(build: Build) -> tuple[str, str]:
+    if build.mean_kld is None:
+        return "not measured", "not simulated"
+    how = "simulated, without the error of some weights" if build.is_partly_simulated else "simulated"
+    tagged = "not simulated" if build.tagged_kld is None else f"{build.tagged_kld:.2g} ({how})"
+    return f"{build.mean_kld:.2g}", tagged if build.has_w4a4 else "the same"
+
+
+def _calibrators(build: Build, fp4: Fp4) -> str:
+    """Who made a file's FP4 weights, and on what."""
+    producer, sentences = as_text(fp4.producer) if fp4.producer else None, []
+    if fp4.kept:
+        whose = f"{producer}, which its config names" if producer else "a producer that it does not name"
+        sentences.append(f"{fp4.kept} FP4 weights are the source's own, so any calibration of them is by {whose}.")
+    elif producer:
+        sentences.append(f"The source was already quantized with {producer}, which its config names.")
+    if fp4.encoded:
+        how = "with an importance matrix" if build.calibration else "and nobody calibrated them"
+        how = f"and calibrated them on {_text_named(fp4.text)}" if fp4.text else how
+        sentences.append(f"hf2gguf encoded {fp4.encoded} FP4 weights, {how}.")
+    return f"`{build.files[0].name}`: {' '.join(sentences)}"
+
+
+def _precisions(fp4: Fp4) -> str:
+    """Roles with the same layers share a row."""
+    if not fp4.w4a4:
+        return "None of them is W4A4."
+    rows: dict[tuple[str, ...], list[str]] = {}
+    for role in sorted({*fp4.w4a4, *fp4.w4a8}):
+        cells = tuple(as_text(layers.get(role, "none")) or "yes" for layers in (fp4.w4a4, fp4.w4a8))
+        rows.setdefault(cells, []).append(as_name(role))
+    headings = ("FP4 weights", "W4A4 in layers", "W4A8 in layers")
+    return table(headings, [(", ".join(roles), *cells) for cells, roles in rows.items()])
+
+
+def _backends(builds: Sequence[Build]) -> list[str]:
+    """Files that fare alike share a row."""
+    rows: dict[tuple[str, str], list[str]] = {}
+    for build in builds:
+        if fits := fits_of(build.matmuls):
+            lacking = [fit for fit in fits if fit.cpu_types or fit.fatal_types]
+            whole = ", ".join(fit.name for fit in fits if fit not in lacking)
+            others = "; ".join(f"{', '.join(names)}: {it}" for it, names in by_outcome(lacking).items())
+            rows.setdefault((whole or "none", others or "none"), []).append(f"`{build.files[0].name}`")
+    if not rows:
+        return []
+    return [
+        "A back end leaves the types that it lacks to the CPU, which is slower. The shares are of the matmul work for "
+        f"a generated token. This was read in the source of llama.cpp {READ_IN.name}, and not run. An older device "
+        "may take fewer types.",
+        table(("File", "All matmuls run on", "Other back ends"), [(", ".join(it), *row) for row, it in rows.items()]),
+    ]
+
+
+def _text_named(name: str) -> str:
+    return {"self": "text that the model generated", "builtin": _CORPUS}.get(name) or as_text(name)
+
+
 def _named(group: Sequence[Build], among: Sequence[Build]) -> str:
     if group == among:
         return "all files"
@@ -311,10 +386,10 @@ def _calibration(manifest: Manifest) -> list[str]:
     if on_corpus := [build for build in manifest.builds if build.uses_corpus]:
         parts.append(f"Some or all of the calibration text is {_CORPUS}: {_named(on_corpus, manifest.builds)}.")
     if matrix := manifest.matrix:
-        text = {"self": "text that the model generated", "builtin": _CORPUS}.get(matrix.text) or as_text(matrix.text)
-        name = matrix.file.name
+        name, text = matrix.file.name, _text_named(matrix.text)
         parts.append(f"The importance matrix is [{name}]({name}), from {matrix.tokens:,} tokens of {text}.")
-    return parts or ["No file was calibrated."]
+    keeps_fp4 = any(build.fp4 and build.fp4.kept for build in manifest.builds)
+    return parts or ["hf2gguf calibrated no file." if keeps_fp4 else "No file was calibrated."]
 
 
 def _verification(builds: list[Build]) -> list[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gguf_tools import check
 from gguf_tools.common.diagnostics import Diagnostic, note
+from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import read_model
 from gguf_tools.options.values import special_token_key
 from gguf_tools.planning.edit_keys import PRE_TOKENIZER_KEY
@@ -32,10 +33,15 @@ _KEYS_CHANGED_BY = {
     "pre_tokenizer": PRE_TOKENIZER_KEY,
     "prec_a4": PREC_A4_KEY,
 }
+_NOT_SIMULATED = "not-simulated"
 # No runtime computes with these. llama.cpp does tokenize by general.name.
 _ONLY_DESCRIPTION = re.compile(
     r"general\.(author|version|organization|description|finetune|basename|size_label|quantized_by|url|doi|uuid"
     r"|repo_url|tags|languages|license(\..*)?|(source|base_model|dataset)\..*)"
+)
+_FOUND_BY_RUNNING = (
+    *("mean_kld", "mean_kld_error", "tagged_kld", "is_partly_simulated", "top1_agreement", "embedding_error"),
+    *("verify_text", "runtimes"),
 )
 
 
@@ -62,7 +68,8 @@ class Checks:
     def is_acceptable(self, build: Build) -> bool:
         """Whether it has passed all that the recipe asks for, on the recipe's text, and is not known to have failed."""
         limit = self._files[build.type].max_kld
-        meets_limit = limit is None or ("gguf-verify" in build.checks and (build.mean_kld or 0) <= limit)
+        divergence = max(build.mean_kld or 0, build.tagged_kld or 0)
+        meets_limit = limit is None or ("gguf-verify" in build.checks and divergence <= limit)
         is_on_other_text = "gguf-verify" in build.checks and build.verify_text != self._inputs.verify_text
         has_failed = any(key in self.failures for key in _failure_keys(build))
         enough = {"gguf-verify", EXACT_CHECKS} if self._level == "exact" else {"gguf-verify"}
@@ -83,7 +90,7 @@ class Checks:
         )
         is_only_described = all(map(_ONLY_DESCRIPTION.fullmatch, changed)) and len(build.files) == len(earlier.files)
         if is_held_to_the_same and is_only_described:
-            for name in ("mean_kld", "mean_kld_error", "top1_agreement", "embedding_error", "verify_text", "runtimes"):
+            for name in _FOUND_BY_RUNNING:
                 setattr(build, name, getattr(earlier, name))
             build.checks = [name for name in earlier.checks if name != "gguf-check"]
 
@@ -102,12 +109,49 @@ class Checks:
             groups.setdefault((file.stem, file.max_kld, accepted_globs(file, self._inputs)), []).append(file)
         for group in groups.values():
             files, text_model = [paths[file.key] for file in group], self._text_model(builds, paths)
-            verdicts = verify_group(group[0], files, text_model, self._inputs, self._settings)
+            verdicts = self._verdicts(group[0], files, text_model, any(builds[it.key].has_w4a4 for it in group))
             for file, verdict in zip(group, verdicts, strict=True):
-                self._record(builds[file.key], verdict, builds)
+                self._record(builds[file.key], self._as_tagged(builds[file.key], verdict), builds)
         if due and not self._can_verify and self._level != "none":
             text = "The files were not run in llama.cpp. Install the `verify` extra for that."
             self._warnings.append(note("not-verified", self._inputs.recipe.entry.name, text))
+
+    def _verdicts(
+        self, like: ReleaseFile, paths: Sequence[Path], text_model: Path | None, has_w4a4: bool
+    ) -> list[FileVerdict]:
+        """4-bit activations are simulated where they can be, which takes a checkpoint."""
+        run = partial(verify_group, like, paths, text_model, self._inputs, self._settings)
+        if not (has_w4a4 and self._level == "full" and self._inputs.folder):
+            return run()
+        try:
+            return run(activations=True)
+        except Error as error:
+            verdicts = run()  # it raises the error again, unless that was the simulation's
+            self._warnings.append(note(_NOT_SIMULATED, like.stem, f"4-bit activations were not simulated: {error}"))
+            return verdicts
+
+    def _as_tagged(self, build: Build, verdict: FileVerdict) -> FileVerdict:
+        """Note the divergence with 4-bit activations, and hold it to `max_kld` too."""
+        if not (build.has_w4a4 and verdict.divergence):
+            return verdict
+        name, limit = build.files[0].name, self._files[build.type].max_kld
+        found = verdict.activations.tagged_kld if verdict.activations else None
+        build.tagged_kld = found if found is None else float(f"{found:.4g}")
+        build.is_partly_simulated = any(
+            each.code == "no-effect" and each.subject.endswith(".weight") for each in verdict.diagnostics
+        )
+        if limit is None or not verdict.passed:
+            return verdict
+        if found is None:
+            text = f"max_kld holds {name} only as W4A8, since its 4-bit activations cannot be simulated."
+            self._warnings.append(note(_NOT_SIMULATED, name, text))
+        elif not found <= limit:
+            problem = (
+                f"With 4-bit activations where its tags allow them, its KL divergence is {found:.4g}, over the max_kld "
+                f"of {limit:g}. Set a lower a4_share, or raise max_kld."
+            )
+            return verdict.model_copy(update={"passed": False, "problems": [problem]})
+        return verdict
 
     def _template_problems(self, file: ReleaseFile, path: Path) -> list[str]:
         """Most who download a model run it as a chat, whatever else its template can do."""
@@ -158,9 +202,8 @@ class Checks:
         # What the recipe implies was not typed, and a difference may be that of another file of the release.
         typed = set(self._files[build.type].accept) - {name for each in builds.values() for name in each.differences}
         typed.discard(TEMPLATE_KEY)
-        self._warnings += [
-            each for each in verdict.diagnostics if each.code != NEEDLESS_ACCEPT or each.subject in typed
-        ]
+        remarks = [it for it in verdict.diagnostics if (it.code, it.subject) != ("no-effect", "--activations")]
+        self._warnings += [each for each in remarks if each.code != NEEDLESS_ACCEPT or each.subject in typed]
 
     def recall_failures(self, builds: Mapping[str, Build]) -> None:
         """Where gguf-verify cannot check a file again, or only in part, its last verdict stands.
@@ -196,7 +239,13 @@ def accepted_globs(file: ReleaseFile, inputs: PinnedInputs) -> tuple[str, ...]:
 
 
 def verify_group(
-    like: ReleaseFile, paths: Sequence[Path], text_model: Path | None, inputs: PinnedInputs, settings: Settings
+    like: ReleaseFile,
+    paths: Sequence[Path],
+    text_model: Path | None,
+    inputs: PinnedInputs,
+    settings: Settings,
+    *,
+    activations: bool = False,
 ) -> list[FileVerdict]:
     """A verdict on each file. An adapter runs on `text_model`, or if the release has none on disk, on a fresh one."""
     from ..verifying.verify import verify  # it needs the `verify` extra
@@ -211,7 +260,8 @@ def verify_group(
         progress=settings.layer_progress,
     )
     if like.adapter is None:
-        return run(inputs.source, paths, **opening, max_kld=like.max_kld, accept=accepted_globs(like, inputs)).files
+        run = partial(run, max_kld=like.max_kld, accept=accepted_globs(like, inputs))
+        return run(inputs.source, paths, **opening, activations=activations, suggest_tags=False).files
     adapter = inputs.adapters[like.adapter]
     with tempfile.TemporaryDirectory(dir=paths[0].parent) as scratch:
         base = (

@@ -15,6 +15,7 @@ from gguf_tools.writing.report import Report
 
 from .inputs import PinnedInputs, public_name
 from .parsing import size_label
+from .recipe import is_set
 from .release_file import ReleaseFile
 
 
@@ -45,7 +46,7 @@ def _line(command: str, source: str, *arguments: str) -> str:
 def _flags(groups: Iterable[Options], **instead: object) -> Iterator[str]:
     for option, value in (pair for options in groups for pair in options.items()):
         value = instead.get(option.name, value)
-        if value and value != option.default and option.name != "remote":
+        if is_set(value) and value != option.default and option.name != "remote":
             for words in _occurrences(option, value):
                 yield from (flag_of(option), *words)
 

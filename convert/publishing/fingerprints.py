@@ -37,6 +37,7 @@ class ReleaseFingerprints:
             [file],
             weights_only=weights_only,
             label=file.label,
+            tags=file.measures_tags and dict(file.keys.prec_a4),  # an edit cannot tell what these have overruled
             matrix=file.uses_matrix and self.matrix,
             memory=file.memory and [entry.context_length, entry.mmproj[:1]],
             adapter=file.adapter and inputs.adapters[file.adapter].origin.revision,

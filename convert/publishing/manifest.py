@@ -8,6 +8,7 @@ from pydantic import Field
 
 from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import Error
+from gguf_tools.runtimes.backends import Op
 from gguf_tools.storage.digests import digests_of
 from gguf_tools.storage.documents import Document, read_bytes, read_object, validated
 from gguf_tools.storage.inputs import InputFile
@@ -21,6 +22,7 @@ Use: TypeAlias = Literal["chat", "completion", "embedding", "ranking"]
 Check: TypeAlias = Literal["gguf-check", "gguf-verify", "gguf-verify --exact-only"]
 EXACT_CHECKS: Check = "gguf-verify --exact-only"
 _OUR_START = re.compile(rb'\s*\{\s*"schema_version": \d+,\s*"name"|[\s\0]*\Z')  # or a power cut has left nothing
+_TypeName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Z0-9_]+$")]
 _OtherName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._-]*\.(png|Modelfile|gguf)$")]
 
 
@@ -30,6 +32,18 @@ class File(Document):
     name: str = Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._-]*\.gguf$")
     size_bytes: int
     sha256: str
+
+
+class Fp4(Document):
+    """The FP4 matmul weights of a file."""
+
+    w4a4: dict[str, str] = Field(description="Those that may use 4-bit activations: each role's layers, as 0-3, 7.")
+    w4a8: dict[str, str] = Field(description="The others, likewise.")
+    a4_share: float = Field(description="The share of the layers' matmul work that is W4A4.")
+    kept: int = Field(description="How many are the source's own.")
+    encoded: int = Field(description="How many hf2gguf has encoded.")
+    producer: str | None = Field(None, description="The tool that quantized the source, as its config names it.")
+    text: str | None = Field(None, description="That of GPTQ: the name of its file, or `builtin` or `self`.")
 
 
 class Build(Document):
@@ -43,11 +57,17 @@ class Build(Document):
     source_fingerprint: str | None = Field(None, description="A digest of the source, but for its card and licence.")
     command: str | None = Field(None, description="The command line that makes it.")
     calibration: Calibration | None = None
-    uses_corpus: bool = Field(False, description="Whether GPTQ or its budget ran the built-in corpus.")
+    uses_corpus: bool = Field(
+        False, description="Whether GPTQ, its budget or the choice of tags ran the built-in corpus."
+    )
     transforms: list[Transform] = Field([], description="Those that the file records, in their order.")
     files: list[File] = Field(min_length=1)
     bits_per_weight: float
     runtime_requirements: list[str]
+    matmuls: dict[Op, dict[_TypeName, float]] = Field(
+        {}, description="Each type's share of a generated token's work, by ggml's operation."
+    )
+    fp4: Fp4 | None = None
     checks: list[Check] = Field([], description="Those that it has passed.")
     accepted: list[str] = Field([], description="Globs for the keys and tensors that differ on purpose.")
     differences: dict[str, str] = Field({}, description="How it behaves otherwise than its source, by accepted name.")
@@ -55,6 +75,8 @@ class Build(Document):
     runtimes: dict[str, bool] = Field({}, description="Whether it runs in each runtime that was tried.")
     mean_kld: float | None = None
     mean_kld_error: float | None = Field(None, description="The standard error of that.")
+    tagged_kld: float | None = Field(None, description="With simulated 4-bit activations in the W4A4 weights.")
+    is_partly_simulated: bool = Field(False, description="Whether that leaves out the error of some weights.")
     top1_agreement: float | None = None
     embedding_error: float | None = Field(None, description="Of a projector, relative to the source's embeddings.")
 
@@ -67,6 +89,11 @@ class Build(Document):
     def is_rotated(self) -> bool:
         """Whether only a runtime with llama.cpp's Hadamard rotation loads it."""
         return "hadamard" in self.transforms
+
+    @property
+    def has_w4a4(self) -> bool:
+        """Whether a Blackwell GPU computes it otherwise than the CPU on which it was verified."""
+        return bool(self.fp4 and self.fp4.w4a4)
 
     @property
     def digest(self) -> str:

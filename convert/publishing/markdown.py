@@ -9,6 +9,11 @@ def as_text(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&#!~$:@{}]", lambda mark: f"&#{ord(mark[0])};", " ".join(text.split()))
 
 
+def as_name(name: str) -> str:
+    """A tensor's name as code, which keeps its underscores readable. Any other text stays text."""
+    return f"`{name}`" if re.fullmatch(r"[\w.]+", name) else as_text(name)
+
+
 def code_block(lines: Iterable[str], language: str) -> str:
     """Its fence is longer than any that the lines hold."""
     text = "\n".join(lines)

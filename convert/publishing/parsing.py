@@ -1,6 +1,7 @@
 """Turn a model's keys into the files that they ask for: the text model in each type, and its side files."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from gguf_tools.common.errors import Error
@@ -27,8 +28,11 @@ def files_of(recipe: ModelRecipe) -> list[ReleaseFile]:
     listed = [*entry.types, *(TypeEntry(memory=memory) for memory in entry.memory), *own_files]
     if not listed:
         raise Error('It asks for no file. Give types, such as types = ["q4_k_m"].')
+    models = [_model_file(recipe, own, any(map(_has_budget, listed))) for own in listed]
+    if any(map(_asks_for_fp4, models)):  # then the model's keys for activations are meant for those
+        models = [it if _asks_for_fp4(it) else _with_own_a4(it, own) for it, own in zip(models, listed, strict=True)]
     files = [
-        *(_model_file(recipe, own) for own in listed),
+        *models,
         *(_side_file(entry, "mmproj", kind) for kind in entry.mmproj),
         *(_side_file(entry, "mtp", kind) for kind in entry.mtp),
         *(_adapter_file(entry, adapter, kind) for adapter in entry.adapter for kind in adapter.types),
@@ -37,9 +41,25 @@ def files_of(recipe: ModelRecipe) -> list[ReleaseFile]:
     return files
 
 
-def _model_file(recipe: ModelRecipe, own: TypeEntry) -> ReleaseFile:
+def _has_budget(own: TypeEntry) -> bool:
+    return bool(own.memory or own.target_size or own.target_bpw)
+
+
+def _asks_for_fp4(file: ReleaseFile) -> bool:
+    types = file.types
+    kinds = [file.target and file.target.type, *types.tensor_types.values(), *types.budget_types]
+    return any(kind and kind.is_fp4 for kind in kinds)
+
+
+def _with_own_a4(file: ReleaseFile, own: TypeEntry) -> ReleaseFile:
+    return replace(file, types=file.types.replace(a4_share=own.a4_share, a4_max_kld=own.a4_max_kld))
+
+
+def _model_file(recipe: ModelRecipe, own: TypeEntry, any_has_budget: bool) -> ReleaseFile:
     entry, memory = recipe.entry, byte_count(own.memory) if own.memory else None
     keys, accept = _keys_of(entry, own), tuple(dict.fromkeys([*entry.accept, *own.accept]))
+    if any_has_budget and not _has_budget(own):  # the model's are meant for its budgets
+        keys["budget_types"] = own.budget_types
     defaults: dict[str, Any] = {"model_name": entry.name, "target_size": memory}
     defaults["split_max_size"] = None if keys.get("keep_split") else DEFAULT_SPLIT_SIZE
     parsed = recipe.parse(recipe.command, defaults, keys, {"accept": accept, "no_mtp": bool(entry.mtp)})

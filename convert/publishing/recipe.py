@@ -41,6 +41,11 @@ _KEYS_OF_VERSION_1 = {
 }
 
 
+def is_set(value: object) -> bool:
+    """An empty value counts as none, but a share or a divergence of zero is one."""
+    return bool(value) or isinstance(value, float)
+
+
 def _key_for(declaration: Declaration) -> Any:
     bounds = declaration.click_settings.get("type")
     least, most = (bounds.min, bounds.max) if isinstance(bounds, click.IntRange | click.FloatRange) else (None, None)
@@ -233,7 +238,7 @@ class ModelRecipe:
     def parse(self, options: type[SomeOptions], *tables: Mapping[str, Any]) -> SomeOptions:
         """Those keys that the class has. A later table wins, and an empty value counts as none."""
         names = {each.name for each in declarations(options)}
-        keys = {name: value for table in tables for name, value in table.items() if value and name in names}
+        keys = {name: value for table in tables for name, value in table.items() if is_set(value) and name in names}
         return parse_options(options, self.with_paths(keys, lambda path: path))
 
     def with_paths(self, keys: Mapping[str, Any], convert: Callable[[Path], object]) -> dict[str, Any]:
@@ -271,7 +276,8 @@ def read_recipe(path: Path) -> list[ModelRecipe]:
         raise Error(f"{path} is not valid TOML: {error}. Correct it.") from error
     recipe, models = validated(Recipe, content, str(path)), []
     for entry in recipe.model:
-        options = {name: it for name, it in entry.given().items() if it and name not in ("max_kld", "error_feedback")}
+        given = {name: it for name, it in entry.given().items() if is_set(it)}
+        options = {name: it for name, it in given.items() if name not in ("max_kld", "error_feedback")}
         model = ModelRecipe(path, entry, options | ({"no_mtp": True} if entry.mtp else {}))
         with naming(f"{path}: {entry.name}"):
             if recipe.schema_version == 3 and _has(entry, "effort"):

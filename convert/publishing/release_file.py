@@ -29,9 +29,14 @@ class ReleaseFile(OutputSpec):
 
     @property
     def uses_corpus(self) -> bool:
-        """Whether its GPTQ or its budget runs the built-in corpus. A single chunk goes to the recipe's own text."""
+        """Whether its GPTQ, budget or tags need the built-in corpus. A single chunk goes to the recipe's own text."""
         text = self.calibration.calibrate
-        return (is_corpus(text) or self.calibration.chunks != 1) if text else self.types.has_budget
+        return (is_corpus(text) or self.calibration.chunks != 1) if text else self.types.runs_the_model
+
+    @property
+    def measures_tags(self) -> bool:
+        """Whether the activation precision of any FP4 weights follows from running the model."""
+        return self.types.picks_a4 or self.calibration.calibrate is not None
 
 
 def together(files: Iterable[ReleaseFile]) -> list[list[ReleaseFile]]:
@@ -39,7 +44,7 @@ def together(files: Iterable[ReleaseFile]) -> list[list[ReleaseFile]]:
     groups: dict[object, list[ReleaseFile]] = {}
     for file in files:
         shared = repr([value for options in (file.reading, file.calibration) for _, value in options.items()])
-        # Without GPTQ, a budget runs the model and the other files need not.
-        needs_own_run = file.types.has_budget and not file.calibration.calibrate
+        # Without GPTQ, a budget or a choice of tags runs the model, and the other files need not.
+        needs_own_run = file.types.runs_the_model and not file.calibration.calibrate
         groups.setdefault((file.stem, shared, needs_own_run), []).append(file)
     return list(groups.values())
