@@ -65,6 +65,16 @@ class ActivationStudy(Record):
     tags_file: str | None = Field(None, description="Where the suggested tags were written.")
     tensors: list[ActivationHarm] = Field([], description="The most harmed first; none with --no-suggest-tags.")
 
+    def taggings(self) -> list[tuple[str, float, float]]:
+        """For each that was simulated: its name, the share of work that is W4A4, and the divergence."""
+        every = (
+            ("all W4A8", 0.0, self.w4a8_kld),
+            ("as tagged", self.a4_share, self.tagged_kld),
+            ("suggested", self.suggested_share, self.suggested_kld),
+            ("all W4A4", self.fp4_share, self.w4a4_kld),
+        )
+        return [(name, share, kld) for name, share, kld in every if share is not None and kld is not None]
+
 
 class FileVerdict(Record):
     """What gguf-verify found in one file."""
@@ -73,7 +83,7 @@ class FileVerdict(Record):
     passed: bool
     problems: list[str]
     suspects: list[str] = Field(description="On failure: the first keys and tensors that differ from the source.")
-    accepted: list[str] = Field([], description="The differences that --accept, or the file's own record, lets pass.")
+    accepted: list[str] = Field([], description="What --accept, or the file's own record or tags, lets pass.")
     could_not_run: bool = Field(False, description="llama.cpp gave no outputs, as when the file exceeds the memory.")
     warnings: list[str]
     diagnostics: list[Diagnostic] = Field([], description="The warnings, with their codes and subjects.")

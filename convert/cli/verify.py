@@ -16,9 +16,10 @@ from gguf_tools.common.sizes import size_text
 from gguf_tools.options import CopyOptions, SampleOptions
 
 from ..options import SourceOptions
+from .activations import show_activations
 
 if TYPE_CHECKING:
-    from ..reports import ActivationStudy, FileVerdict
+    from ..reports import FileVerdict
 
 _MOST_SHOWN = 20
 
@@ -50,7 +51,12 @@ _MOST_SHOWN = 20
     is_flag=True,
     help="Compare keys, tensors and the tokenizer, and run nothing: for files that llama.cpp cannot hold.",
 )
-@click.option("--plot", metavar="FILE.png", shell_complete=files, help="Draw size against divergence.")
+@click.option(
+    "--plot",
+    metavar="FILE.png",
+    shell_complete=files,
+    help="Draw divergence against size, or with --activations against the share of W4A4.",
+)
 @click.option("--activations", is_flag=True, help="Simulate an FP4 file as W4A8, as tagged and as W4A4.")
 @click.option(
     "--suggest-tags/--no-suggest-tags",
@@ -102,7 +108,7 @@ def _show(verdict: "FileVerdict", verbose: bool) -> None:
     if verdict.suspects:
         say(f"  If a change was made on purpose, name it, as in --accept {shlex.quote(verdict.suspects[0])}")
     if verdict.activations:
-        _show_activations(verdict.activations, verbose)
+        show_activations(verdict.activations)
 
 
 def _show_together(verdicts: list["FileVerdict"]) -> None:
@@ -126,13 +132,3 @@ def _show_some(label: str, texts: list[str], verbose: bool) -> None:
         texts = [*texts[: _MOST_SHOWN - 2], f"{len(texts) - _MOST_SHOWN + 1} more, which --verbose lists", texts[-1]]
     for text in texts:
         say(f"  {label}: {text}")
-
-
-def _show_activations(study: "ActivationStudy", verbose: bool) -> None:
-    say(
-        f"  Simulated KL divergence: W4A8 {study.w4a8_kld:.3g}, W4A4 {study.w4a4_kld:.3g}, "
-        f"with the tags {study.suggested_kld:.3g}\n"
-    )
-    rows = [(it.name, f"{it.kld:.2g}", str(it.prec_a4).lower()) for it in study.tensors[: None if verbose else 15]]
-    show_table(("tensor", "harm of W4A4", "prec_a4"), rows)
-    say(f"  Apply the tags with --prec-a4 @{study.tags_file}")

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from gguf_tools.options import Progress
 from ..opening.mapped import SourceModel
 from .devices import Device
 from .hooks import ForwardHook
+from .parameters import Parameter
 from .resume_state import ResumeState
 from .scheduler import AfterExpert, AfterLayer, LayerScheduler
 from .streamed import Scored, StreamedModel
@@ -24,11 +25,12 @@ logger = logging.getLogger(__name__)
 class LayerRunner:
     """Runs batches through a checkpoint. At most two layers are in memory, and of their experts at most two.
 
+    `replaced` has other values for some of its parameters.
     Raises `Error` if transformers cannot build the model, or two layers do not fit on the device.
     """
 
-    def __init__(self, source: SourceModel, device: Device) -> None:
-        self.model = StreamedModel(source, device)
+    def __init__(self, source: SourceModel, device: Device, replaced: Mapping[str, Parameter] | None = None) -> None:
+        self.model = StreamedModel(source, device, replaced)
         self.device, self.parameters, self.is_encoder = device, self.model.parameters, source.is_encoder
 
     def outputs(self, batches: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -1,7 +1,7 @@
 """transformers' model for a checkpoint, with weights that are read when they are needed and freed after."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -18,7 +18,7 @@ from .experts import Turn
 from .hadamard import hook_mode_for
 from .head import times_head, times_head_in_pieces
 from .loader import LayerLoader, set_tensor
-from .parameters import find_parameter
+from .parameters import Parameter, find_parameter
 from .skeleton import empty_model, has_classifier
 
 Scored: TypeAlias = Callable[[torch.Tensor], None]  # is given a batch's scores, by a reranker or another classifier
@@ -35,7 +35,7 @@ class StreamedModel:
     Raises `Error` if transformers cannot build the model, or two layers do not fit on the device.
     """
 
-    def __init__(self, source: SourceModel, device: Device) -> None:
+    def __init__(self, source: SourceModel, device: Device, replaced: Mapping[str, Parameter] | None = None) -> None:
         self.device, self._source = device, source
         self.module = empty_model(source)
         shapes = {name: tuple(tensor.shape) for name, tensor in self.module.state_dict().items()}
@@ -48,6 +48,7 @@ class StreamedModel:
         named_layers = _named_layers(self.module, lists=2 if self._has_both_sides else 1)
         self.layers = list(named_layers.values())
         self.mode = hook_mode_for(source.folded, self.parameters, device.place)
+        self.parameters |= replaced or {}  # only now, since the checkpoint's own weights tell which are folded
         self.loader = LayerLoader(self.module, named_layers, self.parameters, device, self.mode)
         self._around_layer: AroundLayer = self.run_layer
         self._stops_at_head = False

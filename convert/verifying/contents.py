@@ -27,6 +27,7 @@ class Tensor:
     scale: Floats | None = None  # from a `.scale` tensor
     input_scale: Floats | None = None
     a4: bool = True  # whether its matmul may use 4-bit activations
+    has_tag: bool = False  # the file lists it, so that `a4` is no mere default
 
     @property
     def type(self) -> GgmlType | None:
@@ -62,7 +63,9 @@ def contents_of_file(model: GgufModel) -> dict[str, Tensor]:
     with contextlib.suppress(Error):  # gguf-check reports malformed tags
         tags = read_tags(model.metadata)
     sources = without_guard(sources_of(*model.parts))
-    return _with_scales({name: Tensor(source, a4=tags.get(name, True)) for name, source in sources.items()})
+    return _with_scales(
+        {name: Tensor(source, a4=tags.get(name, True), has_tag=name in tags) for name, source in sources.items()}
+    )
 
 
 def _with_scales(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

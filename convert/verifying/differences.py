@@ -15,6 +15,7 @@ class Mismatch:
     text: str
     is_fault: bool = True  # if not, it is only a warning
     is_declared: bool = False  # a conversion of the source refuses it by this name, so the file may record it
+    is_chosen: bool = False  # only the file's author can have made it, so it is accepted as it is
 
 
 def declared(diagnostics: Iterable[Diagnostic]) -> list[Mismatch]:

@@ -22,7 +22,7 @@ def check_request(
     files: Sequence[Path],
     sample: Sample,
     plot: PathLike | None,
-    activations: bool,
+    writes_tags: bool,
     *,
     adapter_apart: bool = False,
 ) -> None:
@@ -33,9 +33,11 @@ def check_request(
         from ..running.devices import open_device  # it says so if torch is missing
 
         open_device(sample.device)
+    elif writes_tags:
+        raise Error("--activations runs the source's layers, so SOURCE must be a checkpoint, not a GGUF file.")
 
     outputs = [Path(plot)] if plot else []
-    if activations:
+    if writes_tags:
         outputs += [whole_path(file).with_suffix(".prec-a4.txt") for file in files]
     if not outputs:
         return

@@ -6,15 +6,19 @@ import numpy as np
 import torch
 
 from ..running.hooks import ForwardHook
+from ..running.runner import LayerRunner
 from .measures import log_softmax
 from .recorded import compared
 from .reference import SourceReference
 
 
-def divergence_under(hook: ForwardHook, reference: SourceReference) -> float:
-    """The mean KL divergence from the reference when `hook` changes the inputs. The source must be a checkpoint."""
+def divergence_under(hook: ForwardHook, reference: SourceReference, runner: LayerRunner | None = None) -> float:
+    """The mean KL divergence from the reference when `hook` changes the inputs. The source must be a checkpoint.
+
+    `runner` is run in place of the source.
+    """
     assert reference.prepared
-    outputs = reference.prepared.runner.outputs_in_pieces(reference.prepared.batches, hook=hook)
+    outputs = (runner or reference.prepared.runner).outputs_in_pieces(reference.prepared.batches, hook=hook)
     measures: list[np.ndarray] = []
     for pieces, path, chunk in zip(outputs, reference.outputs, reference.chunks, strict=True):
         measures += compared(path, (log_softmax(piece[0].cpu().numpy()) for piece in pieces), chunk)

@@ -30,6 +30,7 @@ from .distances import Distance, distances
 from .hadamard import rotation_differences
 from .keys import architecture_difference, key_differences
 from .pairing import Pair, paired
+from .tags import tag_differences
 from .transform import RECORD_KEY, balanced_scalings, feeds_in_file, replayed, scale_differences
 from .values import relative_error, value_differences
 
@@ -76,11 +77,12 @@ def compare_structure(model: GgufModel, original: ExpectedFile, threads: int | N
 
     squared_error_sum, weights = 0.0, 0
     for name, pair in pairs.items():
-        differences += value_differences(name, pair, measured[name], file_has_tags=PREC_A4_KEY in model.metadata)
+        differences += value_differences(name, pair, measured[name])
         count, kind = math.prod(pair.found.source.shape), pair.found.type
         assert kind
         squared_error_sum += min(usual_error(kind), relative_error(measured[name])) ** 2 * count
         weights += count
+    differences += tag_differences(pairs, measured, file_has_tags=PREC_A4_KEY in model.metadata)
     return Findings(differences, squared_error_sum / max(weights, 1))
 
 

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from gguf_tools.common.diagnostics import note
 from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import GgufModel
 from gguf_tools.runtimes.architectures import architecture_of
@@ -31,7 +30,6 @@ def examine_model(
     expected: Expected,
     demands: Demands,
     adapter: AdapterFindings | None,
-    activations: bool,
     model: GgufModel,
 ) -> Evidence:
     """Apply every check to one file, from the cheapest to the dearest. It runs with the `adapter`, if there is one."""
@@ -72,12 +70,10 @@ def examine_model(
         outcome = replace(outcome, problem=None)
 
     study = None
-    if activations:
+    if demands.activations:
         from .activations import study as study_activations  # it needs torch, and a GGUF source does not
 
-        study = study_activations(model, reference)
-        if study is None:
-            warnings.append(note("no-effect", "--activations", "The file has no FP4 weights, so nothing is simulated."))
+        study = study_activations(model, reference, warnings, suggest_tags=demands.suggest_tags)
     figures = {
         "divergence": outcome.divergence,
         "embedding_error": outcome.embedding_error,

@@ -47,7 +47,7 @@ def replayed(
     if folding:
         # Our transform leaves the order of a delta net's heads alone.
         expected = expected | replace(folding, has_grouped_values=False).keys()
-        folding = replace(folding, weights=tuple(part for it in folding.weights for part in _parts(it, pairs)))
+        folding = replace(folding, weights=tuple(part for it in folding.weights for part in parts_of(it, pairs)))
     to_do = TransformRecord(scalings, folding)
     sources = replay(to_do, {name: pair.expected.source for name, pair in pairs.items()})
     blocks = dict.fromkeys(folding.tensors, folding.rotation.block_size) if folding else {}
@@ -117,7 +117,7 @@ def _where_known(scaling: Scaling, known: Scaling) -> Scaling:
     return Scaling(None if known.columns is None else scaling.columns, None if known.rows is None else scaling.rows)
 
 
-def _parts(name: str, pairs: Mapping[str, Pair]) -> list[str]:
+def parts_of(name: str, pairs: Mapping[str, Pair]) -> list[str]:
     """The pairs that a tensor is compared as: itself, or its parts if only one side has it fused."""
     module, _, suffix = without_layer(name).rpartition(".")
     parts = [f"blk.{layer_of(name)}.{part}.{suffix}" for part in FUSED.get(module, ())]
@@ -132,7 +132,7 @@ def _by_pair(scalings: Mapping[str, Scaling], pairs: Mapping[str, Pair]) -> dict
             result[name] = scaling
             continue
         start, is_bias = 0, name.endswith(".bias")
-        for part in _parts(name, pairs):
+        for part in parts_of(name, pairs):
             source = pairs[part].found.source
             own = slice(start, start := start + (source.row_length if is_bias else source.matrix_rows))
             columns = scaling.columns[:, own] if is_bias and scaling.columns is not None else scaling.columns

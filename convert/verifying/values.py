@@ -7,7 +7,6 @@ import numpy as np
 
 from gguf_tools.common.arrays import Floats
 from gguf_tools.container import types
-from gguf_tools.runtimes.precision import PREC_A4_KEY
 from gguf_tools.tensors.names import scale_name
 from gguf_tools.tensors.rounding_error import largest_matrix_error, usual_error
 
@@ -24,14 +23,13 @@ def relative_error(distance: Distance) -> float:
     return math.sqrt(float(distance.squared_error.sum()) / max(float(distance.squared_size.sum()), 1e-30))
 
 
-def value_differences(name: str, pair: Pair, distance: Distance, *, file_has_tags: bool) -> Iterator[Mismatch]:
-    """How one tensor, its scales and its activation precision tag differ from the source's."""
+def value_differences(name: str, pair: Pair, distance: Distance) -> Iterator[Mismatch]:
+    """How one tensor and its scales differ from the source's."""
     kind = pair.found.type
     assert kind
+    yield from _input_scale_differences(name, pair, is_copy=distance.has_same_blocks)
     if distance.has_same_blocks:
         yield from _scale_differences(name, pair)
-        if kind.is_fp4 and pair.found.a4 != pair.expected.a4:
-            yield _tag_difference(name, pair, file_has_tags)
         return
     names = (name,) if pair.found.scale is None else (name, scale_name(name))
     if fault := _quantized_fault(pair, distance) if kind.is_quantized else _float_fault(pair, distance):
@@ -47,14 +45,20 @@ def _scale_differences(name: str, pair: Pair) -> Iterator[Mismatch]:
         cause = "is missing" if found.scale is None else "is wrong"
         text = f"{name} is not the source's: it holds {factor:.3g} times those values, as {scale_name(name)} {cause}."
         yield Mismatch((scale_name(name), name), text)
-    input_name = scale_name(name, ".input_scale")
-    if found.input_scale is None and input_name.endswith("ffn_gate_up_exps.input_scale"):
-        return  # llama.cpp refuses that one
-    ones = np.ones(1, np.float32)
-    input_scale = ones if found.input_scale is None else found.input_scale
-    if not _are_equal(input_scale, ones if expected.input_scale is None else expected.input_scale):
-        fault = "is missing" if found.input_scale is None else "is not the source's"
-        yield Mismatch((input_name,), f"{input_name} {fault}.")
+
+
+def _input_scale_differences(name: str, pair: Pair, *, is_copy: bool) -> Iterator[Mismatch]:
+    """A copied weight keeps the source's. Any other comes from calibration, and need only be a possible one."""
+    found, expected, input_name = pair.found.input_scale, pair.expected.input_scale, scale_name(name, ".input_scale")
+    if expected is None or not is_copy:
+        if found is not None and not (np.isfinite(found) & (found > 0)).all():
+            yield Mismatch((input_name,), f"{input_name} is not finite and positive.")
+    elif found is not None:
+        if not _are_equal(found, expected):
+            yield Mismatch((input_name,), f"{input_name} is not the source's.")
+    # An absent one counts as 1, and llama.cpp refuses that of fused experts.
+    elif not (_are_equal(np.ones_like(expected), expected) or input_name.endswith("ffn_gate_up_exps.input_scale")):
+        yield Mismatch((input_name,), f"{input_name} is missing.")
 
 
 def _are_equal(found: Floats, expected: Floats) -> bool:
@@ -63,16 +67,6 @@ def _are_equal(found: Floats, expected: Floats) -> bool:
 
 def _furthest_from_one(factors: np.ndarray) -> float:
     return float(factors[np.argmax(np.abs(factors - 1))])
-
-
-def _tag_difference(name: str, pair: Pair, file_has_tags: bool) -> Mismatch:
-    if not pair.found.a4:
-        text = f"{name} is tagged W4A8, though the source was calibrated for 4-bit activations."
-        return Mismatch((PREC_A4_KEY, name), text)
-    if pair.found.type == types.MXFP4 and not file_has_tags:  # as llama.cpp's converter writes gpt-oss
-        text = "The file has no activation precision tags, so its MXFP4 weights get 4-bit activations on Blackwell."
-        return Mismatch((PREC_A4_KEY,), text, is_fault=False)
-    return Mismatch((PREC_A4_KEY, name), f"{name} may use 4-bit activations, which the source was not calibrated for.")
 
 
 def _float_fault(pair: Pair, distance: Distance) -> str | None:

@@ -25,6 +25,8 @@ class Demands:
     accept: tuple[str, ...]
     threads: int | None
     exact_only: bool = False
+    activations: bool = False
+    suggest_tags: bool = True
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ def verdict_on(path: Path, examine: Callable[[GgufModel], Evidence], demands: De
     # A file's own record accepts only what a conversion can: never a tensor or a key.
     recorded = read_accepted(model.metadata).keys() & {each.names[0] for each in found.differences if each.is_declared}
     patterns = [*demands.accept, *recorded]
-    accepted = [each for each in found.differences if is_accepted(each, patterns)]
-    others = [each for each in found.differences if not is_accepted(each, patterns)]
+    accepted = [each for each in found.differences if each.is_chosen or is_accepted(each, patterns)]
+    others = [each for each in found.differences if not (each.is_chosen or is_accepted(each, patterns))]
     faults = [each for each in others if each.is_fault]
     remarks = [note("harmless-change", each.names[0], each.text) for each in others if not each.is_fault]
     problems = [*checked.problems, *found.problems, *_texts(faults), *filter(None, [found.outcome])]

@@ -80,7 +80,7 @@ def verify(
     if plot:
         _require_plottable(plot)
     sample = Sample(text, context, chunks or _DEFAULT_CHUNKS, device, threads, is_run=not exact_only)
-    demands = Demands(max_kld, one_or_several(accept), threads, exact_only)
+    demands = Demands(max_kld, one_or_several(accept), threads, exact_only, activations, suggest_tags)
     opening = SourceOptions(revision=revision, base=base, base_revision=base_revision, remote=remote)
     opening = opening.replace(architecture=architecture, mistral_format=mistral_format)
     adapter_paths = [] if lora is None else [InputFile.at(Path(lora)).path]
@@ -96,7 +96,7 @@ def verify(
             verdicts |= verify_side_files(source, opening, paths, demands, folder)
         if models := [path for path in paths if path not in verdicts]:
             reference, adapter = _reference(source, opening, models, adapter_paths, sample, folder, progress)
-            examine = partial(examine_model, reference, expected_of(reference), demands, adapter, activations)
+            examine = partial(examine_model, reference, expected_of(reference), demands, adapter)
             verdicts |= {path: verdict_on(path, examine, demands) for path in models}
             device = reference.prepared.runner.device.label if reference.prepared else device
             tokens = sum(map(len, reference.chunks))
@@ -143,10 +143,16 @@ def _require_plottable(plot: PathLike) -> None:
 
 def _plot(verdicts: list[FileVerdict], path: Path) -> None:
     log_step("Drawing %s", path)
-    from .plot import draw  # matplotlib is slow to import
+    from .plot import draw, draw_activations  # matplotlib is slow to import
 
-    points = {}
-    for verdict, label in zip(verdicts, distinct_names([each.file for each in verdicts]), strict=True):
+    labels = [name.removesuffix(".gguf") for name in distinct_names([each.file for each in verdicts])]
+    points, studies = {}, {}
+    for verdict, label in zip(verdicts, labels, strict=True):
         if divergence := verdict.divergence:
-            points[label.removesuffix(".gguf")] = verdict.size_bytes, divergence.mean_kld, divergence.mean_kld_error
-    draw(points, path)
+            points[label] = verdict.size_bytes, divergence.mean_kld, divergence.mean_kld_error
+        if verdict.activations:
+            studies[label] = verdict.activations
+    if studies:
+        draw_activations(studies, path)
+    else:
+        draw(points, path)

@@ -13,17 +13,15 @@ class Inverse:
     """Finds the values of the sources that others were made from. Nothing is read, and nothing is checked."""
 
     def __init__(self) -> None:
-        self.values: dict[Source, Source] = {}  # of the sources that no operation made, as far as they are known
+        self.values: dict[Source, Source] = {}  # of each source on the way back, as far as they are known
         self._parts: dict[tuple[Source, int], list[Recovered]] = defaultdict(list)
 
     def learn(self, made: Source, values: Source) -> None:
         """Take in that `made` has these values. They may differ from it in shape, but not in number."""
         if values.shape != made.shape:
             values = reshape(values, made.shape)
-        if not isinstance(made, Operation):
-            self.values.setdefault(made, values)
-            return
-        for each in made.inverse(values):
+        self.values.setdefault(made, values)
+        for each in made.inverse(values) if isinstance(made, Operation) else ():
             if whole := (each.values if each.indices is None else self._completed(each)):
                 self.learn(each.source, whole)
 

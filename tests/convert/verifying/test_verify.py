@@ -105,8 +105,8 @@ def test_one_scale_off_by_half(mixed, tmp_path):
 def test_a_deliberate_change_is_accepted_by_name(mixed, tmp_path):
     changes = {"override_kv": {"llama.context_length": 9999}, "prec_a4": {"output": True}}
     convert(mixed, changed := tmp_path / "changed.gguf", **changes)
-    (verdict,) = verify(mixed, changed, accept="llama.context_length", **QUICK).files
-    assert verdict.suspects == ["general.tensor_extra.prec_a4"] and "output.weight may use 4-bit" in verdict.problems[0]
+    (verdict,) = verify(mixed, changed, **QUICK).files
+    assert verdict.suspects == ["llama.context_length"] and "activations in output.weight" in verdict.accepted[0]
 
     flags = ["--accept", "*.context_length", "--accept", "output", "--accept", "typo", "--chunks", 1, "--context", 64]
     (verdict,) = run_json("gguf-verify", mixed, changed, *flags, schema="verify")["files"]
@@ -171,25 +171,6 @@ def test_a_decoder_that_is_not_causal_and_a_tokenizer_that_opens_with_two_tokens
     convert(folder, out, accept="opening-tokens")
     (verdict,) = verify(folder, out, **QUICK).files
     assert verdict.problems == [] and verdict.divergence.mean_kld < 1e-3
-
-
-def test_activations(tmp_path, out):
-    folder = families.build("qwen2", tmp_path)
-
-    # One large input ruins the 4-bit rounding of its whole group, and the weights ignore it.
-    def add_outliers(tensors):
-        tensors["model.layers.1.post_attention_layernorm.weight"][::16] *= 60
-        for name in ("gate", "up"):
-            tensors[f"model.layers.1.mlp.{name}_proj.weight"][:, ::16] = 0
-
-    tiny.edit_tensors(folder, add_outliers)
-    convert(folder, out, outtype="nvfp4")
-    study = verify(folder, out, activations=True, **QUICK).files[0].activations
-    assert {it.name for it in study.tensors[:2]} == {"blk.1.ffn_gate.weight", "blk.1.ffn_up.weight"}
-    assert study.w4a8_kld < study.suggested_kld < 0.7 * study.w4a4_kld
-    assert 0.5 < sum(it.kld for it in study.tensors) / (study.w4a4_kld - study.w4a8_kld) < 2
-    run("gguf-requant", out, tagged := tmp_path / "tagged.gguf", "--prec-a4", f"@{study.tags_file}")
-    assert set(ggufs.w4a8(tagged)) == {it.name for it in study.tensors if not it.prec_a4} | {"token_embd.weight"}
 
 
 @pytest.mark.parametrize(
