@@ -3,7 +3,8 @@
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
-from ..common.errors import raise_all
+from ..common.diagnostics import Diagnostic, note
+from ..common.errors import raise_all, some
 from ..container import types
 from ..container.types import GgmlType
 from ..options import TypeOptions
@@ -13,6 +14,7 @@ from ..runtimes.mtp import is_skipped_by_default
 from ..runtimes.targets import Target
 from ..tensors.names import EMBEDDINGS, TOKEN_EMBEDDING
 from ..tensors.sources import Source
+from .global_scales import takes_scale
 from .low_bits import TERNARY, is_ternary
 from .mix_types import mix_types
 from .model_spec import Choice, ModelSpec
@@ -47,6 +49,9 @@ def choose_types(spec: ModelSpec, output: OutputSpec, *, has_importance: bool) -
     is_mix = target is not None and target.mix is not None
     fallback = options.fallback or (Fallback.NEAREST if is_mix else Fallback.Q8_0)
     choice = _granted(spec, requests | named, fallback, is_mix)
+    unscaled = _without_unscaled_fp8(spec, choice)
+    choice |= unscaled
+    spec.warnings.extend(_fp8_warnings(choice, unscaled, target, has_importance))
     return choice | _with_mtp_scales_folded(spec, choice) if target or named else choice
 
 
@@ -91,9 +96,30 @@ def _with_mtp_scales_folded(spec: ModelSpec, choice: Choice) -> Choice:
         has_scale = any(scale in spec.defaults for scale in weight.scales)
         keeps_scale = has_scale and choice.get(name, spec.defaults[name]).copied
         if keeps_scale and not weight.is_locked and is_skipped_by_default(spec.metadata, name, spec.defaults):
-            kind = types.Q8_0 if weight.source.row_length % types.Q8_0.block == 0 else types.F16
-            folded[name] = planned(name, weight.source, kind, Reason(Cause.MTP_SCALE), Action.FALLBACK)
+            folded[name] = _as_q8_0(name, weight.source, Reason(Cause.MTP_SCALE))
     return folded
+
+
+def _without_unscaled_fp8(spec: ModelSpec, choice: Choice) -> Choice:
+    """New plans for the weights that would be encoded as FP8 with no global scale."""
+    fresh = [it for it in choice.values() if it.type == types.F8_E4M3 and not it.copied]
+    reason = Reason(Cause.NO_SCALE, (types.F8_E4M3.name,))
+    return {it.name: _as_q8_0(it.name, it.source, reason) for it in fresh if not takes_scale(spec, it.name)}
+
+
+def _as_q8_0(name: str, source: Source, reason: Reason) -> PlannedTensor:
+    kind = types.Q8_0 if source.row_length % types.Q8_0.block == 0 else types.F16
+    return planned(name, source, kind, reason, Action.FALLBACK)
+
+
+def _fp8_warnings(choice: Choice, unscaled: Choice, target: Target | None, has_importance: bool) -> list[Diagnostic]:
+    if unscaled and not any(tensor.type == types.F8_E4M3 for tensor in choice.values()):
+        text = f"No weight becomes F8_E4M3, since llama.cpp would apply no scale to {some(unscaled)}."
+        return [note("no-scale", next(iter(unscaled)), text)]
+    if has_importance and target and target.type == types.F8_E4M3:
+        text = "F8_E4M3 is rounded to nearest, so --imatrix and --calibrate improve only the weights of other types."
+        return [note("no-effect", target.name, text)]
+    return []
 
 
 def _granted(spec: ModelSpec, requests: Mapping[str, TypeRequest], fallback: Fallback, is_mix: bool) -> Choice:

@@ -86,7 +86,7 @@ class Importance:
 
         Raises `Error` if it does not fit the model.
         """
-        quantized = {name: it.source for name, it in choice.items() if it.type.is_quantized and not it.copied}
+        quantized = {name: it.source for name, it in choice.items() if it.type.block > 1 and not it.copied}
         rows = self._rows_for(quantized, warnings)
         block_sizes = {name: transform.block_size for name, transform in self.transforms.items()}
         return choice | {

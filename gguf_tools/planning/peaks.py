@@ -1,31 +1,59 @@
-"""The scale that brings a matrix within reach of NVFP4's group scales follows from its largest magnitude."""
+"""The scale that brings a matrix within reach of FP8, or of NVFP4's group scales, follows from its magnitudes."""
 
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..common.arrays import Bytes, Floats
 from ..container import types
+from ..container.types import GgmlType
 from ..storage.range_cache import reads_in_stored_order, shared_reads
 from ..tensors.sources import JOB_BYTES, Packing, Source
 
-# The search tries group scales up to about a quarter of the largest value, and E4M3 ends at 448.
-_LARGEST_SCALED = 4 * 448
+# E4M3 ends at 448, and NVFP4's search tries group scales up to about a quarter of the largest value.
+_LARGEST_SCALED = {types.NVFP4: 4 * 448, types.F8_E4M3: 448}
+SCALED_TYPES = tuple(_LARGEST_SCALED)
+# FP8 is scaled up only until its mean exponent is this, where subnormals cost nothing to speak of. GPUs with no FP8
+# units may sum the product in F16 before llama.cpp scales it back, and with a peak of 448 massive activations overflow.
+_FP8_MEAN_EXPONENT = -5
+_COLUMN_STRIDE = 7  # a sample is enough for that mean
 
 
-def peak_of(source: Source, start: int, stop: int) -> float:
-    """The largest magnitude in these rows."""
+class Magnitudes(NamedTuple):
+    """Of some rows. The sums are of whole numbers, so they do not depend on how a matrix is cut."""
+
+    peak: float
+    exponents: int = 0  # the sum of the binary exponents of `count` values that are not zero
+    count: int = 0
+
+
+def magnitudes_of(values: Floats, kind: GgmlType) -> Magnitudes:
+    """What the global scale of one of the `SCALED_TYPES` needs to know of these rows."""
+    peak = float(max(values.max(), -values.min()))
+    if kind != types.F8_E4M3:
+        return Magnitudes(peak)
+    biased = (values[:, ::_COLUMN_STRIDE].view(np.int32) >> 23) & 0xFF
+    count = int(np.count_nonzero(biased))
+    return Magnitudes(peak, int(biased.sum(dtype=np.int64)) - 127 * count, count)
+
+
+def measure_rows(source: Source, start: int, stop: int, kind: GgmlType) -> Magnitudes:
+    """Read rows for their magnitudes."""
     with np.errstate(all="ignore"), reads_in_stored_order():
-        values = source.floats(start, stop)
-    return float(max(values.max(), -values.min()))
+        return magnitudes_of(source.floats(start, stop), kind)
 
 
-def scale_for(peaks: list[float]) -> float:
+def scale_for(parts: Iterable[Magnitudes], kind: GgmlType) -> float:
     """A power of two, so that dividing by it rounds nothing. NaN is passed over, and reported when it is encoded."""
-    peak = np.fmax.reduce(peaks, initial=0.0)
-    return float(np.exp2(np.ceil(np.log2(np.clip(peak, 2.0**-60, 2.0**60) / _LARGEST_SCALED))))
+    peaks, exponents, counts = zip(*parts, strict=True)
+    peak = np.clip(np.fmax.reduce(peaks, initial=0.0), 2.0**-60, 2.0**60)
+    power = np.ceil(np.log2(peak / _LARGEST_SCALED[kind]))
+    if sum(counts):
+        power = max(power, sum(exponents) // sum(counts) - _FP8_MEAN_EXPONENT)
+    return float(np.exp2(power))
 
 
 @dataclass
@@ -34,20 +62,20 @@ class _Share:
 
     start: int
     stop: int
-    peak: float | None = None
+    found: Magnitudes | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class ScalesOnDemand:
     """The scale of each matrix, measured by the first jobs that need it. They then encode the bytes that were read."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, kind: GgmlType) -> None:
+        self._source, self._kind = source, kind
         self._known: dict[int, float] = {}
         self._begun: dict[int, list[_Share]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ScalesOnDemand, (self._source,)
+        return ScalesOnDemand, (self._source, self._kind)
 
     def __len__(self) -> int:
         return self._source.matrices
@@ -68,14 +96,14 @@ class ScalesOnDemand:
         shares = self._begun.setdefault(matrix, shares)
         for waits in (False, True):  # threads first take different rows, and only then wait for each other
             for share in shares:
-                if share.peak is None and share.lock.acquire(blocking=waits):
+                if share.found is None and share.lock.acquire(blocking=waits):
                     try:
-                        if share.peak is None:
+                        if share.found is None:
                             with shared_reads(source.matrix_bytes):
-                                share.peak = peak_of(source, share.start, share.stop)
+                                share.found = measure_rows(source, share.start, share.stop, self._kind)
                     finally:
                         share.lock.release()
-        return scale_for([share.peak or 0.0 for share in shares])
+        return scale_for((share.found for share in shares if share.found), self._kind)
 
 
 def scale_source(name: str, scales: tuple[float, ...] | ScalesOnDemand, times: Source | None) -> Source:

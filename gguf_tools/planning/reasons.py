@@ -35,6 +35,7 @@ class Cause(Enum):
     TIED_HEAD = "it is the head too, and older builds of llama.cpp abort on a tied head of NVFP4"
     NOT_TERNARY = "an embedding or a head that is not ternary stays in 16 bits"
     MTP_SCALE = "llama.cpp refuses a scale in an MTP layer, so the scale is folded in"
+    NO_SCALE = "llama.cpp would apply no scale to it, and without one {} loses small values"
     UNCOVERED = "{} needs an importance matrix, and none covers this tensor"
     MISFIT = "{} blocks of {} do not divide rows of {}"
 

@@ -45,7 +45,8 @@ def target_named(given: str, *, mix: bool = False) -> Target:
         recipe = MIXES[name]
         return Target(name, recipe.base, recipe.file_type, recipe)
     kind = encodable_type(name, also=mix_names())
-    return Target(name, kind, kind.file_type, Mix(name, kind, kind.file_type) if mix else None)
+    has_recipe = mix and kind != types.F8_E4M3  # llama-quantize does not write FP8
+    return Target(name, kind, kind.file_type, Mix(name, kind, kind.file_type) if has_recipe else None)
 
 
 def targets_named(names: Sequence[str], *, mix: bool = False) -> list[Target | None]:
@@ -57,7 +58,7 @@ def llama_quantize_name(given: str) -> str | None:
     """What llama-quantize calls the type with this name, in any letter case, or this number; None if it has none."""
     # It comes to Q4_K before Q4_K_M, and puts that in the name of the file.
     names = [*ALIASES, *MIXES, *(kind.name for kind in encodable())]
-    names = [name for name in names if name not in (types.NVFP4.name, types.MXFP4.name)]
+    names = [name for name in names if name not in (types.NVFP4.name, types.MXFP4.name, types.F8_E4M3.name)]
     if given.isdecimal():
         return next((name for name in names if target_named(name, mix=True).file_type == int(given)), None)
     return given.upper() if given.upper() in (*names, COPY) else None

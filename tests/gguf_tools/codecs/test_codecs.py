@@ -30,7 +30,7 @@ WORST = {
 # tests/gguf_tools/codecs/test_low_bits.py has the others.
 LOW_BITS = ("IQ1", "IQ2", "IQ3", "TQ", "Q1_0", "Q2_0")
 USUAL = [kind for kind in encodable() if not kind.name.startswith(LOW_BITS)]
-QUANTIZED = [kind for kind in USUAL if kind.is_quantized]
+QUANTIZED = [kind for kind in USUAL if kind.block > 1]
 each_type = pytest.mark.parametrize("kind", QUANTIZED, ids=lambda kind: kind.name)
 
 
