@@ -72,6 +72,7 @@ def convert(
     Raises `Error` if the input is refused or the writing fails. An earlier output is then left as it was.
     """
     parsed = parse_options(ConvertOptions, {**options, "with_mmproj": with_mmproj})
+    parsed.types.require_budget_for_its_types()
     with naming("outtype"):
         targets = targets_named([outtype] if isinstance(outtype, str) else outtype, mix=parsed.types.mix)
     if parsed.types.has_budget and (targets != [None] or (parsed.types.target_size and parsed.types.target_bpw)):

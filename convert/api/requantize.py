@@ -41,6 +41,7 @@ def requantize(
     """
     parsed = parse_options(RequantOptions, options)
     types = parsed.types
+    types.require_budget_for_its_types()
     if not type and not parsed.asks_for_a_change:
         raise NothingToDo("Nothing to do. Give a type, or tags, keys or a split to change.")
     if types.has_budget and (type or (types.target_size and types.target_bpw)):

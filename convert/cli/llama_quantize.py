@@ -26,6 +26,7 @@ def run_line(
     location: str, path: str | None, type_name: str, options: RequantOptions, *, allow_requantize: bool
 ) -> Report:
     """Do what `llama-quantize IN [OUT] TYPE` does. `type_name` is its own name for the type."""
+    options.types.require_budget_for_its_types()
     if options.types.has_budget:
         raise Error("--target-size and --target-bpw pick the types themselves. Give one of them, and no TYPE.")
     source = GgufSource(location, options.reading)

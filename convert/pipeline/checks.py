@@ -12,6 +12,7 @@ from gguf_tools.writing.replacing import CheckedModel, is_named, with_replacemen
 
 from ..opening.source import ModelSource
 from .activations import check_has_fp4
+from .map_file import check_map_file, has_map_file
 from .requantizing import check_requantizing
 from .request import Request
 from .type_choice import TypeChoice
@@ -46,6 +47,8 @@ def check_plans(source: ModelSource, choices: Sequence[TypeChoice], request: Req
             check_writable(next(iter(planned.parts)))
         if choice.output.types.has_budget:
             check_types_file(planned.path, inputs, overwrite=run.overwrite)
+        if has_map_file(choice.output.types):
+            check_map_file(planned.path, inputs, overwrite=run.overwrite)
         if choice.awaits_budget:
             sizes[planned.path] = min(choice.output.types.budget_bytes(planned.plan.parameters), planned.plan.size)
         else:

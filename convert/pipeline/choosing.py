@@ -15,6 +15,7 @@ from gguf_tools.planning.output_spec import OutputSpec
 from gguf_tools.workers.threads import Runner
 
 from ..opening.source import ModelSource, OpenedModel
+from .layer_maps import with_layer_maps
 from .measuring import Statistics
 from .request import Request
 from .type_choice import TypeChoice
@@ -29,6 +30,7 @@ def choose_types(
     budget picks nothing yet, and GPTQ is taken to cover every weight.
     """
     main, side_models = [it for it in models if not it.side], [it for it in models if it.side]
+    request = with_layer_maps(source, main[0], request)  # for the callers that only plan
     uses_gptq = request.calibration.calibrate is not None
     matrices: dict[object, Importance | None] = {}  # outputs with the same model and matrix share its jobs
     choices = []

@@ -11,6 +11,7 @@ from .activations import with_activations
 from .checks import check
 from .choosing import choose_types
 from .encoding import gptq, with_measured_scales
+from .layer_maps import with_layer_maps
 from .measuring import measure
 from .preflight import check_before_download, check_request, rehearse
 from .request import Request
@@ -31,6 +32,7 @@ def produce(request: Request, source: ModelSource | None = None) -> list[Report]
     source = source or open_source(request.location, request.reading, headers_only=headers_only)
     check_before_download(source, request)
     model, *side_models = source.models()
+    request = with_layer_maps(source, transform(model, request.reading), request)
     if request.runs_the_model:  # so that a refusal does not wait for that
         rehearse(source, [model, *side_models], request)
 

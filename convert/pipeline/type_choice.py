@@ -1,7 +1,7 @@
 """What the step that chooses types gives, and the plan that follows from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gguf_tools.planning.build_plan import build_plan
 from gguf_tools.planning.importance import Importance
@@ -42,6 +42,8 @@ class TypeChoice:
     def plan(self) -> PlannedModel:
         """Its files. Raises `Error` for a tag, a key or a split that the options cannot have."""
         spec, output = self.model.spec, self.output
+        if self.awaits_budget and any(kind.is_fp4 for kind in output.types.budget_types):  # no weight takes a tag yet
+            output = replace(output, keys=output.keys.replace(prec_a4={}))
         keys = self.importance.keys() if self.importance else {}
         plan = build_plan(spec, output.target, self.tensors, keys, output.keys, self.tags, is_calibrated=self.uses_gptq)
         path = self.model.path_of(output, output.target.name if output.target else plan.file_type)

@@ -4,8 +4,11 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 
+from gguf_tools.common.records import readable, warning_fields
 from gguf_tools.common.steps import log_step
+from gguf_tools.container.parts import read_model
 from gguf_tools.options import Progress
 from gguf_tools.storage.range_cache import RANGE_CACHE
 from gguf_tools.storage.saved_work import SavedWork, discard_saved_work
@@ -17,6 +20,8 @@ from gguf_tools.writing.resuming import resuming
 from gguf_tools.writing.write_plan import write_plans
 
 from ..opening.source import ModelSource, OpenedModel
+from .map_file import has_map_file, map_path, write_map_file
+from .modules import mapped_model, modules_by_weight
 from .request import Request
 from .type_choice import TypeChoice
 from .types_file import write_types_file
@@ -71,5 +76,16 @@ def reports_of(
         if choice.output.types.has_budget and choice.tensors and not dry_run:
             kinds = {name: choice.tensors[name].type for name in (*choice.output.assigned, *choice.tensors)}
             report = report.model_copy(update={"tensor_type_file": str(write_types_file(planned.path, kinds))})
+            if has_map_file(choice.output.types):
+                report = _with_map_file(report, planned, choice, request)
         reports.append(report)
     return reports
+
+
+def _with_map_file(report: Report, planned: CheckedModel, choice: TypeChoice, request: Request) -> Report:
+    model = choice.model
+    mapped = mapped_model(model, None if model.mapped else read_model(Path(request.location)))
+    assert mapped
+    if obstacle := write_map_file(planned.path, planned.plan, modules_by_weight(mapped)):
+        return report.model_copy(update=warning_fields([*report.diagnostics, obstacle]))
+    return report.model_copy(update={"quantized_layers_file": readable(str(map_path(planned.path)))})

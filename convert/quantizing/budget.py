@@ -3,7 +3,7 @@
 import heapq
 import logging
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from gguf_tools.codecs.coding import decode, encode
 from gguf_tools.common.arrays import Floats
-from gguf_tools.common.errors import Error
 from gguf_tools.common.steps import log_step
 from gguf_tools.container import types
-from gguf_tools.container.header import DEFAULT_ALIGNMENT, padded
 from gguf_tools.container.types import GgmlType
+from gguf_tools.planning.global_scales import takes_scale
 from gguf_tools.planning.importance import column_weights
 from gguf_tools.planning.low_bits import TERNARY, is_ternary
+from gguf_tools.planning.model_spec import ModelSpec
+from gguf_tools.planning.peaks import SCALED_TYPES, magnitudes_of, scale_for
 from gguf_tools.tensors.input_transform import InputTransform
 from gguf_tools.tensors.names import without_layer
 from gguf_tools.tensors.operations import take
@@ -57,65 +58,111 @@ class TypeOption:
     divergence: float
 
 
-def options_for(
-    defaults: Mapping[str, GgmlType],
-    prepared: Prepared,
-    fisher: Fisher,
-    transforms: Mapping[str, InputTransform | None],
-    weighted: Container[str],
-    mean_bits: float,
-    *,
-    with_gptq: bool,
-) -> dict[str, list[TypeOption]]:
-    """The types that fit each weight in `defaults`, rated by the rounding of its values and of its inputs.
-
-    A weight's default type is among its options, and adds no divergence. The `weighted` ones will be encoded with
-    their importance, and `with_gptq` by GPTQ, after their `transforms`. `mean_bits` is what the budget allows for
-    each value.
-    """
-    tensors, lookups = prepared.model.tensors, prepared.lookups
-    log_step("Estimating the divergence of each type in %d weights", len(defaults))
-    options = {}
-    for name, default in defaults.items():
-        source, site, lookup = tensors[name].source, prepared.sites_with_head.get(name), lookups.get(name)
-        # No gradient passes through an indexer's choice of tokens, though an error in its weights changes that.
-        if (site or lookup) and ".indexer" not in name:
-            kinds = _candidates(source, mean_bits, is_weighted=name in weighted, is_looked_up=bool(lookup))
-        else:  # nothing is known of it, so it is kept safe
-            kinds = [] if source.row_length % types.Q8_0.block else [types.Q8_0]
-
-        transform, is_weighted = transforms[name], name in weighted
-        uses_gptq = is_weighted and (with_gptq or bool(transform and transform.block_size > 1))
-        divergences = np.zeros(len(kinds))
-        by_expert = _diagonal_fisher(fisher, site) if site else np.zeros((source.matrices, source.row_length))
-        of_lookups = fisher.embedding_diagonal(lookup.parameter) if lookup else None
-        for expert, (rows, diagonal) in enumerate(zip(_sampled_rows(source), by_expert, strict=True)):
-            if transform:
-                rows, diagonal = transform.of_weights(rows, expert), _after(transform, expert, diagonal, uses_gptq)
-            if uses_gptq:
-                diagonal = np.full_like(diagonal, np.mean(diagonal**_POWER_WITH_GPTQ) ** (1 / _POWER_WITH_GPTQ))
-            importance = column_weights(diagonal.astype(np.float32)) if is_weighted else None
-            diagonal += 0 if of_lookups is None else of_lookups.mean()
-            divergences += [_column_errors(kind, rows, importance) @ diagonal for kind in kinds]
-        divergences *= _LEFT_BY_GPTQ.get(without_layer(name), 1) if with_gptq else 1
-        if site:
-            divergences += input_rounding_divergences(kinds, fisher, site, transform)
-
-        rated = [*zip(kinds, divergences.tolist(), strict=True), (default, 0.0)]
-        options[name] = [TypeOption(kind, _size_in_file(source, kind), divergence) for kind, divergence in rated]
-    return options
-
-
-def _candidates(source: Source, mean_bits: float, *, is_weighted: bool, is_looked_up: bool) -> list[GgmlType]:
-    if source.row_length % 256:
-        kinds = [kind for kind in _NARROW if source.row_length % kind.block == 0]
+def usual_candidates(
+    name: str, spec: ModelSpec, mean_bits: float, prepared: Prepared, weighted: Container[str]
+) -> list[GgmlType]:
+    """The types that a weight may get, with its default. `mean_bits` is what the budget allows for each value."""
+    source, default = spec.weights[name].source, spec.defaults[name].type
+    if not _is_rated(name, prepared):
+        kinds: Sequence[GgmlType] = [types.Q8_0]
     else:
-        kinds = [*_WIDE, *_WITH_FINE_INPUTS, *(TERNARY if is_ternary(source) else ())]
+        kinds = _NARROW if source.row_length % 256 else (*_WIDE, *_WITH_FINE_INPUTS, *TERNARY)
     least_bits = mean_bits - _BITS_UNDER_THE_MEAN
     worthwhile = [kind for kind in kinds if kind not in _LOW_BITS or 8 * kind.size / kind.block >= least_bits]
-    if is_weighted and not is_looked_up:  # a rare token's row would be lost, and the sample of text does not show that
-        return worthwhile
-    return [kind for kind in worthwhile if kind not in _LOW_BITS or kind == types.IQ3_S]
+    return [
+        *(kind for kind in worthwhile if kind != default and _is_safe(kind, name, spec, prepared, weighted)),
+        default,
+    ]
+
+
+def listed_candidates(
+    name: str, spec: ModelSpec, listed: Sequence[GgmlType], prepared: Prepared, weighted: Container[str]
+) -> list[GgmlType]:
+    """Those of the `listed` types that a weight may get. If there are none, it gets Q8_0 or stays as it is."""
+    default = spec.defaults[name]
+    safe = [kind for kind in listed if kind == default.type or _is_safe(kind, name, spec, prepared, weighted)]
+    if safe and _is_rated(name, prepared):
+        return safe
+    stays = default.type.is_quantized or default.source.row_length % types.Q8_0.block
+    return [default.type if stays else types.Q8_0]
+
+
+def _is_rated(name: str, prepared: Prepared) -> bool:
+    """If not, nothing is known of it, so it is kept safe."""
+    # No gradient passes through an indexer's choice of tokens, though an error in its weights changes that.
+    return (name in prepared.sites_with_head or name in prepared.lookups) and ".indexer" not in name
+
+
+def _is_safe(kind: GgmlType, name: str, spec: ModelSpec, prepared: Prepared, weighted: Container[str]) -> bool:
+    source = spec.weights[name].source
+    if source.row_length % kind.block:
+        return False
+    if kind in SCALED_TYPES:
+        return takes_scale(spec, name)
+    if kind in TERNARY:
+        return is_ternary(prepared.model.tensors[name].source)
+    # A rare token's row would be lost, and the sample of text does not show that.
+    return kind not in _LOW_BITS or kind == types.IQ3_S or (name in weighted and name not in prepared.lookups)
+
+
+def divergences_of(
+    candidates: Mapping[str, Sequence[GgmlType]],
+    spec: ModelSpec,
+    prepared: Prepared,
+    fisher: Fisher,
+    weighted: Container[str],
+    *,
+    with_gptq: bool,
+) -> dict[str, dict[GgmlType, float]]:
+    """What each type of each weight adds, by the rounding of its values and of its inputs. Its default adds nothing.
+
+    The `weighted` ones will be encoded with their importance, and `with_gptq` by GPTQ, if their type has blocks.
+    """
+    log_step("Estimating the divergence of each type in %d weights", len(candidates))
+    rated = {}
+    for name, kinds in candidates.items():
+        transform, site = spec.weights[name].transform, prepared.sites_with_head.get(name)
+        rated[name] = dict.fromkeys(kinds, 0.0)
+        others = [kind for kind in kinds if kind != spec.defaults[name].type]
+        if floats := [kind for kind in others if kind.block == 1]:  # a CPU does not round their inputs
+            divergences = _of_values(floats, name, transform, prepared, fisher, is_weighted=False, with_gptq=False)
+            rated[name] |= zip(floats, divergences.tolist(), strict=True)
+        if blocks := [kind for kind in others if kind.block > 1]:
+            divergences = _of_values(
+                blocks, name, transform, prepared, fisher, is_weighted=name in weighted, with_gptq=with_gptq
+            )
+            if site:
+                divergences += input_rounding_divergences(blocks, fisher, site, transform)
+            rated[name] |= zip(blocks, divergences.tolist(), strict=True)
+    return rated
+
+
+def _of_values(
+    kinds: Sequence[GgmlType],
+    name: str,
+    transform: InputTransform | None,
+    prepared: Prepared,
+    fisher: Fisher,
+    *,
+    is_weighted: bool,
+    with_gptq: bool,
+) -> NDArray[np.float64]:
+    source = prepared.model.tensors[name].source
+    site, lookup = prepared.sites_with_head.get(name), prepared.lookups.get(name)
+    uses_gptq = is_weighted and (with_gptq or bool(transform and transform.block_size > 1))
+    divergences = np.zeros(len(kinds))
+    by_expert = _diagonal_fisher(fisher, site) if site else np.zeros((source.matrices, source.row_length))
+    of_lookups = fisher.embedding_diagonal(lookup.parameter) if lookup else None
+    for expert, (rows, diagonal) in enumerate(zip(_sampled_rows(source), by_expert, strict=True)):
+        if transform:
+            rows, diagonal = transform.of_weights(rows, expert), _after(transform, expert, diagonal, uses_gptq)
+        if uses_gptq:
+            diagonal = np.full_like(diagonal, np.mean(diagonal**_POWER_WITH_GPTQ) ** (1 / _POWER_WITH_GPTQ))
+        importance = column_weights(diagonal.astype(np.float32)) if is_weighted else None
+        diagonal += 0 if of_lookups is None else of_lookups.mean()
+        divergences += [_column_errors(kind, rows, importance) @ diagonal for kind in kinds]
+    divergences *= _LEFT_BY_GPTQ.get(without_layer(name), 1) if with_gptq else 1
+    return divergences
 
 
 def _diagonal_fisher(fisher: Fisher, site: Site) -> NDArray[np.float64]:
@@ -138,13 +185,10 @@ def _after(transform: InputTransform, expert: int, diagonal: NDArray[np.float64]
 
 def _column_errors(kind: GgmlType, rows: Floats, importance: Floats | None) -> Floats:
     """The mean squared error that this type leaves in each column, against what it leaves of the weights."""
-    squares = (decode(kind, encode(kind, rows, importance)) - rows) ** 2
+    scale = np.float32(scale_for([magnitudes_of(rows, kind)], kind) if kind in SCALED_TYPES else 1)
+    squares = (decode(kind, encode(kind, rows / scale, importance)) * scale - rows) ** 2
     kept = 1 - squares.sum() / max((rows**2).sum(), 1e-30)  # rounding also shrinks them, by a third at one bit
     return np.asarray(squares.mean(0) / max(kept, 0.1))
-
-
-def _size_in_file(source: Source, kind: GgmlType) -> int:
-    return padded(kind.bytes_for(math.prod(source.shape)), DEFAULT_ALIGNMENT)
 
 
 def _sampled_rows(source: Source) -> list[Floats]:
@@ -155,20 +199,13 @@ def _sampled_rows(source: Source) -> list[Floats]:
     return [sample.floats(matrix * count, (matrix + 1) * count) for matrix in range(source.matrices)]
 
 
-def allocate(
-    options: Mapping[str, list[TypeOption]], fixed: int, budget: int, *, has_importance: bool
-) -> dict[str, GgmlType]:
+def allocate(options: Mapping[str, list[TypeOption]], fixed: int, budget: int) -> dict[str, GgmlType]:
     """Pick a type for each weight, so that their bytes and the `fixed` bytes of all else stay within `budget`.
 
-    It starts from the smallest types, and keeps buying the upgrade that saves the most divergence for each byte.
-    Raises `Error` if even the smallest types are over the budget.
+    It starts from the smallest types, which must fit, and keeps buying the upgrade that saves the most divergence for each byte.
     """
     chosen = {name: min(each, key=lambda option: (option.size, option.divergence)) for name, each in options.items()}
-    smallest = fixed + sum(option.size for option in chosen.values())
-    if smallest > budget:
-        remedy = "Allow more." if has_importance else "Allow more, or add --calibrate for the types under Q2_K."
-        raise Error(f"The smallest file of this model takes {smallest} bytes, over the {budget} asked for. {remedy}")
-    spare = budget - smallest
+    spare = budget - fixed - sum(option.size for option in chosen.values())
     queue = [(-math.inf, name) for name in options]  # what each weight's best upgrade saves at most, negated
     heapq.heapify(queue)
     while queue:

@@ -70,6 +70,13 @@ class TypeOptions(Options):
         parse=values.input_file,
         recipe_type=str | None,
     )
+    quantized_layers: Path | None = option(
+        None,
+        "Give each weight the type and activation precision that this ModelOpt hf_quant_config.json has for it.",
+        metavar="FILE",
+        parse=values.input_file,
+        recipe_type=str | None,
+    )
     output_tensor_type: GgmlType | None = option(
         None, "A type for the output head.", metavar="TYPE", parse=values.tensor_type, recipe_type=str | None
     )
@@ -135,6 +142,13 @@ class TypeOptions(Options):
             raise Error("--mix and --pure contradict each other. Give one.")
         if self.include_weights and self.exclude_weights:
             raise Error("--include-weights and --exclude-weights contradict each other. Give one.")
+        if self.quantized_layers and self.has_budget:
+            raise Error("--quantized-layers gives the types that --target-size or --target-bpw would pick. Give one.")
+
+    def require_budget_for_its_types(self) -> None:
+        """Raise `Error` for `--budget-types` with no budget. A recipe may have them for only some of its files."""
+        if self.budget_types and not self.has_budget:
+            raise Error("--budget-types is for --target-size or --target-bpw. Add one of those, or leave it out.")
 
     @property
     def has_budget(self) -> bool:
@@ -158,7 +172,7 @@ class TypeOptions(Options):
     @property
     def names_tensor_types(self) -> bool:
         """Whether any option gives a type to particular tensors."""
-        by_pattern = self.tensor_types or self.tensor_type_file
+        by_pattern = self.tensor_types or self.tensor_type_file or self.quantized_layers
         return bool(by_pattern or self.types_from or self.output_tensor_type or self.token_embedding_type)
 
 

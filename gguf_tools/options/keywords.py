@@ -31,6 +31,7 @@ class TypeKeywords(TypedDict, total=False):
     tensor_types: Mapping[str, str]
     tensor_type_file: PathLike | None
     types_from: PathLike | None
+    quantized_layers: PathLike | None
     output_tensor_type: str | None
     token_embedding_type: str | None
     leave_output_tensor: bool

@@ -53,6 +53,7 @@ class Report(Record):
     warnings: list[str]
     diagnostics: list[Diagnostic] = Field([], description="The warnings, with their codes and subjects.")
     tensor_type_file: str | None = Field(None, description="Where the types picked for a target size were written.")
+    quantized_layers_file: str | None = Field(None, description="Where those were written as a ModelOpt map.")
     seconds: float
     tensors: list[TensorReport]
 
