@@ -6,6 +6,7 @@ TOOLS := .cache/tools
 MISTRAL := .cache/mistral
 TIMM := .cache/timm
 TORCHVISION := .cache/torchvision
+MODELOPT := .cache/modelopt
 NATIVE := .cache/native
 OLLAMA := .cache/ollama
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
@@ -37,7 +38,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-bench: .venv/.dev $(LLAMA_SOURCE) $(NATIVE)/bin/llama-imatrix
+bench: .venv/.dev $(LLAMA_SOURCE) $(MODELOPT) $(NATIVE)/bin/llama-imatrix
 	$(BIN)/python -m benchmarks $(ARGS)
 
 schemas: .venv/.product
@@ -90,6 +91,10 @@ $(TIMM): | .venv/.dev
 # Apart as well: tests/support/with_torchvision.py says why.
 $(TORCHVISION): | .venv/.dev
 	$(BIN)/pip install --quiet --no-deps --target $@ torchvision==0.28.0
+
+# The peer for NVFP4, with those of its dependencies that the environment lacks.
+$(MODELOPT): | .venv/.dev
+	$(BIN)/pip install --quiet --no-deps --target $@ nvidia-modelopt==0.49.0 omegaconf==2.4.0 pulp==3.3.2 nvidia-ml-py==13.620.70
 
 # llama.cpp's command-line tools, at a build that also stands for the older runtimes that users have.
 $(TOOLS)/bin/llama-imatrix:
