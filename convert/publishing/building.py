@@ -268,7 +268,8 @@ class Builder:
             text = f"The text model's files go without {warning.subject}. For a projector, add `mmproj = true`."
             return None if self._entry.mmproj else note(warning.code, warning.subject, text)
         # `accept` serves all files and gguf-verify. And the keys of a source's matrix go anyway if weights are encoded.
-        is_moot = warning.code == NEEDLESS_ACCEPT or warning.subject in self._inputs.keys_with_paths
+        # A release has no budget's map, so it does not miss one.
+        is_moot = warning.code in (NEEDLESS_ACCEPT, "no-map") or warning.subject in self._inputs.keys_with_paths
         return None if is_moot else warning
 
 

@@ -15,7 +15,8 @@ from .recipe import SIDE_FILE_WORDS, AdapterEntry, Entry, ModelRecipe, TypeEntry
 from .release_file import ReleaseFile
 
 DEFAULT_SPLIT_SIZE = 199 * 10**9  # the Hub recommends files of less than 200 GB
-_PICKING_TYPES = ("target_size", "target_bpw", "types_from")  # on a model, each of these asks for a file of its own
+# On a model, each of these asks for a file of its own.
+_PICKING_TYPES = ("target_size", "target_bpw", "types_from", "quantized_layers")
 
 
 def files_of(recipe: ModelRecipe) -> list[ReleaseFile]:
@@ -48,7 +49,7 @@ def _has_budget(own: TypeEntry) -> bool:
 def _asks_for_fp4(file: ReleaseFile) -> bool:
     types = file.types
     kinds = [file.target and file.target.type, *types.tensor_types.values(), *types.budget_types]
-    return any(kind and kind.is_fp4 for kind in kinds)
+    return bool(types.quantized_layers) or any(kind and kind.is_fp4 for kind in kinds)
 
 
 def _with_own_a4(file: ReleaseFile, own: TypeEntry) -> ReleaseFile:
@@ -64,6 +65,7 @@ def _model_file(recipe: ModelRecipe, own: TypeEntry, any_has_budget: bool) -> Re
     defaults["split_max_size"] = None if keys.get("keep_split") else DEFAULT_SPLIT_SIZE
     parsed = recipe.parse(recipe.command, defaults, keys, {"accept": accept, "no_mtp": bool(entry.mtp)})
     types, calibration = parsed.types, parsed.calibration
+    types.require_budget_for_its_types()
     (target,) = targets_named([own.type or "auto"], mix=types.mix)
 
     uncalibrated = calibration.replace(calibrate=None)
@@ -106,8 +108,11 @@ def _keys_of(entry: Entry, own: TypeEntry) -> dict[str, Any]:
     if fixed := [each.name for each in declarations(SourceOptions) if each.name in given]:
         raise Error(f"{fixed[0]} says how the source is read. Set it for the model, not for a type.")
     asked = sum(map(bool, (own.type, own.memory, own.target_size, own.target_bpw)))
-    if asked > 1 or not (asked or own.types_from):
-        raise Error("Each table in types needs one of type, memory, target_size and target_bpw, or else types_from.")
+    if asked > 1 or not (asked or own.types_from or own.quantized_layers):
+        raise Error(
+            "Each table in types needs one of type, memory, target_size and target_bpw, or else types_from or "
+            "quantized_layers."
+        )
     keys = shared | given
     for name in given.keys() & shared.keys():
         if isinstance(given[name], dict):
@@ -125,7 +130,7 @@ def _label_of(own: TypeEntry) -> str | None:
         return size_label(byte_count(own.target_size))
     if own.target_bpw:
         return f"{own.target_bpw:g}bpw"
-    return None if own.type else "copied"
+    return None if own.type else "mixed" if own.quantized_layers else "copied"
 
 
 def size_label(count: int) -> str:

@@ -122,7 +122,7 @@ class AdapterEntry(Document):
 
 
 class TypeEntry(_FileKeys):
-    """One file of the text model, with keys of its own. It needs a type, a size, a memory, or `types_from`."""
+    """One file of the text model, with keys of its own. It needs a type, a size, a memory, or a file of types."""
 
     type: Annotated[str, AfterValidator(str.lower)] | None = Field(None, description="As --outtype takes it.")
     memory: int | str | None = Field(None, description="The memory that it is to run in, such as 8GB.")

@@ -109,6 +109,23 @@ def test_the_commands_reproduce_a_ladder(release, folder, tmp_path, monkeypatch)
     assert_commands_reproduce(dist, tmp_path, monkeypatch)
 
 
+def test_a_map_asks_for_a_file_of_its_own(release, folder, tmp_path, monkeypatch):
+    def with_second_layer_as(algorithm):
+        layers = {"model.layers.0.mlp": {"quant_algo": "NVFP4"}, "model.layers.1.mlp": {"quant_algo": algorithm}}
+        content = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
+        (tmp_path / "map.json").write_text(json.dumps(content))
+
+    keys = 'verify = "none"\ntypes = ["q8_0"]\nquantized_layers = "map.json"\n'
+    with_second_layer_as("FP8")
+    model, card = release(keys)
+    assert model.outcome == "done", model.error
+    assert [build.files for build in model.builds] == [["T-Q8_0.gguf"], ["T-mixed.gguf"]]
+    assert "| `ffn_down`, `ffn_gate`, `ffn_up` | 0 | none |" in card and "nobody calibrated them" in card
+    assert_commands_reproduce(tmp_path / "T-GGUF", tmp_path, monkeypatch)
+    with_second_layer_as("W4A16_NVFP4")
+    assert [build.found for build in release(keys, dry_run=True)[0].builds] == ["built", "missing"]
+
+
 def test_a_share_is_not_passed_over_in_a_file_that_keeps_fp4(release, mixed):
     model, _ = release('types = ["auto", { type = "mxfp4", requantize = true }]\na4_share = 0', "mixed", dry_run=True)
     assert "auto has FP4 weights too" in model.error
