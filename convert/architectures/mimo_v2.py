@@ -1,4 +1,4 @@
-"""MiMo-V2-Flash, and the text model of MiMo-V2.5."""
+"""MiMo-V2-Flash, and the text model of MiMo-V2.5 and later."""
 
 from dataclasses import replace
 from typing import Annotated, Any
@@ -44,6 +44,8 @@ class MiMoV2(GroupedExperts):
 
     # Their effect shows in the tensors, or they repeat the window.
     harmless_keys = {"swa_num_attention_heads", "swa_head_dim", "swa_v_head_dim", "attention_chunk_size"}
+    harmless_keys |= {"attention_projection_layout", "moe_router_dtype"}
+    harmless_keys |= {"vision_model_type", "processor_config"}  # the towers'
     assumed_values = {
         "scoring_func": "sigmoid",
         "topk_method": "noaux_tc",

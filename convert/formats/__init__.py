@@ -22,6 +22,8 @@ def detect_format(folder: Folder, config: dict[str, Any]) -> Format:
     _import_producers()
     inline = _inline_config(config)
     method = inline.get("quant_method") or _implied_method(inline) or _side_file_method(folder)
+    if method == "modelopt" and _lists_parameter_groups(folder):
+        method = "inkling2"
     if not method:
         if "quantization" in config:
             method = "mlx"
@@ -70,10 +72,16 @@ def _side_file(folder: Folder, kind: type[Format]) -> str | None:
 
 def _side_file_method(folder: Folder) -> object:
     """The method that a producer's own file names, or else implies by being there."""
-    for kind in FORMATS.values():
+    for kind in (FORMATS["modelopt"], *FORMATS.values()):  # before Inkling 2, whose file has the same name
         if name := _side_file(folder, kind):
             return folder.json(name).get("quant_method") or kind.methods[0]
     return None
+
+
+def _lists_parameter_groups(folder: Folder) -> bool:
+    """Inkling 2's config.json claims ModelOpt's format. Only its hf_quant_config.json shows that it has its own."""
+    name = _side_file(folder, FORMATS["inkling2"])
+    return name is not None and "model" in folder.json(name)
 
 
 def _implied_method(config: dict[str, Any]) -> str | None:

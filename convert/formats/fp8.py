@@ -1,6 +1,6 @@
-"""FP8 as DeepSeek, Qwen and Mistral publish it, and as AutoFP8 and FBGEMM write it."""
+"""FP8 as DeepSeek, Qwen, MiMo and Mistral publish it, and as AutoFP8 and FBGEMM write it."""
 
-from typing import Any
+from typing import Any, Literal
 
 from gguf_tools.storage.documents import Document, validated
 from gguf_tools.tensors.sources import Source
@@ -21,6 +21,8 @@ class _Fp8Settings(Document):
     weight_block_size: tuple[Size, Size] | None = None
     scale_fmt: str | None = None
     moe_quant_algo: str | None = None
+    store_dtype: Literal["fp8", "mxfp4"] | None = None  # of MiMo's routed experts
+    mxfp4_block_size: Literal[32] | None = None
 
 
 class Fp8(Format):
@@ -30,8 +32,10 @@ class Fp8(Format):
     known_keys = (
         keys("weight_block_size activation_scheme activation_scale_ub act_per_tensor weight_per_tensor fmt scale_fmt")
         | keys("modules_to_not_convert modules_to_convert ignored_layers ignore dequantize kv_cache_scheme")
+        | keys("store_dtype mxfp4_block_size")
         # ModelOpt adds these when it quantizes some layers further. Of those, only NVFP4 is read.
         | keys("producer quant_algo moe_quant_algo kv_cache_quant_algo quantized_layers group_size")
+        | keys("kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported")
         | CONFIG_GROUPS
     )
 
@@ -40,13 +44,15 @@ class Fp8(Format):
         self._settings = validated(_Fp8Settings, config, "config.json's quantization_config")
 
     def decode(self, module: StoredModule) -> Source:
-        """The module's FP8 weight, or its floats if the producer skipped it. DeepSeek V4's experts have 4 bits."""
+        """The module's FP8 weight, or its floats if the producer skipped it. Some models' experts have 4 bits."""
         part = next(filter(module.has, _SCALE_PARTS), _SCALE_PARTS[-1])
         if module.dtype("weight") == "I8" and self._settings.scale_fmt == "ue8m0":
-            return mxfp4(module, "weight", part, a4=False, dtype="I8")
+            return mxfp4(module, "weight", part, a4=False, dtype="I8")  # DeepSeek V4
         if module.dtype("weight") == "U8" and self._settings.moe_quant_algo == "NVFP4":
             scale, input_scale = module.scale("weight_scale_2"), module.activation_scale("input_scale")
             return nvfp4(module, "weight", scale, input_scale, a4=True)
+        if module.dtype("weight") == "U8" and self._settings.store_dtype == "mxfp4":
+            return mxfp4(module, "weight", a4=False)
         if module.dtype("weight") != "F8_E4M3" and not module.has(part):
             return module.floats()
         module.skip("input_scale", "activation_scale", "input_scale_ub")
