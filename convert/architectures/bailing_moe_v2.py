@@ -6,6 +6,7 @@ from pydantic import Field
 
 from ..checkpoint.fields import Count, Flag, Length, Positive, Size
 from ..mapping.blocks import attention, embeddings, experts, hyperparameters, mtp, norms
+from ..mapping.blocks.attention import add_kv_cache_scales
 from ..mapping.blocks.experts import GroupedExperts
 from ..mapping.blocks.rope import RopeSupport, add_rope, rope_of
 from ..mapping.blocks.sparse_mlp import MlpNames, add_dense_or_sparse
@@ -74,6 +75,7 @@ def bailing_moe_v2(model: Model, config: BailingMoeV2) -> None:
         block.norm("attn_q_norm", "query_layernorm", config.head_size)
         block.norm("attn_k_norm", "key_layernorm", config.head_size)
         block.linear("attn_output", "dense", hidden, config.q_size)
+        add_kv_cache_scales(block)
         add_dense_or_sparse(layer, config, is_sparse, names, config.shared_width * (config.n_shared_experts or 0))
     for layer in mtp.layers_after(model, config.num_hidden_layers):
         layer.leave_out(".*")

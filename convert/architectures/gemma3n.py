@@ -72,8 +72,12 @@ def gemma3n(model: Model, config: Gemma3n) -> None:
         model.root.put(f"{name}.weight", stack(matrices))
     for layer in model.layers(config.num_hidden_layers):
         norms.add_sandwich_norms(layer, hidden)
-        if layer.index < _LAYERS_WITH_CACHE or layer.has("self_attn.k_proj."):
+        if layer.index < _LAYERS_WITH_CACHE:
             attention.add_with_qk_norms(layer, config)
+        elif layer.has("self_attn.k_norm."):
+            attention.add_with_qk_norms(layer, config)
+            for letter in "kv":  # llama.cpp loads no scales for a cache that is another layer's
+                model.tensors.pop(f"{layer.target}attn_{letter}.{letter}_scale", None)
         else:
             _add_attention_without_cache(layer.at("self_attn"), config, slides[layer.index])
         feed_forward.add_gated(layer.at("mlp"), hidden, config.intermediate_size)

@@ -1,42 +1,31 @@
 """NVIDIA ModelOpt. Its config may be in config.json, in hf_quant_config.json, or spread over both."""
 
 import fnmatch
-import math
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Collection
 from typing import Any
 
 from pydantic import AliasChoices, Field
 
 from gguf_tools.common.errors import Error, nearest, raise_all
-from gguf_tools.container.types import BY_NAME, GgmlType
 from gguf_tools.storage.documents import Document, validated
-from gguf_tools.tensors.operations import transpose
 from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.names import canonical, lineage, spellings
 from ..checkpoint.raw import FLOATS
 from .base import Format
 from .keys import CONFIG_GROUPS, keys
-from .layouts.adjusted import plus_low_rank, times_columns
-from .layouts.codes import AcrossRows, SignedBytes
-from .layouts.fp8 import fp8
-from .layouts.ggml import ggml_blocks
-from .layouts.grid import grid
-from .layouts.integers import integers
-from .layouts.mxfp4 import mxfp4
-from .layouts.nvfp4 import nvfp4
+from .modelopt_algorithms import ALGORITHMS, OTHER_NAMES, ModuleScheme, weight_of
 from .module import StoredModule
 
 _MIXED = "MIXED_PRECISION"
 _EMBEDDINGS = ("embed_tokens", "wte", "embeddings")
-_LAYER_KEYS = "quant_algo group_size pre_quant_scale packing effective_bits block_payload_bytes"
+_LAYER_KEYS = "quant_algo group_size pre_quant_scale lora_rank packing effective_bits block_payload_bytes"
 _KEYS = (
     keys(f"{_LAYER_KEYS} exclude_modules ignore producer kv_cache_quant_algo")
+    | keys("kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported")
     | keys(_LAYER_KEYS, under="quantized_layers.*")
-    | keys("pre_quant_scale", under="config_groups.*")
+    | keys(_LAYER_KEYS, under="config_groups.*")
     | CONFIG_GROUPS
 )
 
@@ -84,153 +73,6 @@ class _ConfigGroups(Document):
     config_groups: dict[str, _ConfigGroup] | None = None
 
 
-@dataclass(frozen=True)
-class _ModuleScheme:
-    """What the config says of one module, beyond its algorithm."""
-
-    a4: bool  # it was calibrated for 4-bit activations
-    group_size: int | None
-
-
-def _nvfp4(module: StoredModule, scheme: _ModuleScheme) -> Source:
-    scale, input_scale = module.scale("weight_scale_2"), module.activation_scale("input_scale")
-    if scheme.a4 and input_scale is None:
-        module.notes.append("there is no input_scale, so it runs as W4A8, though the config has 4-bit activations.")
-    return nvfp4(module, "weight", scale, input_scale, a4=scheme.a4, group=scheme.group_size or 16)
-
-
-def _nvfp4_for_fp8(module: StoredModule, scheme: _ModuleScheme) -> Source:
-    """Its kernel takes groups of 32, but ModelOpt can export 16 too."""
-    has_groups_of_32 = math.prod(module.stored_shape("weight_scale")) * 32 == math.prod(module.shape)
-    return _nvfp4(module, _ModuleScheme(a4=False, group_size=scheme.group_size or (32 if has_groups_of_32 else 16)))
-
-
-def _mxfp4(module: StoredModule, scheme: _ModuleScheme) -> Source:
-    _require_group_size(module, scheme, 32)
-    return mxfp4(module, "weight", a4=scheme.a4)
-
-
-def _fp8(module: StoredModule, _scheme: _ModuleScheme) -> Source:
-    return fp8(module, "weight_scale", None, module.activation_scale("input_scale"))
-
-
-def _fp8_rows(module: StoredModule, _scheme: _ModuleScheme) -> Source:
-    # A channel is an entry of the first axis, which in fused experts is a whole expert.
-    is_by_expert = len(module.shape) == 3 and math.prod(module.stored_shape("weight_scale")) == module.shape[0]
-    return fp8(module, "weight_scale", None if is_by_expert else (1, module.inputs))
-
-
-def _mxfp8(module: StoredModule, scheme: _ModuleScheme) -> Source:
-    part = "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale"  # both multiply
-    return fp8(module, part, (1, scheme.group_size or 32))
-
-
-def _fp8_blocks(module: StoredModule, scheme: _ModuleScheme) -> Source:
-    side = scheme.group_size or 128
-    return fp8(module, "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale", (side, side))
-
-
-def _int8(module: StoredModule, _scheme: _ModuleScheme) -> Source:
-    codes = SignedBytes(module.part("weight", "I8", module.shape))
-    return integers(module, codes, 8, grid(module, "weight_scale", (1, module.inputs)))
-
-
-def _int4(module: StoredModule, scheme: _ModuleScheme) -> Source:
-    module.skip("weight_scale_2")  # W4A8's kernel passes through FP8 with it; the weights do not depend on it
-    words = module.part("weight", "U8", (*module.shape[:-2], module.outputs // 2, module.inputs))
-    groups = math.prod(module.part("weight_scale", FLOATS).shape[-1:])
-    stored_size = max(module.inputs // max(groups, 1), 1)  # an empty scale is refused for its shape, just below
-    scales = grid(module, "weight_scale", (1, scheme.group_size or stored_size))
-    if module.outputs % 2 or module.inputs % groups:
-        raise module.error(f"INT4 needs an even number of rows, and rows that its {groups} groups divide")
-    return integers(module, AcrossRows(words, 4, flip=8), 4, scales)
-
-
-def _ggml(kind: GgmlType, module: StoredModule, scheme: _ModuleScheme) -> Source:
-    _require_group_size(module, scheme, kind.block)
-    return ggml_blocks(module, kind)
-
-
-def _require_group_size(module: StoredModule, scheme: _ModuleScheme, size: int) -> None:
-    if scheme.group_size not in (None, size):
-        raise module.error(f"the config's group_size is {scheme.group_size}, but its weight_scale covers {size} values")
-
-
-@dataclass(frozen=True)
-class _Algorithm:
-    """What one value of `quant_algo` means. Two names with equal entries are the same algorithm."""
-
-    dtype: str  # of the stored weight
-    decoder: Callable[[StoredModule, _ModuleScheme], Source]
-    a4: bool = False  # it is meant for 4-bit activations
-    has_low_rank: bool = False  # SVDQuant's correction must be there
-
-
-_GGML_TYPES = ("Q8_0", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S")
-_ALGORITHMS = {
-    "NVFP4": _Algorithm("U8", _nvfp4, a4=True),
-    "NVFP4_AWQ": _Algorithm("U8", _nvfp4, a4=True),
-    "NVFP4_SVD": _Algorithm("U8", _nvfp4, a4=True, has_low_rank=True),
-    "W4A16_NVFP4": _Algorithm("U8", _nvfp4),
-    "W4A8_NVFP4_FP8": _Algorithm("U8", _nvfp4_for_fp8),
-    "MXFP4": _Algorithm("U8", _mxfp4, a4=True),
-    "W4A16_MXFP4": _Algorithm("U8", _mxfp4),
-    "W4A8_MXFP4_FP8": _Algorithm("U8", _mxfp4),
-    "FP8": _Algorithm("F8_E4M3", _fp8),
-    "FP8_PER_CHANNEL_PER_TOKEN": _Algorithm("F8_E4M3", _fp8_rows),
-    "MXFP8": _Algorithm("F8_E4M3", _mxfp8),
-    "FP8_PB_WO": _Algorithm("F8_E4M3", _fp8_blocks),
-    "FP8_PB": _Algorithm("F8_E4M3", _fp8_blocks),
-    "FP8_BLOCK_SCALES": _Algorithm("F8_E4M3", _fp8_blocks),
-    "W8A16": _Algorithm("I8", _int8),
-    "W8A8_SQ_PER_CHANNEL": _Algorithm("I8", _int8),
-    "W4A16_AWQ": _Algorithm("U8", _int4),
-    "W4A8_AWQ": _Algorithm("U8", _int4),
-    **{name: _Algorithm("U8", partial(_ggml, BY_NAME[name])) for name in _GGML_TYPES},
-}
-# ModelOpt's internal names, which some of its exports have too.
-_OTHER_NAMES = {
-    "NVFP4_SVDQUANT": "NVFP4_SVD",
-    "FP8_PC_PT": "FP8_PER_CHANNEL_PER_TOKEN",
-    "FP8_PB_REAL": "FP8_PB",
-    "INT8_WO": "W8A16",
-    "INT8_SQ": "W8A8_SQ_PER_CHANNEL",
-    "INT4_AWQ": "W4A16_AWQ",
-}
-
-
-def _decoded(module: StoredModule, algorithm: _Algorithm, scheme: _ModuleScheme) -> Source:
-    """The module's stored weight.
-
-    ModelOpt turns gpt-oss's and Llama 4's experts before it quantizes them only for NVFP4 and FP8 by channel. Its other
-    formats have groups along the outputs, where no GGUF type has them.
-    """
-    if module.is_transposed and len(module.shape) == 3 and algorithm.decoder is not _fp8_rows:
-        weight, scales = module.stored_shape("weight"), module.stored_shape("weight_scale")
-        has_scales_for_each_input = len(scales) == 3 and scales[1] == module.inputs
-        has_an_axis_for_blocks = len(weight) > 3 or len(scales) > 3
-        if has_scales_for_each_input or has_an_axis_for_blocks:
-            return transpose(algorithm.decoder(module.as_stored(), scheme))
-    return algorithm.decoder(module, scheme)
-
-
-def _adjusted(module: StoredModule, source: Source, algorithm: _Algorithm) -> Source:
-    """The layer computes (W + B A) (s * x), with s its `pre_quant_scale`."""
-    module.skip("input_scale")
-    in_quantizer = "weight_quantizer._svdquant_lora"
-    low_rank = in_quantizer if module.has(f"{in_quantizer}_a") else "svdquant_lora"
-    if algorithm.has_low_rank or module.has(f"{low_rank}_a"):
-        rank = math.prod(module.part(f"{low_rank}_a", FLOATS).shape[:1])
-        down = module.part(f"{low_rank}_a", FLOATS, (rank, module.inputs))
-        up = module.part(f"{low_rank}_b", FLOATS, (module.outputs, rank))
-        source = plus_low_rank(source, up, down, 1.0, "a low-rank correction is added to it")
-    if module.has("pre_quant_scale"):
-        factors = module.part("pre_quant_scale", FLOATS, (module.inputs,))
-        if (factors.floats() != 1).any():
-            source = times_columns(source, factors, "its pre_quant_scale multiplies its columns")
-    return source
-
-
 class ModelOpt(Format):
     """One algorithm for the whole model, or one for each module that `quantized_layers` names."""
 
@@ -255,7 +97,7 @@ class ModelOpt(Format):
                 self._spelled[canonical(name)] = name
         self._layers = {key: _agreed(self._spelled[key], algorithms) for key, algorithms in entries.items()}
         used = {self._default, *self._layers.values()} - {None, _MIXED}
-        raise_all("The ModelOpt config", [_unknown(str(name)) for name in used if name not in _ALGORITHMS])
+        raise_all("The ModelOpt config", [_unknown(str(name)) for name in used if name not in ALGORITHMS])
 
         excluded = {name for copy in copies for name in copy.exclude_modules or []}
         globs = sorted(name for name in excluded if "*" in name)
@@ -271,7 +113,9 @@ class ModelOpt(Format):
         name = self._layers[entry] if entry is not None else self._default
         dtype = module.dtype("weight")
         is_packed = dtype is not None and dtype not in FLOATS
-        if entry is not None and name:
+        # ModelOpt lists a convolution that its recipe matched, and exports it as floats.
+        is_convolution = not module.is_parameter and len(module.stored_shape("weight")) > 2
+        if entry is not None and name and (is_packed or not is_convolution):
             self._packed_under[entry] = is_packed or self._packed_under.get(entry, False)
         if not is_packed:
             if module.has("weight_scale"):
@@ -279,12 +123,11 @@ class ModelOpt(Format):
             return module.floats()
         if name is None or name == _MIXED or (entry is None and self._is_excluded(module)):
             raise module.error(f"its weight is {dtype}, but the ModelOpt config leaves it unquantized")
-        algorithm = _ALGORITHMS[name]
+        algorithm = ALGORITHMS[name]
         if dtype != algorithm.dtype:
             where = "quant_algo" if entry is None else "quantized_layers"
             raise module.error(f"{where} says {name}, which stores {algorithm.dtype}, but its weight is {dtype}")
-        source = _decoded(module, algorithm, self._scheme(module, entry, algorithm))
-        return _adjusted(module, source, algorithm)
+        return weight_of(module, algorithm, self._scheme(module, entry, name))
 
     def problems(self, modules: Collection[str]) -> list[str]:
         """The entries of `quantized_layers` that match no module, or only floats."""
@@ -299,21 +142,23 @@ class ModelOpt(Format):
                 faults.append(f"says {self._spelled[key]} is {self._layers[key]}, but it holds floats")
         return [f"quantized_layers {fault}. Use the config that was exported with these weights." for fault in faults]
 
-    def _scheme(self, module: StoredModule, entry: str | None, algorithm: _Algorithm) -> _ModuleScheme:
-        a4, sizes = algorithm.a4, set(self._group_sizes[entry])
+    def _scheme(self, module: StoredModule, entry: str | None, algorithm: str) -> ModuleScheme:
+        a4, sizes = ALGORITHMS[algorithm].a4, set(self._group_sizes[entry])
         targets = lineage(module.key)
         if entry is None:  # a group for all linear layers says nothing of one that has its own entry
             targets.append("Linear")
         group = next((self._groups[target] for target in targets if target in self._groups), None)
         if group and group.weights:
-            a4 = a4 and group.input_activations is not None and group.input_activations.num_bits in (None, 4)
+            # ModelOpt gives NVFP4_AWQ the group of W4A8_AWQ, though it calibrates 4-bit activations for it.
+            bits = (None, 4, 8) if algorithm == "NVFP4_AWQ" else (None, 4)
+            a4 = a4 and group.input_activations is not None and group.input_activations.num_bits in bits
             sizes.add(group.weights.group_size)
         stated = sorted(size for size in sizes if size and size > 0)
         if len(stated) > 1:
             raise module.error(
                 f"the ModelOpt config gives its weight_scale a group_size of {stated[0]} and {stated[1]}"
             )
-        return _ModuleScheme(a4, stated[0] if stated else None)
+        return ModuleScheme(a4, stated[0] if stated else None)
 
     def _is_excluded(self, module: StoredModule) -> bool:
         named_by = lineage(module.key)[:-1]  # the last is the whole model
@@ -327,12 +172,12 @@ def _algorithm_name(name: str | None) -> str | None:
     """The name in capitals; None if it means unquantized."""
     if not name or name.upper() == "NONE":
         return None
-    return _OTHER_NAMES.get(name.upper(), name.upper())
+    return OTHER_NAMES.get(name.upper(), name.upper())
 
 
 def _agreed(subject: str, algorithms: set[str | None]) -> str | None:
     """The one algorithm that the copies of the config give. Raises `Error` if they differ."""
-    meanings = {_ALGORITHMS.get(name or "", name) for name in algorithms}
+    meanings = {ALGORITHMS.get(name or "", name) for name in algorithms}
     if len(meanings) > 1:
         raise Error(
             f"config.json and hf_quant_config.json disagree on {subject}: {' or '.join(sorted(map(str, algorithms)))}. "
@@ -343,6 +188,6 @@ def _agreed(subject: str, algorithms: set[str | None]) -> str | None:
 
 def _unknown(name: str) -> str:
     return (
-        f"The ModelOpt algorithm '{name[:80]}' is not supported; the nearest is {nearest(name, _ALGORITHMS)}. "
+        f"The ModelOpt algorithm '{name[:80]}' is not supported; the nearest is {nearest(name, ALGORITHMS)}. "
         "Convert the model that it was quantized from."
     )

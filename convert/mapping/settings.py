@@ -40,6 +40,8 @@ _IS_HARMLESS = re.compile("|".join(_HARMLESS))
 _ASSUMED: Mapping[str, object] = {"add_cross_attention": False, "is_encoder_decoder": False, "pruned_heads": {}}
 # On text alone all of M-RoPE's positions are equal, so it does not matter how its sections are laid out.
 _HARMLESS_IN_ROPE = {"mrope_interleaved", "max_position_embeddings", "finetuned"}
+# ModelOpt's thresholds for kernels that approximate attention. In a model's own config it means something else.
+_SPARSE_ATTENTION = "sparse_attention_config"
 _LAYER_KINDS = ("full_attention", "sliding_attention")
 
 
@@ -76,7 +78,14 @@ def unknown_settings(config: Config, stated: Mapping[str, Any]) -> list[str]:
     raise_all("config.json", [_refusal(key, given[key], assumed[key]) for key in unusual])
 
     unknown = [key for key in given if key not in assumed and not _IS_HARMLESS.fullmatch(key)]
+    if _is_modelopts(given.get(_SPARSE_ATTENTION)):
+        unknown = [key for key in unknown if key != _SPARSE_ATTENTION]
     return unknown + (_unknown_in_rope(config) if isinstance(config, Decoder) else [])
+
+
+def _is_modelopts(block: object) -> bool:
+    producer = block.get("producer") if isinstance(block, dict) else None
+    return isinstance(producer, dict) and producer.get("name") == "modelopt"
 
 
 def _keys_of(document: type[BaseModel]) -> set[str]:

@@ -16,6 +16,7 @@ from gguf_tools.runtimes.architectures import architecture_named
 from ..checkpoint.folder import Folder
 from ..checkpoint.names import canonical, mtp_prefixes
 from ..mapping.blocks import mtp
+from ..mapping.blocks.attention import leave_out_kv_cache_scales
 from ..mapping.blocks.classifier import separator_keys
 from ..mapping.blocks.dense_modules import add_dense_modules
 from ..mapping.blocks.embedder_prompts import prompt_differences
@@ -208,6 +209,7 @@ def _mapped(
     if skips_mtp:
         weights.drop("|".join(map(re.escape, mtp_prefixes(weights.tensors))))
     model.left_out = model.root.leave_out(other_parts(checkpoint))
+    leave_out_kv_cache_scales(model)
     return model, weights.all_problems()
 
 

@@ -10,6 +10,7 @@ from gguf_tools.container.values import Metadata, natural
 from gguf_tools.runtimes.projectors import vision
 from gguf_tools.storage.documents import validated
 
+from ..mapping.blocks.attention import KV_CACHE_SCALES
 from ..mapping.builder import Mapped
 from ..mapping.text_config import towers_of
 from ..mapping.towers.builder import Projector
@@ -47,6 +48,7 @@ def map_projector(checkpoint: Checkpoint, options: MappingOptions) -> MappedProj
     model = _built(checkpoint, weights)
     towers = "|".join(filter(None, (towers_of(checkpoint.whole_config), checkpoint.config.other_parts)))
     weights.drop(f"(?!{towers})")  # the text model
+    weights.drop(KV_CACHE_SCALES)  # a tower has no cache
     raise_all(checkpoint.folder.label, weights.all_problems())
     warnings = [*checkpoint.warnings[earlier_warnings:], *weights.format.warnings, *model.warnings]
     if "vision" in model.types:

@@ -1,5 +1,6 @@
 """Multi-head and grouped-query attention: projections, norms, sliding windows and KV-cache scales."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -9,8 +10,12 @@ from gguf_tools.common.arrays import Indices
 from gguf_tools.common.diagnostics import minor_difference, note
 from gguf_tools.tensors.operations import reshape
 
+from ...checkpoint.raw import FLOATS
 from ..builder import Model, Scope
 from ..config import Decoder
+
+# The names that producers give them. ModelOpt says `k_proj.k_scale` even where there is no `k_proj`.
+KV_CACHE_SCALES = r".*(\.k_proj\.k|\.v_proj\.v|(attn|attention|mixer)\.(k|v|kv))_scale$"
 
 
 def add_projections(
@@ -83,16 +88,25 @@ def add_kv_cache_scales(block: Scope) -> None:
             if stored is None:
                 continue
             scale = block.read(name, *stored.shape)
-            if stored.count == 1:
-                block.put(f"attn_{letter}.{letter}_scale", reshape(scale, (1,)))
+            if stored.count != 1:
+                _note_left_out(block.model, "llama.cpp takes one a layer, not several")
+            elif stored.dtype in FLOATS and not 0 < stored.numbers()[0] < math.inf:
+                _note_left_out(block.model, "llama.cpp divides by them, and some are not finite and positive")
             else:
-                block.model.warnings.append(
-                    note(
-                        "kv-scales-left-out",
-                        "kv_scale",
-                        "KV-cache scales are left out: llama.cpp takes one a layer, not several.",
-                    )
-                )
+                block.put(f"attn_{letter}.{letter}_scale", reshape(scale, (1,)))
+
+
+def leave_out_kv_cache_scales(model: Model) -> None:
+    """Drop the scales that the family did not map, as those of latent attention or of a layer with no cache.
+
+    They only fit K and V into an FP8 cache, so the model computes the same without them.
+    """
+    if model.root.leave_out(KV_CACHE_SCALES):
+        _note_left_out(model, f"they have no place in this attention of {model.architecture}")
+
+
+def _note_left_out(model: Model, reason: str) -> None:
+    model.warnings.append(note("kv-scales-left-out", "kv_scale", f"KV-cache scales are left out: {reason}."))
 
 
 def set_sliding_window(model: Model, window: int, slides: list[bool]) -> None:

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import gguf
@@ -9,7 +10,7 @@ from safetensors.torch import load_file
 
 from gguf_tools import requantize
 from hf2gguf import Error, convert
-from tests.support import ggufs, libllama, metrics, tiny
+from tests.support import families, ggufs, libllama, metrics, packers, tiny
 from tests.support.commands import CHECKPOINTS, conforming
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
@@ -130,7 +131,8 @@ def test_tags_can_be_overridden_on_both_commands(mixed, out):
     convert(mixed, out, prec_a4={"*": True, "blk.0.ffn_up": False})
     assert ggufs.w4a8(out) == ["blk.0.ffn_up.weight"]
     requantize(out, retagged := out.with_name("retagged.gguf"), prec_a4={"ffn_up": True})
-    assert not any("tensor_extra" in key for key in ggufs.keys(retagged))
+    assert ggufs.w4a8(retagged) == []
+    assert "blk.0.ffn_up.weight" in ggufs.keys(retagged)["general.tensor_extra.name"]  # a chosen W4A4 is listed
     with pytest.raises(Error, match="no tensor that is written as FP4"):
         convert(mixed, out, prec_a4={"token_embd": False})
 
@@ -149,3 +151,69 @@ def test_outtype_leaves_packed_weights_packed(mixed, out):
     found = ggufs.types(out)
     names = ("token_embd", "blk.0.ffn_up", "blk.0.attn_q", "output_norm")
     assert [found[f"{name}.weight"] for name in names] == ["Q5_K", "NVFP4", "F8_E4M3", "F32"]
+
+
+def test_a_listed_convolution_is_floats(tmp_path, out):
+    folder = families.build("lfm2", tmp_path)
+    twin = packers.quantize(folder, packers.PACKERS["mxfp4"])
+    set_layers(folder, {"model.layers.0.conv.conv": "NVFP4"}, "W4A16_MXFP4")
+    convert(folder, out, outtype="f32", requantize=True)
+    assert metrics.distance(libllama.logits(out, tiny.TOKENS), tiny.logits(twin)) < metrics.FLOAT_LIMIT
+    set_layers(folder, {"model.layers.0.conv.in_proj": "NVFP4"}, "W4A16_MXFP4")
+    with pytest.raises(Error, match="in_proj is NVFP4, but it holds floats"):
+        convert(folder, out)
+
+
+def test_the_keys_that_modelopt_writes_are_known(mixed, out):
+    convert(mixed, out)
+    before = out.read_bytes()
+    own = {
+        "kv_cache_quant_algo": "MIXED_PRECISION",
+        "kv_cache_quantized_layers": {"model.layers.0.self_attn": {"quant_algo": "FP8_K_NVFP4_V"}},
+        "kv_cache_schema_version": 1,
+        "kv_cache_deployment_supported": False,
+        "lora_rank": 32,
+    }
+    ggml = {"quant_algo": "Q8_0", "effective_bits": 8.5, "group_size": 32, "packing": "ggml", "block_payload_bytes": 34}
+    inline = json.loads((mixed / "config.json").read_text())["quantization_config"]
+    inline["config_groups"] |= {
+        "ggml": ggml,
+        "svd": {"has_zero_point": False, "pre_quant_scale": True, "lora_rank": 32},
+    }
+    sparse = {"config_groups": {}, "producer": {"name": "modelopt", "version": "0.49.0"}}
+    tiny.edit_json(mixed / "config.json", quantization_config=inline | own, sparse_attention_config=sparse)
+    side = json.loads((mixed / "hf_quant_config.json").read_text())["quantization"]
+    tiny.edit_json(mixed / "hf_quant_config.json", quantization=side | own)
+    assert not [each for each in convert(mixed, out).diagnostics if each.code.endswith("-key")]
+    assert out.read_bytes() == before
+
+
+def add_cache_scales(folder, value=0.25):
+    """Under `k_proj` and `v_proj` of every attention, whatever its matmuls are called."""
+
+    def add(tensors):
+        blocks = {found[0] for name in tensors if (found := re.match(r".*?\d\.(self_)?(attn|attention)\.", name))}
+        tensors |= {f"{block}{it}_proj.{it}_scale": torch.tensor(value) for block in blocks for it in "kv"}
+
+    tiny.edit_tensors(folder, add)
+
+
+KEEP_CACHE_SCALES = ("gpt2", "phi3")
+
+
+@pytest.mark.parametrize("name", families.sample(*KEEP_CACHE_SCALES, "deepseek_v3"))
+def test_cache_scales_change_no_familys_result(name, tmp_path, out):
+    folder = families.build(name, tmp_path)
+    expected = families.expected(name, folder)
+    add_cache_scales(folder)
+    convert(folder, out, outtype="f32")
+    assert metrics.distance(families.found(name, out), expected) < families.limit(name)
+    if name in KEEP_CACHE_SCALES:
+        assert ggufs.values(out, "blk.1.attn_k.k_scale") == ggufs.values(out, "blk.1.attn_v.v_scale") == [0.25]
+
+
+@pytest.mark.parametrize("value", [0.0, float("nan")])
+def test_a_cache_scale_that_would_give_nan_is_left_out(folder, out, value):
+    add_cache_scales(folder, value)
+    assert "kv-scales-left-out" in [each.code for each in convert(folder, out).diagnostics]
+    assert not any("scale" in name for name in ggufs.types(out))
