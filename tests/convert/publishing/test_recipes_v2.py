@@ -194,7 +194,7 @@ def verified(monkeypatch):
     """The names of the files that gguf-verify is asked about. It passes them."""
     names = []
 
-    def verify_group(_like, paths, *_):
+    def verify_group(_like, paths, *_, **_options):
         names.extend(path.name for path in paths)
         return [FileVerdict(file="", passed=True, problems=[], suspects=[], warnings=[], size_bytes=0)] * len(paths)
 
