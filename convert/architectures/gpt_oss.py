@@ -7,6 +7,7 @@ from pydantic import Field
 
 from gguf_tools.common.arrays import Indices
 from gguf_tools.tensors.operations import stack, take
+from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
 from ..mapping.blocks import attention, decoder, experts, norms
@@ -71,22 +72,27 @@ def _add_experts(block: Scope, count: int, hidden: int, width: int) -> None:
         _add_linear_experts(block, count, hidden, width)
         return
     gate_up = block.read("gate_up_proj", count, 2 * width, hidden, transposed=True)
-    biases = block.read("gate_up_proj_bias", count, 2 * width)
-    gate_rows, up_rows = _gate_and_up_rows(width)
-    for name, rows in (("gate", gate_rows), ("up", up_rows)):
-        block.put(f"ffn_{name}_exps.weight", take(gate_up, -2, rows), Role.MATMUL)
-        block.put(f"ffn_{name}_exps.bias", take(biases, -1, rows))
-    block.put("ffn_down_exps.weight", block.read("down_proj", count, hidden, width, transposed=True), Role.MATMUL)
-    block.put("ffn_down_exps.bias", block.read("down_proj_bias", count, hidden))
+    gate, up = (take(gate_up, -2, rows) for rows in _gate_and_up_rows(width))
+    experts_of = {"gate": gate, "up": up, "down": block.read("down_proj", count, hidden, width, transposed=True)}
+    for name, bias in _fused_biases(block, count, hidden, width).items():
+        block.put(f"ffn_{name}_exps.weight", experts_of[name], Role.MATMUL)
+        block.put(f"ffn_{name}_exps.bias", bias)
 
 
 def _add_linear_experts(block: Scope, count: int, hidden: int, width: int) -> None:
-    """llm-compressor stores three linear layers for each expert."""
+    """llm-compressor quantizes three linear layers for each expert. If it repacks them, it fuses their biases again."""
+    fused = _fused_biases(block, count, hidden, width) if block.has("gate_up_proj_bias") else {}
     for name, outputs, inputs in (("gate", width, hidden), ("up", width, hidden), ("down", hidden, width)):
-        weights = experts.read_stacked(block, count, f"{name}_proj", outputs, inputs)
-        biases = [block.read(f"{index}.{name}_proj.bias", outputs) for index in range(count)]
+        weights = stack([block.read(f"{index}.{name}_proj.weight", outputs, inputs) for index in range(count)])
+        bias = fused.get(name) or stack([block.read(f"{index}.{name}_proj.bias", outputs) for index in range(count)])
         block.put(f"ffn_{name}_exps.weight", weights, Role.MATMUL)
-        block.put(f"ffn_{name}_exps.bias", stack(biases))
+        block.put(f"ffn_{name}_exps.bias", bias)
+
+
+def _fused_biases(block: Scope, count: int, hidden: int, width: int) -> dict[str, Source]:
+    gate_up = block.read("gate_up_proj_bias", count, 2 * width)
+    gate, up = (take(gate_up, -1, rows) for rows in _gate_and_up_rows(width))
+    return {"gate": gate, "up": up, "down": block.read("down_proj_bias", count, hidden)}
 
 
 def _gate_and_up_rows(width: int) -> tuple[Indices, Indices]:

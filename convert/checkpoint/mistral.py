@@ -1,6 +1,5 @@
 """Mistral's own format, params.json and consolidated.safetensors, put into transformers' terms."""
 
-import re
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -13,6 +12,7 @@ from gguf_tools.storage.documents import Document, validated
 from .fields import Count, Flag, Layers, Length, Positive, Size
 from .folder import Folder
 from .inventory import read_tensors
+from .names import renamed
 from .raw import RawTensor
 
 PARAMS = "params.json"
@@ -112,7 +112,7 @@ class _Params(_Open):
     yarn: _Yarn | None = None
     llama_4_scaling: _Temperature | None = None
     moe: _Experts | None = None
-    quantization: _Quantization | None = None
+    quantization: dict[str, Any] | None = None
 
 
 def config_from_params(folder: Folder, warnings: list[Diagnostic]) -> dict[str, Any]:
@@ -142,8 +142,7 @@ def config_from_params(folder: Folder, warnings: list[Diagnostic]) -> dict[str, 
         "rope_parameters": _rope(params),
     }
     if params.quantization:
-        block = [params.quantization.block_size_out, params.quantization.block_size_in]
-        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": block if all(block) else None}
+        config["quantization_config"] = _quantization_config(params.quantization)
     own = _latent_model(params, others) if "kv_lora_rank" in others else _plain_model(params)
     return others | config | own
 
@@ -176,13 +175,19 @@ def with_vision_encoder(folder: Folder, text_config: dict[str, Any]) -> dict[str
 
 def read_consolidated(folder: Folder, warnings: list[Diagnostic]) -> list[RawTensor]:
     """The tensors of consolidated.safetensors or its shards, under transformers' names. Q and K keep their order."""
-    return [replace(tensor, name=_renamed(tensor.name)) for tensor in read_tensors(folder, warnings, _WEIGHTS)]
+    tensors = read_tensors(folder, warnings, _WEIGHTS)
+    return [replace(tensor, name=renamed(tensor.name, _RENAMES)) for tensor in tensors]
 
 
-def _renamed(name: str) -> str:
-    for pattern, replacement in _RENAMES:
-        name = re.sub(pattern, replacement, name)
-    return name
+def _quantization_config(stated: dict[str, Any]) -> dict[str, Any]:
+    """`quantization` holds Mistral's own FP8 settings, or a producer's whole config."""
+    if "quant_method" in stated and "qformat_weight" not in stated:
+        return stated
+    if "config_groups" in stated:
+        return {"quant_method": "compressed-tensors"} | stated
+    own = validated(_Quantization, stated, f"{PARAMS}'s quantization")
+    block = [own.block_size_out, own.block_size_in]
+    return {"quant_method": "fp8", "weight_block_size": block if all(block) else None}
 
 
 def _other_keys(params: _Params) -> dict[str, Any]:

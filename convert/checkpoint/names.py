@@ -1,7 +1,7 @@
 """One name for a tensor or a module, whatever wrapped the model when it was saved."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from gguf_tools.common.errors import Error
 
@@ -9,6 +9,35 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wr
 _TEXT_MODELS = "language_model|text_model|thinker|llm"  # what multimodal models call theirs
 _STACKS = "model|transformer|backbone|gpt_neox|bert|distilbert|roberta"  # what classes with a head call their layers
 _PREFIXES = re.compile(rf"((module|base_model|{_STACKS}|{_TEXT_MODELS})(\.|$))*")
+
+# Producers match their targets against the model that they hold, whose names need not be the stored ones.
+_AS_TRANSFORMERS_LOADS = (
+    (r"\.(block_sparse_moe|feed_forward|ffn|moe)\.", ".mlp."),
+    (r"^(layers\.\d+)\.(experts|shared_experts)\.", r"\1.mlp.\2."),
+    (r"\.(shared_mlp|share_expert)\.", ".shared_experts."),
+    (r"\.(attention|attn)\.", ".self_attn."),
+    (r"\.w(q|k|v|o|q_a|q_b|kv_b)$", r".\1_proj"),
+    (r"\.w1$", ".gate_proj"),
+    (r"\.w2$", ".down_proj"),
+    (r"\.w3$", ".up_proj"),
+    (r"^(output|embed_out)$", "lm_head"),
+)
+_AS_MISTRAL_STORES = (
+    (r"\.mlp\.(?=experts\.|shared_experts\.)", "."),
+    (r"\.mlp\.", ".feed_forward."),
+    (r"\.self_attn\.", ".attention."),
+    (r"\.(q|k|v|o|q_a|q_b|kv_b)_proj$", r".w\1"),
+    (r"\.kv_a_proj_with_mqa$", ".wkv_a_with_mqa"),
+    (r"\.gate_proj$", ".w1"),
+    (r"\.down_proj$", ".w2"),
+    (r"\.up_proj$", ".w3"),
+    (r"^lm_head$", "output"),
+)
+_AS_FUSED = (
+    (r"\.experts\.\d+\.", ".experts."),
+    (r"\.(gate|up)_proj$", ".gate_up_proj"),
+    (r"\.[qkv]_proj$", ".qkv_proj"),
+)
 
 
 def canonical(name: str) -> str:
@@ -40,6 +69,28 @@ def spellings(name: str) -> list[str]:
     short = canonical(name)
     prefixes = ("", "model.", "model.language_model.", "language_model.model.", "language_model.")
     return list(dict.fromkeys([name, *(prefix + short for prefix in prefixes)]))
+
+
+def aliases(name: str) -> Iterator[list[str]]:
+    """The `spellings` of a module's stored name, then of each other name that a producer may have known it by.
+
+    Those are guesses, so each list counts only where none before it has matched.
+    """
+    yield spellings(name)
+    loaded = renamed(canonical(name), _AS_TRANSFORMERS_LOADS)
+    yield spellings(loaded)
+    yield spellings(renamed(loaded, _AS_MISTRAL_STORES))
+    fused = renamed(loaded, _AS_FUSED)
+    yield spellings(fused)
+    if ".experts." in fused:
+        yield spellings(fused.rpartition(".")[0])
+
+
+def renamed(name: str, renames: Iterable[tuple[str, str]]) -> str:
+    """The name, with each regular expression replaced in turn."""
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def lineage(name: str) -> list[str]:

@@ -1,10 +1,11 @@
 """What every source format provides."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, ClassVar
 
 from gguf_tools.tensors.sources import Source
 
+from ..checkpoint.raw import RawTensor
 from .keys import check_keys
 from .module import StoredModule
 
@@ -35,6 +36,10 @@ class Format:
         Raises `Error` if either has a setting that changes the computation in a way that no GGUF file can.
         """
         self.warnings = check_keys((config, side_config), self.known_keys | {"quant_method"})
+
+    def arranged(self, tensors: Iterable[RawTensor]) -> Iterable[RawTensor]:
+        """The checkpoint's tensors, with any that only this producer names or stacks so put into the usual form."""
+        return tensors
 
     def decode(self, module: StoredModule) -> Source:
         """The module's weight as a lazy source. Raises `Error` if its tensors contradict the config."""

@@ -1,9 +1,13 @@
-"""GPTQ, AWQ and auto-round, which all store `qweight`, `qzeros` and `scales`, inputs first."""
+"""GPTQ, AWQ and auto-round, which all store integers as `qweight`, `qzeros` and `scales`, inputs first.
+
+auto-round has FP4 and FP8 layers too, under the same config.
+"""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
@@ -13,18 +17,25 @@ from gguf_tools.common.limits import MAX_DIMENSION
 from gguf_tools.storage.documents import Document, validated
 from gguf_tools.tensors.sources import Source
 
-from ..checkpoint.names import canonical, expression, lineage, spellings
+from ..checkpoint.fields import Size
+from ..checkpoint.names import aliases, canonical, expression, lineage
 from ..checkpoint.raw import FLOATS
 from .base import Format
 from .keys import keys
 from .layouts.codes import AcrossRows, AlongRows, Codes, words_for
+from .layouts.e5m3 import fp4_e5m3
+from .layouts.fp8 import fp8
 from .layouts.grid import ScaleGrid
 from .layouts.integers import integers, uniform_zero
+from .layouts.mxfp4 import mxfp4
+from .layouts.nvfp4 import nvfp4
 from .module import StoredModule
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight neighbouring rows stands in their word
 _REGEX_CHARACTERS = frozenset("*+[(|$\\")
 _Group = Annotated[int, Field(ge=-1, le=MAX_DIMENSION)]  # -1 is one group for the whole row
+_Span = _Group | tuple[Size, Size]  # auto-round's FP8 also has blocks, and 0 for the whole matrix
+_FLOAT_TYPES = ("nv_fp", "nvfp4", "mx_fp", "fp")  # how auto-round's `data_type` begins
 # GPTQModel subtracts one from all zero points of a word at once, so a zero point of 0 borrows from its neighbour.
 _ONE_IN_EACH_CODE = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 # 3-bit codes straddle words. Before this release, GPTQModel subtracted these three words in turn from them.
@@ -32,10 +43,10 @@ _FIXED_3_BITS = (6, 1, 0)
 _OLD_3_BIT_WORDS = (0x24924924, 0x92492492, 0x49249249)
 
 _READ = """bits w_bit group_size q_group_size sym desc_act static_groups data_type checkpoint_format format
-    is_marlin_format version packing_format backend meta"""
+    is_marlin_format version packing_format backend meta act_bits"""
 # The stored tensors show these.
 _SHOWN_BY_TENSORS = """method zero_point pack_dtype lm_head modules_to_not_convert modules_in_block_to_quantize
-    block_name_to_quantize to_quant_block_names quant_block_list supported_types quant_lm_head"""
+    block_name_to_quantize to_quant_block_names quant_block_list supported_types quant_lm_head fmt weight_block_size"""
 # How the codes were chosen.
 _CALIBRATION = """damp_percent damp_auto_increment true_sequential act_group_aware mse dataset tokenizer batch_size
     pad_token_id model_seqlen module_name_preceding_first_block cache_block_outputs model_name_or_path
@@ -45,7 +56,8 @@ _CALIBRATION = """damp_percent damp_auto_increment true_sequential act_group_awa
     super_bits super_group_size"""
 # How the producer's own kernels run. They may round activations, which llama.cpp does in its own way.
 _KERNELS = """use_cuda_fp16 use_exllama disable_exllama exllama_config max_input_length do_fuse fuse_max_seq_len
-    modules_to_fuse act_bits act_group_size act_sym act_dynamic act_data_type"""
+    modules_to_fuse act_group_size act_sym act_dynamic act_data_type activation_scheme static_kv_dtype
+    static_kv_granularity static_attention_dtype static_attention_granularity"""
 
 
 class _GptqLayout(StrEnum):
@@ -56,18 +68,21 @@ class _GptqLayout(StrEnum):
 
 class _GptqOverride(Document):
     bits: int | None = None
-    group_size: _Group | None = None
+    group_size: _Span | None = None
     sym: bool | None = None
+    data_type: str | None = None
+    act_bits: int | None = None
 
 
 class _GptqSettings(Document):
     quant_method: str = "gptq"
     bits: int = Field(validation_alias=AliasChoices("bits", "w_bit"))
-    group_size: _Group = Field(-1, validation_alias=AliasChoices("group_size", "q_group_size"))
+    group_size: _Span = Field(-1, validation_alias=AliasChoices("group_size", "q_group_size"))
     sym: bool | None = None
     desc_act: bool | None = None
     static_groups: bool | None = None
     data_type: str = "int"
+    act_bits: int | None = None
     checkpoint_format: str | None = Field(None, validation_alias=AliasChoices("checkpoint_format", "format"))
     is_marlin_format: bool = False
     version: str | None = None
@@ -84,14 +99,14 @@ class _PatternOverride:
 
 
 class Gptq(Format):
-    """Integers of 2 to 8 bits, packed into 32-bit words, with a scale and a zero point for each group."""
+    """Integers of 2 to 8 bits in 32-bit words, with a scale and a zero point for each group; or small floats."""
 
     methods = ("gptq", "awq", "auto-round", "auto_round", "intel/auto-round")
     side_files = ("quantize_config.json", "quant_config.json", "quantization_config.json")
     known_keys = (
         keys(f"{_READ} {_SHOWN_BY_TENSORS} {_CALIBRATION} {_KERNELS}")
         | keys(f"bits group_size sym desc_act pack_dtype {_CALIBRATION}", under="dynamic.*")
-        | keys(f"bits group_size sym data_type {_CALIBRATION} {_KERNELS}", under="extra_config.*")
+        | keys(f"bits group_size sym data_type act_bits {_CALIBRATION} {_KERNELS}", under="extra_config.*")
     )
 
     def __init__(self, config: dict[str, Any], side_config: dict[str, Any]) -> None:
@@ -99,17 +114,16 @@ class Gptq(Format):
         self._settings = settings = validated(_GptqSettings, side_config | config, "The quantization config")
         is_early_awq = "w_bit" in side_config and not config  # it names neither a method nor a layout
         layout = _GptqLayout.AWQ_GEMM if is_early_awq else _layout_name(settings)
-        if layout not in list(_GptqLayout) or not settings.data_type.startswith("int"):
-            raise Error(
-                f"The {settings.quant_method} layout '{layout:.40}' with {settings.data_type:.40} weights is not "
-                "supported. Export integers as gptq, gptq_v2 or AWQ's gemm, or FP4 and FP8 as llm_compressor."
-            )
-        self._layout = _GptqLayout(layout)
+        self._layout_name = layout
+        if not settings.data_type.startswith(_FLOAT_TYPES):
+            self._layout(settings.data_type)  # so that it is refused once, and not for each module
         self._by_name = {canonical(name): override for name, override in (settings.extra_config or {}).items()}
         self._by_pattern = _pattern_overrides(settings)
 
     def decode(self, module: StoredModule) -> Source:
-        """The module's integer weight, or its floats if the producer skipped it."""
+        """The module's quantized weight, or its floats if the producer skipped it."""
+        if module.has("weight_scale") or module.has("weight_scale_inv") or module.has("weight_packed"):
+            return self._small_floats(module.as_linear())
         if not any(module.has(part) for part in ("qweight", "qzeros", "scales")):
             return module.floats()
         module = module.as_linear()
@@ -117,17 +131,18 @@ class Gptq(Format):
         settings, override = self._settings, self._override(module)
         bits = override.bits or settings.bits
         group_size = override.group_size or settings.group_size
+        layout = self._layout(override.data_type or settings.data_type)
         is_symmetric = settings.sym if override.sym is None else override.sym
 
-        holds_bits = bits == 4 if self._layout is _GptqLayout.AWQ_GEMM else 2 <= bits <= 8
-        if len(module.shape) != 2 or not holds_bits:
-            raise module.error(f"the {self._layout} layout does not hold {bits}-bit codes of shape {[*module.shape]}")
+        holds_bits = bits == 4 if layout is _GptqLayout.AWQ_GEMM else 2 <= bits <= 8
+        if len(module.shape) != 2 or not holds_bits or isinstance(group_size, tuple):
+            raise module.error(f"the {layout} layout does not hold {bits}-bit codes of shape {[*module.shape]}")
         outputs, inputs = module.shape
         width = min(group_size, inputs) if group_size > 0 else inputs
         groups = -(-inputs // width)
         stored_scales = module.part("scales", FLOATS, (groups, outputs))
         scales = ScaleGrid(stored_scales.transposed(), height=1, width=width, matrix_rows=outputs)
-        codes, zeros = self._codes_and_zeros(module, bits, groups)
+        codes, zeros = self._codes_and_zeros(module, layout, bits, groups)
         if is_symmetric:
             self._check_zero_points(module, zeros, bits)
 
@@ -137,17 +152,54 @@ class Gptq(Format):
             order = module.part("g_idx", ("I32", "I64"), (inputs,))
         return integers(module, codes, bits, scales, zeros, order)
 
-    def _codes_and_zeros(self, module: StoredModule, bits: int, groups: int) -> tuple[Codes, Codes]:
+    def _layout(self, data_type: str) -> _GptqLayout:
+        """How integers are packed. Raises `Error` if the config names a layout or a type that is not read."""
+        if self._layout_name not in list(_GptqLayout) or not data_type.startswith("int"):
+            raise Error(
+                f"The {self._settings.quant_method} layout '{self._layout_name:.40}' with {data_type:.40} weights is "
+                "not supported. Export integers as gptq, gptq_v2 or AWQ's gemm, or floats as NVFP4, MXFP4 or FP8."
+            )
+        return _GptqLayout(self._layout_name)
+
+    def _small_floats(self, module: StoredModule) -> Source:
+        """auto-round's NVFP4, MXFP4, MXFP8 and FP8."""
+        settings, override = self._settings, self._override(module)
+        data_type, bits = override.data_type or settings.data_type, override.bits or settings.bits
+        group = settings.group_size if override.group_size is None else override.group_size
+        a4 = (override.act_bits or settings.act_bits) == 4
+        module.skip("input_scale", "input_global_scale")
+        if bits == 4 and data_type == "nvfp4_v2" and isinstance(group, int):
+            return fp4_e5m3(module, group)
+        if bits == 4 and data_type.startswith("nv_fp") and isinstance(group, int) and group > 0:
+            scale = module.scale("weight_global_scale", inverse=True)
+            input_scale = module.activation_scale("input_global_scale", inverse=True)
+            return nvfp4(module, "weight_packed", scale, input_scale, a4=a4, group=group)
+        if bits == 4 and data_type.startswith("mx_fp"):
+            return mxfp4(module, "weight_packed", a4=a4)
+        if bits == 8 and data_type.startswith(("mx_fp", "fp")) and module.dtype("weight") != "F8_E5M2":
+            if isinstance(group, tuple):
+                return fp8(module, "weight_scale_inv", group)
+            if group:
+                return fp8(module, "weight_scale", (1, group if group > 0 else module.inputs))
+            return fp8(module, "weight_scale", None, module.activation_scale("input_scale"))
+        raise Error(
+            f"{module.name}: {bits}-bit {data_type:.40} weights in groups of {group} are not supported. "
+            "Convert the model that it was quantized from."
+        )
+
+    def _codes_and_zeros(
+        self, module: StoredModule, layout: _GptqLayout, bits: int, groups: int
+    ) -> tuple[Codes, Codes]:
         outputs, inputs = module.shape
         zero_words = module.part("qzeros", "I32", (groups, words_for(outputs, bits))).transposed()
-        if self._layout is _GptqLayout.AWQ_GEMM:
+        if layout is _GptqLayout.AWQ_GEMM:
             if outputs % len(_AWQ_PLACES):
                 raise module.error(f"AWQ packs rows in eights, but it has {outputs}")
             words = module.part("qweight", "I32", (inputs, words_for(outputs, bits))).transposed()
             return AcrossRows(words, bits, _AWQ_PLACES), AcrossRows(zero_words, bits, _AWQ_PLACES)
         words = module.part("qweight", "I32", (words_for(inputs, bits), outputs)).transposed()
         codes = AlongRows(words, bits, inputs)
-        if self._layout is _GptqLayout.GPTQ_V2:
+        if layout is _GptqLayout.GPTQ_V2:
             return codes, AcrossRows(zero_words, bits)
         if bits in _ONE_IN_EACH_CODE:
             return codes, AcrossRows(zero_words, bits, added_words=(_ONE_IN_EACH_CODE[bits],))
@@ -161,19 +213,18 @@ class Gptq(Format):
         zero = uniform_zero(module, zeros)
         if zero in (middle - 1, middle + 1):
             raise Error(
-                f"{module.name}: the config says symmetric, but read as {self._layout} its zero points are {zero}, not "
-                f"{middle}. Correct checkpoint_format in the quantization config: gptq or gptq_v2."
+                f"{module.name}: the config says symmetric, but read as {self._layout_name} its zero points are "
+                f"{zero}, not {middle}. Correct checkpoint_format in the quantization config: gptq or gptq_v2."
             )
 
     def _override(self, module: StoredModule) -> _GptqOverride:
         """The settings under the module's name or its nearest parent's, else under the first pattern that matches."""
-        for name in lineage(module.key):
-            if name in self._by_name:
-                return self._by_name[name]
-        names = spellings(module.name)
-        for entry in self._by_pattern:
-            if any(entry.matches(name) for name in names):
-                return entry.override
+        for names in islice(aliases(module.name), 2) if self._by_name or self._by_pattern else ():  # stored, loaded
+            found = [self._by_name[name] for name in lineage(canonical(names[0])) if name in self._by_name]
+            found += [entry.override for entry in self._by_pattern if any(map(entry.matches, names))]
+            # The module is stored quantized, so an entry for floats, such as `mlp.gate`, meant another.
+            if override := next((each for each in found if (each.bits or 0) < 16), None):
+                return override
         return _GptqOverride()
 
 

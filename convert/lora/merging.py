@@ -1,12 +1,12 @@
 """Merge a LoRA adapter into its base, a few rows at a time."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from gguf_tools.common.errors import Error
 from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.names import spellings
-from ..checkpoint.raw import FLOATS
+from ..checkpoint.raw import FLOATS, RawTensor
 from ..formats.base import Format
 from ..formats.layouts.adjusted import plus_low_rank
 from ..formats.module import StoredModule
@@ -23,6 +23,10 @@ class Merging(Format):
         self.warnings = base.warnings
         self._model_type = str(adapter.folder.json("config.json").get("model_type"))
         self._merged_experts: dict[str, int] = {}  # by fused parameter, how many experts the base has
+
+    def arranged(self, tensors: Iterable[RawTensor]) -> Iterable[RawTensor]:
+        """The tensors as the base's format arranges them."""
+        return self.base.arranged(tensors)
 
     def decode(self, module: StoredModule) -> Source:
         """The base's weight, plus the adapter's low-rank update if it has one for this module."""

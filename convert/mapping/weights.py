@@ -51,7 +51,7 @@ class Weights:
         self.tensors: dict[str, RawTensor] = {}
         self.taken: dict[str, Taken] = {}
         self.problems: list[str] = []
-        for tensor in tensors:
+        for tensor in source_format.arranged(tensors):
             other = self.tensors.setdefault(canonical(tensor.name), tensor)
             if other is not tensor:
                 self.problems.append(f"{other.name} and {tensor.name} name the same weight. Remove the stale one.")

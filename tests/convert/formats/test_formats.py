@@ -19,6 +19,13 @@ EXPECTED = {
     "autoround-2bit-asym": ("Q4_1", None),
     "autoround-3bit-asym": ("Q4_1", None),
     "autoround-8bit-asym": ("BF16", None),
+    "autoround-nvfp4": ("NVFP4", True),
+    "autoround-nvfp4-as-ct": ("NVFP4", True),
+    "autoround-mxfp4": ("MXFP4", True),
+    "autoround-mxfp8": ("BF16", None),
+    "autoround-e5m3": ("BF16", None),
+    "autoround-fp8": ("F8_E4M3", None),
+    "autoround-fp8-block": ("BF16", None),
     "awq-4bit": ("Q4_1", None),
     "gptq-2bit": ("Q4_0", None),
     "gptq-3bit": ("Q4_0", None),
@@ -125,6 +132,24 @@ def test_per_layer_overrides(folder, out, override):
     assert np.allclose(true_values(folder, out), expected)
 
 
+@pytest.mark.parametrize(
+    ("sample", "settings", "a4"),
+    [
+        ("autoround-mxfp4", {"act_bits": None}, False),
+        ("autoround-nvfp4", {"extra_config": {".*v_proj.*": {"act_bits": 16}}}, False),
+        (
+            "autoround-mxfp4",
+            {"bits": 8, "act_bits": 8, "extra_config": {MODULE[:-1]: {"bits": 4, "act_bits": 4}}},
+            True,
+        ),
+        ("autoround-mxfp4", {"extra_config": {".*self_attn.v.*": {"bits": 16, "data_type": "float"}}}, True),
+    ],
+)
+def test_auto_rounds_activation_bits_give_the_tag(folder, out, sample, settings, a4):
+    install(folder, sample, **settings)
+    assert next(tensor.prec_a4 for tensor in convert(folder, out).tensors if tensor.name == NAME) is a4
+
+
 def test_activation_order_in_compressed_tensors(folder, out):
     groups = torch.arange(256, dtype=torch.int32) % 2
     plain = install(folder, "ct-w4a16", lambda parts: parts.update(weight_g_idx=groups))
@@ -146,6 +171,9 @@ def test_block_fp8_follows_fp8_as_q8(folder, out):
         ("gptq-4bit", {"checkpoint_format": "marlin"}, "'marlin'.* is not supported"),
         ("gptq-4bit", {"group_size": 64}, "v_proj.scales is F16"),
         ("autoround-4bit", {"desc_act": True}, "g_idx is missing"),
+        ("autoround-mxfp4", {"data_type": "mx_int"}, "with mx_int weights is not supported"),
+        ("autoround-mxfp4", {"extra_config": {".*v_proj": {"data_type": "mx_int"}}}, "4-bit mx_int weights"),
+        ("ct-mxfp4", {"format": "mxfp6-pack-quantized"}, "'mxfp6-pack-quantized' is not supported"),
         ("awq-4bit", {"version": "gemv"}, "'gemv'.* is not supported"),
         ("ct-w4a16", {"ignore": [MODULE[:-1]]}, "leave it unquantized"),
         ("ct-w4a16", {"transform_config": {"config_groups": {"R": {"apply": [{"location": "input"}]}}}}, "rotates"),
