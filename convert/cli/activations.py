@@ -14,7 +14,7 @@ _ROLES_IN_A_TABLE = 7
 
 def show_activations(study: "ActivationStudy") -> None:
     """Print the divergences, and with suggested tags a map of all FP4 weights."""
-    say("\n  Simulated with the file's weights, on a Blackwell GPU's activations:")
+    say("\n  Simulated with the file's weights. Only Blackwell GPUs run W4A4:")
     rows = [
         (label, f"{share:.0%}", f"{kld:.3g}", f"{kld - study.w4a8_kld:+.2g}") for label, share, kld in study.taggings()
     ]

@@ -30,21 +30,22 @@ def study(
     """
     source, types = reference.prepared, {name: tensor.type for name, tensor in file.tensors.items()}
 
-    def nothing(cause: str) -> None:
-        warnings.append(note("no-effect", "--activations", f"{cause}, so nothing is simulated."))
-
     if not any(kind.is_fp4 for kind in types.values()):
-        return nothing("The file has no FP4 weights")
+        warnings.append(_unsimulated("The file has no FP4 weights"))
+        return None
     if source and suggest_tags:
         require_gradients(source)
     if source is None or reference.is_encoder:
-        return nothing("The source is no checkpoint of a model that predicts tokens")
+        warnings.append(_unsimulated("The source is no checkpoint of a model that predicts tokens"))
+        return None
     try:
         tags, run = read_tags(file.metadata), file_run(file, source)
     except Error:  # the file fails for that
-        return nothing("The file's tags or its recorded transform are faulty")
+        warnings.append(_unsimulated("The file's tags or its recorded transform are faulty"))
+        return None
     if not (fp4 := run.fp4):
-        return nothing("The file has no FP4 weights that transformers multiplies by")
+        warnings.append(_unsimulated("The file has no FP4 weights that transformers multiplies by"))
+        return None
 
     work = work_of(file.metadata, {name: tensor.shape for name, tensor in file.tensors.items()})
     warnings += _gaps(run, [name for name in work if types[name].is_fp4 and name not in run.matmuls])
@@ -99,6 +100,10 @@ def _harms(run: FileRun, reference: SourceReference) -> Mapping[str, float]:
         fisher.measure()
         by_parameter = {name: {it.site.parameter: it for it in run.matmuls[name]} for name in run.fp4}
         return {name: sum(harms_of(fisher, parts).values()) for name, parts in by_parameter.items()}
+
+
+def _unsimulated(cause: str) -> Diagnostic:
+    return note("no-effect", "--activations", f"{cause}, so nothing is simulated.")
 
 
 def _gaps(run: FileRun, unrounded: list[str]) -> list[Diagnostic]:

@@ -65,7 +65,7 @@ def estimated_curve(study: ActivationStudy) -> tuple[np.ndarray, np.ndarray]:
     ranked = sorted(study.tensors, key=lambda it: (not it.prec_a4, it.kld / it.share if it.share else np.inf))
     shares, harms = np.cumsum([(0, 0), *((it.share or 0, it.kld) for it in ranked)], axis=0).T
     anchors = harms[[0, sum(it.prec_a4 for it in ranked), -1]]
-    return shares, np.interp(harms, anchors, [study.w4a8_kld, study.suggested_kld, study.w4a4_kld])
+    return shares, np.asarray(np.interp(harms, anchors, [study.w4a8_kld, study.suggested_kld, study.w4a4_kld]))
 
 
 def _save(figure: Figure, path: Path) -> None:
