@@ -9,7 +9,6 @@ from gguf_tools.tensors.lineage import origins_of
 from gguf_tools.tensors.names import renumbered
 
 from ..checkpoint.names import prefix_of
-
 from ..opening.source import OpenedModel
 
 if TYPE_CHECKING:  # gguf-requant does not wait for the families' imports

@@ -202,7 +202,8 @@ def _sampled_rows(source: Source) -> list[Floats]:
 def allocate(options: Mapping[str, list[TypeOption]], fixed: int, budget: int) -> dict[str, GgmlType]:
     """Pick a type for each weight, so that their bytes and the `fixed` bytes of all else stay within `budget`.
 
-    It starts from the smallest types, which must fit, and keeps buying the upgrade that saves the most divergence for each byte.
+    It starts from the smallest types, which must fit, and keeps buying the upgrade that saves the most
+    divergence for each byte.
     """
     chosen = {name: min(each, key=lambda option: (option.size, option.divergence)) for name, each in options.items()}
     spare = budget - fixed - sum(option.size for option in chosen.values())

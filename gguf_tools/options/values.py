@@ -62,8 +62,8 @@ def tensor_type(name: str) -> GgmlType | None:
 
 def tensor_types(given: str | Iterable[str]) -> tuple[GgmlType, ...]:
     """Plain types, each once, from names that may have commas between them."""
-    names = (name.strip() for each in one_or_several(given) for name in each.split(","))
-    return tuple(dict.fromkeys(map(encodable_type, names)))
+    texts = [given] if isinstance(given, str) else given
+    return tuple(dict.fromkeys(encodable_type(name.strip()) for text in texts for name in text.split(",")))
 
 
 def size(given: float | str) -> int | None:

@@ -26,8 +26,8 @@ class Magnitudes(NamedTuple):
     """Of some rows. The sums are of whole numbers, so they do not depend on how a matrix is cut."""
 
     peak: float
-    exponents: int = 0  # the sum of the binary exponents of `count` values that are not zero
-    count: int = 0
+    exponents: int = 0  # the sum of the binary exponents of the `sampled` values, none of which is zero
+    sampled: int = 0
 
 
 def magnitudes_of(values: Floats, kind: GgmlType) -> Magnitudes:
