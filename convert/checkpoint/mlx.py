@@ -16,7 +16,8 @@ from .names import canonical, mtp_names
 from .raw import FLOATS, RawTensor
 
 _STACKED = re.compile(
-    r"(?P<block>.*)\.(switch_mlp|experts\.switch_glu|experts)\.(?P<part>(gate|up|down)_proj|fc1|fc2)\.weight"
+    r"(?P<block>.*)\.(switch_mlp|experts\.switch_glu|experts)\.(?P<part>(gate|up|down)_proj|fc1|fc2)"
+    r"\.(?P<leaf>weight|scales|biases|global_scale)"
 )
 _PARTS = {"fc1": "up_proj", "fc2": "down_proj"}
 _ADDS_ONE_TO_NORMS = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
@@ -25,41 +26,41 @@ _GPT2_MATRIX = re.compile(r".*\.(c_attn|c_proj|c_fc)\.weight")
 
 
 def from_mlx(tensors: list[RawTensor], model_type: str, warnings: list[Diagnostic]) -> list[RawTensor]:
-    """The tensors in transformers' layout. Other tools' come back as they are. Raises `Error` if MLX quantized them."""
-    _refuse_quantized(tensors)
+    """The tensors in transformers' layout. Other tools' come back as they are. Raises `Error` for Falcon-H1's."""
+    if model_type == "falcon_h1" and any(map(_is_mlx_convolution, tensors)):
+        raise Error("MLX has folded Falcon-H1's multipliers into these weights. Convert the original model.")
+    quantized = _quantized_modules(tensors)
     if model_type in _ADDS_ONE_TO_NORMS and any(map(_is_mlx_convolution, tensors)):
         if mtp := mtp_names([tensor.name for tensor in tensors]):
             text = "The MTP layers are left out: nothing shows whether MLX added one to their norms."
             warnings.append(note("mtp-left-out", min(mtp), text))
         tensors = [_minus_one(it) if _is_shifted_norm(it) else it for it in tensors if it.name not in mtp]
-    if model_type == "gpt2" and _has_linear_layers(tensors):
-        tensors = [it.transposed() if _GPT2_MATRIX.fullmatch(it.name) else it for it in tensors]
-    return [restored for tensor in tensors for restored in _restored(tensor)]
+    if model_type == "gpt2" and (quantized or _has_linear_layers(tensors)):
+        # A quantized matrix is read as a linear layer, whoever made it.
+        tensors = [it.transposed() if _GPT2_MATRIX.fullmatch(it.name) and it.dtype in FLOATS else it for it in tensors]
+    return [restored for tensor in tensors for restored in _restored(tensor, quantized)]
 
 
-def _refuse_quantized(tensors: list[RawTensor]) -> None:
+def _quantized_modules(tensors: list[RawTensor]) -> set[str]:
+    """The modules that have MLX's words of codes, and its scales."""
     scaled = {tensor.name.removesuffix(".scales") for tensor in tensors if tensor.name.endswith(".scales")}
-    for tensor in tensors:
-        module, _, part = tensor.name.rpartition(".")
-        if tensor.dtype == "U32" and part == "weight" and module in scaled:
-            raise Error(
-                f"{tensor.name} is quantized by MLX, which is not supported. Convert the original model, or one "
-                "that mlx_lm.convert wrote with --dequantize."
-            )
+    return scaled & {tensor.name.removesuffix(".weight") for tensor in tensors if tensor.dtype == "U32"}
 
 
-def _restored(tensor: RawTensor) -> list[RawTensor]:
+def _restored(tensor: RawTensor, quantized: set[str]) -> list[RawTensor]:
     """A convolution with its axes in PyTorch's order, or stacked experts one by one. Both keep their bytes."""
     if _is_mlx_convolution(tensor):
         channels, kernel, _ = tensor.shape
         return [tensor.reshaped(channels, 1, kernel)]
-    match = _STACKED.fullmatch(tensor.name) if len(tensor.shape) == 3 and tensor.dtype in FLOATS else None
-    if match is None or not tensor.count:
+    match = _STACKED.fullmatch(tensor.name)
+    if match is None or not tensor.count or len(tensor.shape) != (1 if match["leaf"] == "global_scale" else 3):
+        return [tensor]
+    if tensor.name.rpartition(".")[0] not in quantized and (match["leaf"] != "weight" or tensor.dtype not in FLOATS):
         return [tensor]
     count, part = tensor.shape[0], _PARTS.get(match["part"], match["part"])
     experts = []
     for index in range(count):
-        name = f"{match['block']}.experts.{index}.{part}.weight"
+        name = f"{match['block']}.experts.{index}.{part}.{match['leaf']}"
         offset = tensor.offset + index * (tensor.size // count)
         experts.append(replace(tensor, name=name, shape=tensor.shape[1:], offset=offset))
     return experts
@@ -67,7 +68,8 @@ def _restored(tensor: RawTensor) -> list[RawTensor]:
 
 def _is_mlx_convolution(tensor: RawTensor) -> bool:
     """MLX has the shape [channels, kernel, 1], and PyTorch [channels, 1, kernel]."""
-    if not tensor.name.endswith(".conv1d.weight") or len(tensor.shape) != 3 or tensor.is_transposed:
+    is_convolution = tensor.name.endswith((".conv1d.weight", ".conv.conv.weight"))
+    if not is_convolution or len(tensor.shape) != 3 or tensor.is_transposed:
         return False
     return tensor.shape[1] > 1 and tensor.shape[2] == 1
 

@@ -68,6 +68,8 @@ def _load(file: InputFile, *, headers_only: bool) -> dict[str, "torch.Tensor"]:
             warnings.simplefilter("ignore")
             state: Any = torch.load(file.path, map_location="meta" if headers_only else "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        if "torchao." in str(error):
+            raise _of_torchao(file) from error
         raise Error(
             f"{file.path} is damaged, or is a pickle that needs code to run, which is never done. "
             "If you trust it, load it yourself and save it as safetensors."
@@ -81,7 +83,16 @@ def _load(file: InputFile, *, headers_only: bool) -> dict[str, "torch.Tensor"]:
             state = state[wrapper]
     if not isinstance(state, dict):
         raise Error(f"{file.path} does not hold named tensors. Save the model with save_pretrained().")
+    if any(type(tensor).__module__.startswith("torchao.") for tensor in state.values()):  # if it is imported, they load
+        raise _of_torchao(file)
     return {str(name): tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
+
+
+def _of_torchao(file: InputFile) -> Error:
+    return Error(
+        f"{file.path} holds torchao's pickled tensors, which need its code to run. Load the model in transformers 5 "
+        "and save it again, which writes safetensors."
+    )
 
 
 def _dtype(file: InputFile, name: str, tensor: "torch.Tensor") -> str:

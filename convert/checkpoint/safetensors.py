@@ -19,6 +19,7 @@ from gguf_tools.storage.documents import parse_json
 from gguf_tools.storage.inputs import InputFile
 
 from .raw import NUMPY_TYPES, RawTensor
+from .torchao import from_torchao
 
 _LENGTH_BYTES = 8  # a file begins with the length of its JSON header
 
@@ -42,7 +43,7 @@ def read_safetensors(file: InputFile) -> list[RawTensor]:
             tensor = _tensor(file, name, entry.get_dtype(), entry.get_shape(), offset)
             tensors.append(tensor)
             offset += tensor.size
-    return tensors
+        return from_torchao(tensors, opened.metadata())  # type: ignore[no-untyped-call]
 
 
 def parse_safetensors(file: InputFile) -> list[RawTensor]:
@@ -52,7 +53,7 @@ def parse_safetensors(file: InputFile) -> list[RawTensor]:
     header = parse_json(text, f"The header of {file.path}")
     if not isinstance(header, dict):
         raise _damaged(file, "its header is not a JSON object")
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None)
     _check_count(file, len(header))
     tensors = [_parse_entry(file, name, entry, data_start) for name, entry in header.items()]
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.size))
@@ -67,7 +68,7 @@ def parse_safetensors(file: InputFile) -> list[RawTensor]:
     if file.size > end:
         raise _damaged(file, f"it should hold {end} bytes, but holds {file.size}")
     file.note_tensors((tensor.name, tensor.offset, tensor.size) for tensor in tensors)
-    return tensors
+    return from_torchao(tensors, metadata)
 
 
 def _data_start(file: InputFile) -> int:

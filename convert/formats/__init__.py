@@ -27,6 +27,7 @@ def detect_format(folder: Folder, config: dict[str, Any]) -> Format:
     if not method:
         if "quantization" in config:
             method = "mlx"
+            inline = config["quantization"] if isinstance(config["quantization"], dict) else inline
         elif inline:
             method = "unnamed"
         else:

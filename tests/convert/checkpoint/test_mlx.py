@@ -26,6 +26,7 @@ CHANGED = [
     "nemotron_h moe",
     "gemma4_text moe",
     "gpt2",
+    "lfm2",
     "glm4_moe",
     "gpt_oss",
     "minimax_m2",
@@ -62,7 +63,7 @@ def as_mlx_saves(name, tensors):
         elif name == "deepseek_v3" and "kv_b_proj" in key:
             keys, values = tensor.unflatten(0, (4, -1)).split([32, 48], 1)
             saved |= {key.replace("kv_b_proj", "embed_q"): keys.mT, key.replace("kv_b_proj", "unembed_out"): values}
-        elif re.search(r"(conv1d|c_attn|c_proj|c_fc)\.weight", key):
+        elif re.search(r"(conv1d|conv\.conv|c_attn|c_proj|c_fc)\.weight", key):
             saved[key] = tensor.mT
         else:
             saved[key] = tensor + int(name.startswith(("qwen3_next", "qwen3_5")) and key.endswith(NORMS))
@@ -78,10 +79,10 @@ def test_the_logits_are_the_originals(name, tmp_path, out):
     assert metrics.distance(libllama.logits(out, tiny.TOKENS), expected) < metrics.FLOAT_LIMIT
 
 
-def test_a_quantized_save_is_refused(folder, out):
-    packed = {"lm_head.weight": torch.zeros(384, 32, dtype=torch.uint32), "lm_head.scales": torch.ones(384, 4)}
-    tiny.edit_tensors(folder, lambda it: it | packed)
-    with pytest.raises(Error, match="quantized by MLX"):
+def test_falcon_h1_with_folded_multipliers_is_refused(tmp_path, out):
+    folder = families.build("falcon_h1", tmp_path)
+    tiny.edit_tensors(folder, lambda tensors: as_mlx_saves("falcon_h1", tensors))
+    with pytest.raises(Error, match="MLX has folded Falcon-H1's multipliers"):
         convert(folder, out)
 
 
