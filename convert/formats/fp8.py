@@ -32,7 +32,7 @@ class Fp8(Format):
     known_keys = (
         keys("weight_block_size activation_scheme activation_scale_ub act_per_tensor weight_per_tensor fmt scale_fmt")
         | keys("modules_to_not_convert modules_to_convert ignored_layers ignore dequantize kv_cache_scheme")
-        | keys("store_dtype mxfp4_block_size")
+        | keys("store_dtype mxfp4_block_size export")
         # ModelOpt adds these when it quantizes some layers further. Of those, only NVFP4 is read.
         | keys("producer quant_algo moe_quant_algo kv_cache_quant_algo quantized_layers group_size")
         | keys("kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported")

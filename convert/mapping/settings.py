@@ -18,7 +18,7 @@ _HARMLESS = (
     # What the model is, and which tools saved it. The source formats read their own blocks.
     r"_.*|architectures|model_type|auto_map|custom_pipelines|name_or_path|model_name|transformers_weights",
     r"(transformers|unsloth|modelopt|mlx|llamafactory|swift)_version|unsloth_fixed|transformers\.js_config",
-    r"(quantization|compression|vision|audio)_config|(torch_)?dtype",
+    r"(quantization|compression|vision|audio)_config|quantization|(torch_)?dtype",
     # Tokens and labels
     r".*_token_(ids?|index)|(tokenizer|processor)_class|id2label|label2id|num_labels|problem_type|finetuning_task",
     r"sentence_transformers|sbert_ce_default_activation_function",  # what CrossEncoder does with the scores

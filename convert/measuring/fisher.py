@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 _CHUNKS = 4
 BAND = 128  # so many neighbouring outputs are related to each other
 _COLUMNS, _ROWS, _LOOKUPS, _SQUARES, _SAMPLES = "columns", "rows", "lookups", "squares", "samples"
-_SAMPLED_SHARE = 1 / 64  # of the tokens, whose inputs are kept
+_SAMPLES_IN_A_CHUNK = 8  # the tokens whose inputs are kept, for each of two costs
 
 
 class Fisher(ForwardHook):
@@ -47,6 +47,7 @@ class Fisher(ForwardHook):
         self._places: dict[tuple[str, str, int], tuple[int, int]] = {}  # the offset and the size of each sum
         self._inputs: dict[Key, torch.Tensor] = {}
         self._generator = torch.Generator().manual_seed(0)
+        self._share = _SAMPLES_IN_A_CHUNK / prepared.batches[0].numel()
         self.tokens = 0
 
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
@@ -149,11 +150,17 @@ class Fisher(ForwardHook):
         return gradient
 
     def _add_sample(self, name: str, expert: int, inputs: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-        """Importance sampling, since a few tokens with massive activations may bear most of the cost of rounding."""
+        """Importance sampling, since a few tokens with massive activations may bear most of the cost of rounding.
+
+        It is systematic: with a draw for each token, the sample's size alone would vary by a fifth.
+        """
         pairs = torch.stack([inputs, gradient], -2).reshape(-1, 2, inputs.shape[-1])
-        costs = (pairs[:, 0].abs().amax(1) * pairs[:, 1].norm(dim=1)).cpu().double().square()
-        chances = (_SAMPLED_SHARE * costs / costs.mean()).nan_to_num().clamp(max=1)
-        is_taken = torch.rand(len(chances), generator=self._generator) < chances
+        # An error of 8-bit rounding goes with the token's peak, and one of 4-bit rounding more with the value itself.
+        costs = torch.stack([pairs[:, 0].abs().amax(1) * pairs[:, 1].norm(dim=1), pairs.prod(1).norm(dim=1)])
+        costs = costs.cpu().double().square()
+        chances = (self._share * costs / costs.mean(1, keepdim=True)).nan_to_num().sum(0).clamp(max=1)
+        steps = (chances.cumsum(0) + torch.rand(1, generator=self._generator)).floor()
+        is_taken = steps.diff(prepend=steps.new_zeros(1)) > 0
         if is_taken.any():
             taken = pairs[is_taken.to(pairs.device)].cpu()
             taken[:, 1] /= chances[is_taken, None].sqrt()

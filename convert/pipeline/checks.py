@@ -33,8 +33,8 @@ def check_plans(source: ModelSource, choices: Sequence[TypeChoice], request: Req
     calibrated = [choice for choice in choices if choice.uses_gptq]
     if calibrated and not any(choice.quantizes or choice.output.types.runs_the_model for choice in calibrated):
         raise Error(
-            "--calibrate has nothing to quantize. Ask for a quantized type. hf2gguf also needs --requantize for "
-            "weights that are packed already."
+            "--calibrate has nothing to quantize. Ask for a quantized type other than FP8, which is rounded to "
+            "nearest. hf2gguf also needs --requantize for weights that are packed already."
         )
     plans = [gated(choice.plan(), choice.model.spec.metadata, source.gguf) for choice in choices]
     inputs, run = [*source.files, *request.named_files], request.run

@@ -30,13 +30,16 @@ from .request import Request
 _FOR_MODELS_TRAINED_SO = (*TERNARY, types.Q1_0, types.Q2_0)  # any transform would move the weights off their levels
 
 
-def automatic_steps(kind: GgmlType | None, *, has_budget: bool) -> tuple[str, ...]:
+def automatic_steps(kind: GgmlType | None, options: TypeOptions) -> tuple[str, ...]:
     """What `auto` tries for a file whose newly quantized weights are mostly of this type."""
-    if has_budget:
-        return SCALE, HADAMARD
-    if kind is None or kind in _FOR_MODELS_TRAINED_SO:
-        return ()
-    return (SCALE,) if kind.is_fp4 else (SCALE, HADAMARD)  # a rotation harms FP4, whose levels suit outliers
+    if _is_for_fp4(kind, options):  # a rotation harms it, since its levels suit outliers
+        return (SCALE,)
+    is_helped = options.has_budget or (kind and kind.block > 1 and kind not in _FOR_MODELS_TRAINED_SO)
+    return (SCALE, HADAMARD) if is_helped else ()
+
+
+def _is_for_fp4(kind: GgmlType | None, options: TypeOptions) -> bool:
+    return any(it and it.is_fp4 for it in (options.budget_types if options.has_budget else [kind]))
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class _Wish:
 
     steps: tuple[str, ...]
     is_automatic: bool
-    uses_gptq: bool
+    scales_less: bool  # since GPTQ follows, and no input is rounded to 4 bits
     matrix: tuple[Path, tuple[str, ...], tuple[str, ...]] | None  # and the entries to include and to exclude
     held: frozenset[str]  # the tensors that stay bit for bit
     rotated: frozenset[str]  # those to rotate, if llama.cpp can
@@ -92,9 +95,10 @@ def _wish(model: OpenedModel, output: OutputSpec, uses_gptq: bool) -> _Wish:
     # In a quantized file, a weight that stays in 16 bits would only be rounded once more.
     rotated = (rounded or planned.keys() - held) - ({OUTPUT, TOKEN_EMBEDDING} if options.leave_output_tensor else set())
     is_automatic = options.transform == "auto"
-    steps = automatic_steps(kind, has_budget=options.has_budget) if is_automatic else (options.transform,)
+    steps = automatic_steps(kind, options) if is_automatic else (options.transform,)
     matrix = (options.imatrix, options.include_weights, options.exclude_weights) if options.imatrix else None
-    return _Wish(steps, is_automatic, uses_gptq, matrix, frozenset(held), frozenset(rotated))
+    scales_less = uses_gptq and not _is_for_fp4(kind, options)
+    return _Wish(steps, is_automatic, scales_less, matrix, frozenset(held), frozenset(rotated))
 
 
 def _granted(
@@ -126,7 +130,7 @@ def _granted(
         obstacles = {SCALE: _why_not_scaled(model, bool(declared), bool(free)), HADAMARD: _why_not_rotated(spec)}
         return _declined(model, wish, [obstacles[step] for step in wish.steps])
 
-    unrotated = channel_scaling.POWERS_BEFORE_GPTQ if wish.uses_gptq else channel_scaling.POWERS
+    unrotated = channel_scaling.POWERS_BEFORE_GPTQ if wish.scales_less else channel_scaling.POWERS
     powers = channel_scaling.POWERS_BEFORE_ROTATION if folding else unrotated
     record = TransformRecord(channel_scaling.scalings_for(feeds, spec, importance, powers), folding)
     if not record.steps:

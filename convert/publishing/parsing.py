@@ -69,7 +69,7 @@ def _model_file(recipe: ModelRecipe, own: TypeEntry, any_has_budget: bool) -> Re
     (target,) = targets_named([own.type or "auto"], mix=types.mix)
 
     uncalibrated = calibration.replace(calibrate=None)
-    is_quantized = (target and target.type.is_quantized) or types.has_budget or types.names_tensor_types
+    is_quantized = (target and target.type.block > 1) or types.has_budget or types.names_tensor_types
     if not is_quantized:  # the model's calibration and transform are meant for its other files
         types, calibration = types.replace(imatrix=None, include_weights=(), exclude_weights=()), uncalibrated
         types = types.replace(transform=own.transform)

@@ -34,7 +34,8 @@ class Powers(NamedTuple):
 
 
 # By the output error of layers of SmolLM2-1.7B, with llama.cpp's rounding of their inputs. GPTQ and a rotation even out
-# the columns themselves, so that the first powers overshoot, by 3 to 8% of the error in Granite's experts.
+# the columns themselves, so that the first powers overshoot, by 3 to 8% of the error in Granite's experts. 4-bit
+# inputs gain more by them than that.
 POWERS = Powers(attention=0.2, attention_output=0.1, other=0.15)
 POWERS_BEFORE_GPTQ = Powers(attention=0.15, attention_output=0, other=0.1)
 POWERS_BEFORE_ROTATION = Powers(attention=0.1, attention_output=0, other=0.1)

@@ -98,8 +98,7 @@ def _harms(run: FileRun, reference: SourceReference) -> Mapping[str, float]:
     with Scratch(reference.outputs[0].parent) as scratch:
         fisher = Fisher(reference.prepared, scratch)
         fisher.measure()
-        by_parameter = {name: {it.site.parameter: it for it in run.matmuls[name]} for name in run.fp4}
-        return {name: sum(harms_of(fisher, parts).values()) for name, parts in by_parameter.items()}
+        return harms_of(fisher, {name: run.matmuls[name] for name in run.fp4})
 
 
 def _unsimulated(cause: str) -> Diagnostic:

@@ -36,20 +36,17 @@ class FileRun:
     """For a file's logits, give `runner.outputs_in_pieces` any batches, and the hook that `rounding` makes."""
 
     runner: LayerRunner
-    # By the file's name of each quantized weight, with 4 bits if it is FP4. A fused one is several in transformers.
-    matmuls: Mapping[str, list[Matmul]]
+    matmuls: Mapping[str, Matmul]  # by the file's name of each quantized weight, with 4 bits if it is FP4
     stand_ins: list[str]  # quantized tensors whose mapping cannot be undone, so that the source's values are run
 
     @property
     def fp4(self) -> list[str]:
         """The weights that can be run as W4A4."""
-        return [name for name, parts in self.matmuls.items() if parts[0].kind]
+        return [name for name, matmul in self.matmuls.items() if matmul.kind]
 
     def rounding(self, w4a4: Collection[str]) -> ActivationRounding:
         """4-bit activations for these FP4 weights, and 8-bit ones for all other quantized weights."""
-        return ActivationRounding(
-            it if name in w4a4 else it.with_8_bits for name, parts in self.matmuls.items() for it in parts
-        )
+        return ActivationRounding(it if name in w4a4 else it.with_8_bits for name, it in self.matmuls.items())
 
 
 def file_run(file: GgufModel, source: Prepared) -> FileRun:
@@ -107,7 +104,7 @@ def _holding(model: SourceModel, values: Mapping[Source, Source]) -> SourceModel
 
 def _matmuls(
     file: GgufModel, source: Prepared, pairs: Mapping[str, Pair], record: TransformRecord
-) -> dict[str, list[Matmul]]:
+) -> dict[str, Matmul]:
     sites = dict(source.sites_with_head)
     if OUTPUT in pairs and TOKEN_EMBEDDING in sites:
         sites[OUTPUT] = sites.pop(TOKEN_EMBEDDING)
@@ -115,12 +112,15 @@ def _matmuls(
     for name, tensor in file.tensors.items():
         if tensor.type.block == 1:  # floats, FP8 among them, take unrounded activations
             continue
-        kind, by_parameter = tensor.type if tensor.type.is_fp4 else None, {}
-        for part in parts_of(name, pairs):
-            if site := _site_of(part, sites):
-                by_parameter[site.parameter] = Matmul(site, kind, record.input_transform(part, tensor.shape[-1]))
-        if by_parameter:
-            matmuls[name] = list(by_parameter.values())
+        parts = {part: site for part in parts_of(name, pairs) if (site := _site_of(part, sites))}
+        if parts:  # a fused weight is several in transformers, which have one input
+            part, site = next(iter(parts.items()))
+            _, *beside = dict.fromkeys(parameter for it in parts.values() for parameter in it.parameters)
+            kind, transform = (
+                tensor.type if tensor.type.is_fp4 else None,
+                record.input_transform(part, tensor.shape[-1]),
+            )
+            matmuls[name] = Matmul(replace(site, beside=tuple(beside)), kind, transform)
     return matmuls
 
 

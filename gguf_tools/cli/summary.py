@@ -71,6 +71,8 @@ def _show_summary(report: Report) -> None:
             say(f"  {report.file_type} is a mix: llama-quantize's type for each tensor, the embedding too")
         elif report.tensor_type_file:
             say(f"  The types that were picked are in {report.tensor_type_file}")
+            if report.quantized_layers_file:
+                say(f"  As a ModelOpt map, they are in {report.quantized_layers_file}")
         elif _is_plain_quantized(report):
             say("  A plain type, for every chosen tensor. --mix does as llama-quantize does.")
         say(f"  Tensors: {report.quantized} quantized, {report.fallback} fallen back, {report.kept} kept")

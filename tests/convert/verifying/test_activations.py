@@ -90,7 +90,7 @@ def test_the_rounding_reaches_the_head_the_experts_and_all_of_a_fused_weight(is_
     run = run_of(folder, out)
     head = "token_embd.weight" if is_tied else "output.weight"
     assert [name for name in run.fp4 if not name.startswith("blk.")] == [head]
-    assert len(run.matmuls["blk.1.attn_qkv.weight"]) == 3
+    assert len(run.matmuls["blk.1.attn_qkv.weight"].site.parameters) == 3
     w4a8 = logits_of(run, run.rounding([]))
     for name in (head, "blk.1.ffn_up_exps.weight", "blk.1.ffn_down_exps.weight", "blk.1.attn_qkv.weight"):
         assert distance(logits_of(run, run.rounding([name])), w4a8) > 0.01, name
