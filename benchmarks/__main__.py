@@ -9,7 +9,19 @@ import sys
 
 import gguf_tools
 import hf2gguf
-from benchmarks import calibrating, cluster, converting, encoders, fetched, formats, giant, limits, machine, quantizing
+from benchmarks import (
+    calibrating,
+    cluster,
+    converting,
+    encoders,
+    fetched,
+    formats,
+    fp4,
+    giant,
+    limits,
+    machine,
+    quantizing,
+)
 from benchmarks.measure import WORK, missed
 
 GROUPS = {
@@ -41,6 +53,8 @@ GROUPS = {
     "plot": calibrating.plot,
     "transform": calibrating.transform,
     "narrow": calibrating.narrow,
+    "nvfp4": fp4.nvfp4,
+    "mxfp4": fp4.mxfp4,
 }
 PARTS = {
     "mix-quality": quantizing.JUDGED_MIXES,
@@ -50,6 +64,7 @@ PARTS = {
     "calibrate-large": (*calibrating.LARGE, *calibrating.SIDES, calibrating.SHARED),
     "transform": (*calibrating.TRANSFORMED_MIXES, *calibrating.TRANSFORMS),
     "narrow": calibrating.NARROW_TYPES,
+    "nvfp4": fp4.MODELS,
 }
 
 

@@ -6,7 +6,7 @@ cache counts, as it does for a user.
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +26,8 @@ _CHUNKS_OF_A_TEXT = 2
 _UNSCORED = 8  # the first tokens of a chunk, which have next to no context
 _MOST_CHARACTERS_IN_A_TOKEN = 16
 _SYSTEM = {"role": "system", "content": "You are a helpful assistant."}  # Granite's own holds today's date
+
+Divergences = dict[str, list[float]]  # for each text, the divergence at each scored position, in order
 
 
 class Chunk(NamedTuple):
@@ -88,19 +90,22 @@ def reference(model: str) -> np.ndarray:
     return np.load(path, mmap_mode="c")
 
 
-def divergences(model: str, path: Path) -> dict[str, list[float]]:
-    """For each text, the divergence at each scored position, in order."""
-    found: dict[str, list[float]] = {}
-    rows, start = reference(model), 0
+def divergences(model: str, path: Path) -> Divergences:
     with _context(path) as context:
-        for chunk in held_out_chunks(model):
-            truth = torch.from_numpy(rows[start : start + len(chunk.scored)]).float().log_softmax(-1)
-            start += len(chunk.scored)
-            guess = _logits(context, chunk).log_softmax(-1)
-            each = (truth - guess).mul_(truth.exp()).sum(-1)
-            if not each.isfinite().all():
-                raise ArithmeticError(f"llama.cpp's logits for {path} are not finite")
-            found.setdefault(chunk.text, []).extend(each.tolist())
+        return divergences_of(model, (_logits(context, chunk) for chunk in held_out_chunks(model)))
+
+
+def divergences_of(model: str, logits: Iterable[torch.Tensor]) -> Divergences:
+    """From each chunk's logits at its scored positions."""
+    found: Divergences = {}
+    rows, start = reference(model), 0
+    for chunk, own in zip(held_out_chunks(model), logits, strict=True):
+        truth = torch.from_numpy(rows[start : start + len(chunk.scored)]).float().log_softmax(-1)
+        start += len(chunk.scored)
+        each = (truth - own.log_softmax(-1)).mul_(truth.exp()).sum(-1)
+        if not each.isfinite().all():
+            raise ArithmeticError(f"The logits for {chunk.text} are not finite")
+        found.setdefault(chunk.text, []).extend(each.tolist())
     return found
 
 

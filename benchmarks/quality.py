@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
@@ -27,6 +27,8 @@ CALIBRATION_CHUNKS = 24  # for llama-imatrix and for us
 NO_WORSE = "≤ 1 + 2 errors"
 _VERIFIED_CHUNKS = 1
 
+Simulate = Callable[[str, Path], dict[str, judge.Divergences]]  # is given the model and the file
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -43,10 +45,11 @@ class Judged:
     divergences: dict[str, np.ndarray]
     objection: str | None  # what gguf-verify said, if it was run and did not pass the file
     reuse: str
+    simulated: dict[str, judge.Divergences] = field(default_factory=dict)
 
     @classmethod
     def of(cls, result: Stored) -> Self:
-        divergences = {text: np.array(each) for text, each in result.figures["divergences"].items()}
+        divergences = as_arrays(result.figures["divergences"])
         run = Run(*result.figures["run"])
         return cls(**result.figures | {"run": run, "divergences": divergences}, reuse=_reuse(result))
 
@@ -63,6 +66,10 @@ class Judged:
         means = [*(estimates.mean([each]) for each in self.divergences.values()), self.mean]
         digits = max(4, 2 - math.floor(math.log10(self.mean.value)))
         return " | ".join([f"{self.size:,}", *(f"{mean:.{digits}f}" for mean in means)])
+
+
+def as_arrays(divergences: judge.Divergences) -> dict[str, np.ndarray]:
+    return {text: np.array(each) for text, each in divergences.items()}
 
 
 def _reuse(result: Stored) -> str:
@@ -125,16 +132,22 @@ def their_name(model: str, name: str) -> str:
     return f"{model}-{name}-llama-quantize"
 
 
-def our_file(model: str, name: str, *options: object, verify: bool = False, has_torch: bool = True) -> Judged:
+def our_file(
+    model: str, name: str, *options: object, verify: bool = False, has_torch: bool = True, source: Path | None = None
+) -> Judged:
+    """`source` is another producer's export of the model."""
+
     def make(out: Path) -> Run:
         with contextlib.nullcontext() if has_torch else _without_torch():
-            return ours("hf2gguf", inputs.smol(model), out, *options, repeats=1, out=out)
+            return ours("hf2gguf", source or inputs.smol(model), out, *options, repeats=1, out=out)
 
     made_from = {"options": digest(*options, verify, has_torch), "product": product_digest()}
     return _judged(model, f"{model}-{name}", made_from, make, verify=verify)
 
 
-def our_release(model: str, files: Mapping[str, Mapping[str, object]]) -> dict[str, Judged]:
+def our_release(
+    model: str, files: Mapping[str, Mapping[str, object]], simulate: Simulate | None = None
+) -> dict[str, Judged]:
     """Files that gguf-publish makes in one pass, each from its keys in a recipe. Each has the time of all."""
     folder, made_from = WORK / f"release-{model}", {"options": digest(files), "product": product_digest()}
 
@@ -154,7 +167,10 @@ def our_release(model: str, files: Mapping[str, Mapping[str, object]]) -> dict[s
         (folder / f"Model-GGUF/Model-{name}.gguf").replace(out)
         return run
 
-    return {name: _judged(model, f"{model}-{name}", made_from, partial(make, name), verify=True) for name in files}
+    return {
+        name: _judged(model, f"{model}-{name}", made_from, partial(make, name), verify=True, simulate=simulate)
+        for name in files
+    }
 
 
 def _as_toml(keys: Mapping[str, object]) -> list[str]:
@@ -169,7 +185,15 @@ def _without_torch() -> Iterator[None]:
         yield
 
 
-def _judged(model: str, name: str, made_from: dict[str, Any], make: Callable[[Path], Run], *, verify: bool) -> Judged:
+def _judged(
+    model: str,
+    name: str,
+    made_from: dict[str, Any],
+    make: Callable[[Path], Run],
+    *,
+    verify: bool,
+    simulate: Simulate | None = None,
+) -> Judged:
     def measure() -> dict[str, Any]:
         out = WORK / f"{name}.gguf"
         judge.reference(model)  # so that it cannot fail after the long work
@@ -179,6 +203,7 @@ def _judged(model: str, name: str, made_from: dict[str, Any], make: Callable[[Pa
             "types": _types_digest(out),
             "divergences": judge.divergences(model, out),
             "objection": _objection(model, out) if verify else None,
+            "simulated": simulate(model, out) if simulate else {},
         }
         if not figures["objection"]:  # or else it stays, to be looked into
             out.unlink()
