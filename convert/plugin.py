@@ -1,4 +1,4 @@
-"""What another package needs to add a family. The names in `__all__` are public; see docs/adding-a-family.md."""
+"""What another package needs to add a family. `__all__` is public; see docs/architecture.md#from-another-package."""
 
 from gguf_tools.common import diagnostics
 from gguf_tools.options.validation import validated

@@ -89,6 +89,7 @@ def test_references_in_code_resolve():
 
 
 def test_the_example_family_is_the_real_one():
-    _, example = CODE_BLOCK.findall((ROOT / "docs/adding-a-family.md").read_text(encoding="utf-8"))[0]
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    _, example = CODE_BLOCK.findall(page.partition("## Adding a family")[2])[0]
     source = (ROOT / "convert/architectures/olmo.py").read_text(encoding="utf-8")
     assert [definition for definition in example.split("\n\n\n") if definition not in source] == []

@@ -97,7 +97,7 @@ def installed(site, name, source, entry_points):
 
 
 def documented_plugin():
-    page = (ROOT / "docs/adding-a-family.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     return next(block for block in blocks if "import plugin" in block)
 

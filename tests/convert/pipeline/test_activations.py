@@ -75,7 +75,8 @@ def test_llama_cpp_loads_the_input_scales_of_experts(options, tmp_path, out):
 
 
 def test_an_existing_file_is_only_tagged(harmed, tmp_path, out):
-    assert not w4a4_of(convert(harmed, plain := tmp_path / "plain.gguf", outtype="nvfp4"))
+    plain = tmp_path / "plain.gguf"
+    assert not w4a4_of(convert(harmed, plain, outtype="nvfp4"))
     for share in 0, 0.5, 1:
         report = requantize(plain, out, a4_share=share, **SHORT)
         assert share - 0.1 < share_of(report) <= share and (HARMED in w4a4_of(report)) == (share == 1)
