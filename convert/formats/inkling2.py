@@ -36,7 +36,7 @@ class _SideFile(Document):
     model: _Section = _Section()
 
 
-class Inkling2(Format):
+class Inkling2Experts(Format):
     """Stacked experts, each tensor in the format of its group. All else is floats."""
 
     methods = ("inkling2",)

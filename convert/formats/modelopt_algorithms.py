@@ -94,7 +94,7 @@ def _require_group_size(module: StoredModule, scheme: ModuleScheme, size: int) -
 
 
 @dataclass(frozen=True)
-class Algorithm:
+class QuantAlgo:
     """What one value of `quant_algo` means. Two names with equal entries are the same algorithm."""
 
     dtype: str  # of the stored weight
@@ -105,25 +105,25 @@ class Algorithm:
 
 _GGML_TYPES = ("Q8_0", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S")
 ALGORITHMS = {
-    "NVFP4": Algorithm("U8", _nvfp4, a4=True),
-    "NVFP4_AWQ": Algorithm("U8", _nvfp4, a4=True),
-    "NVFP4_SVD": Algorithm("U8", _nvfp4, a4=True, has_low_rank=True),
-    "W4A16_NVFP4": Algorithm("U8", _nvfp4),
-    "W4A8_NVFP4_FP8": Algorithm("U8", _nvfp4_for_fp8),
-    "MXFP4": Algorithm("U8", _mxfp4, a4=True),
-    "W4A16_MXFP4": Algorithm("U8", _mxfp4),
-    "W4A8_MXFP4_FP8": Algorithm("U8", _mxfp4),
-    "FP8": Algorithm("F8_E4M3", _fp8),
-    "FP8_PER_CHANNEL_PER_TOKEN": Algorithm("F8_E4M3", _fp8_rows),
-    "MXFP8": Algorithm("F8_E4M3", _mxfp8),
-    "FP8_PB_WO": Algorithm("F8_E4M3", _fp8_blocks),
-    "FP8_PB": Algorithm("F8_E4M3", _fp8_blocks),
-    "FP8_BLOCK_SCALES": Algorithm("F8_E4M3", _fp8_blocks),
-    "W8A16": Algorithm("I8", _int8),
-    "W8A8_SQ_PER_CHANNEL": Algorithm("I8", _int8),
-    "W4A16_AWQ": Algorithm("U8", _int4),
-    "W4A8_AWQ": Algorithm("U8", _int4),
-    **{name: Algorithm("U8", partial(_ggml, BY_NAME[name])) for name in _GGML_TYPES},
+    "NVFP4": QuantAlgo("U8", _nvfp4, a4=True),
+    "NVFP4_AWQ": QuantAlgo("U8", _nvfp4, a4=True),
+    "NVFP4_SVD": QuantAlgo("U8", _nvfp4, a4=True, has_low_rank=True),
+    "W4A16_NVFP4": QuantAlgo("U8", _nvfp4),
+    "W4A8_NVFP4_FP8": QuantAlgo("U8", _nvfp4_for_fp8),
+    "MXFP4": QuantAlgo("U8", _mxfp4, a4=True),
+    "W4A16_MXFP4": QuantAlgo("U8", _mxfp4),
+    "W4A8_MXFP4_FP8": QuantAlgo("U8", _mxfp4),
+    "FP8": QuantAlgo("F8_E4M3", _fp8),
+    "FP8_PER_CHANNEL_PER_TOKEN": QuantAlgo("F8_E4M3", _fp8_rows),
+    "MXFP8": QuantAlgo("F8_E4M3", _mxfp8),
+    "FP8_PB_WO": QuantAlgo("F8_E4M3", _fp8_blocks),
+    "FP8_PB": QuantAlgo("F8_E4M3", _fp8_blocks),
+    "FP8_BLOCK_SCALES": QuantAlgo("F8_E4M3", _fp8_blocks),
+    "W8A16": QuantAlgo("I8", _int8),
+    "W8A8_SQ_PER_CHANNEL": QuantAlgo("I8", _int8),
+    "W4A16_AWQ": QuantAlgo("U8", _int4),
+    "W4A8_AWQ": QuantAlgo("U8", _int4),
+    **{name: QuantAlgo("U8", partial(_ggml, BY_NAME[name])) for name in _GGML_TYPES},
 }
 # ModelOpt's internal names, which some of its exports have too.
 OTHER_NAMES = {
@@ -136,12 +136,12 @@ OTHER_NAMES = {
 }
 
 
-def weight_of(module: StoredModule, algorithm: Algorithm, scheme: ModuleScheme) -> Source:
+def weight_of(module: StoredModule, algorithm: QuantAlgo, scheme: ModuleScheme) -> Source:
     """The matrix that a packed module multiplies its input by. Raises `Error` if its tensors do not fit."""
     return _adjusted(module, _decoded(module, algorithm, scheme), algorithm)
 
 
-def _decoded(module: StoredModule, algorithm: Algorithm, scheme: ModuleScheme) -> Source:
+def _decoded(module: StoredModule, algorithm: QuantAlgo, scheme: ModuleScheme) -> Source:
     """The module's stored weight.
 
     ModelOpt turns gpt-oss's and Llama 4's experts before it quantizes them only for NVFP4 and FP8 by channel. Its other
@@ -156,7 +156,7 @@ def _decoded(module: StoredModule, algorithm: Algorithm, scheme: ModuleScheme) -
     return algorithm.decoder(module, scheme)
 
 
-def _adjusted(module: StoredModule, source: Source, algorithm: Algorithm) -> Source:
+def _adjusted(module: StoredModule, source: Source, algorithm: QuantAlgo) -> Source:
     """The layer computes (W + B A) (s * x), with s its `pre_quant_scale`."""
     module.skip("input_scale")
     in_quantizer = "weight_quantizer._svdquant_lora"

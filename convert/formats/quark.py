@@ -56,7 +56,7 @@ class _Stage(Document):
         return " ".join(str(word) for word in (self.dtype, self.qscheme, extent) if word)
 
 
-class _Layer(Document):
+class _LayerScheme(Document):
     weight: _Several[_Stage] = []
     bias: _Several[_Stage] = []
     input_tensors: _Several[_Stage] = []
@@ -75,10 +75,10 @@ class _Export(Document):
 
 
 class _QuarkSettings(Document):
-    global_quant_config: _Layer
-    layer_type_quant_config: dict[str, _Layer] | None = None
-    layer_quant_config: dict[str, _Layer] | None = None
-    kv_cache_quant_config: dict[str, _Layer] | None = None
+    global_quant_config: _LayerScheme
+    layer_type_quant_config: dict[str, _LayerScheme] | None = None
+    layer_quant_config: dict[str, _LayerScheme] | None = None
+    kv_cache_quant_config: dict[str, _LayerScheme] | None = None
     algo_config: _Several[_Algorithm] = []
     export: _Export = _Export()
 
@@ -136,7 +136,7 @@ class Quark(Format):
         cached = (layer for glob, layer in self._cached.items() if fnmatch.filter(spellings(name), glob))
         return [stage.kind for stage in next(cached, self._layer_of(name)).output_tensors] == ["fp8_e4m3 per_tensor"]
 
-    def _layer_of(self, name: str) -> _Layer:
+    def _layer_of(self, name: str) -> _LayerScheme:
         matches = map(self._globs.match, spellings(name)) if self._layers else ()
         indices = [int(match.lastgroup[1:]) for match in matches if match and match.lastgroup]
         return self._layers[min(indices)] if indices else self._default
@@ -155,7 +155,7 @@ def _refuse_extras(settings: _QuarkSettings) -> None:
             raise Error(f"Quark's {online[0]} rotates activations at run time, which llama.cpp cannot do. {_REMEDY}")
 
 
-def _fp4(module: StoredModule, layer: _Layer) -> Source | None:
+def _fp4(module: StoredModule, layer: _LayerScheme) -> Source | None:
     """MXFP4 or NVFP4; None for any other scheme."""
     kinds, inputs = [stage.kind for stage in layer.weight], layer.input_tensors
     a4 = bool(inputs) and inputs[0].dtype == "fp4"

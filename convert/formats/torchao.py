@@ -20,7 +20,7 @@ from .module import StoredModule
 _FP4, _FP8 = "float4_e2m1fn_x2", "float8_e4m3fn"
 
 
-class _Activations(Document):
+class _InputSettings(Document):
     element: str | None = Field(None, validation_alias=AliasPath("_data", "elem_dtype", "_data"))
 
 
@@ -31,7 +31,7 @@ class _Attributes(Document):
     block: Size | list[Size] = Field(1, validation_alias=AliasPath("_data", "block_size"))
     element: str | None = Field(None, validation_alias=AliasPath("_data", "elem_dtype", "_data"))
     is_swizzled: bool | None = Field(None, validation_alias=AliasPath("_data", "is_swizzled_scales"))
-    activations: _Activations | None = Field(None, validation_alias=AliasPath("_data", "act_quant_kwargs"))
+    activations: _InputSettings | None = Field(None, validation_alias=AliasPath("_data", "act_quant_kwargs"))
 
 
 class Torchao(Format):

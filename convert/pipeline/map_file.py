@@ -21,7 +21,7 @@ from gguf_tools.storage.inputs import InputFile
 from gguf_tools.storage.outputs import write_text
 from gguf_tools.storage.targets import check_target
 
-from .algorithms import MIXED, NAMES, Algorithm
+from .algorithms import MIXED, NAMES, Precision
 
 _NVFP4_GROUP = 16
 _EXPERTS = re.compile(r".*\.experts(?=\.)")
@@ -29,7 +29,7 @@ _EXPERTS = re.compile(r".*\.experts(?=\.)")
 
 def has_map_file(options: TypeOptions) -> bool:
     """Whether a budget is held to types that ModelOpt has names for."""
-    named = all(Algorithm(kind) in NAMES for kind in options.budget_types if kind.is_quantized)
+    named = all(Precision(kind) in NAMES for kind in options.budget_types if kind.is_quantized)
     return options.has_budget and bool(options.budget_types) and named
 
 
@@ -59,10 +59,10 @@ def _is_as_written(path: Path) -> bool:
 def write_map_file(output: Path, plan: Plan, modules: Mapping[str, list[str]]) -> Diagnostic | None:
     """Write it in the shape of hf_quant_config.json, or say why no map can describe the file."""
     tags = read_tags(plan.metadata)
-    found: dict[str, Algorithm | None] = {}
+    found: dict[str, Precision | None] = {}
     unsaid = []
     for tensor in (tensor for tensor in plan.tensors if tensor.name in modules):
-        own = Algorithm(tensor.type, tensor.type.is_fp4 and tags.get(tensor.name, True))
+        own = Precision(tensor.type, tensor.type.is_fp4 and tags.get(tensor.name, True))
         for module in modules[tensor.name]:
             algorithm = own if own.type.is_quantized else None
             other = found.setdefault(module, algorithm)
@@ -87,15 +87,15 @@ def write_map_file(output: Path, plan: Plan, modules: Mapping[str, list[str]]) -
     return None
 
 
-def _with_experts_together(found: Mapping[str, Algorithm | None]) -> dict[str, Algorithm | None]:
+def _with_experts_together(found: Mapping[str, Precision | None]) -> dict[str, Precision | None]:
     """One entry for all the experts of a layer where they agree, as ModelOpt writes it."""
     parents = {module: match[0] if (match := _EXPERTS.match(module)) else module for module in found}
-    under: dict[str, set[Algorithm | None]] = {}
+    under: dict[str, set[Precision | None]] = {}
     for module, algorithm in found.items():
         under.setdefault(parents[module], set()).add(algorithm)
     return {(parents[module] if len(under[parents[module]]) == 1 else module): it for module, it in found.items()}
 
 
-def _entry(algorithm: Algorithm) -> dict[str, Any]:
+def _entry(algorithm: Precision) -> dict[str, Any]:
     group = _NVFP4_GROUP if algorithm.type == types.NVFP4 else algorithm.type.block
     return {"quant_algo": NAMES[algorithm]} | ({"group_size": group} if group > 1 else {})

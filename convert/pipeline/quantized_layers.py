@@ -25,7 +25,7 @@ from ..checkpoint.inventory import read_tensors
 from ..checkpoint.names import canonical, lineage, spellings
 from ..formats.modelopt import Quantization
 from ..opening.mapped import MappedModel
-from .algorithms import ALGORITHMS, MIXED, Algorithm
+from .algorithms import ALGORITHMS, MIXED, Precision
 from .modules import modules_by_weight
 
 _FLAG = "--quantized-layers"
@@ -50,7 +50,7 @@ class LayerMap:
         if not (self._default or any(self._entries.values())):
             raise Error(f"{path} has no quantized_layers and no quant_algo. Give {_FLAG} a hf_quant_config.json.")
 
-    def _algorithm(self, name: str | None) -> Algorithm | None:
+    def _algorithm(self, name: str | None) -> Precision | None:
         if not name or name.upper() in ("NONE", MIXED):
             return None
         if name.upper() not in ALGORITHMS:
@@ -58,7 +58,7 @@ class LayerMap:
             raise Error(f"{self.path} has the algorithm '{name:.80}', which no GGUF type stands for. Try {near}.")
         return ALGORITHMS[name.upper()]
 
-    def of(self, module: str, *, is_linear: bool) -> Algorithm | None:
+    def of(self, module: str, *, is_linear: bool) -> Precision | None:
         """That of the nearest entry, or else `quant_algo`. An embedding takes only an entry of its own."""
         names = _covering(canonical(module))
         entry = next((name for name in (names if is_linear else names[:1]) if name in self._entries), None)

@@ -56,18 +56,17 @@ def file_run(file: GgufModel, source: Prepared) -> FileRun:
     pairs = {name: it for name, it in pairs.items() if it.found.source.rows and _is_readable(it)}
     _, _, record = replayed(file.metadata, original.metadata, pairs)
 
-    # A tied head may be written again, in another type than the embedding.
-    in_body, in_head = Inverse(), Inverse()
+    own, runner = source.model.source, source.runner
+    taken = {it.source for it in own.taken.values()}
+    in_body, in_head = Inverse(taken), Inverse(taken)  # a tied head may be written again, in another type
     for name, pair in pairs.items():
         values = _untransformed(name, _values_of(pair), record)
         (in_head if name == OUTPUT else in_body).learn(pair.expected.source, values)
-    own, runner = source.model.source, source.runner
     body, head = _holding(own, in_head.values | in_body.values), _holding(own, in_body.values | in_head.values)
     parameters = {
         name: find_parameter(name, parameter.shape, head if name == runner.model.head_name else body)
         for name, parameter in runner.parameters.items()
     }
-    taken = {it.source for it in own.taken.values()}
     unknown = taken - in_body.values.keys() - in_head.values.keys()
     quantized = {name: it.expected.source for name, it in pairs.items() if it.found.source.is_quantized}
     stand_ins = [name for name, it in quantized.items() if not unknown.isdisjoint(origins_of(it, taken))]

@@ -1,6 +1,7 @@
 """Undo chains of operations, such as those that a family applies to its weights."""
 
 from collections import defaultdict
+from collections.abc import Container
 
 import numpy as np
 
@@ -12,15 +13,17 @@ from .sources import Source
 class Inverse:
     """Finds the values of the sources that others were made from. Nothing is read, and nothing is checked."""
 
-    def __init__(self) -> None:
-        self.values: dict[Source, Source] = {}  # of each source on the way back, as far as they are known
+    def __init__(self, wanted: Container[Source] = ()) -> None:
+        self.values: dict[Source, Source] = {}  # as far as they are known, of the wanted and the stored sources
+        self._wanted = wanted
         self._parts: dict[tuple[Source, int], list[Recovered]] = defaultdict(list)
 
     def learn(self, made: Source, values: Source) -> None:
         """Take in that `made` has these values. They may differ from it in shape, but not in number."""
         if values.shape != made.shape:
             values = reshape(values, made.shape)
-        self.values.setdefault(made, values)
+        if made in self._wanted or not isinstance(made, Operation):
+            self.values.setdefault(made, values)
         for each in made.inverse(values) if isinstance(made, Operation) else ():
             if whole := (each.values if each.indices is None else self._completed(each)):
                 self.learn(each.source, whole)

@@ -110,8 +110,10 @@ def small_jobs(monkeypatch):
 def test_the_producers_values(install, out, sample, small_jobs):
     folder, expected = install(sample)
     kind, a4, scales = EXPECTED[sample]
-    tensors = {tensor.name: tensor for tensor in convert(folder, out).tensors}
+    report = convert(folder, out)
+    tensors = {tensor.name: tensor for tensor in report.tensors}
     assert (tensors[NAME].type, tensors[NAME].prec_a4) == (kind, a4)
+    assert not [it for it in report.diagnostics if it.code.startswith("unknown")]
     assert {name.split(".")[-1] for name in tensors if ".ffn_up." in name} == {"weight", *scales.split()}
     if kind.startswith(("Q", "MX")):
         found = gguf.dequantize(ggufs.blocks(out, NAME), gguf.GGMLQuantizationType(BY_NAME[kind].id))

@@ -79,6 +79,12 @@ def test_auto_goes_by_the_type_and_outputs_get_what_they_would_alone(home, tmp_p
         assert made(home, out, "auto", kind).read_bytes() == path.read_bytes()
 
 
+def test_auto_does_not_rotate_for_a_budget_of_fp4_and_leaves_fp8_alone(home, out):
+    convert(home / "model", out, target_bpw=6, budget_types="nvfp4,q8_0", transform="auto", chunks=1, context=32)
+    assert record_of(out).steps == ["scale"]
+    assert not record_of(made(home, out, "auto", "f8_e4m3"))
+
+
 def test_auto_scales_alone_where_llama_cpp_does_not_rotate(tmp_path, out):
     convert(folder := families.build("qwen2", tmp_path), plain := tmp_path / "plain.gguf")
     convert(folder, out, outtype="q4_0", transform="auto", imatrix=uneven_importance(plain, tmp_path / "imatrix.gguf"))

@@ -74,6 +74,10 @@ def correlated(tmp_path_factory):
     return folder
 
 
+def sizes_of(report):
+    return {it.name: it.size_bytes for it in report.tensors if not it.name.endswith(".input_scale")}
+
+
 def test_gptq_beats_an_importance_matrix_in_llama_cpp(correlated, tmp_path):
     kinds = ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q4_0", "q4_1", "q5_0", "q5_1", "mxfp4", "nvfp4"]
     kinds += ["iq4_nl", "iq4_xs", "iq2_xs"]
@@ -85,7 +89,7 @@ def test_gptq_beats_an_importance_matrix_in_llama_cpp(correlated, tmp_path):
     for kind, before, after in zip(kinds, plain, tuned, strict=True):
         errors = [metrics.distance(libllama.logits(it.output, tiny.TOKENS), expected) for it in (after, before)]
         ratios[kind] = errors[0] / errors[1]
-        assert after.size_bytes <= before.size_bytes
+        assert sizes_of(after) == sizes_of(before)
     assert max(ratios.values()) < 0.9, ratios
 
 

@@ -92,7 +92,7 @@ def calibrated(kind, folder, path, **options):
     if kind == "matrix":
         calibrate(folder, path, text=TEXT, process_output=True, **SAMPLE | options)
     else:
-        types = {"target_bpw": 11} if kind == "budget" else {"outtype": "q8_0"}
+        types = {"target_bpw": 11} if kind == "budget" else {"outtype": "nvfp4" if kind == "nvfp4" else "q8_0"}
         convert(folder, path, calibrate=TEXT, **types, **SAMPLE | options)
     return path.read_bytes()
 
@@ -124,6 +124,10 @@ def resumed_at_every_step(kind, folder, tmp_path, monkeypatch):
         assert not list(tmp_path.glob(".*"))
         return stops
     raise AssertionError("The last run is never stopped")
+
+
+def test_input_scales_and_tags_outlast_a_resume(tmp_path, monkeypatch):
+    assert resumed_at_every_step("nvfp4", families.build("qwen3_moe", tmp_path), tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("name", families.sample("qwen3_moe"))

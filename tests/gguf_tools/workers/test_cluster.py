@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import distributed
 import pytest
 
-from gguf_tools.planning.global_scales import _Peak
+from gguf_tools.planning.global_scales import _Measure
 from gguf_tools.storage.outputs import PendingFile
 from gguf_tools.workers.cluster import on_cluster, tasks_of
 from hf2gguf import Error, convert
@@ -106,7 +106,7 @@ def test_who_writes(mixed, out, tmp_path, small_tasks, monkeypatch, caplog, fold
 
 def test_the_pass_for_global_scales_is_resumed(mixed, out, tmp_path, small_tasks, monkeypatch):
     options = {"outtype": "nvfp4", "requantize": True}
-    peak, measured, allowed, shares = _Peak.__call__, [], [5], []
+    peak, measured, allowed, shares = _Measure.__call__, [], [5], []
 
     def until_an_outage(job):
         if len(measured) >= allowed[0]:
@@ -118,7 +118,7 @@ def test_the_pass_for_global_scales_is_resumed(mixed, out, tmp_path, small_tasks
         if done > total / 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(_Peak, "__call__", until_an_outage)
+    monkeypatch.setattr(_Measure, "__call__", until_an_outage)
     monkeypatch.setattr("gguf_tools.workers.cluster._MAX_TASKS_IN_FLIGHT", 1)
     with distributed.LocalCluster(**SETTINGS, processes=False, protocol="tcp", silence_logs=50) as started:
         run_there = partial(convert, mixed, out, **options, resume=True, scheduler=started.scheduler_address)
