@@ -23,7 +23,7 @@ from gguf_tools.planning.reasons import Action, Cause, Reason
 from gguf_tools.runtimes.architectures import architecture_of
 from gguf_tools.runtimes.mtp import is_in_mtp_layer
 from gguf_tools.runtimes.precision import write_tags
-from gguf_tools.tensors.names import KV_SCALE_SUFFIXES, SCALE_SUFFIXES, scale_name
+from gguf_tools.tensors.names import KV_SCALE_SUFFIXES, SCALE_SUFFIXES, is_refused_scale, scale_name
 from gguf_tools.tensors.sources import Source, constant
 
 from ..mapping.builder import Mapped, Role
@@ -123,5 +123,5 @@ def _scales(weight: PlannedTensor) -> Iterator[PlannedTensor]:
         return
     for suffix, values in zip(SCALE_SUFFIXES, (packing.scale, packing.input_scale), strict=True):
         name = scale_name(weight.name, suffix)
-        if values is not None and not name.endswith("ffn_gate_up_exps.input_scale"):  # llama.cpp refuses that one
+        if values is not None and not is_refused_scale(name):
             yield kept(name, constant(weight.source.origin, values), Reason(Cause.SCALE))

@@ -9,6 +9,7 @@ from gguf_tools.container import types
 from gguf_tools.planning.plan import PlannedTensor
 from gguf_tools.runtimes.matmul_work import work_of
 from gguf_tools.storage.scratch import Scratch
+from gguf_tools.tensors.names import is_refused_scale, scale_name
 from gguf_tools.tensors.sources import constant
 
 from .measuring import Statistics
@@ -45,7 +46,8 @@ def _with_input_scales(choice: TypeChoice, statistics: Statistics) -> TypeChoice
     covered = statistics.prepared_for(choice.model).sites if choice.uses_gptq else {}
 
     def scaled(tensor: PlannedTensor) -> PlannedTensor:
-        if tensor.type != types.NVFP4 or not tensor.divisors or tensor.name not in covered:
+        is_loaded = tensor.divisors and not is_refused_scale(scale_name(tensor.name, ".input_scale"))
+        if tensor.type != types.NVFP4 or not is_loaded or tensor.name not in covered:
             return tensor
         return replace(tensor, input_scales=constant(tensor.name, [1] * tensor.source.matrices))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from gguf_tools.common.arrays import Floats
 from gguf_tools.container import types
-from gguf_tools.tensors.names import scale_name
+from gguf_tools.tensors.names import is_refused_scale, scale_name
 from gguf_tools.tensors.rounding_error import largest_matrix_error, usual_error
 
 from .differences import Mismatch
@@ -57,7 +57,7 @@ def _input_scale_differences(name: str, pair: Pair, *, is_copy: bool) -> Iterato
         if not _are_equal(found, expected):
             yield Mismatch((input_name,), f"{input_name} is not the source's.")
     # An absent one counts as 1, and llama.cpp refuses that of fused experts.
-    elif not (_are_equal(np.ones_like(expected), expected) or input_name.endswith("ffn_gate_up_exps.input_scale")):
+    elif not (_are_equal(np.ones_like(expected), expected) or is_refused_scale(input_name)):
         yield Mismatch((input_name,), f"{input_name} is missing.")
 
 

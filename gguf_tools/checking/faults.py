@@ -17,7 +17,16 @@ from ..runtimes.architectures import architecture_name, architecture_of, hyperpa
 from ..runtimes.mtp import is_skipped_by_default
 from ..runtimes.precision import read_tags
 from ..tensors.from_gguf import sources_of
-from ..tensors.names import FUSED, KV_SCALE_SUFFIXES, OUTPUT, SCALE_SUFFIXES, TOKEN_EMBEDDING, layer_of, without_layer
+from ..tensors.names import (
+    FUSED,
+    KV_SCALE_SUFFIXES,
+    OUTPUT,
+    SCALE_SUFFIXES,
+    TOKEN_EMBEDDING,
+    is_refused_scale,
+    layer_of,
+    without_layer,
+)
 from ..tensors.sources import Stored, row_spans
 from ..workers.threads import run_in_order
 from .keys import TOKENIZER_KEY, TOKENS_KEY
@@ -144,6 +153,8 @@ def _scales(model: GgufModel) -> Iterator[str]:
             yield f"{name} is an orphan: there is no {stem}.weight."
         elif count != math.prod(weight.shape[:-2]):
             yield f"{name} has {count} values for the {math.prod(weight.shape[:-2])} matrices of its weight."
+        elif is_refused_scale(name):
+            yield f"llama.cpp does not load a file with {name}. Convert the model again."
         elif is_skipped_by_default(model.metadata, name, model.tensors):
             yield f"llama.cpp skips MTP layers by default, and then refuses {name}: it must be folded into the weight."
         elif architecture.mishandles_scale(weight.name) and TOKENS_KEY in model.metadata:

@@ -52,6 +52,11 @@ def scale_name(weight: str, suffix: str = ".scale") -> str:
     return weight.removesuffix(".weight") + suffix
 
 
+def is_refused_scale(name: str) -> bool:
+    """Whether llama.cpp has no place for this scale, even where it applies the weight's global scale."""
+    return name.endswith("ffn_gate_up_exps.input_scale")
+
+
 def renumbered(by_name: Mapping[str, T], pruned: Collection[int]) -> dict[str, T]:
     """The entries for the tensors that stay when layers are pruned, under their new names."""
     return {new: item for name, item in by_name.items() if (new := name_after_pruning(name, pruned))}

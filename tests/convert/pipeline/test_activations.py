@@ -63,12 +63,15 @@ def test_an_input_scale_is_modelopts_of_the_inputs_that_the_file_has(transform, 
     assert ggufs.values(out, "blk.1.ffn_up.input_scale") == pytest.approx([expected], rel=1e-4)
 
 
-@pytest.mark.parametrize("options", [{}, {"fuse_qkv": True, "fuse_gate_up_exps": True}], ids=["apart", "fused"])
-def test_llama_cpp_loads_the_input_scales_of_experts(options, tmp_path, out):
-    folder = families.build("qwen3_moe", tmp_path)
+@pytest.mark.parametrize(
+    ("name", "options"), [("qwen3_moe", {"fuse_qkv": True}), ("qwen3_next", {"fuse_gate_up_exps": True})]
+)
+def test_llama_cpp_loads_the_input_scales_of_experts(name, options, tmp_path, out):
+    folder = families.build(name, tmp_path)
     report = convert(folder, out, **CALIBRATED, **options)
     scales = ggufs.values(out, "blk.1.ffn_down_exps.input_scale")
     assert len(set(scales)) == ggufs.shapes(out)["blk.1.ffn_down_exps.weight"][0] and w4a4_of(report)
+    assert {"blk.1.attn_qkv.input_scale", "blk.1.ffn_gate_up_exps.scale"} & set(ggufs.types(out))
     assert check(out).passed
     requantize(out, decoded := tmp_path / "decoded.gguf", type="f32", include=["token_embd"])
     assert metrics.distance(libllama.logits(out, tiny.TOKENS), libllama.logits(decoded, tiny.TOKENS)) < 0.05
@@ -126,3 +129,18 @@ def test_the_options_need_fp4_in_one_of_the_files_and_a_model_that_can_be_ranked
     with pytest.raises(Error, match="--a4-share 0 or 1"):
         convert(encoder, out, outtype="mxfp4", a4_share=0.5, **SHORT)
     assert not out.exists() and not w4a4_of(convert(encoder, out, **CALIBRATED))
+
+
+@pytest.mark.parametrize("name", families.sample("gemma4_text moe"))
+def test_every_family_computes_the_same_with_its_input_scales_and_tags(name, tmp_path, out):
+    report = convert(families.build(name, tmp_path), out, **CALIBRATED | {"chunks": 1, "context": 32, "threads": 1})
+    input_scales = [it.name for it in report.tensors if it.name.endswith(".input_scale")]
+    ggufs.without(out, bare := tmp_path / "bare.gguf", *input_scales)
+    assert check(out).passed and np.array_equal(families.found(name, out), families.found(name, bare))
+    assert not [it for it in w4a4_of(report) if ".indexer" in it or not it.startswith("blk.")]
+
+
+def test_gguf_check_fails_the_input_scale_that_llama_cpp_refuses(tmp_path):
+    tensors = {"weight": ggufs.random(2, 4, 32), "input_scale": np.ones(2, np.float32)}
+    path = ggufs.write(tmp_path / "a.gguf", {f"blk.0.ffn_gate_up_exps.{part}": it for part, it in tensors.items()})
+    assert any("does not load a file with blk.0.ffn_gate_up_exps.input_scale" in it for it in check(path).problems)
