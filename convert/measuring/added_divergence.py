@@ -11,16 +11,13 @@ from gguf_tools.storage.scratch import Scratch
 from ..running.activation_rounding import ActivationRounding, Matmul
 from .prepared import Prepared
 
-_CHUNKS = 4
-
 
 class AddedDivergence:
     """Measures against a run with no rounding, whose outputs wait in `scratch`."""
 
     def __init__(self, prepared: Prepared, matmuls: Mapping[str, Matmul], scratch: Scratch) -> None:
         self._runner, self._matmuls, self._scratch = prepared.runner, matmuls, scratch
-        stride = max(len(prepared.batches) // _CHUNKS, 1)
-        self._batches = prepared.batches[stride // 2 :: stride][:_CHUNKS]  # others than the Fisher's, if there are any
+        self._batches = prepared.few_batches(others=True)  # not the Fisher's, which ranked the weights
         self._offsets = [scratch.append(piece.numpy()) for piece in self._log_probabilities(None)]
 
     def of(self, names: Collection[str]) -> float:

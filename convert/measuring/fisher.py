@@ -28,7 +28,6 @@ from .workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
-_CHUNKS = 4
 BAND = 128  # so many neighbouring outputs are related to each other
 _COLUMNS, _ROWS, _LOOKUPS, _SQUARES, _SAMPLES = "columns", "rows", "lookups", "squares", "samples"
 _SAMPLES_IN_A_CHUNK = 8  # the tokens whose inputs are kept, for each of two costs
@@ -111,8 +110,7 @@ class Fisher(ForwardHook):
         With a `resume_state`, the chunks that an earlier run finished are not run again.
         """
         prepared, generator = self._prepared, self._generator
-        stride = max(len(prepared.batches) // _CHUNKS, 1)
-        batches = prepared.batches[::stride][:_CHUNKS]
+        batches = prepared.few_batches()
         if prepared.runner.is_encoder:
             prepared.runner.run_with_hook(batches, self, after_layer=lambda _: None)
             return

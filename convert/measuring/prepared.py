@@ -22,6 +22,8 @@ from ..text.chunks import CONTEXT, DEFAULT_CHUNKS, GENERATED_CHUNKS, check_sampl
 from ..text.corpus import corpus_chunks, interleaved, own_share
 from .generated import generate_chunks
 
+_FEW_CHUNKS = 4
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -67,6 +69,11 @@ class Prepared:
         """The parameters whose outputs matter only in a few directions, which other text shares."""
         names = ("attn_q.weight", "attn_k.weight")
         return {site.parameter for name, site in self.sites.items() if without_layer(name) in names}
+
+    def few_batches(self, *, others: bool = False) -> list[torch.Tensor]:
+        """Some chunks, spread over the text. The `others` lie between them, if there are enough."""
+        stride = max(len(self.batches) // _FEW_CHUNKS, 1)
+        return self.batches[stride // 2 if others else 0 :: stride][:_FEW_CHUNKS]
 
     @property
     def tokens(self) -> int:

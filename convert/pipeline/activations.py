@@ -19,16 +19,12 @@ from .type_choice import TypeChoice
 def check_has_fp4(choices: Sequence[TypeChoice]) -> None:
     """Raise `Error` if `--a4-share` or `--a4-max-kld` is given, and no file that it is meant for has an FP4 weight."""
     picking = [it for it in choices if it.output.types.picks_a4]
-    served = [it.output.types for it in picking if it.has_fp4 or _may_pick_fp4(it)]
+    served = [it.output.types for it in picking if it.has_fp4 or it.output.types.budgets_fp4]
     if any(it.output.types not in served for it in picking):
         raise Error(
             "--a4-share and --a4-max-kld are for FP4 weights, and this file would have none. Ask for nvfp4 or mxfp4, "
             "or leave them out."
         )
-
-
-def _may_pick_fp4(choice: TypeChoice) -> bool:
-    return choice.output.types.has_budget and any(kind.is_fp4 for kind in choice.output.types.budget_types)
 
 
 def with_activations(choices: list[TypeChoice], statistics: Statistics | None, *, dry_run: bool) -> list[TypeChoice]:

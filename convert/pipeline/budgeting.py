@@ -39,7 +39,7 @@ def within_budget(unbudgeted: TypeChoice, statistics: Statistics) -> OutputSpec:
         flag, unbudgeted_bytes = "--target-size", sum(part.size for part in planned.parts.values()) + _SPARE_BYTES
     else:
         flag, unbudgeted_bytes = "--target-bpw", sum(tensor.size for tensor in planned.plan.tensors)
-    if any(kind.is_fp4 for kind in (*options.budget_types, *(tensor.type for tensor in named))):
+    if options.budgets_fp4 or any(tensor.type.is_fp4 for tensor in named):
         unbudgeted_bytes += _FP4_SPARE_BYTES + alignment if options.target_size else _GUARD_BYTES
     unbudgeted_bytes += sum(_bytes_beside(it, it.type, unbudgeted, alignment) for it in named)
     budget = options.budget_bytes(planned.plan.parameters)

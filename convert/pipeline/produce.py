@@ -32,7 +32,8 @@ def produce(request: Request, source: ModelSource | None = None) -> list[Report]
     source = source or open_source(request.location, request.reading, headers_only=headers_only)
     check_before_download(source, request)
     model, *side_models = source.models()
-    request = with_layer_maps(source, transform(model, request.reading), request)
+    restructured = transform(model, request.reading)
+    request = with_layer_maps(source, restructured, request)
     if request.runs_the_model:  # so that a refusal does not wait for that
         rehearse(source, [model, *side_models], request)
 
@@ -40,7 +41,7 @@ def produce(request: Request, source: ModelSource | None = None) -> list[Report]
         resuming_request(source, model, request) as saved,
         measure(source, model, request, saved) as statistics,
     ):
-        models = transform_each(transform(model, request.reading), request, statistics)
+        models = transform_each(restructured, request, statistics)
         choices = choose_types(source, [*models, *side_models], request, statistics)
         choices = with_activations(choices, statistics, dry_run=run.dry_run)
         plans = check(source, choices, request)

@@ -39,7 +39,7 @@ def automatic_steps(kind: GgmlType | None, options: TypeOptions) -> tuple[str, .
 
 
 def _is_for_fp4(kind: GgmlType | None, options: TypeOptions) -> bool:
-    return any(it and it.is_fp4 for it in (options.budget_types if options.has_budget else [kind]))
+    return options.budgets_fp4 if options.has_budget else bool(kind and kind.is_fp4)
 
 
 @dataclass(frozen=True)

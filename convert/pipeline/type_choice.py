@@ -42,7 +42,7 @@ class TypeChoice:
     def plan(self) -> PlannedModel:
         """Its files. Raises `Error` for a tag, a key or a split that the options cannot have."""
         spec, output = self.model.spec, self.output
-        if self.awaits_budget and any(kind.is_fp4 for kind in output.types.budget_types):  # no weight takes a tag yet
+        if self.awaits_budget and output.types.budgets_fp4:  # no weight takes a tag yet
             output = replace(output, keys=output.keys.replace(prec_a4={}))
         keys = self.importance.keys() if self.importance else {}
         plan = build_plan(spec, output.target, self.tensors, keys, output.keys, self.tags, is_calibrated=self.uses_gptq)

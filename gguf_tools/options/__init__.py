@@ -156,6 +156,11 @@ class TypeOptions(Options):
         return bool(self.target_size or self.target_bpw)
 
     @property
+    def budgets_fp4(self) -> bool:
+        """Whether there is a budget that may pick an FP4 type."""
+        return self.has_budget and any(kind.is_fp4 for kind in self.budget_types)
+
+    @property
     def picks_a4(self) -> bool:
         """Whether an option asks for the activation precision of every FP4 weight to be picked."""
         return self.a4_share is not None or self.a4_max_kld is not None

@@ -14,7 +14,7 @@ from gguf_tools import requantize
 from gguf_tools.container.parts import read_model
 from gguf_tools.container.values import natural
 from hf2gguf import calibrate, convert
-from hf2gguf.measuring import fisher, prepared
+from hf2gguf.measuring import prepared
 from hf2gguf.opening.mapped import open_model
 from hf2gguf.templates.conversations import content_of
 from hf2gguf.templates.fallbacks import ChatWriter
@@ -176,7 +176,7 @@ def test_a_users_text_gives_at_most_half_and_the_fisher_sees_both(clean, tmp_pat
     for total in range(2, 130):
         for count in range(1, corpus.own_share(total) + 1):
             mixed = corpus.interleaved([[0]] * count, [[1]] * (total - count))
-            seen = mixed[:: max(total // fisher._CHUNKS, 1)][: fisher._CHUNKS]
+            seen = mixed[:: max(total // prepared._FEW_CHUNKS, 1)][: prepared._FEW_CHUNKS]
             assert len(mixed) == total and [0] in seen and [1] in seen
 
 
