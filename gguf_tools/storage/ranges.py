@@ -2,13 +2,10 @@
 
 import contextlib
 import os
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
 from typing import NamedTuple, Self
-
-from .inputs import Original
 
 # A network file system may send a whole page for a change to a part of it, and so undo another machine's write to the
 # rest. This is the largest page that Linux commonly has.
@@ -23,9 +20,9 @@ class Piece(NamedTuple):
     data: bytes | memoryview
 
 
-def open_to_write(path: Path) -> FileIO:
+def open_to_write(path: Path, also: int = 0) -> FileIO:
     """It never makes the file. It cannot read either, since NFS would then read the pages around each write."""
-    return FileIO(path, "w", opener=lambda name, flags: os.open(name, flags & ~(os.O_CREAT | os.O_TRUNC)))
+    return FileIO(path, "w", opener=lambda name, flags: os.open(name, flags & ~(os.O_CREAT | os.O_TRUNC) | also))
 
 
 def write_all(file: FileIO, offset: int, data: memoryview) -> None:
@@ -33,39 +30,6 @@ def write_all(file: FileIO, offset: int, data: memoryview) -> None:
     file.seek(offset)
     while data:
         data = data[file.write(data) :]
-
-
-class ThreadWriter:
-    """Lets any number of threads write their own ranges, until it is closed."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
-        self._writing = 0
-        # Linux writes to a file under one lock, and a thread that waits there spins. One that waits here sleeps.
-        self._turns: dict[Path, threading.Lock] = {}
-        self._is_closed = False
-
-    def write(self, pieces: Iterable[tuple[Piece, Original | None]]) -> None:
-        """Raises OSError if a write fails. Once it is closed, nothing is written."""
-        with self._changed:
-            if self._is_closed:
-                return
-            self._writing += 1
-        try:
-            for (path, offset, data), original in pieces:
-                with open_to_write(path) as file, self._turns.setdefault(path, threading.Lock()):
-                    if not (original and original.file.copy_into(file, offset, original.offset, len(data))):
-                        write_all(file, offset, memoryview(data))
-        finally:
-            with self._changed:
-                self._writing -= 1
-                self._changed.notify_all()
-
-    def close(self) -> None:
-        """Wait for the writes that have begun; not for the jobs, which may be compiling or downloading."""
-        with self._changed:
-            self._is_closed = True
-            self._changed.wait_for(lambda: not self._writing)
 
 
 class PageWriter:

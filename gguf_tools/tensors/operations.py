@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..common.arrays import Bytes, Floats, Indices
+from ..common.buffers import reused
 from ..storage.range_cache import shared_reads
 from .derived import IndexMap, Operation, Recovered, decoded, like, rows_of
 from .sources import Packing, Position, Source
@@ -40,10 +41,10 @@ class _TakenRows(Operation):
         wanted = matrix * self.source.matrix_rows + self.indices[row]
         first, last = int(wanted.min()), int(wanted.max()) + 1
         if last - first <= _ROWS_READ_PER_ROW_WORTH_SHARING * len(wanted):
-            return read(first, last)[wanted - first]  # type: ignore[no-any-return]
+            return _rows_at(read(first, last), wanted - first)
         if last - first <= _MAX_ROWS_READ_PER_ROW * len(wanted):
             with shared_reads():  # the rows between are another job's, as where gate and up are interleaved
-                return read(first, last)[wanted - first]  # type: ignore[no-any-return]
+                return _rows_at(read(first, last), wanted - first)
         middle = (start + stop) // 2  # far-flung rows: read less at a time
         with shared_reads():
             halves = [self._gather(read, start, middle), self._gather(read, middle, stop)]
@@ -58,6 +59,11 @@ class _TakenRows(Operation):
 
     def index_map(self) -> IndexMap:
         return IndexMap(self.inputs, rows_of(self.source)[:, self.indices])
+
+
+def _rows_at(rows: Rows, places: Indices) -> Rows:
+    taken = reused((len(places), rows.shape[1]), rows.dtype)
+    return rows.take(places, axis=0, out=taken, mode="clip")  # type: ignore[return-value]  # "raise" would buffer it
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -2,15 +2,18 @@
 
 import zlib
 from collections.abc import Generator, Iterable, Mapping
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from ..common.arrays import Bytes
+from ..common.buffers import aligned_with
 from ..planning.plan import PlannedTensor
 from ..storage.outputs import PendingFile
-from ..storage.ranges import Piece, ThreadWriter
+from ..storage.ranges import Piece
+from ..storage.thread_writer import ThreadWriter
 from ..workers.threads import Runner
 from .jobs import Job
 
@@ -83,12 +86,12 @@ class _Writing:
     writer: ThreadWriter
     result_bytes: int = 0
 
-    def __call__(self) -> list[int]:
-        pieces, job = self.job.pieces(self.job()), self.job.job  # bytes that are copied are read too, to be checked
+    def __call__(self) -> tuple[Future[None], list[int]]:
+        with aligned_with(self.job.extents[0].offset):
+            pieces, job = self.job.pieces(self.job()), self.job.job  # bytes that are copied are read too, to be checked
         forms = [job.forms[extent.result] for extent in self.job.extents]
         originals = [tensor.source.original(job.start) if tensor.copied else None for tensor in forms]
-        self.writer.write(zip(pieces, originals, strict=True))
-        return self.job.checksums(pieces)
+        return self.writer.write(list(zip(pieces, originals, strict=True))), self.job.checksums(pieces)
 
 
 def write_on_threads(
@@ -96,7 +99,8 @@ def write_on_threads(
 ) -> Generator[Written, None, None]:
     """Yield each job, in order, once it has written its bytes. After this is closed, no thread writes."""
     with closing(ThreadWriter()) as writer, closing(run(_Writing(job, writer) for job in jobs)) as finished:
-        for writing, checksums in finished:
+        for writing, (written, checksums) in finished:
+            written.result()
             for extent in writing.job.extents:
                 files[extent.path].wrote(extent.size)
             yield writing.job, checksums

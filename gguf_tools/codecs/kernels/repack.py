@@ -43,6 +43,15 @@ def _nvfp4(codes: Bytes, scales: NDArray[np.uint32], out: Bytes, out_words: NDAr
                     out_words[at + _U64(1 + word)] ^= 0x88888888
 
 
+@kernel
+def has_finite_scales(words: NDArray[np.uint32]) -> bool:
+    """Whether NVFP4 blocks are free of E4M3's NaN, the only scale whose low seven bits carry when 1 is added."""
+    carries = 0
+    for block in range(len(words) // _NVFP4_WORDS):
+        carries |= (words[_U64(_NVFP4_WORDS * block)] & 0x7F7F7F7F) + 0x01010101
+    return not carries & 0x80808080
+
+
 def mxfp4(codes: Bytes, scales: Bytes) -> Bytes:
     """MXFP4 blocks, from 16 bytes of codes, low nibble first, and a scale for each block."""
     out: Bytes = reused(len(scales) * _MXFP4_BYTES, np.uint8)
