@@ -9,7 +9,7 @@ from typing import Any
 from gguf_tools.common.errors import Error, nearest
 
 from ..checkpoint.folder import Folder
-from .base import FORMATS, Format
+from .base import FORMATS, SIDE_FILE_MARK, Format
 
 logger = logging.getLogger(__name__)
 
@@ -19,8 +19,9 @@ def detect_format(folder: Folder, config: dict[str, Any]) -> Format:
 
     Raises `Error` if the method is not supported, or its settings are invalid.
     """
-    _import_producers()
     inline = _inline_config(config)
+    if inline or "quantization" in config or any(SIDE_FILE_MARK in name for name in folder.names()):
+        _import_producers()
     method = inline.get("quant_method") or _implied_method(inline) or _side_file_method(folder)
     if method == "modelopt" and _lists_parameter_groups(folder):
         method = "inkling2"
@@ -73,7 +74,7 @@ def _side_file(folder: Folder, kind: type[Format]) -> str | None:
 
 def _side_file_method(folder: Folder) -> object:
     """The method that a producer's own file names, or else implies by being there."""
-    for kind in (FORMATS["modelopt"], *FORMATS.values()):  # before Inkling 2, whose file has the same name
+    for kind in sorted(FORMATS.values(), key=lambda it: "modelopt" not in it.methods):  # Inkling 2's file has its name
         if name := _side_file(folder, kind):
             return folder.json(name).get("quant_method") or kind.methods[0]
     return None

@@ -11,6 +11,7 @@ from .module import StoredModule
 
 # By `quant_method`. A subclass of `Format` is entered when it is defined.
 FORMATS: dict[str, type["Format"]] = {}
+SIDE_FILE_MARK = "quant"  # is in the name of every side file, so that plain floats need import no format
 
 
 class Format:
@@ -22,6 +23,7 @@ class Format:
 
     def __init_subclass__(cls) -> None:
         """Register the subclass under its own methods. Raises `ValueError` if another format has one of them."""
+        assert all(SIDE_FILE_MARK in name for name in cls.side_files)
         methods = vars(cls).get("methods", ())
         for method in methods:
             if method in FORMATS:

@@ -3,11 +3,11 @@
 import re
 from typing import Literal
 
-from pydantic import BaseModel, Field, StrictBool, StrictInt
+from pydantic import Field, StrictBool, StrictInt
 
 from gguf_tools.common.errors import Error, some
 from gguf_tools.runtimes.hadamard import Rotation
-from gguf_tools.storage.documents import validated
+from gguf_tools.storage.documents import Document, validated
 
 from ..checkpoint.fields import Size
 from ..checkpoint.folder import Folder
@@ -16,19 +16,19 @@ from ..checkpoint.names import canonical
 MANIFEST = "hadamard_packing.json"
 
 
-class _ListedTransform(BaseModel):
+class _ListedTransform(Document):
     name: Literal["normalized-signed-sylvester-walsh-hadamard"]
     block_size: Size
     sign_mode: Literal["identity", "explicit"]
 
 
-class _ListedTensor(BaseModel):
+class _ListedTensor(Document):
     name: str
     axis: Literal[-1]
     role: Literal["fold-before-matmul", "inverse-after-lookup"] = "fold-before-matmul"
 
 
-class HadamardManifest(BaseModel):
+class HadamardManifest(Document):
     """The keys that say how the weights were folded."""
 
     schema_version: Literal[1, 2, 3]

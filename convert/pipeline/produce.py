@@ -51,5 +51,5 @@ def produce(request: Request, source: ModelSource | None = None) -> list[Report]
                 encoded = gptq(scaled, statistics, request.calibration)
                 if encoded is not choices:
                     plans = check(source, encoded, request)
-                write(plans, workers, run.progress, saved)
+                write(plans, workers, run, saved)
     return reports_of(plans, choices, request, time.perf_counter() - started)

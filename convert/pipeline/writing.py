@@ -9,7 +9,7 @@ from pathlib import Path
 from gguf_tools.common.records import readable, warning_fields
 from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import read_model
-from gguf_tools.options import Progress
+from gguf_tools.options import RunOptions
 from gguf_tools.storage.range_cache import RANGE_CACHE
 from gguf_tools.storage.saved_work import SavedWork, discard_saved_work
 from gguf_tools.workers.cluster import on_cluster
@@ -56,11 +56,11 @@ def workers_for(
         yield on_threads(run.threads)
 
 
-def write(plans: Sequence[CheckedModel], workers: Runner, progress: Progress | None, saved: SavedWork | None) -> None:
+def write(plans: Sequence[CheckedModel], workers: Runner, run: RunOptions, saved: SavedWork | None) -> None:
     """Write all files from one read of the source, and only then put them in place. Raises `Error` if it cannot."""
     log_step("Writing %s", ", ".join(str(next(iter(planned.parts))) for planned in plans))
     replacement = joined([planned.replacement for planned in plans])
-    write_plans([planned.parts for planned in plans], workers, progress, replacement, saved)
+    write_plans([planned.parts for planned in plans], workers, run.progress, replacement, saved, run.threads)
     if not saved:
         discard_saved_work(path for planned in plans for path in planned.parts)
 

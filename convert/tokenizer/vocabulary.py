@@ -99,7 +99,7 @@ class Vocabulary:
     def hide_markers(self, is_marker: Callable[[str], bool]) -> None:
         """Make control tokens of the added ones like <|user|> that `is_marker` picks. The others stay printed."""
         printed = {at for at, kind in self.types.items() if kind == TokenType.USER_DEFINED}
-        for text, at in self.ids.items():
+        for text, at in self.ids.items() if printed else ():
             if at in printed and _LOOKS_SPECIAL.fullmatch(text) and is_marker(text):
                 self.mark_special(text)
 

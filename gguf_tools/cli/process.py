@@ -17,6 +17,11 @@ from .terminal import open_closed_streams, say
 FAILED = 1
 CHECK_FAILED = 3
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000  # imports and vocabularies make many objects, and no garbage
+_LIBRARY_SETTINGS = {
+    "OPENBLAS_THREAD_TIMEOUT": "4",  # or numpy's idle threads would spin for a tenth of a second, again and again
+    "PYDANTIC_DISABLE_PLUGINS": "__all__",  # or it would read the metadata of every installed package
+}
 
 
 class _Terminated(KeyboardInterrupt):
@@ -50,7 +55,9 @@ def exit_on_failure(verbose: bool) -> Iterator[None]:
 
     open_closed_streams()
     show_log(verbose)
-    gc.set_threshold(100_000)  # imports and vocabularies make many objects, and no garbage
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    for name, value in _LIBRARY_SETTINGS.items():
+        os.environ.setdefault(name, value)
     # A signal that is ignored, as under nohup, stays so.
     heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     previous = {number: signal.signal(number, _terminate) for number in heeded}

@@ -3,6 +3,7 @@
 import importlib
 import math
 import threading
+from collections.abc import Iterable
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -80,6 +81,16 @@ def encode(
     return out[: kind.bytes_for(values.size)].reshape(rows, kind.bytes_for(length))
 
 
+def load_encoders(uses: Iterable[tuple[GgmlType, bool, bool]], processes: int) -> None:
+    """Compile side by side what `encode` would one by one. A use is a type, and whether it gets BF16 and importance."""
+    calls = []
+    for kind, is_bf16, is_weighted in uses:
+        values, weights = np.empty(0, np.uint16 if is_bf16 else np.float32), np.empty(0, np.float32)
+        arguments = values, values, weights if is_weighted else None, np.empty(0, np.uint8)
+        calls.append((encoder_of(kind).encode, arguments))
+    kernels("jit").load_ahead(calls, processes)
+
+
 def _whole_tiles(values: NDArray[Any]) -> NDArray[Any]:
     """Flatten, and pad with zeros."""
     flat = np.require(values, np.uint16 if values.dtype == np.uint16 else np.float32, ["C", "A"]).reshape(-1)
@@ -133,8 +144,7 @@ def is_finite(kind: GgmlType, blocks: Bytes) -> bool:
         return _below(flat.view(f"u{kind.size}"), _INFINITY_BITS[kind])
     table = flat.reshape(-1, kind.size)
     if kind == types.NVFP4:
-        scales = table.view(np.uint32)[:, 0].copy().view(np.uint8)  # the four bytes that open each block
-        return _below(scales, _INFINITY_BITS[types.F8_E4M3])
+        return bool(kernels("repack").has_finite_scales(table.view(np.uint32).reshape(-1)))
     if kind == types.MXFP4:
         largest_scale = int(table[:, 0].max())
         if largest_scale == _E8M0_NAN:

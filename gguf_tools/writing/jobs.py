@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..codecs.coding import all_finite, decode, encode, is_finite
+from ..codecs.coding import all_finite, decode, encode, is_finite, load_encoders
 from ..codecs.gptq import Factor, encode_gptq, factorize, group_width
 from ..common.arrays import Bf16, Bytes, Floats
 from ..common.errors import Error
@@ -114,15 +114,31 @@ def jobs_for(tensors: Iterable[PlannedTensor]) -> Iterator[Job]:
 
     They are the same, in the same order, on every machine. The tensors of one source share their jobs.
     """
+    # A layer at a time, so that the first job does not wait until half a million are sorted.
+    layers: dict[int | None, list[tuple[PlannedTensor, ...]]] = defaultdict(list)
+    for group in _by_source(tensors):
+        layers[layer_of(group[0].name)].append(group)
+    for layer in layers.values():
+        yield from sorted((job for group in layer for job in _jobs_of(group)), key=_position)
+
+
+def load_kernels(tensors: Iterable[PlannedTensor], threads: int) -> None:
+    """Load the encoders that the jobs will need, so that a first run compiles them on all its cores."""
+    uses = {
+        (tensor.type, _is_read_as_bf16(forms), bool(tensor.importance))
+        for forms in _by_source(tensors)
+        for tensor in forms
+        if tensor.type.block > 1 and not (tensor.copied or tensor.encoded or tensor.rotated_block > 1)
+    }
+    if len(uses) > 1:  # the narrowest types take the longest, so they begin
+        load_encoders(sorted(uses, key=lambda use: use[0].size / use[0].block), threads)
+
+
+def _by_source(tensors: Iterable[PlannedTensor]) -> list[tuple[PlannedTensor, ...]]:
     forms: dict[Source, list[PlannedTensor]] = defaultdict(list)
     for tensor in tensors:
         forms[tensor.source].append(tensor)
-    # A layer at a time, so that the first job does not wait until half a million are sorted.
-    layers: dict[int | None, list[tuple[PlannedTensor, ...]]] = defaultdict(list)
-    for group in forms.values():
-        layers[layer_of(group[0].name)].append(tuple(group))
-    for layer in layers.values():
-        yield from sorted((job for group in layer for job in _jobs_of(group)), key=_position)
+    return list(map(tuple, forms.values()))
 
 
 def _position(job: Job) -> tuple[bool, Position]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from ..common.errors import Error
@@ -12,9 +13,9 @@ from ..storage.outputs import atomic_outputs
 from ..storage.renaming import Replacement
 from ..storage.saved_work import SavedWork
 from ..workers.cluster import Cluster
-from ..workers.threads import Runner, on_threads
+from ..workers.threads import Runner, on_threads, run_in_order, thread_count
 from .from_cluster import write_from_cluster
-from .jobs import jobs_for
+from .jobs import jobs_for, load_kernels
 from .ledger import Ledger
 from .placed import PlacedJob, Places, placed, write_on_threads
 
@@ -25,11 +26,13 @@ def write_plans(
     progress: Progress | None = None,
     replacement: Replacement | None = None,
     saved: SavedWork | None = None,
+    threads: int | None = None,
 ) -> None:
     """Write models, each given as its parts in order. A form that several files share is encoded once.
 
     Raises `Error` if a source cannot be read or a file cannot be written. No target is touched until all are complete.
-    Obsolete files go when the new ones come. Jobs that `saved` records as finished are not run again.
+    Obsolete files go when the new ones come. Jobs that `saved` records as finished are not run again. Kernels
+    are compiled on `threads` cores.
     """
     plans = {path: plan for parts in models for path, plan in parts.items()}
     total = sum(plan.size for plan in plans.values())
@@ -58,6 +61,8 @@ def write_plans(
         if isinstance(run, Cluster):
             finished = write_from_cluster(jobs, files, run)
         else:
+            # On another thread, since numba would lose a Ctrl-C.
+            list(run_in_order([partial(load_kernels, places, thread_count(threads))], threads=1))
             finished = write_on_threads(jobs, files, run or on_threads(None))
         for job, checksums in stack.enter_context(closing(finished)):
             done += job.size

@@ -2,37 +2,60 @@
 
 Its settings belong to the whole process, and are often made for another project. They could stop it from compiling,
 print on stdout, or put slow code or another CPU's into the cache. Where there are any, a new process compiles.
+Several kernels take several processes too, since numba holds the GIL.
 """
 
+import contextlib
+import gc
 import importlib
 import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from ...common.errors import Error
 from .cache import FOLDER_VARIABLE, MachineCode, is_for_any_cpu
-from .marks import Signature
+from .marks import Variant
 
 _PREFIXES = ("NUMBA_", "LLVMLITE_")
 _SETTINGS_FILE = ".numba_config.yaml"  # in the working folder
+_MOST_PROCESSES = 4  # each takes 200 MB
 _defaults: dict[str, Any] = {}  # numba's settings, if we were the ones to import it
 
 
-def machine_code_of(function: Callable[..., Any], find: Callable[[], Any], signature: Signature) -> MachineCode:
-    """Compile a kernel for these types of argument. `find` gives the kernel in another process.
+def machine_codes_of(variants: Sequence[Variant], processes: int) -> dict[Variant, MachineCode]:
+    """Compile in at most so many processes. Raises `Error` if a new one is needed, and fails."""
+    queue, first = deque(variants), _compiled_apart if _has_other_settings() else _compiled_here
+    with ThreadPoolExecutor(processes) as threads:
+        others = range(min(processes, len(variants), _MOST_PROCESSES) - 1)
+        shares = [threads.submit(_compiled_apart, _taken_from(queue)) for _ in others]
+        try:
+            codes = first(_taken_from(queue))
+        finally:
+            queue.clear()
+        for share in shares:
+            with contextlib.suppress(Error):
+                codes |= share.result()
+    lost = [variant for variant in variants if variant not in codes]
+    return codes | first(iter(lost)) if lost else codes
 
-    Raises `Error` if one is needed, and fails.
-    """
-    if _has_other_settings():
-        return _compiled_apart(find, signature)
+
+def _taken_from(queue: deque[Variant]) -> Iterator[Variant]:
+    with contextlib.suppress(IndexError):
+        while True:
+            yield queue.popleft()
+
+
+def _compiled_here(variants: Iterator[Variant]) -> dict[Variant, MachineCode]:
     from .compiler import compile_kernel
 
     _defaults.update(_settings())
-    return compile_kernel(function, signature)
+    return {variant: compile_kernel(variant.function, variant.signature) for variant in variants}
 
 
 def _has_other_settings() -> bool:
@@ -46,27 +69,39 @@ def _settings() -> dict[str, Any]:
     return {name: value for name, value in config.items() if name.isupper() and name != "CACHE_DIR"}
 
 
-def _compiled_apart(find: Callable[[], Any], signature: Signature) -> MachineCode:
+def _compiled_apart(variants: Iterator[Variant]) -> dict[Variant, MachineCode]:
     variables = {name: value for name, value in os.environ.items() if not name.startswith(_PREFIXES)}
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     if is_for_any_cpu():
         variables["NUMBA_CPU_NAME"] = "generic"
-    request = pickle.dumps((find, signature))
-    command, here = [sys.executable, "-P", "-m", __name__], Path(__file__).parent
+    command, here, codes = [sys.executable, "-P", "-m", __name__], Path(__file__).parent, {}
+    pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    log = b""
     try:
-        done = subprocess.run(command, input=request, env=variables, cwd=here, capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        log = b"" if isinstance(error, OSError) else error.stderr
+        with subprocess.Popen(command, env=variables, cwd=here, **pipes) as process:
+            assert process.stdin and process.stdout
+            try:
+                for variant in variants:
+                    pickle.dump((variant.find, variant.signature), process.stdin)
+                    process.stdin.flush()
+                    codes[variant] = MachineCode(*pickle.load(process.stdout))
+            finally:
+                _, log = process.communicate()
+    except (OSError, EOFError, pickle.UnpicklingError) as error:
         cause = log.decode(errors="replace").strip().rpartition("\n")[2] or error
         raise Error(
             f"A new process failed to compile a kernel with numba's defaults: {cause!s:.300}. "
             f"Run once with no NUMBA_ variable and no {_SETTINGS_FILE}; later runs reuse the kernels."
         ) from error
-    return MachineCode(*pickle.loads(done.stdout))
+    return codes
 
 
 if __name__ == "__main__":
+    gc.disable()  # numba makes very many objects, and this process is short-lived
     from .compiler import compile_kernel
 
-    find_kernel, wanted = pickle.load(sys.stdin.buffer)
-    pickle.dump(tuple(compile_kernel(find_kernel().__wrapped__, wanted)), sys.stdout.buffer)
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
+        find_kernel, wanted = pickle.load(sys.stdin.buffer)
+        pickle.dump(tuple(compile_kernel(find_kernel().__wrapped__, wanted)), sys.stdout.buffer)
+        sys.stdout.flush()
+    os._exit(0)  # sooner than freeing those objects

@@ -15,6 +15,15 @@ class ArrayKind(NamedTuple):
 
 Signature: TypeAlias = tuple[ArrayKind | str, ...]  # the strings are "none", "bool", "int" and "float"
 
+
+class Variant(NamedTuple):
+    """A kernel's function for some types of argument."""
+
+    function: Callable[..., Any]
+    find: Callable[[], Any]  # gives the kernel in another process
+    signature: Signature
+
+
 HELPERS: list[Callable[..., Any]] = []  # those that the compiler has not been told of yet
 
 
