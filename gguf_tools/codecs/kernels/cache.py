@@ -63,6 +63,11 @@ def is_for_any_cpu() -> bool:
     return os.environ.get("NUMBA_CPU_NAME", "").lower() == "generic"
 
 
+def has_feature(name: str) -> bool:
+    """Whether kernels are compiled for a CPU with this feature, as LLVM names it."""
+    return not is_for_any_cpu() and bool(llvm.get_host_cpu_features().get(name))
+
+
 def _checksum(path: Path, payload: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + payload).digest()
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ...common.arrays import Floats
 from .lanes import WIDTH, Lanes, floor, fma, load, scratch, splat, store, where
 from .marks import helper
-from .nearest import find_nearest
+from .nearest import find_least, find_nearest
 from .tiles import weight_at
 
 _TINY = 1e-30  # keeps every error a normal float
@@ -49,13 +49,29 @@ def nearest_word(
     A weight is step * (level + shift).
     """
     table = scratch()
+    _fill_table(book, tile, weights, first, step, shift, table)
+    find_nearest(book, table)
+    return load(table, 0), load(table, WIDTH)
+
+
+@helper
+def least_error(book: Codebook, tile: Floats, weights: Floats, first: int, step: Lanes) -> Lanes:
+    """The error that `nearest_word` would give with no shift."""
+    table = scratch()
+    _fill_table(book, tile, weights, first, step, 0.0, table)
+    find_least(book, table)
+    return load(table, 0)
+
+
+@helper
+def _fill_table(
+    book: Codebook, tile: Floats, weights: Floats, first: int, step: Lanes, shift: float, table: Floats
+) -> None:
     for place in range(book.length):
         x, weight = fma(-step, shift, load(tile, (first + place) * WIDTH)), weight_at(weights, first + place)
         for level in range(len(book.levels)):
             miss = fma(-step, book.levels[level], x)
             store(table, (place * len(book.levels) + level) * WIDTH, fma(weight * miss, miss, _TINY))
-    find_nearest(book, table)
-    return load(table, 0), load(table, WIDTH)
 
 
 @helper

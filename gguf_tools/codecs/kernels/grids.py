@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...common.arrays import Bytes, Floats
-from .codebook import Codebook, nearest_word, next_level
+from .codebook import Codebook, least_error, nearest_word, next_level
 from .lanes import WIDTH, Lanes, floor, fma, lane, load, minimum, scratch, splat, sqrt, store, where
 from .marks import helper
 from .tiles import (
@@ -27,6 +27,7 @@ SHIFT = 0.125
 # Where `search_scales` leaves its results, in the array that it is given.
 EXTRAS_AT = 8 * WIDTH  # after the words: each eight's signs as bits, or 1 for a negative shift
 _RESULTS = 12
+_FEW_TRIALS = 4
 
 
 class Grid(NamedTuple):
@@ -147,6 +148,18 @@ def _fit_sums(grid: Grid, tile: Floats, weights: Floats, shift: float, found: Fl
 
 
 @helper
+def _scales_of_least_error(grid: Grid, tile: Floats, weights: Floats, d: Lanes, first: Lanes) -> Lanes:
+    """As `_best_scales`, with no words and no shift. With many trials it pays to find the words afterwards."""
+    scales, least = first, splat(np.inf)
+    for trial in range(grid.trials):
+        step, error = d * fma(first + trial, 2.0, 1.0), splat(0.0)
+        for element in range(0, grid.sub_block, grid.book.length):
+            error = error + least_error(grid.book, tile, weights, element, step)
+        scales, least = where(error < least, first + trial, scales), minimum(error, least)
+    return scales
+
+
+@helper
 def _best_scales(
     grid: Grid, tile: Floats, weights: Floats, d: Lanes, first: Lanes, trials: int, found: Floats
 ) -> Lanes:
@@ -189,7 +202,10 @@ def search_scales(
     d = max_in_block(step, grid.sub_block) * (1 / (2 * grid.top_scale + 1))
     wanted = fma(step * reciprocal(d), 0.5, -0.5)
     first = nearest_code(floor(wanted + (1 - grid.trials / 2)), 0.0, grid.top_scale + 1 - grid.trials)
-    scales = _best_scales(grid, tile, weights, d, first, grid.trials, found)
+    trials = grid.trials
+    if has_signs and trials > _FEW_TRIALS:
+        first, trials = _scales_of_least_error(grid, tile, weights, d, first), 1
+    scales = _best_scales(grid, tile, weights, d, first, trials, found)
     odd, (squares, products) = fma(scales, 2.0, 1.0), _fit_sums(grid, tile, weights, SHIFT, found)
     squares, products = sum_in_block(squares * odd * odd, grid.sub_block), sum_in_block(products * odd, grid.sub_block)
     fitted = products * reciprocal(squares)
