@@ -22,7 +22,7 @@ def _embedded_delay(config: Any) -> dict[str, Floats]:
     """The sinusoidal embedding of the delay, which transformers' multimodal class gives its text model."""
     pairs = config.hidden_size // 2
     angles = getattr(config, "default_num_delay_tokens", _USUAL_DELAY) * _DELAY_THETA ** (-np.arange(pairs) / pairs)
-    return {"t_cond": np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)[np.newaxis]}
+    return {"t_cond": np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)[None, None]}
 
 
 class VoxtralRealtime(Mistral):

@@ -28,7 +28,7 @@ class InTransformers:
     # The class of the layer stack, for a text model that has no class with a head. A plain head is put on it.
     stack_class: str | None = None
     # With a `stack_class`: its modules that text never passes, and what the class around it would do. The functions
-    # take transformers' config. One gives arrays for the stack's `forward`, and the other changes the head's output.
+    # take transformers' config. One gives a batch of one for the stack's `forward`, and the other changes the logits.
     unused_modules: tuple[str, ...] = ()
     stack_inputs: Callable[[Any], Mapping[str, Any]] = _none
     finish_logits: Callable[[Any, Any], Any] = _as_they_are

@@ -20,6 +20,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.common.steps import log_step
 from gguf_tools.storage.scratch import Scratch
 
+from ..running.batching import batched
 from ..running.hooks import ForwardHook
 from ..running.resume_state import ResumeState
 from .hessians import Key
@@ -47,13 +48,15 @@ class Fisher(ForwardHook):
         self._inputs: dict[Key, torch.Tensor] = {}
         self._generator = torch.Generator().manual_seed(0)
         self._share = _SAMPLES_IN_A_CHUNK / prepared.batches[0].numel()
+        self._is_going_back = False
         self.tokens = 0
 
     def before(self, name: str, expert: int, inputs: torch.Tensor) -> torch.Tensor:
         """Keep the inputs until the outputs come, and have them sampled in the backward pass."""
         kept = self._inputs[name, expert] = inputs.detach()
-        squares = kept.reshape(-1, kept.shape[-1]).square()
-        self._add((_SQUARES, name, expert), torch.cat([squares.sum(0), squares.new_tensor([len(squares)])]))
+        if not self._is_going_back:  # each layer runs again then
+            squares = kept.reshape(-1, kept.shape[-1]).square()
+            self._add((_SQUARES, name, expert), torch.cat([squares.sum(0), squares.new_tensor([len(squares)])]))
         hooked: torch.Tensor = _GradientHook.apply(inputs, kept, partial(self._add_sample, name, expert))  # type: ignore[no-untyped-call]
         return hooked
 
@@ -110,30 +113,32 @@ class Fisher(ForwardHook):
         With a `resume_state`, the chunks that an earlier run finished are not run again.
         """
         prepared, generator = self._prepared, self._generator
-        batches = prepared.few_batches()
+        chunks = prepared.few_batches()
         if prepared.runner.is_encoder:
-            prepared.runner.run_with_hook(batches, self, after_layer=lambda _: None)
+            prepared.runner.run_with_hook(chunks, self, after_layer=lambda _: None)
             return
 
         def loss_on_own_samples(logits: torch.Tensor) -> torch.Tensor:
-            rows = logits.flatten(0, 1)
-            below = rows.detach().softmax(-1).cpu().cumsum_(-1)  # torch.multinomial takes a second for each chunk
-            drawn = torch.searchsorted(below, torch.rand(len(rows), 1, generator=generator) * below[:, -1:])
-            return torch.nn.functional.cross_entropy(rows, drawn.flatten().to(rows.device), reduction="sum")
+            rows, self._is_going_back = logits.flatten(0, 1), True
+            below = rows.detach().softmax(-1).cumsum_(-1)  # torch.multinomial takes a second for each chunk
+            drawn = torch.searchsorted(below, torch.rand(len(rows), 1, generator=generator).to(below) * below[:, -1:])
+            del below
+            return torch.nn.functional.cross_entropy(rows, drawn.flatten(), reduction="sum")
 
         done = resume_state.done if resume_state else 0
         if resume_state and done:
             logger.info("Resuming after chunk %d", done)
             self.tokens, self._places, self._scratch.size, random_state = resume_state.notes
             generator.set_state(random_state)
-        for number, batch in enumerate(batches[done:], done + 1):
-            log_step("Measuring the Fisher information: chunk %d of %d", number, len(batches))
+        for batch in batched(chunks[done:], prepared.runner.model, with_logits=True):
+            done += len(batch)
+            log_step("Measuring the Fisher information: chunk %d of %d", done, len(chunks))
             self.tokens += batch.numel()
             prepared.runner.backpropagate(batch, self, loss_on_own_samples)
-            self._inputs = {}
+            self._inputs, self._is_going_back = {}, False
             if resume_state:
                 self._scratch.sync()
-                resume_state.advance(number, (self.tokens, self._places, self._scratch.size, generator.get_state()), [])
+                resume_state.advance(done, (self.tokens, self._places, self._scratch.size, generator.get_state()), [])
 
     def add_matmul(self, name: str, expert: int, inputs: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         """Called in the backward pass with a matmul's inputs and its outputs' gradient, which it passes on."""

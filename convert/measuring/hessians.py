@@ -7,9 +7,10 @@ from collections.abc import Collection, Container
 import torch
 
 from ..running.hooks import ForwardHook
+from ..running.matmuls import add_gram
 
 Key = tuple[str, int]  # a parameter's name, and an expert
-_PANEL = 512  # a Hessian is summed in strips of so many columns, which leave out most of its upper triangle
+_PANEL = 256  # a Hessian is summed in strips of so many columns, which leave out most of its upper triangle
 _ROWS_AT_ONCE = 512
 
 
@@ -63,12 +64,10 @@ class Hessian:
         """Add these rows, and those that wait."""
         if self._waiting:
             rows, self._waiting = torch.cat([*self._waiting, rows]), []
-        for start in range(0, self.width, _PANEL):
-            left, right = rows[:, start:].T, rows[:, start : start + _PANEL]
-            if start in self._panels:
-                self._panels[start].addmm_(left, right)
-            else:
-                self._panels[start] = left @ right
+        if not self._panels:
+            starts = range(0, self.width, _PANEL)
+            self._panels = {at: rows.new_zeros(self.width - at, min(_PANEL, self.width - at)) for at in starts}
+        add_gram(rows, self._panels)
 
 
 class Hessians(ForwardHook):
@@ -90,7 +89,7 @@ class Hessians(ForwardHook):
             rows = inputs.reshape(-1, hessian.width)
             hessian.add(rows)
             if name in self._with_sinks:
-                hessian.sinks.append(rows[0].clone())
+                hessian.sinks += (inputs[:, 0] if inputs.ndim == 3 else rows[:1]).clone()
             self._latest = weakref.ref(inputs), hessian
         return inputs
 

@@ -60,7 +60,7 @@ def measured(
     model, files, versions = open_source(source, options.source)
     check_target(output, files)
     chunks = sample.chunks and sample.chunks + options.from_chunk
-    prepared = prepare(model, text, sample.device, sample.context, chunks, options.run.threads)
+    prepared = prepare(model, text, sample.device, sample.context, chunks, options.run.threads, is_exact=False)
     if options.from_chunk >= len(prepared.batches):
         raise Error(f"{text} gives only {len(prepared.batches)} chunks. Give a longer text, or a lower --from-chunk.")
     prepared = replace(prepared, batches=prepared.batches[options.from_chunk :])

@@ -96,6 +96,7 @@ def prepare(
     threads: int | None,
     *,
     broadened: bool = False,
+    is_exact: bool = True,
 ) -> Prepared:
     """Tokenize `text`, and set the model up on `device`. It also sets torch's thread count.
 
@@ -106,7 +107,7 @@ def prepare(
     torch.set_num_threads(thread_count(threads))
     opened_device = open_device(device)
     encode = source_tokenizer(model.source.folder, model.metadata)
-    make_runner = cache(lambda: LayerRunner(model.source, opened_device))  # after reading a text, which fails sooner
+    make_runner = cache(lambda: LayerRunner(model.source, opened_device, is_exact=is_exact))  # a bad text fails sooner
 
     def chunks_of(source: PathLike | None, most: int | None) -> list[list[int]]:
         if is_generated(source):

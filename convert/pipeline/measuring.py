@@ -82,8 +82,7 @@ def measure(
     assert mapped
     calibration, outputs, threads = request.calibration, request.outputs, request.run.threads
     chunks = calibration.chunks or DEFAULT_CHUNKS
-    prepared = prepare(
-        mapped, calibration.calibrate, calibration.device, calibration.context, chunks, threads, broadened=True
-    )
+    text, device, context = calibration.calibrate, calibration.device, calibration.context
+    prepared = prepare(mapped, text, device, context, chunks, threads, broadened=True, is_exact=False)
     with Workspace(model.path_of(outputs[0], None).parent, saved) as workspace:
         yield Statistics(prepared, workspace)

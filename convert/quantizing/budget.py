@@ -5,8 +5,10 @@ import logging
 import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from gguf_tools.codecs.coding import decode, encode
@@ -23,6 +25,7 @@ from gguf_tools.tensors.input_transform import InputTransform
 from gguf_tools.tensors.names import without_layer
 from gguf_tools.tensors.operations import take
 from gguf_tools.tensors.sources import Source
+from gguf_tools.workers.threads import run_in_order
 
 from ..measuring.fisher import Fisher
 from ..measuring.prepared import Prepared
@@ -119,22 +122,25 @@ def divergences_of(
     The `weighted` ones will be encoded with their importance, and `with_gptq` by GPTQ, if their type has blocks.
     """
     log_step("Estimating the divergence of each type in %d weights", len(candidates))
-    rated = {}
-    for name, kinds in candidates.items():
+
+    def rate(name: str, kinds: Sequence[GgmlType]) -> dict[GgmlType, float]:
         transform, site = spec.weights[name].transform, prepared.sites_with_head.get(name)
-        rated[name] = dict.fromkeys(kinds, 0.0)
+        rated = dict.fromkeys(kinds, 0.0)
         others = [kind for kind in kinds if kind != spec.defaults[name].type]
         if floats := [kind for kind in others if kind.block == 1]:  # a CPU does not round their inputs
             divergences = _of_values(floats, name, transform, prepared, fisher, is_weighted=False, with_gptq=False)
-            rated[name] |= zip(floats, divergences.tolist(), strict=True)
+            rated |= zip(floats, divergences.tolist(), strict=True)
         if blocks := [kind for kind in others if kind.block > 1]:
             divergences = _of_values(
                 blocks, name, transform, prepared, fisher, is_weighted=name in weighted, with_gptq=with_gptq
             )
             if site:
                 divergences += input_rounding_divergences(blocks, fisher, site, transform)
-            rated[name] |= zip(blocks, divergences.tolist(), strict=True)
-    return rated
+            rated |= zip(blocks, divergences.tolist(), strict=True)
+        return rated
+
+    jobs = (partial(rate, *each) for each in candidates.items())
+    return {job.args[0]: rated for job, rated in run_in_order(jobs, torch.get_num_threads())}
 
 
 def _of_values(

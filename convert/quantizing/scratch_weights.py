@@ -1,6 +1,5 @@
 """Calibrated weights, whose blocks wait in a scratch file until the output is written."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -37,12 +36,12 @@ class ScratchWeight:
         """The global scale, which is stored beside the blocks."""
         return np.float32(self.tensor.divisors[expert] if self.tensor.divisors else 1)
 
-    def write(self, expert: int, pieces: Iterable[Bytes]) -> None:
-        """Store all the blocks of one expert, and its input scale: ModelOpt's, or 1 if no token came."""
-        offset = self._offset + expert * self._expert_bytes
-        for blocks in pieces:
-            self._scratch.write(offset, blocks)
-            offset += blocks.nbytes
+    def write(self, expert: int, first_row: int, blocks: Bytes) -> None:
+        """Store some rows of one expert."""
+        self._scratch.write(self._offset + expert * self._expert_bytes + first_row * blocks.shape[1], blocks)
+
+    def complete(self, expert: int) -> None:
+        """Once all its rows are written, store an expert's input scale: ModelOpt's, or 1 if no token came."""
         if self._input_scales_at is not None:
             scale = np.array([self._input_peaks[expert] / (E2M1_MAX * E4M3_MAX) or 1], np.float32)
             self._scratch.write(self._input_scales_at + expert * scale.nbytes, scale)

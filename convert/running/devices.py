@@ -1,9 +1,8 @@
 """All that differs between devices. What a device can do is found by trying it."""
 
 import contextlib
-import importlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,9 +10,9 @@ from typing import Any
 import torch
 
 from gguf_tools.common.errors import Error
-from gguf_tools.common.extras import lacking
 
 _PREFERRED = ("cuda", "xpu", "mps")
+_WORKING_BYTES_ON_THE_HOST = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,19 @@ class Device:
     label: str
 
     @property
+    def is_host(self) -> bool:
+        """Whether it is the CPU, which runs our kernels, and gains little from large batches."""
+        return self.place.type == "cpu"
+
+    @cached_property
+    def working_bytes(self) -> int:
+        """The memory that one step may fill to do much at once. It is a power of two, so that it seldom varies."""
+        free = self.free_bytes()
+        return _WORKING_BYTES_ON_THE_HOST if free is None else 1 << (max(free // 8, 1).bit_length() - 1)
+
+    @property
     def _backend(self) -> Any:
-        return None if self.place.type == "cpu" else getattr(torch, self.place.type, None)
+        return None if self.is_host else getattr(torch, self.place.type, None)
 
     def free_bytes(self) -> int | None:
         """The device's free memory, or None if it cannot tell."""
@@ -47,26 +57,28 @@ class Device:
             return self._backend.Stream(self.place)
         return None
 
-    def upload(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Copy tensors to the device. They are all there when this returns."""
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Copy a tensor to the device, in its own type if the device has that. It is there when this returns."""
+        if tensor.dtype == torch.bfloat16 and not self._has_bf16:
+            tensor = tensor.float()
         if self._stream is None:
-            return {name: tensor.to(self.place) for name, tensor in tensors.items()}
+            return tensor.to(self.place)
         with self._backend.stream(self._stream):
-            moved = {name: tensor.pin_memory().to(self.place, non_blocking=True) for name, tensor in tensors.items()}
+            moved = tensor.pin_memory().to(self.place, non_blocking=True)
         self._stream.synchronize()
+        moved.record_stream(self._backend.current_stream(self.place))  # or its memory could be reused too soon
         return moved
 
-    def finish(self) -> None:
-        """Wait for queued work, so that memory which another stream allocated can be freed."""
-        if self._stream is not None:
-            self._backend.synchronize(self.place)
+    @cached_property
+    def _has_bf16(self) -> bool:
+        return _works(lambda: torch.ones(1, dtype=torch.bfloat16, device=self.place).float())
 
     @cached_property
     def _factorizes(self) -> bool:
         return _works(lambda: torch.linalg.cholesky(torch.eye(2, device=self.place)))
 
     def cholesky(self, matrix: torch.Tensor) -> torch.Tensor:
-        """The lower Cholesky factor, on this device. The CPU computes it if the device cannot."""
+        """The lower Cholesky factors of small matrices, on this device. The CPU computes them if it cannot."""
         factor: torch.Tensor = torch.linalg.cholesky(matrix if self._factorizes else matrix.cpu())
         return factor.to(self.place)
 
@@ -87,24 +99,27 @@ def _works(attempt: Callable[[], object]) -> bool:
 
 def open_device(name: str) -> Device:
     """The device that `--device` names. Raises `Error` if it is unknown, absent or does not work."""
-    match = re.fullmatch(r"(auto|cpu|cuda|mps|xpu|directml)(?::(\d{1,2}))?", name.lower())
+    if name.lower().startswith("directml"):
+        raise Error(
+            "DirectML cannot run the model: torch-directml needs torch 2.4, and transformers a later one. Use ROCm's "
+            "torch with --device cuda, or --device cpu, or give --imatrix a matrix from llama.cpp's Vulkan build."
+        )
+    match = re.fullmatch(r"(auto|cpu|cuda|mps|xpu)(?::(\d{1,2}))?", name.lower())
     if not match:
-        raise Error(f"There is no device '{name}'. Choose auto, cpu, cuda[:N], mps, xpu or directml.")
+        raise Error(f"There is no device '{name}'. Choose auto, cpu, cuda[:N], mps or xpu.")
     kind, index = match[1], int(match[2] or 0)
     if kind == "auto":
         kind = next((each for each in _PREFERRED if getattr(torch, each).is_available()), "cpu")
     if kind == "cpu":
         return Device(torch.device("cpu"), "cpu")
-    if kind == "directml" and lacking("torch_directml"):
-        raise Error("The device directml is not available: install torch-directml, or use --device cpu.")
-    backend = importlib.import_module("torch_directml") if kind == "directml" else getattr(torch, kind)
+    backend = getattr(torch, kind)
     count = backend.device_count() if backend.is_available() else 0
     if index >= count:
         raise Error(
             f"The device {name} is not available: PyTorch {torch.__version__} sees {count} of that kind. Check the "
             "driver and that PyTorch was built for it, or use --device cpu."
         )
-    place = backend.device(index) if kind == "directml" else torch.device(kind, index)
+    place = torch.device(kind, index)
     if not _works(lambda: (torch.ones(2, 2, device=place) @ torch.ones(2, 2, device=place)).cpu()):
         raise Error(f"The device {name} is there, but cannot multiply matrices. Check the driver, or use --device cpu.")
     is_rocm = kind == "cuda" and torch.version.hip

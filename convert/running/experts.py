@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .devices import Device
 from .hook_mode import HookMode
 from .parameters import Parameter
+from .residency import ResidentWeights
 
 _STACK = re.compile(r"\.experts\.\w+$")
 _FLAT_STACK = re.compile(r"\.experts\.mlp\.(w1|v1|w2)$")  # DBRX has all experts' rows in one matrix
@@ -28,11 +28,11 @@ class Turn(NamedTuple):
 class Experts:
     """The routed experts of a model, whose matrices are read when the model's code indexes a stack."""
 
-    def __init__(self, model: nn.Module, parameters: Mapping[str, Parameter], device: Device, mode: HookMode):
+    def __init__(self, model: nn.Module, parameters: Mapping[str, Parameter], weights: ResidentWeights, mode: HookMode):
         self.stacks = _stacks_of(model, parameters)
         # Returns once that turn is loaded. The scheduler puts in a function that waits for the other batches.
         self.wait_for: Callable[[Turn], object] = self.load
-        self._device = device
+        self._weights = weights
         self._mode = mode
         self._modules: list[str] = []
         self._turn: Turn | None = None
@@ -57,14 +57,13 @@ class Experts:
         self.release()
         self._turn, self._matrices = turn, upcoming.result() if upcoming else self._read(turn)
         for name, matrix in self._matrices.items():
-            self._mode.track(name, matrix, turn.expert, partial(self._read_again, name, turn.expert))
+            self._mode.track(name, matrix, turn.expert, partial(self._read_one, name, turn.expert))
         following = Turn(turn.module, turn.expert + 1)
         if reader and follows and following.expert < self.stacks[self.names_in(turn)[0]].shape[0]:
             self._upcoming = {following: reader.submit(self._read, following)}
 
     def release(self) -> None:
         """Free the expert that is loaded."""
-        self._device.finish()
         for name in self._matrices:
             self._mode.forget(name)
         self._turn, self._matrices, self._upcoming = None, {}, {}
@@ -79,10 +78,10 @@ class Experts:
         return self._matrices[name]
 
     def _read(self, turn: Turn) -> dict[str, torch.Tensor]:
-        return self._device.upload({name: self.stacks[name].read_expert(turn.expert) for name in self.names_in(turn)})
+        return {name: self._read_one(name, turn.expert) for name in self.names_in(turn)}
 
-    def _read_again(self, name: str, expert: int) -> torch.Tensor:
-        return self.stacks[name].read_expert(expert).to(self._device.place)
+    def _read_one(self, name: str, expert: int) -> torch.Tensor:
+        return self._weights.get((name, expert), partial(self.stacks[name].read_expert, expert))
 
 
 @dataclass(frozen=True)

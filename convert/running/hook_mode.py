@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from .hooks import ForwardHook
 from .latent import EXPANSION, LatentAttentionTracer
+from .matmuls import times_weight
 
 # For each function, the place of the input among its arguments. The weight comes next.
 _INPUT_AT = {"linear": 0, "matmul": 0, "__matmul__": 0, "bmm": 0, "addmm": 1}
@@ -29,6 +30,7 @@ class HookMode(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.hook: ForwardHook | None = None
+        self.is_exact = True
         self._ids: dict[str, int] = {}
         self._tracked: dict[int, _Tracked] = {}
         self._attention: LatentAttentionTracer | None = None
@@ -80,7 +82,12 @@ class HookMode(TorchFunctionMode):
         expert = known.expert + weight.storage_offset() // weight.numel()  # it may be a view into a whole stack
         inputs = self.hook.before(known.name, expert, inputs)
         with self._not_saving(known):
-            outputs = function(*arguments[:input_at], inputs, weight, *arguments[input_at + 2 :], **options)
+            if self.is_exact or options or weight.ndim != 2:
+                outputs = function(*arguments[:input_at], inputs, weight, *arguments[input_at + 2 :], **options)
+            else:
+                outputs = times_weight(inputs, weight.T if function.__name__ == "linear" else weight)
+                for bias in (*arguments[:input_at], *arguments[input_at + 2 :]):
+                    outputs = outputs if bias is None else outputs + bias
         outputs = self.hook.after(known.name, expert, outputs)
         if known.name.endswith(EXPANSION):
             self._attention = LatentAttentionTracer(

@@ -12,6 +12,7 @@ from .devices import Device
 from .experts import Experts
 from .hook_mode import HookMode
 from .parameters import Parameter
+from .residency import ResidentWeights
 
 
 class LayerLoader:
@@ -28,7 +29,8 @@ class LayerLoader:
         device: Device,
         mode: HookMode,
     ) -> None:
-        self.experts = Experts(model, parameters, device, mode)
+        self.weights = ResidentWeights(parameters.values(), device)
+        self.experts = Experts(model, parameters, self.weights, mode)
         self._model, self._parameters, self._device, self._mode = model, parameters, device, mode
         self._prefixes = tuple(f"{name}." for name in layers)
         self.names_by_layer = [[name for name in parameters if name.startswith(each)] for each in self._prefixes]
@@ -66,7 +68,7 @@ class LayerLoader:
         return [name for name in names if name not in self.experts.stacks]
 
     def _read(self, names: list[str]) -> dict[str, torch.Tensor]:
-        return self._device.upload({name: self._parameters[name].read() for name in names})
+        return {name: self.weights.get(name, self._parameters[name].read) for name in names}
 
     def _set(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, tensor in tensors.items():

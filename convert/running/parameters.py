@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
 from gguf_tools.container import types
 from gguf_tools.tensors.operations import take
@@ -36,6 +35,20 @@ _EXPERT_PARTS = {
 }
 _QKV = re.compile(r"self_attn\.([qkv])_proj")
 _TIED = ("lm_head.weight", "embed_tokens.weight", "wte.weight", "embeddings.weight", "word_embeddings.weight")
+_NARROW = {types.BF16: torch.bfloat16, types.F16: torch.float16}
+
+
+def dtype_of(source: Source) -> torch.dtype:
+    """The type in which its values go to a device, which widens them. Quantized ones are decoded here."""
+    packing = source.packing
+    return _NARROW.get(packing.type, torch.float32) if packing and packing.scale is None else torch.float32
+
+
+def read_rows(source: Source, start: int, stop: int) -> torch.Tensor:
+    """Rows in the type `dtype_of` the source, on the CPU."""
+    dtype = dtype_of(source)
+    values = source.floats(start, stop) if dtype == torch.float32 else source.blocks(start, stop).view(np.int16)
+    return torch.from_numpy(np.require(values, requirements=["C", "A", "W"])).view(dtype)
 
 
 @dataclass(frozen=True)
@@ -54,38 +67,42 @@ class Parameter:
         """The number of values."""
         return sum(piece.rows * piece.row_length for piece in self.pieces)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type in which it is read."""
+        dtypes = set(map(dtype_of, self.pieces))
+        return dtypes.pop() if len(dtypes) == 1 else torch.float32
+
     def read(self) -> torch.Tensor:
-        """Decode the whole parameter to float32, on the CPU."""
-        values = np.empty(self.size, np.float32)
-        filled = 0
-        for piece in self.pieces:
-            for span in row_spans(piece, types.F32):
-                rows = piece.floats(*span)
-                values[filled : filled + rows.size] = rows.reshape(-1)
-                filled += rows.size
-        if self.is_by_expert:
-            values = values.reshape(len(self.pieces), self.shape[0], -1).swapaxes(0, 1).reshape(-1)
-        return self._arranged(values, self.shape)
+        """The whole parameter, on the CPU."""
+        spans = [(piece, *span) for piece in self.pieces for span in row_spans(piece, types.F32)]
+        return self._arranged(spans, self.shape)
 
     def read_expert(self, expert: int) -> torch.Tensor:
         """What `read()[expert]` would give, without reading the other experts."""
         experts = self.shape[0]
         if self.is_by_expert or len(self.pieces) < experts:
             shares = [(piece, piece.rows // experts) for piece in self.pieces]
-            parts = [piece.floats(expert * rows, (expert + 1) * rows) for piece, rows in shares]
+            spans = [(piece, expert * rows, (expert + 1) * rows) for piece, rows in shares]
         else:
             count = len(self.pieces) // experts
-            parts = [piece.floats(0, piece.rows) for piece in self.pieces[expert * count : (expert + 1) * count]]
-        return self._arranged(parts[0] if len(parts) == 1 else np.concatenate(parts), self.shape[1:])
+            spans = [(piece, 0, piece.rows) for piece in self.pieces[expert * count : (expert + 1) * count]]
+        return self._arranged(spans, self.shape[1:])
 
-    def _arranged(self, values: Floats, shape: tuple[int, ...]) -> torch.Tensor:
-        """From the pieces' order to transformers'."""
+    def _arranged(self, spans: list[tuple[Source, int, int]], shape: tuple[int, ...]) -> torch.Tensor:
+        """Rows of the pieces, in transformers' order. The result is no view."""
+        sizes = [piece.row_length * (stop - start) for piece, start, stop in spans]
+        values = torch.empty(sum(sizes), dtype=self.dtype)
+        for part, span in zip(torch.split(values, sizes), spans, strict=False):
+            part.copy_(read_rows(*span).view(-1))
+        if self.is_by_expert and shape == self.shape:
+            values = values.view(len(self.pieces), shape[0], -1).swapaxes(0, 1)
         if self.is_interleaved:
             values = values.reshape(self.shape[0] if shape == self.shape else 1, 2, shape[-1] // 2, -1).swapaxes(1, 2)
         if self.is_transposed:
             *experts, inputs, outputs = shape
-            return torch.from_numpy(values.reshape(*experts, outputs, inputs)).mT.contiguous()
-        return torch.from_numpy(np.ascontiguousarray(values).reshape(shape))
+            return values.reshape(*experts, outputs, inputs).mT.contiguous().detach()
+        return values.reshape(shape).detach()
 
 
 def find_parameter(name: str, shape: tuple[int, ...], source: SourceModel) -> Parameter:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from gguf_tools.options import Progress
 
 from ..opening.mapped import SourceModel
+from .batching import batched
 from .devices import Device
 from .hooks import ForwardHook
 from .parameters import Parameter
@@ -23,14 +24,21 @@ logger = logging.getLogger(__name__)
 
 
 class LayerRunner:
-    """Runs batches through a checkpoint. At most two layers are in memory, and of their experts at most two.
+    """Runs batches through a checkpoint. It needs memory for two layers, and for two of their experts.
 
-    `replaced` has other values for some of its parameters.
+    `replaced` has other values for some of its parameters. Calibration is not `is_exact`, and so runs faster.
     Raises `Error` if transformers cannot build the model, or two layers do not fit on the device.
     """
 
-    def __init__(self, source: SourceModel, device: Device, replaced: Mapping[str, Parameter] | None = None) -> None:
-        self.model = StreamedModel(source, device, replaced)
+    def __init__(
+        self,
+        source: SourceModel,
+        device: Device,
+        replaced: Mapping[str, Parameter] | None = None,
+        *,
+        is_exact: bool = True,
+    ) -> None:
+        self.model = StreamedModel(source, device, replaced, is_exact)
         self.device, self.parameters, self.is_encoder = device, self.model.parameters, source.is_encoder
 
     def outputs(self, batches: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -58,7 +66,7 @@ class LayerRunner:
 
     def run_with_hook(
         self,
-        batches: Sequence[torch.Tensor],
+        chunks: Sequence[torch.Tensor],
         hook: ForwardHook,
         *,
         after_layer: AfterLayer,
@@ -66,7 +74,7 @@ class LayerRunner:
         progress: Progress | None = None,
         resume_state: ResumeState | None = None,
     ) -> None:
-        """Run the batches only for what `hook` gathers. It sees the head's input, which is not multiplied.
+        """Run the chunks, in batches, only for what `hook` gathers. It sees the head's input, which is not multiplied.
 
         `after_layer` is called with a layer's parameters when all batches have passed it, and after the head with all
         parameters. `after_expert` is called with the stacks and the number of each expert that they have passed. With a
@@ -76,6 +84,7 @@ class LayerRunner:
         if resume_state and resume_state.done == end:
             logger.info("All the layers were calibrated in an earlier run")
             return
+        batches = batched(chunks, self.model)
         for _ in LayerScheduler(self.model, hook, progress, after_layer, after_expert, resume_state).run(batches):
             pass
         notes = after_layer(self.parameters)
@@ -95,7 +104,9 @@ class LayerRunner:
         def contexts() -> tuple[Any, Any]:
             return contextlib.nullcontext(), model.mode.applying(hook)  # the second run must take the same steps
 
-        checkpointed = partial(checkpoint, model.run_layer, use_reentrant=False, context_fn=contexts)
+        checkpointed = partial(
+            checkpoint, model.run_layer, use_reentrant=False, preserve_rng_state=False, context_fn=contexts
+        )
         with model.streaming(checkpointed), torch.enable_grad():
             with model.mode.applying(hook):
                 output = model.forward(batch)

@@ -48,8 +48,9 @@ def _drawn(logits: torch.Tensor, earlier: torch.Tensor, draws: torch.Tensor) -> 
     """The token of each row at which the summed probabilities pass its draw. So every device uses the same draws."""
     without_loops = NoRepeatNGramLogitsProcessor(_NEVER_REPEATED)
     chosen: list[int] = []
+    earlier, draws = earlier.to(logits.device), draws.to(logits.device)
     for start, stop in token_spans(*logits.shape):
-        allowed = without_loops(earlier[start:stop], logits[start:stop].cpu())
+        allowed = without_loops(earlier[start:stop], logits[start:stop])
         sums = allowed.softmax(-1).cumsum(-1)
         totals = sums[:, -1:]
         if totals.isnan().any():

@@ -26,7 +26,7 @@ from .streamed import Scored, StreamedModel
 logger = logging.getLogger(__name__)
 
 # Batches that wait for an expert hold more than those between layers. Each group of so many reads the experts again.
-_BATCHES_IN_A_LAYER = 64
+_CHUNKS_IN_A_LAYER = 64
 
 AfterLayer: TypeAlias = Callable[[Collection[str]], Any]
 AfterExpert: TypeAlias = Callable[[Collection[str], int], None]
@@ -41,7 +41,7 @@ class _Pass(greenlet):  # type: ignore[misc]
 
     def __init__(self, number: int, model: StreamedModel, batch: torch.Tensor, scored: Scored | None) -> None:
         super().__init__(partial(model.forward, batch, scored))
-        self.number, self.mode = number, model.mode
+        self.number, self.mode, self.chunks = number, model.mode, len(batch)
 
     def resume(self, hook: ForwardHook | None) -> Any:
         """Run until the next pause. Gives the expert that it waits for, or at the end its output."""
@@ -64,7 +64,7 @@ class LayerScheduler:
         """Yield the input of the head for each batch, or the output of a model that has none."""
         model, loader, state = self.model, self.model.loader, self.resume_state
         count, done = len(model.layers), state.done if state else 0
-        log_step("Running %d chunks through %d layers on %s", len(batches), count, model.device.label)
+        log_step("Running %d chunks through %d layers on %s", sum(map(len, batches)), count, model.device.label)
         streaming = model.streaming(self._pause, getcurrent().switch, stops_at_head=True)
         with ThreadPoolExecutor(1) as reader, streaming, contextlib.ExitStack() as cleanup:
 
@@ -115,6 +115,8 @@ class LayerScheduler:
 
         It does not where layers hand on more than their results, such as shared keys and values.
         """
+        if len(passes) != len(state.inputs):  # another device cuts other batches
+            return False
         for each, inputs in zip(passes, state.inputs, strict=True):
             each.first_layer, each.earlier_result = state.done, state.last_result(each.number, self.model.device.place)
             with contextlib.suppress(Exception):  # the model's code may not take one layer's result for another's
@@ -132,7 +134,7 @@ class LayerScheduler:
         """Each expert is read once, for all the batches that wait for it."""
         experts = self.model.loader.experts
         hook, after_expert = (self.hook, self.after_expert) if is_new else (None, None)
-        together = len(passes) if after_expert else _BATCHES_IN_A_LAYER
+        together = len(passes) if after_expert else max(_CHUNKS_IN_A_LAYER // passes[0].chunks, 1)
         for start in range(0, len(passes), together):
             waits = {each: each.resume(hook) for each in passes[start : start + together]}
             while waits := {each: wait for each, wait in waits.items() if isinstance(wait, Turn)}:

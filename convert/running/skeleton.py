@@ -35,7 +35,8 @@ class _LayerStack(nn.Module):
 
     def forward(self, **inputs: Any) -> Any:
         for name, values in self.hints.stack_inputs(self.model.config).items():
-            inputs[name] = torch.from_numpy(values).to(inputs["input_ids"].device)
+            ids = inputs["input_ids"]
+            inputs[name] = torch.from_numpy(values).to(ids.device).expand(len(ids), *values.shape[1:])
         return self.model(**inputs)
 
 
@@ -90,6 +91,14 @@ def empty_model(source: SourceModel) -> Any:
             cause = " ".join(str(error).split()).rstrip(".")[:300] or repr(error)
             version = transformers.__version__
             raise Error(f"transformers {version} cannot build this model: {cause}. Upgrade it.") from error
+
+
+def fuse_attention(model: nn.Module) -> None:
+    """Take torch's fused attention in place of the eager code, where transformers computes the same with it."""
+    parts: list[Any] = [it for it in model.modules() if isinstance(it, transformers.PreTrainedModel)]
+    has_cap = any(getattr(part.config, "attn_logit_softcapping", None) for part in parts)
+    if not has_cap and all(part._supports_sdpa and part._can_set_attn_implementation() for part in parts):
+        parts[0].set_attn_implementation("sdpa")
 
 
 def has_classifier(source: SourceModel) -> bool:

@@ -26,12 +26,15 @@ Step = Callable[[torch.Tensor], torch.Tensor]
 def stepping(model: StreamedModel, first_token: int, rows: int, steps: int) -> Iterator[Step]:
     """Start `rows` sequences with one token, and give a function from each row's next token to the logits after it.
 
-    It may be called `steps` times, and each call reads the model once. The rows are always of one length, so there is
-    no padding, which recurrent layers could not skip. Raises `Error` if transformers cannot run the model so.
+    It may be called `steps` times, and each call reads the model, unless that fits in memory. The rows are always of
+    one length, so there is no padding, which recurrent layers could not skip. Raises `Error` if transformers cannot run
+    the model so.
     """
     place, free = model.device.place, model.device.free_bytes()
     budget = _CACHE_IN_MEMORY if free is None else free // 2
     with model.streaming(), torch.no_grad(), model.mode.applying(None), contextlib.ExitStack() as cleanup:
+        model.loader.weights.keep_on_host(True)
+        cleanup.callback(model.loader.weights.keep_on_host, False)
         scratch = cleanup.enter_context(Scratch(Path(tempfile.gettempdir())))
         cache = _cache_after(first_token, model)
         layers = cache.layers = SpillingLayers(cache.layers, rows, steps + 1, budget, scratch, place)

@@ -16,10 +16,12 @@ from ..opening.mapped import SourceModel
 from .devices import Device
 from .experts import Turn
 from .hadamard import hook_mode_for
-from .head import times_head, times_head_in_pieces
+from .head import Head
+from .latent import EXPANSION
 from .loader import LayerLoader, set_tensor
+from .matmuls import product
 from .parameters import Parameter, find_parameter
-from .skeleton import empty_model, has_classifier
+from .skeleton import empty_model, fuse_attention, has_classifier
 
 Scored: TypeAlias = Callable[[torch.Tensor], None]  # is given a batch's scores, by a reranker or another classifier
 AroundLayer: TypeAlias = Callable[[int, partial[Any]], Any]  # is given a layer's number and its call, and makes that
@@ -32,10 +34,13 @@ class _HeadReached(Exception):
 class StreamedModel:
     """Intercepts the layers, the embeddings and the head of transformers' `module`. Call it inside `streaming`.
 
+    Unless it `is_exact`, it takes the faster matmuls of `matmuls.py`, and fused attention.
     Raises `Error` if transformers cannot build the model, or two layers do not fit on the device.
     """
 
-    def __init__(self, source: SourceModel, device: Device, replaced: Mapping[str, Parameter] | None = None) -> None:
+    def __init__(
+        self, source: SourceModel, device: Device, replaced: Mapping[str, Parameter] | None, is_exact: bool
+    ) -> None:
         self.device, self._source = device, source
         self.module = empty_model(source)
         shapes = {name: tuple(tensor.shape) for name, tensor in self.module.state_dict().items()}
@@ -48,6 +53,9 @@ class StreamedModel:
         named_layers = _named_layers(self.module, lists=2 if self._has_both_sides else 1)
         self.layers = list(named_layers.values())
         self.mode = hook_mode_for(source.folded, self.parameters, device.place)
+        self.mode.is_exact = is_exact
+        if not (is_exact or any(name.endswith(EXPANSION) for name in shapes)):  # hooks see into latent attention
+            fuse_attention(self.module)
         self.parameters |= replaced or {}  # only now, since the checkpoint's own weights tell which are folded
         self.loader = LayerLoader(self.module, named_layers, self.parameters, device, self.mode)
         self._around_layer: AroundLayer = self.run_layer
@@ -108,7 +116,7 @@ class StreamedModel:
         if self._head is None:
             yield hidden
             return
-        for piece in times_head_in_pieces(hidden, self.parameters[self.head_name].pieces[0]):
+        for piece in self._head_weight().logits_in_pieces(hidden):
             self._piece = piece
             try:
                 with torch.no_grad():
@@ -168,10 +176,14 @@ class StreamedModel:
         if logits is None:
             if self._stops_at_head:
                 raise _HeadReached(hidden)
-            logits = times_head(hidden, self.parameters[self.head_name].pieces[0])
+            logits = self._head_weight().logits(hidden)
         if (bias := getattr(self._head, "bias", None)) is not None:
             logits = logits + bias
         return hook.after(self.head_name, 0, logits) if hook else logits
+
+    def _head_weight(self) -> Head:
+        multiply = torch.matmul if self.mode.is_exact else product
+        return Head(self.parameters[self.head_name].pieces[0], self.loader.weights, multiply)
 
     def _keep_states(self, _stack: nn.Module, _inputs: Any, result: Any) -> None:
         self._states = result.last_hidden_state

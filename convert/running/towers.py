@@ -101,7 +101,7 @@ def _state(weights: Weights) -> dict[str, torch.Tensor]:
     for name, taken in weights.taken.items():
         module, _, leaf = name.rpartition(".")
         stored = weights.tensors[name].name if name in weights.tensors else f"{stored_prefixes[module]}.{leaf}"
-        values = Parameter((taken.source,), taken.source.shape, is_transposed=False).read()
+        values = Parameter((taken.source,), taken.source.shape, is_transposed=False).read().float()
         state[stored] = values.mT.contiguous() if taken.is_transposed else values
     return state
 

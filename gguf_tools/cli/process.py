@@ -20,6 +20,8 @@ _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasa
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000  # imports and vocabularies make many objects, and no garbage
 _LIBRARY_SETTINGS = {
     "OPENBLAS_THREAD_TIMEOUT": "4",  # or numpy's idle threads would spin for a tenth of a second, again and again
+    "GOMP_SPINCOUNT": "10000",  # torch's would spin for milliseconds, while our kernels wait for their cores
+    "THP_MEM_ALLOC_ENABLE": "1",  # torch's large tensors take huge pages, and so far fewer page faults
     "PYDANTIC_DISABLE_PLUGINS": "__all__",  # or it would read the metadata of every installed package
 }
 

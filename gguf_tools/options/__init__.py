@@ -332,7 +332,7 @@ class SampleOptions(Options):
         None, "The tokens in a chunk. Default: 512.", metavar="N", type=click.IntRange(min=2), recipe_type=int | None
     )
     device: str = option(
-        "auto", "Where the source model runs: auto, cpu, cuda[:N] (ROCm too), mps, xpu or directml.", metavar="DEVICE"
+        "auto", "Where the source model runs: auto, cpu, cuda[:N] (ROCm too), mps or xpu.", metavar="DEVICE"
     )
 
 

@@ -16,6 +16,7 @@ from ...storage.outputs import write_bytes
 
 FOLDER_VARIABLE = "NUMBA_CACHE_DIR"
 _CHECKSUM_BYTES = 32
+_LEVELS = {"generic": (), "x86-64-v3": ("avx2", "bmi2", "f16c", "fma", "lzcnt", "movbe")}
 _ENGINES: list[Any] = []  # an engine frees its code when it is collected
 
 
@@ -58,14 +59,16 @@ def save(name: str, code: MachineCode) -> None:
             return
 
 
-def is_for_any_cpu() -> bool:
-    """Whether the user asks for code that needs no feature of this CPU. Code for a named one might not run here."""
-    return os.environ.get("NUMBA_CPU_NAME", "").lower() == "generic"
+def lesser_cpu() -> str | None:
+    """The level of features that the user limits the code to. Code for any other named CPU might not run here."""
+    name = os.environ.get("NUMBA_CPU_NAME", "").lower()
+    runs_here = name in _LEVELS and all(map(llvm.get_host_cpu_features().get, _LEVELS[name]))
+    return name if runs_here else None
 
 
-def has_feature(name: str) -> bool:
-    """Whether kernels are compiled for a CPU with this feature, as LLVM names it."""
-    return not is_for_any_cpu() and bool(llvm.get_host_cpu_features().get(name))
+def has_avx512() -> bool:
+    """Whether kernels are compiled for it."""
+    return not lesser_cpu() and bool(llvm.get_host_cpu_features().get("avx512f"))
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:
@@ -74,7 +77,7 @@ def _checksum(path: Path, payload: bytes) -> bytes:
 
 def _paths(name: str) -> list[Path]:
     """Where numba would keep it: in the folder that its variable names, or beside the sources, or in the user's."""
-    file_name = hashlib.sha256(_circumstances() + repr([name, is_for_any_cpu()]).encode()).hexdigest()[:32] + ".kernel"
+    file_name = hashlib.sha256(_circumstances() + repr([name, lesser_cpu()]).encode()).hexdigest()[:32] + ".kernel"
     if chosen := os.environ.get(FOLDER_VARIABLE):
         return [Path(chosen, file_name)]
     return [Path(__file__).parent / "__pycache__" / file_name, platformdirs.user_cache_path("hf2gguf") / file_name]

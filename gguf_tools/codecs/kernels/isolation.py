@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import Error
-from .cache import FOLDER_VARIABLE, MachineCode, is_for_any_cpu
+from .cache import FOLDER_VARIABLE, MachineCode, lesser_cpu
 from .marks import Variant
 
 _PREFIXES = ("NUMBA_", "LLVMLITE_")
@@ -72,8 +72,8 @@ def _settings() -> dict[str, Any]:
 def _compiled_apart(variants: Iterator[Variant]) -> dict[Variant, MachineCode]:
     variables = {name: value for name, value in os.environ.items() if not name.startswith(_PREFIXES)}
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-    if is_for_any_cpu():
-        variables["NUMBA_CPU_NAME"] = "generic"
+    if cpu := lesser_cpu():
+        variables |= {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ""}
     command, here, codes = [sys.executable, "-P", "-m", __name__], Path(__file__).parent, {}
     pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     log = b""

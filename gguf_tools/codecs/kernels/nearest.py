@@ -15,13 +15,13 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from .cache import has_feature
+from .cache import has_avx512
 from .lanes import WIDTH, Address, primitive
 
 _TAG_BITS = 0x7F
 _INDEX = ir.IntType(64)
 # One register's lanes at a time. Twice the code would not fit the CPU's cache of decoded instructions.
-_LANES = WIDTH if has_feature("avx512f") else WIDTH // 2
+_LANES = WIDTH if has_avx512() else WIDTH // 2
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(ir.IntType(32), _LANES)
 
 

@@ -1,4 +1,5 @@
 import itertools
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from hf2gguf.measuring.prompts import prompts_for
 from hf2gguf.opening.mapped import open_model
 from hf2gguf.running import stepping
 from hf2gguf.running.devices import open_device
+from hf2gguf.running.parameters import Parameter
 from hf2gguf.running.runner import LayerRunner
 from hf2gguf.running.sampling import sample
 from tests.support import families, tiny
@@ -71,6 +73,16 @@ def test_the_cache_beyond_its_budget_waits_on_disk(budget, expected, tmp_path, m
     sample(runner, BOS, iter(PROMPTS), (), DRAWS[:, :4])  # a layer then has 6144 bytes
     in_memory = [not layer.keys.is_meta for layer in caches[-1].layers]
     assert sorted(in_memory, reverse=True) == expected
+
+
+@pytest.mark.parametrize(("memory", "is_kept"), [(1 << 30, True), (1 << 10, False)])
+def test_a_model_that_fits_in_memory_is_read_once(memory, is_kept, folder, monkeypatch):
+    runner, reads, read = runner_of(folder), Counter(), Parameter.read
+    monkeypatch.setattr("hf2gguf.running.residency._host_bytes", lambda: memory)
+    monkeypatch.setattr(Parameter, "read", lambda self: reads.update([id(self)]) or read(self))
+    for _ in range(2):  # it is let go of in between
+        sample(runner, BOS, iter(PROMPTS), (), DRAWS)
+    assert set(reads.values()) == {2 if is_kept else 2 * DRAWS.shape[1]}
 
 
 def test_a_row_that_stops_goes_on_with_the_next_prompt(folder):

@@ -17,7 +17,9 @@ from hf2gguf import Error, convert
 from hf2gguf.measuring.fisher import _with_flips
 from hf2gguf.measuring.hessians import Hessian, Hessians
 from hf2gguf.quantizing import damping, gptq, yaqa
-from hf2gguf.running.devices import open_device
+from hf2gguf.quantizing.ldl import block_ldl
+from hf2gguf.quantizing.on_device.layouts import LAYOUTS
+from hf2gguf.running.devices import Device, open_device
 from hf2gguf.running.sites import Site
 from hf2gguf.text.chunks import BUILT_IN_TEXT as TEXT
 from tests.support import ggufs, libllama, metrics, tiny
@@ -25,6 +27,14 @@ from tests.support import ggufs, libllama, metrics, tiny
 SLOW_TO_COMPILE = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_s", "iq3_xxs", "iq3_s"]
 CPU = open_device("cpu")
 WEIGHTS = np.random.default_rng(0).normal(size=(120, 256)).astype(np.float32)
+
+
+class WithoutKernels(Device):
+    is_host = False
+
+
+IN_TORCH = WithoutKernels(CPU.place, "torch")
+each_layout = pytest.mark.parametrize("kind", LAYOUTS, ids=lambda kind: kind.name)
 
 
 def correlated(tokens, seed, width=256):
@@ -37,16 +47,25 @@ def hessian_of(inputs):
     return hessian
 
 
-def quantizer(kind, hessian, router=None):
-    ldl = gptq.block_ldl(damping.damped(hessian, router, Site("w", None, slice(None))), CPU)
-    return gptq.GptqQuantizer(SimpleNamespace(type=kind), ldl, ThreadPoolExecutor(1))
+def encoder(kind, matrix, device=CPU):
+    return gptq.GptqQuantizer(SimpleNamespace(type=kind), block_ldl(matrix[None], device), ThreadPoolExecutor(1)).encode
+
+
+def damped(hessian, router=None):
+    return damping.damped(hessian, router, Site("w", None, slice(None)))
+
+
+def by_gptq(kind, matrix, weights=WEIGHTS, device=CPU):
+    """The blocks, and the values whose errors were passed on."""
+    rows = torch.from_numpy(weights)[None]
+    return [each[0].numpy() for each in encoder(kind, matrix, device)(rows, rows)]
 
 
 def with_yaqa(weights):
     gradients = correlated(2000, seed=2, width=120)
-    steps = yaqa.row_steps((gradients.T @ gradients).astype(np.float64), 0)
-    encode = quantizer(types.Q4_0, hessian_of(correlated(2000, seed=3))).encode
-    return yaqa.encode_in_steps(weights, [steps], types.Q4_0, encode)
+    band = yaqa.band_of((gradients.T @ gradients).astype(np.float64))
+    encode = encoder(types.Q4_0, damped(hessian_of(correlated(2000, seed=3))))
+    return yaqa.encode_in_steps(torch.from_numpy(weights)[None], [band], encode).blocks[0].numpy()
 
 
 def errors(kind, blocks):
@@ -62,9 +81,9 @@ def output_error(kind, blocks):
 )
 def test_gptq_lowers_the_error_of_an_iq_type_on_other_inputs(name):
     kind = encodable_type(name)
-    tuned = quantizer(kind, hessian_of(correlated(2000, seed=2)))
-    blocks, meant = tuned.encode(WEIGHTS, WEIGHTS)
-    plain = encode(kind, WEIGHTS, column_weights(tuned.ldl.diagonal))
+    matrix = damped(hessian_of(correlated(2000, seed=2)))
+    blocks, meant = by_gptq(kind, matrix)
+    plain = encode(kind, WEIGHTS, column_weights(matrix.diagonal().numpy()))
     assert output_error(kind, blocks) < 0.6 * output_error(kind, plain)
 
     # The blocks hold the very values whose errors were passed on.
@@ -80,12 +99,46 @@ def test_a_span_makes_up_for_the_errors_of_other_spans(name):
     shared, own = random.normal(size=(8000, 256)), random.normal(size=(8000, 512 + rest))
     inputs = (np.hstack([shared, 2 * shared, 0 * shared[:, :rest]]) + 0.1 * own).astype(np.float32)
     hessian = torch.from_numpy(inputs.T @ inputs)
-    tuned = gptq.GptqQuantizer(SimpleNamespace(type=kind), gptq.block_ldl(hessian, CPU), ThreadPoolExecutor(1))
-    blocks, meant = tuned.encode(weights, weights)
+    blocks, meant = by_gptq(kind, hessian, weights)
     assert np.allclose(decode(kind, blocks), meant, atol=1e-4)
     # The louder span is rounded first, so only the other's error is left: a fifth of the two together.
     found, plain = (np.square(inputs @ (decode(kind, it) - weights).T).mean() for it in (blocks, encode(kind, weights)))
     assert found / plain == pytest.approx(0.2, abs=0.05)
+
+
+@each_layout
+def test_torch_rounds_as_well_as_our_kernels(kind):
+    matrix = damped(hessian_of(correlated(2000, seed=2)))
+    (blocks, meant), (ours, _) = (by_gptq(kind, matrix, device=device) for device in (IN_TORCH, CPU))
+    assert np.allclose(errors(kind, blocks) + WEIGHTS, meant, atol=1e-5)
+    assert output_error(kind, blocks) < 1.05 * output_error(kind, ours)
+
+
+@each_layout
+def test_torch_takes_odd_rows_and_refuses_what_does_not_fit(kind):
+    matrix, odd = damped(hessian_of(correlated(2000, seed=2))), WEIGHTS[:6].copy()
+    odd[0], odd[1], odd[2], odd[3], odd[4] = 0, 1, -1, abs(odd[3]) + 3, odd[4] * 1e-6
+    blocks, meant = by_gptq(kind, matrix, odd, IN_TORCH)
+    assert np.allclose(gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind.id)), meant, atol=1e-5)
+    assert (np.linalg.norm(meant - odd, axis=1) <= 0.5 * np.linalg.norm(odd, axis=1) + 1e-4).all()
+    tensor = SimpleNamespace(type=kind, name="w", source=SimpleNamespace(origin="w"))
+    quantizer = gptq.GptqQuantizer(tensor, block_ldl(matrix[None], IN_TORCH), None)
+    for value, cause in (np.nan, "NaN"), (np.inf, "infinity"), (1e30, "too large"):
+        odd[5, 9] = value
+        with pytest.raises(Error, match=cause):
+            quantizer.encode(*[torch.from_numpy(odd)[None]] * 2)
+
+
+@pytest.mark.parametrize("device", [CPU, IN_TORCH], ids=["kernels", "torch"])
+def test_each_matrix_of_a_stack_has_its_own_hessian(device):
+    """The louder span differs, and so does the order of rounding."""
+    sizes = np.repeat([[1, 3], [3, 1]], [256, 64], axis=1).astype(np.float32)
+    matrices = [damped(hessian_of(correlated(2000, seed, 320) * sizes[seed])) for seed in range(2)]
+    weights = torch.randn(2, 40, 320, generator=torch.Generator().manual_seed(0))
+    ldl = block_ldl(torch.stack(matrices), device)
+    together = gptq.GptqQuantizer(SimpleNamespace(type=types.Q4_0), ldl, ThreadPoolExecutor(1)).encode(weights, weights)
+    for matrix, own, blocks in zip(matrices, weights, together.blocks, strict=True):
+        assert (by_gptq(types.Q4_0, matrix, own.numpy(), device)[0] == blocks.numpy()).mean() > 0.95
 
 
 def test_a_hessian_is_the_sum_of_all_its_rows():
@@ -99,8 +152,8 @@ def test_a_hessian_is_the_sum_of_all_its_rows():
 def test_a_transformed_hessian_is_that_of_the_transformed_inputs():
     inputs, scales = correlated(300, seed=2), np.random.default_rng(0).choice([-4, -1, 0.5, 1], (2, 256))
     transform = InputTransform(scales.astype(np.float32), 64)
-    found = damping.transformed(hessian_of(inputs).matrix(), transform, expert=1)
-    assert torch.allclose(found, hessian_of(transform.of_inputs(inputs, 1)).matrix(), atol=0.05)
+    before, after = (torch.from_numpy(rows.T @ rows) for rows in (inputs, transform.of_inputs(inputs, 1)))
+    assert torch.allclose(damping.transformed(before, transform, expert=1), after, atol=0.05)
 
 
 def test_the_first_token_of_attention_is_spared():
@@ -109,7 +162,7 @@ def test_the_first_token_of_attention_is_spared():
         hessians = Hessians({"w"}, with_sinks)
         for seed in range(4):
             hessians.before("w", 0, torch.from_numpy(np.vstack([sink, correlated(511, seed)]))[None])
-        blocks, _ = quantizer(types.Q4_0, hessians.found["w", 0]).encode(WEIGHTS, WEIGHTS)
+        blocks, _ = by_gptq(types.Q4_0, damped(hessians.found["w", 0]))
         errors_of_sink.append(np.square(errors(types.Q4_0, blocks) @ sink).mean())
     assert errors_of_sink[0] < 0.1 * errors_of_sink[1]
 
@@ -117,21 +170,19 @@ def test_the_first_token_of_attention_is_spared():
 def test_a_massive_activation_can_be_rotated():
     inputs = correlated(2000, seed=2)
     inputs[0, 7] = 1e8
-    matrix = damping.damped(hessian_of(inputs), None, Site("w", None, slice(None)))
-    ldl = gptq.block_ldl(damping.transformed(matrix, InputTransform(np.ones((1, 256), np.float32), 256), 0), CPU)
-    assert np.isfinite(ldl.spans[0].factor(types.Q4_K).upper).all()
+    matrix = damping.transformed(damped(hessian_of(inputs)), InputTransform(np.ones((1, 256), np.float32), 256), 0)
+    (span,) = block_ldl(matrix[None], CPU).spans
+    assert np.isfinite(span.host_factors(types.Q4_K)[0].upper).all() and span.device_factors.upper.isfinite().all()
 
 
 def test_an_expert_with_few_tokens_gains_from_the_routers_hessian():
     few, router = hessian_of(correlated(8, seed=2)), hessian_of(correlated(2000, seed=3))
-    alone, shrunk = (
-        output_error(types.Q4_0, quantizer(types.Q4_0, few, it).encode(WEIGHTS, WEIGHTS)[0]) for it in (None, router)
-    )
+    alone, shrunk = (output_error(types.Q4_0, by_gptq(types.Q4_0, damped(few, it))[0]) for it in (None, router))
     assert shrunk < 0.7 * alone
 
 
 def test_rows_make_up_for_each_other_where_their_gradients_go_together():
-    apart = quantizer(types.Q4_0, hessian_of(correlated(2000, seed=3))).encode(WEIGHTS, WEIGHTS)[0]
+    apart = by_gptq(types.Q4_0, damped(hessian_of(correlated(2000, seed=3))))[0]
     together = with_yaqa(WEIGHTS)
     other_gradients, inputs = correlated(500, seed=4, width=120), correlated(500, seed=5)
     costs = [np.square(other_gradients @ errors(types.Q4_0, it) @ inputs.T).mean() for it in (together, apart)]

@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gguf_tools import requantize
+from gguf_tools import check, requantize
 from hf2gguf import Error, calibrate, convert, publish, verify
 from hf2gguf.measuring.hessians import Hessian
 from hf2gguf.opening.mapped import open_model
@@ -97,6 +97,12 @@ def calibrated(kind, folder, path, **options):
     return path.read_bytes()
 
 
+@pytest.fixture(autouse=True)
+def one_chunk_in_a_batch(monkeypatch):
+    """So that so short a text has several batches to stop between."""
+    monkeypatch.setattr("hf2gguf.running.batching._MOST_TOKENS", SAMPLE["context"])
+
+
 def stop_before_each_record(monkeypatch, step=""):
     """Each run makes one record, and does the work of the next in vain. With `step`, only that step's count."""
     advance, calls = ResumeState.advance, []
@@ -177,12 +183,23 @@ def test_saved_results_that_keep_their_size_are_not_trusted(kind, step, clean, t
     assert calibrated(kind, clean, out, resume=True) == expected and "Starting a step afresh" in caplog.text
 
 
+def test_a_run_with_other_batches_resumes(clean, tmp_path, out, monkeypatch):
+    """As it has on another device."""
+    with monkeypatch.context() as patch, pytest.raises(Stop):
+        stop_before_each_record(patch)
+        calibrated("matrix", clean, out, resume=True)
+    monkeypatch.undo()
+    calibrated("matrix", clean, out, resume=True)
+    calibrated("matrix", clean, whole := tmp_path / "whole.gguf")
+    assert max(it.relative_error for it in check(out, diff=whole).diff.tensors) < 1e-5
+
+
 KILLED = """
 import importlib, os, signal, sys
 from hf2gguf.running.resume_state import ResumeState
 keep = ResumeState.keep_result
 def dying(self, layer, batch, result):
-    if (layer, batch) == (2, 1):
+    if (layer, batch) == (2, 0):
         os.kill(os.getpid(), signal.SIGKILL)
     keep(self, layer, batch, result)
 ResumeState.keep_result = dying

@@ -3,6 +3,7 @@ import torch
 
 from gguf_tools.container.values import natural
 from hf2gguf import Error
+from hf2gguf.measuring.hessians import SquaredInputs
 from hf2gguf.opening.mapped import open_model
 from hf2gguf.running.devices import open_device
 from hf2gguf.running.runner import LayerRunner
@@ -34,6 +35,19 @@ def test_every_format(packer, tmp_path):
     assert metrics.distance(next(runner_of(folder).outputs(BATCHES))[0].cpu().numpy(), tiny.logits(twin)) < 2e-5
 
 
+@pytest.mark.parametrize("name", families.sample("llama", "gemma2", "gpt_oss", "deepseek_v3", "gpt2", "bert"))
+def test_calibration_sees_in_a_batch_what_the_exact_model_sees_in_each_chunk(name, tmp_path, monkeypatch):
+    source, found = open_model(families.build(name, tmp_path)).source, []
+    for is_exact in False, True:
+        runner = LayerRunner(source, open_device("cpu"), is_exact=is_exact)
+        found.append(hook := SquaredInputs(torch.float64))
+        runner.run_with_hook([BATCHES[0], BATCHES[0].flip(1), BATCHES[1]], hook, after_layer=lambda _: None)
+        monkeypatch.setattr("hf2gguf.running.batching._MOST_TOKENS", 1)
+    fast, exact = found
+    assert fast.counts == exact.counts
+    assert max((fast.sums[key] - sums).norm() / (sums.norm() + 1e-20) for key, sums in exact.sums.items()) < 1e-3
+
+
 def test_one_layer_is_loaded_at_a_time_and_read_once(tmp_path):
     runner, loaded = runner_of(families.build("smollm3", tmp_path)), []
     for layer in runner.model.layers:
@@ -44,7 +58,7 @@ def test_one_layer_is_loaded_at_a_time_and_read_once(tmp_path):
     assert loaded == [[index == now for index in range(4)] for now in range(4) for _ in BATCHES]
 
 
-@pytest.mark.parametrize("name", ["cuda:99", "xpu:99", "mps:99", "directml:99", "tpu"])
+@pytest.mark.parametrize("name", ["cuda:99", "xpu:99", "mps:99", "tpu"])
 def test_an_unavailable_device(name):
     with pytest.raises(Error, match="cpu"):
         open_device(name)

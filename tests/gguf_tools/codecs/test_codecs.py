@@ -174,9 +174,10 @@ def test_fp8_decodes_as_ml_dtypes_does():
 @pytest.mark.parametrize(
     "kinds", [USUAL, pytest.param([kind for kind in encodable() if kind not in USUAL], marks=pytest.mark.sweep)]
 )
-def test_bytes_do_not_depend_on_the_cpu(kinds, tmp_path, monkeypatch):
+@pytest.mark.parametrize("cpu", ["generic", pytest.param("x86-64-v3", marks=pytest.mark.sweep)])
+def test_bytes_do_not_depend_on_the_cpu(cpu, kinds, tmp_path, monkeypatch):
     np.save(tmp_path / "values.npy", values := weights("heavy tails"))
-    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    monkeypatch.setenv("NUMBA_CPU_NAME", cpu)
     program = """
 import sys, numpy
 from gguf_tools.codecs import encodable_type, coding

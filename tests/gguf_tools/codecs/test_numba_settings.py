@@ -48,6 +48,15 @@ def test_a_program_keeps_its_own_settings(tmp_path, usual):
     assert compiled(tmp_path, HOST + ENCODE + HOST_GOES_ON) == usual
 
 
+def test_kernels_that_are_compiled_side_by_side_are_those_that_encoding_needs(tmp_path, usual):
+    ahead = """
+from gguf_tools.codecs import coding, encodable_type
+coding.load_encoders([(encodable_type(name), False, False) for name in ("q1_0", "q8_0")], processes=2)
+"""
+    printed, sizes = compiled(tmp_path, ahead + ENCODE)
+    assert printed == usual[0] and len(sizes) == 2
+
+
 @pytest.mark.sweep
 def test_a_kernel_that_is_made_for_its_grid(tmp_path):
     program = """
