@@ -18,14 +18,16 @@ from benchmarks import (
     formats,
     fp4,
     giant,
+    gpu,
     limits,
     machine,
     quantizing,
 )
-from benchmarks.measure import WORK, missed
+from benchmarks.measure import WORK, cpu, missed
 
 GROUPS = {
     "start": converting.start,
+    "cold": machine.cold,
     "convert": converting.convert,
     "edit": converting.edit,
     "repack": machine.repack,
@@ -39,6 +41,7 @@ GROUPS = {
     "mix-quality": quantizing.mix_quality,
     "encoders": encoders.encoders,
     "grids": encoders.grids,
+    "avx2": machine.avx2,
     "grid-quality": quantizing.grid_quality,
     "quantize": quantizing.quantize,
     "threads": quantizing.threads,
@@ -50,6 +53,7 @@ GROUPS = {
     "giant": giant.giant,
     "calibrate-experts": calibrating.calibrate_experts,
     "calibrate-large": calibrating.calibrate_large,
+    "gpu": gpu.gpu,
     "plot": calibrating.plot,
     "transform": calibrating.transform,
     "narrow": calibrating.narrow,
@@ -83,6 +87,7 @@ if __name__ == "__main__":
     for package in (gguf_tools, hf2gguf):  # as pip does on installing; a checkout may have no bytecode
         compileall.compile_dir(package.__path__[0], quiet=1)
     WORK.mkdir(parents=True, exist_ok=True)
+    print(cpu())
     for name, parts in wanted:
         print(f"\n## {name}", flush=True)
         GROUPS[name](*parts)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import inputs, quality
 from benchmarks.judge import judge_digest
-from benchmarks.measure import OUT, chosen, ours, row
+from benchmarks.measure import OUT, THREADS, chosen, ours, row
 from benchmarks.quality import Judged, Matrix, file_row, heading, our_file, their_mix
 from benchmarks.stored import load, product_digest
 from benchmarks.texts import technical_text
@@ -28,6 +28,7 @@ SIDES = ("llama.cpp", "none", "auto")  # the first runs neither of ours
 SHARED = "shared"  # the part that makes all our files in one pass
 TRANSFORMED_MIXES, TRANSFORMS = ("q4_k_m", "q3_k_m"), ("scale", "auto")
 NARROW_TYPES = ("q4_0", "q3_k")  # the second fits only the 135M's ffn_down, where GPTQ carries over least
+_MOST_CORE_MINUTES = 12
 _PLOT = Path(__file__).parents[1] / "docs/calibration.png"
 
 
@@ -91,6 +92,9 @@ def _time_row(work: str, mine: Judged, matrix: Matrix, theirs: Judged) -> None:
     share = mine.run.seconds / (matrix.run.seconds + theirs.run.seconds)
     steps = f"llama-imatrix {matrix.run}{matrix.reuse}", f"llama-quantize {theirs.run}{theirs.reuse}"
     row(f"{work}: time", f"{mine.run}{mine.reuse}", *steps, f"{share:.2f}", "≤ 1", met=share <= 1)
+    if work == f"1.7B Q4_K_M, {_label('none')}":
+        minutes = mine.run.seconds * THREADS / 60
+        row(f"{work}: core-minutes", f"{minutes:.1f}", f"≤ {_MOST_CORE_MINUTES}", met=minutes <= _MOST_CORE_MINUTES)
 
 
 def _verify_row(work: str, mine: Judged) -> None:

@@ -50,7 +50,7 @@ def floats(dtype: Any, *shape: int, size: float = 0.01) -> np.ndarray:
 
 
 def bf16(outputs: int, inputs: int) -> Parts:
-    return {"weight": floats(ml_dtypes.bfloat16, outputs, inputs)}
+    return {"weight": (_RANDOM.standard_normal((outputs, inputs), np.float32) * 0.02).astype(ml_dtypes.bfloat16)}
 
 
 def nvfp4(outputs: int, inputs: int) -> Parts:
@@ -72,12 +72,14 @@ def synthetic(
     layers: int,
     hidden: int = 4096,
     within: Path = WORK,
+    base: Path | None = None,
+    **changes: Any,
 ) -> Iterator[Path]:
-    """A Llama with SmolLM2's tokenizer, one shard to a layer. At the default size a layer has 218 million weights."""
-    folder, base, width = within / "synthetic", smol("135M"), hidden * 7 // 2
+    """A Llama with the tokenizer of `base` or SmolLM2, and one shard to a layer, of 218 million weights by default."""
+    folder, base, width = within / "synthetic", base or smol("135M"), hidden * 7 // 2
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    for name in _TOKENIZER:
+    for name in (name for name in _TOKENIZER if (base / name).exists()):
         shutil.copyfile(base / name, folder / name)
     config = json.loads((base / "config.json").read_text()) | {
         "hidden_size": hidden,
@@ -85,6 +87,7 @@ def synthetic(
         "num_hidden_layers": layers,
         "num_attention_heads": hidden // 128,
         "num_key_value_heads": hidden // 512,
+        **changes,
     }
     (folder / "config.json").write_text(
         json.dumps(config | ({"quantization_config": quantization} if quantization else {}))
@@ -95,13 +98,15 @@ def synthetic(
         **{f"mlp.{name}_proj": (width, hidden) for name in ("gate", "up")},
         "mlp.down_proj": (hidden, width),
     }
-    norm = floats(ml_dtypes.bfloat16, hidden)
+    norm = floats(ml_dtypes.bfloat16, hidden, size=1)
     layer = {f"{module}.{part}": it for module, shape in shapes.items() for part, it in linear(*shape).items()}
     layer |= {"input_layernorm.weight": norm, "post_attention_layernorm.weight": norm}
     shards = [{f"model.layers.{index}.{name}": it for name, it in layer.items()} for index in range(layers)]
     shards.append(
         {"model.embed_tokens.weight": bf16(config["vocab_size"], hidden)["weight"], "model.norm.weight": norm}
     )
+    if not config["tie_word_embeddings"]:
+        shards.append({"lm_head.weight": shards[-1]["model.embed_tokens.weight"]})
     places = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"

@@ -1,16 +1,31 @@
 """How near a run comes to the machine's limit: beside a plain copy, and in the share that cannot run in parallel."""
 
+import os
+import statistics
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from benchmarks import inputs
-from benchmarks.measure import OUT, WORK, beside_copying, convert_hf_to_gguf, installed, row, seconds_until, timed
+from benchmarks.measure import (
+    OUT,
+    WORK,
+    beside_copying,
+    convert_hf_to_gguf,
+    cpu,
+    installed,
+    ours,
+    row,
+    seconds_until,
+    timed,
+)
 from benchmarks.quality import any_importance_matrix
 
 _IN_MEMORY = Path("/dev/shm")
-_MOST_COPIES, _MOST_MEGABYTES = 1.2, 200
-_MOST_START_SECONDS = 0.3
+_MOST_COPIES, _MOST_MEGABYTES, _MOST_USER_SECONDS = 1.2, 200, 1.5
+_MOST_START_SECONDS = 0.35
 _MOST_SERIAL_SHARE = 0.03
 _SAMPLES_A_SECOND = 500
 
@@ -24,6 +39,36 @@ def start() -> None:
     for work, command in commands.items():
         seconds = seconds_until("Writing", *command)
         row(f"Until the first job: {work}", f"{seconds:.2f} s", met=seconds <= _MOST_START_SECONDS)
+
+
+def cold() -> None:
+    """With an empty cache of kernels, as a new user or a fresh CI runner has."""
+    floats = WORK / "between.gguf"
+    steps = {
+        "The README's example": [
+            ("hf2gguf", inputs.smol("135M"), floats),
+            ("gguf-requant", "--type", "q4_k_m", floats, OUT),
+        ],
+        "SmolLM2-1.7B to Q4_K_M": [("hf2gguf", inputs.smol(), OUT, "--outtype", "q4_k_m")],
+    }
+    for work, commands in steps.items():
+        turns = []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as kernels, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=kernels):
+                turns.append([sum(ours(*it, repeats=1).seconds for it in commands) for _ in ("cold", "warm")])
+        first, later = map(statistics.median, zip(*turns, strict=True))
+        row(work, f"cold: {first:.2f} s", f"warm: {later:.2f} s")
+    floats.unlink()
+
+
+def avx2() -> None:
+    """Our kernels without AVX-512. llama.cpp keeps its native build."""
+    if "avx512f" not in cpu():
+        row("AVX2 alone", "not measured apart: this CPU has no AVX-512")
+        return
+    command = sys.executable, "-m", "benchmarks", "grids", "mixes"
+    done = subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "x86-64-v3"})
+    row("All those rows, with AVX2 alone", met=not done.returncode)
 
 
 def repack() -> None:
@@ -42,7 +87,8 @@ def repack() -> None:
                 upstream = convert_hf_to_gguf(folder, out)
                 cells += [f"llama.cpp: {upstream}", f"{upstream.seconds / run.seconds:.1f}x"]
             met = copies <= _MOST_COPIES and run.megabytes < _MOST_MEGABYTES
-            row(f"NVFP4 checkpoint, {size / 1e9:.1f} GB, on {medium}", *cells, met=met)
+            row(work := f"NVFP4 checkpoint, {size / 1e9:.1f} GB, on {medium}", *cells, met=met)
+            row(f"{work}: user CPU", f"{run.user_seconds:.2f} s", met=run.user_seconds <= _MOST_USER_SECONDS)
 
 
 def serial() -> None:

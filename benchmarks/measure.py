@@ -1,6 +1,7 @@
 """Time whole processes, and watch their memory. Linux only: memory is read from /proc."""
 
 import contextlib
+import math
 import os
 import re
 import shutil
@@ -20,6 +21,9 @@ WORK = CACHE / "bench"
 OUT = WORK / "out.gguf"
 THREADS = usable_cores()
 MEMORY_LIMIT_MB = 500
+PAUSE = 3  # seconds. Just after a file is removed, the next gets its pages, which a virtual machine need not map again.
+_DIRECT_COPY = 'for f; do dd if="$f" of="$0/${f##*/}" bs=8M oflag=direct || exit; done'
+_COPIES = ('cp --reflink=never "$@" "$0"', _DIRECT_COPY)
 _ONE_PIPE = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 missed: list[str] = []
 
@@ -29,6 +33,7 @@ class Run:
     seconds: float
     megabytes: float
     cpu_seconds: float = 0  # in user code and in the kernel
+    user_seconds: float = 0
 
     def __str__(self) -> str:
         times = f"{self.seconds:.2f} s ({self.cpu_seconds:.1f} s of CPU)"
@@ -39,13 +44,17 @@ def installed(command: str) -> Path:
     return Path(sys.executable).parent / command
 
 
-def children_seconds() -> float:
-    return os.times().children_user + os.times().children_system
+def cpu() -> str:
+    """A virtual machine may give many generations one name. On Arm there is none."""
+    text = Path("/proc/cpuinfo").read_text()
+    fields = dict.fromkeys(re.findall(r"(?m)^(model name|cpu family|model|CPU part)\s*: (.*)", text))
+    vectors = [name for name in ("avx2", "avx512f") if f" {name} " in text]
+    return ", ".join([*(f"{key} {value}" for key, value in fields), *vectors, f"{THREADS} cores"])
 
 
 def timed(*command: object, memory: str = "VmHWM") -> Run:
     os.sync()  # so that no run pays for the writes of the one before
-    peak, cpu_before = 0, children_seconds()
+    peak, cpu_before = 0, os.times()
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
@@ -58,7 +67,8 @@ def timed(*command: object, memory: str = "VmHWM") -> Run:
         if process.returncode:
             log.seek(0)
             raise ChildProcessError(f"{command} failed:\n{log.read().decode(errors='replace')[-2000:]}")
-    return Run(seconds, peak * 1024 / 1e6, children_seconds() - cpu_before)
+    user, system = (now - before for now, before in zip(os.times()[2:4], cpu_before[2:4], strict=True))
+    return Run(seconds, peak * 1024 / 1e6, user + system, user)
 
 
 def seconds_until(word: str, command: str, *arguments: object, repeats: int = 7) -> float:
@@ -79,13 +89,14 @@ def median(runs: list[Run]) -> Run:
     return Run(*map(statistics.median, zip(*map(astuple, runs), strict=True)))
 
 
-def ours(command: str, *arguments: object, repeats: int = 3, out: Path = OUT) -> Run:
+def ours(command: str, *arguments: object, repeats: int = 3, out: Path = OUT, pause: float = 0) -> Run:
     """The median, so that a first run which compiles kernels or reads a cold file does not count."""
     runs = []
     for _ in range(repeats):
         if out in arguments[1:]:
             out.unlink(missing_ok=True)
             out.with_suffix(".types.txt").unlink(missing_ok=True)  # without its model it counts as a user's file
+        time.sleep(pause)
         runs.append(timed(installed(command), *arguments))
     return median(runs)
 
@@ -93,16 +104,25 @@ def ours(command: str, *arguments: object, repeats: int = 3, out: Path = OUT) ->
 def beside_copying(
     files: list[Path], command: str, *arguments: object, repeats: int = 5, out: Path = OUT
 ) -> tuple[Run, Run]:
-    """Ours and a flushed copy, by turns, because a disk's speed drifts."""
-    pairs = [(ours(command, *arguments, repeats=1, out=out), _copy(files, out.parent)) for _ in range(repeats)]
-    return median([run for run, _ in pairs]), replace(median([copy for _, copy in pairs]), megabytes=0)
+    """Ours and the faster of a buffered and a direct copy, both flushed. By turns, since a disk's speed drifts."""
+    turns = [
+        [ours(command, *arguments, repeats=1, out=out, pause=PAUSE), *(_copy(it, files, out.parent) for it in _COPIES)]
+        for _ in range(repeats)
+    ]
+    run, *copies = (median(list(runs)) for runs in zip(*turns, strict=True))
+    return run, replace(min(copies, key=lambda copy: copy.seconds), megabytes=0)
 
 
-def _copy(files: list[Path], within: Path) -> Run:
+def _copy(script: str, files: list[Path], within: Path) -> Run:
     folder = within / "copy"
     folder.mkdir()
+    time.sleep(PAUSE)
     try:
-        return timed("sh", "-c", 'cp --reflink=never "$@" "$0" && sync "$0"/*', folder, *files)
+        return timed("sh", "-c", f'{script} && sync "$0"/*', folder, *files)
+    except ChildProcessError:
+        if script != _DIRECT_COPY:
+            raise
+        return Run(math.inf, 0)  # the file system has no O_DIRECT
     finally:
         shutil.rmtree(folder)
 

@@ -9,6 +9,7 @@ from benchmarks import inputs, quality
 from benchmarks.measure import (
     MEMORY_LIMIT_MB,
     OUT,
+    PAUSE,
     WORK,
     beside_copying,
     chosen,
@@ -126,15 +127,23 @@ def mixes() -> None:
     """llama.cpp converts to BF16, and then quantizes. Both must give each tensor the same type."""
     between, matrix = WORK / "between.gguf", any_importance_matrix()
     command = "hf2gguf", inputs.smol(), OUT, "--outtype", "q4_k_m"
-    turns = [(ours(*command, "--imatrix", matrix, repeats=1), ours(*command, repeats=1)) for _ in range(5)]
-    weighted, run = (median(list(runs)) for runs in zip(*turns, strict=True))
+    weighted = ours(*command, "--imatrix", matrix, pause=PAUSE)
+    run, copy = beside_copying([OUT], *command)
     first = convert_hf_to_gguf(inputs.smol(), between, "--outtype", "bf16")
     second = llama_quantize(between, _THEIRS, "q4_k_m")
     between.unlink()
     kinds = [{name: it.type for name, it in read_model(path).tensors.items()} for path in (OUT, _THEIRS)]
     speed, (errors, is_closer) = (first.seconds + second.seconds) / run.seconds, _errors_of()
     met = kinds[0] == kinds[1] and speed >= 30 and is_closer
-    row("Checkpoint to Q4_K_M", run, f"{first} then {second}", f"{speed:.1f}x", errors, met=met)
+    row(
+        "Checkpoint to Q4_K_M",
+        run,
+        f"{first} then {second}",
+        f"{speed:.1f}x",
+        errors,
+        f"a copy of the output: {copy}",
+        met=met,
+    )
     slowdown = weighted.seconds / run.seconds
     row("The same with an importance matrix", weighted, f"{slowdown:.2f} times as long", met=slowdown <= 1.5)
 
