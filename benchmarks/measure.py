@@ -44,6 +44,10 @@ def installed(command: str) -> Path:
     return Path(sys.executable).parent / command
 
 
+def children_seconds() -> float:
+    return os.times().children_user + os.times().children_system
+
+
 def cpu() -> str:
     """A virtual machine may give many generations one name. On Arm there is none."""
     text = Path("/proc/cpuinfo").read_text()
