@@ -35,7 +35,7 @@ class Span:
         return self._on_host[width]
 
     @cached_property
-    def device_factors(self) -> rounding.Factors:
+    def device_factors(self) -> rounding.StackedFactors:
         """The same, for rounding in torch."""
         return rounding.factorize(self.hessians, self.device)
 

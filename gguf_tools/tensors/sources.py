@@ -15,7 +15,6 @@ from ..storage.inputs import InMemory, Original, Storage, original_at
 
 # Python's share of a job, for which it holds the GIL, falls with the job's size, and a thread's memory grows with it.
 JOB_BYTES = 8 << 20
-_REPACKING_JOB_BYTES = 6 << 20  # it holds them twice
 _TINY_MATRIX_BYTES = 4096
 
 Position: TypeAlias = tuple[str, int]  # a file's name, and an offset in it
@@ -141,7 +140,8 @@ def row_spans(source: Source, held_as: GgmlType, *, by_matrix: bool = False) -> 
     if not source.rows * source.row_length:
         return
     row_bytes = held_as.bytes_for(source.row_length)
-    step = max((_REPACKING_JOB_BYTES if held_as.is_quantized else JOB_BYTES) // row_bytes, 1)
+    job_bytes = JOB_BYTES * 3 // 4 if held_as.is_quantized else JOB_BYTES  # repacking holds them twice
+    step = max(job_bytes // row_bytes, 1)
     # Within one expert, so that a job reads one stored tensor; but tiny matrices, as of convolutions, go together.
     is_tiny = source.matrix_rows * row_bytes < _TINY_MATRIX_BYTES
     span = source.rows if is_tiny and not by_matrix else source.matrix_rows

@@ -17,7 +17,7 @@ from .scales import reciprocal
 _COLUMNS_IN_A_GROUP, _SWEEPS = 32, 5
 
 
-class Factors(NamedTuple):
+class StackedFactors(NamedTuple):
     """As `codecs.gptq.Factor`, for a stack. `upper` lacks its diagonal."""
 
     order: Tensor
@@ -25,7 +25,7 @@ class Factors(NamedTuple):
     importance: Tensor
 
 
-def factorize(hessians: Tensor, device: Device) -> Factors:
+def factorize(hessians: Tensor, device: Device) -> StackedFactors:
     """The factors of a stack of positive definite blocks."""
     order = hessians.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
     backwards = order.flip(1)
@@ -34,10 +34,10 @@ def factorize(hessians: Tensor, device: Device) -> Factors:
     roots = upper.diagonal(dim1=1, dim2=2)
     importance = roots.square().gather(1, order.argsort(1))
     typical = importance.sort(1).values[:, importance.shape[1] // 2, None]
-    return Factors(order, (upper / roots[:, None]).triu(1), (importance / typical).clamp(1e-3, 1e6))
+    return StackedFactors(order, (upper / roots[:, None]).triu(1), (importance / typical).clamp(1e-3, 1e6))
 
 
-def encode_span(kind: GgmlType, values: Tensor, factors: Factors) -> tuple[Tensor, Tensor]:
+def encode_span(kind: GgmlType, values: Tensor, factors: StackedFactors) -> tuple[Tensor, Tensor]:
     """The blocks for [matrix, row, column], and what they decode to. That is not finite if a value does not fit."""
     layout, shape = LAYOUTS[kind], values.shape
     cut = (-1, kind.block // layout.sub_block, layout.sub_block)
