@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 _SMALLEST_BITS, _LARGEST_BITS = 17, 25  # the allocator serves smaller ones well, and larger ones are rare
 _MOST_KEPT = 128  # of each size; there are never more than were once in use together
-_LARGER_SIZES = 2  # an idle buffer of these serves before a fresh one is made
+_SIZES_THAT_SERVE = 2  # an idle buffer of the next size is taken before a fresh one is made
 _PAGE, _VECTOR = 4096, 32
 _PHASE = ContextVar("phase", default=0)  # how far into a page each array begins
 _FREE: dict[int, deque[memoryview]] = {
@@ -34,7 +34,7 @@ def reused(shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 
 def _free_memory(least_bits: int) -> tuple[int, memoryview]:
-    for bits in range(least_bits, least_bits + _LARGER_SIZES):
+    for bits in range(least_bits, least_bits + _SIZES_THAT_SERVE):
         with contextlib.suppress(KeyError, IndexError):
             return bits, _FREE[bits].pop()
     fresh = np.empty((1 << least_bits) + 2 * _PAGE, np.uint8)
