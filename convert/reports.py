@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from pydantic import Field
 
@@ -76,6 +76,27 @@ class ActivationStudy(Record):
         return [(name, share, kld) for name, share, kld in every if share is not None and kld is not None]
 
 
+Behaviour: TypeAlias = Literal[
+    "loading", "tokens", "chat", "tools", "thinking", "stop", "probabilities", "embedding", "ranking", "image", "mtp"
+]
+
+
+class RuntimeVerdict(Record):
+    """How a file behaves in one runtime's own server, beside its source. What the model lacks is not listed."""
+
+    runtime: str = Field(description="Its name and version, as in `llama.cpp b9222` or `Ollama 0.24.0`.")
+    held: list[Behaviour] = Field([], description="What was compared, and is as in the source.")
+    failed: dict[Behaviour, str] = Field({}, description="What is not, with a sentence on how.")
+    accepted: dict[Behaviour, str] = Field({}, description="Likewise, where the difference is accepted by name.")
+    not_checked: dict[Behaviour, str] = Field({}, description="What cannot be seen there, with the reason.")
+    mtp_acceptance: float | None = Field(None, description="The share of the MTP head's tokens that were accepted.")
+
+    @property
+    def works(self) -> bool | None:
+        """Whether all that was compared held, or is accepted. None if nothing was, beyond that the file loads."""
+        return False if self.failed else (bool({*self.held} - {"loading"}) or None)
+
+
 class FileVerdict(Record):
     """What gguf-verify found in one file."""
 
@@ -97,6 +118,7 @@ class FileVerdict(Record):
         None, description="For a reranker: the RMS error of its scores, relative to their RMS where that is over 1."
     )
     activations: ActivationStudy | None = None
+    runtimes: list[RuntimeVerdict] = Field([], description="One for each runtime that --runtime names.")
 
 
 class VerifyReport(Record):
