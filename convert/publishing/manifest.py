@@ -13,6 +13,8 @@ from gguf_tools.storage.digests import digests_of
 from gguf_tools.storage.documents import Document, read_bytes, read_object, validated
 from gguf_tools.storage.inputs import InputFile
 
+from ..reports import RuntimeVerdict
+
 NAME = "manifest.json"
 UNKNOWN_DIGEST = "unknown"  # of a plot or a Modelfile that an earlier version listed
 Role: TypeAlias = Literal["model", "mmproj", "mtp", "lora"]
@@ -23,7 +25,7 @@ Check: TypeAlias = Literal["gguf-check", "gguf-verify", "gguf-verify --exact-onl
 EXACT_CHECKS: Check = "gguf-verify --exact-only"
 _OUR_START = re.compile(rb'\s*\{\s*"schema_version": \d+,\s*"name"|[\s\0]*\Z')  # or a power cut has left nothing
 _TypeName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Z0-9_]+$")]
-_OtherName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._-]*\.(png|Modelfile|gguf)$")]
+_OtherName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._-]*$")]
 
 
 class File(Document):
@@ -72,13 +74,23 @@ class Build(Document):
     accepted: list[str] = Field([], description="Globs for the keys and tensors that differ on purpose.")
     differences: dict[str, str] = Field({}, description="How it behaves otherwise than its source, by accepted name.")
     verify_text: str | None = Field(None, description="The name and digest of the text that was run, unless built in.")
-    runtimes: dict[str, bool] = Field({}, description="Whether it runs in each runtime that was tried.")
+    runtimes: dict[str, bool] = Field(
+        {}, description="Whether it loads and gives output, in each runtime that was tried."
+    )
+    behaviour: list[RuntimeVerdict] = Field(
+        [], description="How it compares with its source, in each runtime's server."
+    )
     mean_kld: float | None = None
     mean_kld_error: float | None = Field(None, description="The standard error of that.")
     tagged_kld: float | None = Field(None, description="With simulated 4-bit activations in the W4A4 weights.")
     is_partly_simulated: bool = Field(False, description="Whether that leaves out the error of some weights.")
     top1_agreement: float | None = None
-    embedding_error: float | None = Field(None, description="Of a projector, relative to the source's embeddings.")
+    embedding_error: float | None = Field(
+        None, description="Of an encoder or a projector, relative to the source's embeddings."
+    )
+    score_error: float | None = Field(
+        None, description="Of a reranker: the RMS error of its scores, as gguf-verify has it."
+    )
 
     @property
     def size_bytes(self) -> int:
@@ -125,12 +137,27 @@ class About(Document):
     use: Use
     pipeline_tag: str | None = None
     languages: list[str] = []
+    base_models: list[str] = Field([], description="The Hub ids of those that the source names as its own bases.")
+    base_model_relation: str | None = Field(None, description="How the source relates to those, if it says.")
+    datasets: list[str] = Field([], description="The Hub ids of those that the source names.")
+    is_pooled: bool = Field(True, description="False for an encoder that gives a vector for each token, not each text.")
     context_length: int = Field(description="The most tokens that the model takes.")
     cache_bytes_per_token: int
     working_bytes: int = Field(description="The allowance for all else that a runtime holds.")
     prompt_format: str | None = Field(None, description="A prompt, with {prompt} where the user's text goes.")
     ollama_template: str | None = None
+    ollama_system: str | None = None
+    ollama_parameters: dict[str, Any] | None = Field(None, description="As Ollama's `params` file has them.")
+    ollama_unmatched: dict[str, str] = Field(
+        {}, description="How Ollama's prompt differs from the source's, by feature."
+    )
+    suits_ollama: bool = Field(True, description="False if Ollama cannot serve such a model, or not with one template.")
     stop_tokens: list[str] = []
+
+    @property
+    def is_complete(self) -> bool:
+        """False if an earlier version wrote it, which knew less."""
+        return self.ollama_parameters is not None
 
 
 class Manifest(Document):
