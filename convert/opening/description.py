@@ -18,8 +18,10 @@ from gguf_tools.storage.documents import Document, read_object, read_text, valid
 from gguf_tools.storage.inputs import InputFile
 
 from ..checkpoint.folder import Folder, LocalFolder
+from ..lora.folder import AdapterFolder
 from .front_matter import parse_front_matter, split_card
 from .local_paths import holds_path
+from .merged_card import merged_card
 
 log = logging.getLogger(__name__)
 
@@ -97,13 +99,8 @@ def read_override(path: Path | None, name: str | None = None) -> Override:
 
 def describe(folder: Folder, parameters: int, override: Override, warnings: list[Diagnostic]) -> gguf.Metadata:
     """What the model card, generation_config.json and the override say of the model. The last wins."""
-    try:
-        about = _from_card(folder, read_card(folder), parameters)
-    except Exception as error:  # a card is free-form, and the model is right without it
-        cause = str(error).splitlines()[0] if str(error) else type(error).__name__
-        text = f"The model card in README.md is left out, because its YAML is broken: {cause:.200}"
-        warnings.append(note("broken-card", "README.md", text))
-        about = _from_card(folder, {}, parameters)
+    cards = [_sound_card(side, folder, warnings) for side in folder.sides]
+    about = _from_card(folder, _joined(folder, cards), parameters)
     generation = folder.json("generation_config.json")
     for name, key in _SAMPLING.items():
         value = generation.get(name)
@@ -118,12 +115,44 @@ def describe(folder: Folder, parameters: int, override: Override, warnings: list
 
 
 def read_card(folder: Folder) -> dict[str, Any]:
-    """The front matter of a model's card, less each value that holds a local path. Raises `BrokenYaml` or `Error`."""
+    """The front matter of a model's card, less each value that holds a local path. Raises `BrokenYaml` or `Error`.
+
+    That of an adapter on its base describes the merge.
+    """
+    return _joined(folder, [_own_card(side, _homes(folder)) for side in folder.sides])
+
+
+def _joined(folder: Folder, cards: list[dict[str, Any]]) -> dict[str, Any]:
+    if not isinstance(folder, AdapterFolder):
+        return cards[0]
+    own, base = cards
+    return merged_card(folder, own, base, _homes(folder))
+
+
+def _sound_card(side: Folder, folder: Folder, warnings: list[Diagnostic]) -> dict[str, Any]:
+    """The card of one side of the folder; an empty one, with a warning, if no keys can be made of it."""
+    try:
+        card = _own_card(side, _homes(folder))
+        _from_card(side, card, 0)
+    except Exception as error:  # a card is free-form, and the model is right without it
+        cause = str(error).splitlines()[0] if str(error) else type(error).__name__
+        whose = "The model card" if side is folder.sides[0] else "The base's model card"
+        text = f"{whose} in README.md is left out, because its YAML is broken: {cause:.200}"
+        warnings.append(note("broken-card", "README.md", text))
+        return {}
+    return card
+
+
+def _homes(folder: Folder) -> list[Path]:
+    """A path in a card is from where the trainer ran, which is often here or above the model."""
+    on_disk = [side.path.absolute() for side in folder.sides if isinstance(side, LocalFolder)]
+    return [Path(), *(home for path in on_disk for home in path.parents[:2])] if folder.is_local or on_disk else []
+
+
+def _own_card(folder: Folder, homes: list[Path]) -> dict[str, Any]:
     text = read_text(folder.file("README.md")) if folder.has("README.md") else ""
     card = parse_front_matter(split_card(text)[0])
-    # A path in the card is from where the trainer ran, which is often here or above the model.
-    on_disk = [side.path.absolute() for side in folder.sides if isinstance(side, LocalFolder)]
-    kept = _without_paths(card, [home for path in on_disk for home in (Path(), *path.parents[:2])])
+    kept = _without_paths(card, homes)
     link = card.get("license_link")
     if isinstance(link, str) and _is_file_of(folder, link):
         kept["license_link"] = link
