@@ -7,6 +7,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.options import (
     CalibrationOptions,
     KeyOptions,
+    OllamaOptions,
     PathLike,
     RunOptions,
     SampleOptions,
@@ -188,6 +189,7 @@ class ConvertOptions(Options):
     types: TypeOptions = group(TypeOptions)
     keys: KeyOptions = group(KeyOptions)
     splitting: SplitOptions = group(SplitOptions)
+    ollama: OllamaOptions = group(OllamaOptions)
     run: RunOptions = group(RunOptions)
 
     def check(self) -> None:
@@ -199,6 +201,8 @@ class ConvertOptions(Options):
             raise Error("A projector is not calibrated. Give its type as --outtype, or use --with-mmproj.")
         if self.types.has_budget and (layout.fuse_qkv or layout.fuse_gate_up_exps):
             raise Error("--target-size and --target-bpw weigh each projection by itself. Leave out the --fuse flags.")
+        if self.ollama.modelfile_projector and self.reading.projector.with_mmproj:
+            raise Error("The Modelfile names the projector of --with-mmproj. Leave out --modelfile-projector.")
         if layout.ple_only and self.splitting.splits:
             raise Error("--ple-only writes one tensor, which llama.cpp takes from one file. Leave out the split flags.")
 

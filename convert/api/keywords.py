@@ -8,6 +8,7 @@ from gguf_tools.options.keywords import (
     Count,
     Index,
     KeyKeywords,
+    OllamaKeywords,
     RunKeywords,
     SampleKeywords,
     SplitKeywords,
@@ -53,7 +54,9 @@ class _CheckpointKeywords(_SourceKeywords, _DescriptionKeywords, total=False):
     fuse_gate_up_exps: bool
 
 
-class ConvertKeywords(_CheckpointKeywords, TypeKeywords, CalibrationKeywords, KeyKeywords, SplitKeywords, RunKeywords):
+class ConvertKeywords(
+    _CheckpointKeywords, TypeKeywords, CalibrationKeywords, KeyKeywords, SplitKeywords, OllamaKeywords, RunKeywords
+):
     """The keywords of `convert`."""
 
 

@@ -43,6 +43,8 @@ def requantize(
     types = parsed.types
     types.require_budget_for_its_types()
     if not type and not parsed.asks_for_a_change:
+        if parsed.ollama.modelfile:
+            raise Error("Give a type to quantize to. For a Modelfile alone, run gguf-edit IN.gguf --modelfile.")
         raise NothingToDo("Nothing to do. Give a type, or tags, keys or a split to change.")
     if types.has_budget and (type or (types.target_size and types.target_bpw)):
         raise Error("--target-size and --target-bpw pick the types themselves. Give one of them, and no --type.")
@@ -52,5 +54,5 @@ def requantize(
     with naming("type"):
         targets: list[Target | None] = [target_named(name, mix=types.mix) for name in names]
     outputs = [OutputSpec(output, target, types, parsed.keys, parsed.splitting) for target in targets or [None]]
-    reports = produce(Request(source, parsed.reading, outputs, parsed.calibration, parsed.run))
+    reports = produce(Request(source, parsed.reading, outputs, parsed.calibration, parsed.run, ollama=parsed.ollama))
     return reports[0] if type is None or isinstance(type, str) else reports

@@ -1,6 +1,9 @@
 """DistilBERT, as an embedding model or a cross-encoder."""
 
+import numpy as np
 from pydantic import AliasChoices, Field
+
+from gguf_tools.tensors.sources import constant
 
 from ..checkpoint.fields import Layers, Size
 from ..mapping.blocks import classifier, feed_forward
@@ -25,8 +28,10 @@ class DistilBert(Bert):
 def distilbert(model: Model, config: DistilBert) -> None:
     """Map a BERT with other names and no token types, and any classifier."""
     hidden = config.hidden_size
-    # transformers has this epsilon in its code. llama.cpp wants a count of token types, even with no table of them.
+    # transformers has this epsilon in its code.
     begin_bert(model, "bert", config.model_copy(update={"rms_norm_eps": 1e-12, "type_vocab_size": 1}))
+    # Ollama crashes without this table.
+    model.root.put("token_types.weight", constant("no token types", np.zeros((1, hidden))))
     add_positions(model, config, first_position=0)
     model.root.norm("token_embd_norm", "embeddings.LayerNorm", hidden, bias=True)
     model.root.leave_out("vocab_")  # for pretraining only

@@ -45,7 +45,8 @@ def run_line(
     if not (allow_requantize or options.run.dry_run):
         _refuse_requantizing(choose_types(spec, output, has_importance=bool(types.imatrix)))
     read = files_named(options.types)
-    (report,) = produce(Request(location, options.reading, [output], options.calibration, options.run, read), source)
+    request = Request(location, options.reading, [output], options.calibration, options.run, read, options.ollama)
+    (report,) = produce(request, source)
     return report.model_copy(update=warning_fields([*spec.warnings[known:], *report.diagnostics]))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from gguf_tools.common.errors import Error
 from gguf_tools.common.extras import require_extra
 from gguf_tools.container.parts import read_model
+from gguf_tools.options import files_named
 from gguf_tools.options.values import is_generated
 from gguf_tools.planning.edit_keys import chat_templates_of
 from gguf_tools.planning.importance import read_importance
@@ -32,6 +33,7 @@ from ..opening.source import ModelSource, OpenedModel
 from ..transforms import transform
 from .checks import check_distinct, check_plans, check_replacements
 from .choosing import choose_types
+from .modelfiles import plan_modelfiles
 from .request import Request, streamed
 from .transforming import rehearse_transforms
 
@@ -60,6 +62,8 @@ def check_request(request: Request) -> None:
             read_model(types.types_from)
     for keys in dict.fromkeys(output.keys for output in request.outputs):
         chat_templates_of(keys)
+    for path in files_named(request.ollama):
+        read_model(path)
     if request.runs_the_model:
         require_extra("torch", "torch", "transformers", "tokenizers", "greenlet")
         from ..measuring.prepared import check_can_run
@@ -91,7 +95,8 @@ def check_before_download(source: ModelSource, request: Request) -> None:
         check_writable(first)
     needed = 2 * source.download_bytes * len(request.outputs)  # F32 doubles 16-bit weights
     is_roomy = shutil.disk_usage(existing_folder(first)).free >= needed
-    if source.is_streamed or (is_roomy and not request.runs_the_model and all(map(_is_plain, request.outputs))):
+    is_plain = not (request.runs_the_model or request.ollama.modelfile) and all(map(_is_plain, request.outputs))
+    if source.is_streamed or (is_roomy and is_plain):
         return
     try:
         remote = open_source(request.location, streamed(request.reading))
@@ -122,6 +127,7 @@ def rehearse(source: ModelSource, models: Sequence[OpenedModel], request: Reques
     transformed = rehearse_transforms(transform(model, request.reading), request)
     choices = choose_types(source, [*transformed, *side_models], request, None)
     plans = check_plans(source, choices, request)
+    plan_modelfiles(source, plans, choices, request)
     check_replacements(
         [it for it, choice in zip(plans, choices, strict=True) if not choice.awaits_budget], source, request
     )

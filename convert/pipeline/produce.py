@@ -13,6 +13,7 @@ from .choosing import choose_types
 from .encoding import gptq, with_measured_scales
 from .layer_maps import with_layer_maps
 from .measuring import measure
+from .modelfiles import plan_modelfiles
 from .preflight import check_before_download, check_request, rehearse
 from .request import Request
 from .transforming import transform_each
@@ -45,6 +46,7 @@ def produce(request: Request, source: ModelSource | None = None) -> list[Report]
         choices = choose_types(source, [*models, *side_models], request, statistics)
         choices = with_activations(choices, statistics, dry_run=run.dry_run)
         plans = check(source, choices, request)
+        modelfiles = plan_modelfiles(source, plans, choices, request)
         if not run.dry_run:
             with workers_for(source, plans, request, saved) as workers:
                 scaled = with_measured_scales(choices, request, workers, saved)
@@ -52,4 +54,4 @@ def produce(request: Request, source: ModelSource | None = None) -> list[Report]
                 if encoded is not choices:
                     plans = check(source, encoded, request)
                 write(plans, workers, run, saved)
-    return reports_of(plans, choices, request, time.perf_counter() - started)
+    return reports_of(plans, choices, modelfiles, request, time.perf_counter() - started)

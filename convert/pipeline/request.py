@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from gguf_tools.options import CalibrationOptions, PathLike, RunOptions, TypeOptions, files_named
+from gguf_tools.options import CalibrationOptions, OllamaOptions, PathLike, RunOptions, TypeOptions, files_named
 from gguf_tools.options.declaration import Options
 from gguf_tools.planning.named_types import patterns_of
 from gguf_tools.planning.output_spec import OutputSpec
@@ -24,6 +24,7 @@ class Request:
     calibration: CalibrationOptions = field(default_factory=CalibrationOptions)
     run: RunOptions = field(default_factory=RunOptions)
     already_read: Sequence[Path] = ()  # inputs that no option names any longer, and that no output may replace
+    ollama: OllamaOptions = field(default_factory=OllamaOptions)
 
     def __post_init__(self) -> None:
         if self.run.scheduler:  # the workers do not have this machine's download cache
@@ -39,7 +40,8 @@ class Request:
     @property
     def groups(self) -> list[Options]:
         """All its options."""
-        return [self.reading, self.calibration, self.run, *(group for it in self.outputs for group in it.groups)]
+        of_outputs = (group for output in self.outputs for group in output.groups)
+        return [self.reading, self.calibration, self.run, self.ollama, *of_outputs]
 
     @property
     def named_files(self) -> list[Path]:

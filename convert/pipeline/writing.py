@@ -9,6 +9,7 @@ from pathlib import Path
 from gguf_tools.common.records import readable, warning_fields
 from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import read_model
+from gguf_tools.editing.modelfile import Modelfile, with_modelfile
 from gguf_tools.options import RunOptions
 from gguf_tools.storage.range_cache import RANGE_CACHE
 from gguf_tools.storage.saved_work import SavedWork, discard_saved_work
@@ -66,19 +67,23 @@ def write(plans: Sequence[CheckedModel], workers: Runner, run: RunOptions, saved
 
 
 def reports_of(
-    plans: Sequence[CheckedModel], choices: Sequence[TypeChoice], request: Request, seconds: float
+    plans: Sequence[CheckedModel],
+    choices: Sequence[TypeChoice],
+    modelfiles: Sequence[Modelfile | None],
+    request: Request,
+    seconds: float,
 ) -> list[Report]:
-    """A report for each output. The types that a budget picked are also listed in a file beside its output."""
+    """A report for each output. Any Modelfile, and the types that a budget picked, are written beside it."""
     RANGE_CACHE.clear()
     label, dry_run, reports = os.fspath(request.location), request.run.dry_run, []
-    for planned, choice in zip(plans, choices, strict=True):
+    for planned, choice, modelfile in zip(plans, choices, modelfiles, strict=True):
         report = report_of(planned, label, dry_run=dry_run, seconds=seconds, removed=planned.replacement.obsolete)
         if choice.output.types.has_budget and choice.tensors and not dry_run:
             kinds = {name: choice.tensors[name].type for name in (*choice.output.assigned, *choice.tensors)}
             report = report.model_copy(update={"tensor_type_file": str(write_types_file(planned.path, kinds))})
             if has_map_file(choice.output.types):
                 report = _with_map_file(report, planned, choice, request)
-        reports.append(report)
+        reports.append(with_modelfile(report, modelfile) if modelfile else report)
     return reports
 
 

@@ -16,7 +16,7 @@ from . import chatglm, mistral, rwkv_file, sentencepiece_file, tiktoken_file
 from .byte_fallback import read_byte_fallback
 from .byte_level import read_byte_level
 from .files import Pipeline, TokenizerFiles, TokenModel, flattened, read_files
-from .known_texts import keep_ordinary
+from .known_texts import keep_ordinary, note_hidden_thinking
 from .lower_case import embedder_lowers, lower_input
 from .spaces import Chats, fit_prefix, fit_stripping
 from .special import add_special_tokens
@@ -81,6 +81,7 @@ def read_tokenizer(
     vocabulary.hide_markers(lambda text: any(text in template for template in templates.values()))
     special = add_special_tokens(vocabulary, files, config, rows, warnings)
     keep_ordinary(vocabulary, special, templates.values(), warnings)
+    note_hidden_thinking(vocabulary, templates.values(), warnings)
 
     chats = Chats(vocabulary, templates.get("default"))
     fit_prefix(vocabulary, added if files.has_pipeline_file else [], chats, warnings, keep_kind=keep_kind)

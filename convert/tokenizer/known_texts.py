@@ -4,30 +4,26 @@ from collections.abc import Collection, Container
 
 from gguf import Keys, TokenType
 
-from gguf_tools.common.diagnostics import Diagnostic, minor_difference
+from gguf_tools.common.diagnostics import Diagnostic, minor_difference, note
 from gguf_tools.common.errors import some
+from gguf_tools.runtimes.known_tokens import HIDDEN_THINKING, PRINTED, STOPS
 
 from . import codes
 from .vocabulary import Algorithm, Vocabulary
 
 REPOSITORY_MARKERS = {"<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"}
 FILE_MARKERS = {"<|file_sep|>", "<|plamo:file_separator|>"}
-STOPS = {
-    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|ifm|im_end|>", "<|end|>", "<|endoftext|>"),
-    *("<|end_of_text|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<end_of_turn>", "<end_of_utterance>"),
-    *("<turn|>", "<|tool_response>", "<eos>", "</s>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~["),
-    "<｜end▁of▁sentence｜>",
-}
 # Of each of these three groups, one is a stop token too, unless the group's key names another token.
 _INFILL_STOPS = {"<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", *REPOSITORY_MARKERS, *FILE_MARKERS}
 _OTHER_MARKERS = {
     *("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<PRE>", "<|code_prefix|>", "<|prefix|>"),
     *("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<SUF>", "<|code_suffix|>", "<|suffix|>"),
     *("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<MID>", "<|code_middle|>", "<|middle|>"),
-    *("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"),
+    *PRINTED,
 }
 # Every other pre-tokenizer cuts between a letter and the bracket after it, so that no text gives one of these tokens.
 _KEEPING_BRACKETS = ("bloom", "gpt3-finnish", "poro-chat", "viking", "superbpe", "zonos3", "mmbert", "domyn-small")
+_THINKING = ("<think>", "</think>")
 DISGUISE = "\u00e2\u0123\u0142"  # the invisible U+2060, as byte-level BPE spells it
 
 
@@ -63,6 +59,17 @@ def keep_ordinary(
     if left and vocabulary.algorithm is not Algorithm.WORDPIECE:
         text = f"llama.cpp knows {some(left)} by its text, and ends a reply that holds it. The source goes on."
         warnings.append(minor_difference(codes.STOP_BY_TEXT, left[0], text))
+
+
+def note_hidden_thinking(vocabulary: Vocabulary, templates: Collection[str], warnings: list[Diagnostic]) -> None:
+    """Warn of a special <think> that no template holds. llama.cpp's chat parser learns from that what to show."""
+    special = [
+        it for it in _THINKING if it in vocabulary.ids and vocabulary.types.get(vocabulary.ids[it]) == TokenType.CONTROL
+    ]
+    if hidden := [text for text in special if not any(text in template for template in templates)]:
+        flags = " ".join(f"--token-type '{text}' user-defined" for text in hidden)
+        text = f"llama.cpp and Ollama leave special tokens out of a reply. To show {' and '.join(hidden)}, add {flags}."
+        warnings.append(note(HIDDEN_THINKING, hidden[0], text))
 
 
 def _disguise(vocabulary: Vocabulary, texts: set[str]) -> None:

@@ -7,11 +7,11 @@ from pydantic import BeforeValidator
 
 from gguf_tools.common.diagnostics import Diagnostic, major_difference, minor_difference
 from gguf_tools.common.errors import Error, some
+from gguf_tools.runtimes.known_tokens import STOPS
 from gguf_tools.storage.documents import Document, validated
 
 from . import codes
 from .files import Pipeline, Step, TokenizerConfig, TokenizerFiles, flattened
-from .known_texts import STOPS
 from .stops import add_stops, add_suppressed, harmless_stop
 from .vocabulary import Algorithm, TokenRole, Vocabulary
 

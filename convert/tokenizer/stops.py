@@ -8,11 +8,12 @@ from gguf import Keys, TokenType
 from gguf_tools.common.diagnostics import Diagnostic, major_difference, note
 from gguf_tools.common.errors import some
 from gguf_tools.container.values import Kind, array
+from gguf_tools.runtimes.known_tokens import STOPS
 from gguf_tools.storage.documents import Document, validated
 
 from ..checkpoint.folder import Folder
 from . import codes
-from .known_texts import FILE_MARKERS, REPOSITORY_MARKERS, STOPS, never_stops
+from .known_texts import FILE_MARKERS, REPOSITORY_MARKERS, never_stops
 from .vocabulary import Algorithm, Vocabulary
 
 SUPPRESS_KEY = "tokenizer.ggml.suppress_tokens"  # the gguf package has no name for it

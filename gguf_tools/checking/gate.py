@@ -16,6 +16,11 @@ from .shapes import misfits
 from .unknown_names import unknown_names
 
 
+def as_written(planned: PlannedModel) -> GgufModel:
+    """The headers that reading the output would give. Its tensors cannot be read."""
+    return GgufModel([GgufFile(InputFile(path, part.size, 0), part.header, 0) for path, part in planned.parts.items()])
+
+
 def gated(
     planned: PlannedModel, keys_before: Metadata, source: GgufModel | None = None, *, keeps_faults: bool = False
 ) -> PlannedModel:
@@ -24,12 +29,11 @@ def gated(
     `keys_before` are its keys before the options changed them. A fault that its `source` has too is only a warning
     if the command `keeps_faults`, or if the file is no text model: other runtimes take what llama.cpp does not.
     """
-    parts = [GgufFile(InputFile(path, part.size, 0), part.header, 0) for path, part in planned.parts.items()]
+    model = as_written(planned)
     refusal = f"{planned.path.name} is not written, and nothing was changed."
-    for part, plan in zip(parts, planned.parts.values(), strict=True):
+    for part, plan in zip(model.parts, planned.parts.values(), strict=True):
         if cause := why_unreadable(part.header, len(plan.encoded_header)):
             raise Error(f"{refusal} It could not be read again: {cause}. Correct the options that set keys.")
-    model = GgufModel(parts)
     faults, inherited = faults_in_header(model), []
     if faults and source and (keeps_faults or TOKENS_KEY not in source.metadata):
         known = set(faults_in_header(source))

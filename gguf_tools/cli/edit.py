@@ -21,7 +21,8 @@ from .progress import showing_progress
 def main(as_json: bool, verbose: bool, **options: Any) -> None:
     """Change the metadata of a GGUF file, or split or merge it. The tensors are copied as they are.
 
-    With no OUT.gguf, the file is replaced, once the result is complete and has passed its check.
+    With no OUT.gguf, the file is replaced, once the result is complete and has passed its check. --modelfile
+    alone leaves it as it is.
     """
     with exit_on_failure(verbose):
         from ..editing.edit import edit

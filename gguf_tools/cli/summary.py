@@ -1,5 +1,6 @@
 """Print a report."""
 
+import shlex
 from collections import Counter
 from math import prod
 
@@ -25,15 +26,18 @@ def show_reports(reports: list[Report], *, as_json: bool, verbose: bool) -> None
         if verbose or report.dry_run:
             _show_tensors(report, verbose)
         _show_summary(report)
+        _show_modelfile(report)
 
 
 def show_edit(report: Report, *, as_json: bool) -> None:
-    """Print the warnings, then JSON or one line, for a file whose tensors were only copied."""
+    """Print the warnings, then JSON or what was written, for a file whose tensors were only copied."""
     warn(report.warnings)
     if as_json:
         show_json(report)
-    else:
+        return
+    if report.files:
         _show_outcome(report)
+    _show_modelfile(report)
 
 
 def _show_tensors(report: Report, verbose: bool) -> None:
@@ -60,6 +64,13 @@ def _show_outcome(report: Report) -> None:
         say(f"Wrote {report.output} ({size}) in {report.seconds:.1f} s")
     for path in report.removed:
         say(f"  {'Would remove' if report.dry_run else 'Removed'} {path}")
+
+
+def _show_modelfile(report: Report) -> None:
+    if report.modelfile and report.dry_run:
+        say(f"Would write {report.modelfile}")
+    elif report.modelfile:
+        say(f"Wrote {report.modelfile}, for: ollama create NAME -f {shlex.quote(report.modelfile)}")
 
 
 def _show_summary(report: Report) -> None:

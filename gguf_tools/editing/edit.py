@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 from typing import Unpack
 
+from ..checking.gate import gated
 from ..common.errors import NothingToDo
 from ..container.parts import read_model, whole_path, with_its_other_parts
 from ..options import EditOptions, PathLike, files_named
@@ -19,6 +20,7 @@ from ..storage.renaming import recover
 from ..storage.targets import check_is_no_type, names_folder, real_path
 from ..tensors.from_gguf import sources_of
 from ..writing.report import Report, report_of
+from .modelfile import plan_modelfile, with_modelfile
 from .rewriting import rewrite
 
 _TENSORS_IN_A_PART = 128  # llama-gguf-split's default
@@ -28,16 +30,17 @@ _TENSORS_IN_A_PART = 128  # llama-gguf-split's default
 def edit(source: PathLike, output: PathLike | None = None, **options: Unpack[EditKeywords]) -> Report:
     """Change the metadata of the GGUF file `source`, or split or merge it, and return a report of the result.
 
-    With no `output`, the file is replaced. The keywords are the flags of `gguf-edit`. `progress` is called with the
-    bytes written and the total.
+    With no `output`, the file is replaced; `modelfile` alone leaves it as it is. The keywords are the flags of
+    `gguf-edit`. `progress` is called with the bytes written and the total.
 
     Raises `Error` if the result has a fault that the source lacks, a file is in the way, or the writing fails.
     Nothing is then changed.
     """
     started = time.perf_counter()
     parsed = parse_options(EditOptions, options)
-    if not (parsed.keys.changes_keys or parsed.pre_tokenizer or parsed.changes_parts or output):
-        raise NothingToDo("Nothing to do. Give keys or tags to change, a split, or --merge.")
+    changes_the_file = parsed.keys.changes_keys or parsed.pre_tokenizer or parsed.changes_parts
+    if not (changes_the_file or output or parsed.ollama.modelfile):
+        raise NothingToDo("Nothing to do. Give keys or tags to change, a split, --merge or --modelfile.")
     splitting, run = parsed.splitting, parsed.run
     if parsed.split and not (splitting.split_max_size or splitting.split_max_tensors):
         splitting = splitting.replace(split_max_tensors=_TENSORS_IN_A_PART)
@@ -65,16 +68,26 @@ def edit(source: PathLike, output: PathLike | None = None, **options: Unpack[Edi
         part_of=None if parsed.changes_parts else model.part_of,
     )
     plan = build_plan(spec, None, {}, {}, parsed.keys)
+    planned, modelfile = PlannedModel(plan, split_plan(plan, path, splitting, spec.part_of), path), None
+    if parsed.ollama.modelfile:
+        modelfile = plan_modelfile(
+            planned, parsed.ollama, [*model.paths, *files_named(parsed)], overwrite=run.overwrite
+        )
+    if modelfile and is_in_place and not changes_the_file:
+        checked = gated(planned, model.metadata, model, keeps_faults=True)
+        report = report_of(checked, str(source), dry_run=run.dry_run, seconds=time.perf_counter() - started)
+        return with_modelfile(report.model_copy(update={"files": []}), modelfile)
     written = rewrite(
         model,
-        PlannedModel(plan, split_plan(plan, path, splitting, spec.part_of), path),
+        planned,
         files_named(parsed),
         run,
         is_replaced=is_in_place or parsed.delete_splits,
         is_named=not (output is None or is_in_place or names_folder(output)),
     )
     seconds, removed = time.perf_counter() - started, written.replacement.obsolete
-    return report_of(written, str(source), dry_run=run.dry_run, seconds=seconds, removed=removed)
+    report = report_of(written, str(source), dry_run=run.dry_run, seconds=seconds, removed=removed)
+    return with_modelfile(report, modelfile) if modelfile else report
 
 
 def _path_in(output: PathLike, usual: Path) -> Path:

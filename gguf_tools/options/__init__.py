@@ -230,6 +230,35 @@ class KeyOptions(Options):
         parse=values.token_ids_by_role,
         recipe_type=dict[str, int],
     )
+    token_types: Mapping[str, str] = option(
+        {},
+        "Make a token normal, control, user-defined or unused. llama.cpp prints a user-defined <think>, and hides a "
+        "control token. Repeatable.",
+        flags=("--token-type",),
+        metavar="TOKEN TYPE",
+        nargs=2,
+        multiple=True,
+        from_text=dict,
+        parse=values.types_by_token,
+        recipe_type=dict[str, str],
+    )
+    token_types_by_id: Mapping[str, str] = option(
+        {},
+        "Give the token with this id a type. Repeatable.",
+        flags=("--token-type-by-id",),
+        metavar="ID TYPE",
+        nargs=2,
+        multiple=True,
+        from_text=values.token_id_entries,
+        parse=values.types_by_token_id,
+        recipe_type=dict[str, str],
+    )
+    pooling: str | None = option(
+        None,
+        "How the tokens' states become one embedding. Ollama needs one; none gives every token's state.",
+        type=click.Choice(["mean", "cls", "last", "none"]),
+        recipe_type=Literal["mean", "cls", "last", "none"] | None,
+    )
     remove_metadata: tuple[str, ...] = option(
         (),
         "Remove a key. Repeatable.",
@@ -298,6 +327,25 @@ class SplitOptions(Options):
     def splits(self) -> bool:
         """Whether any option asks for parts."""
         return bool(self.split_max_size or self.split_max_tensors or self.no_tensor_first_split)
+
+
+class OllamaOptions(Options):
+    """Whether a Modelfile is written beside each model, and which other files it names."""
+
+    affects = Affects.NOTHING
+
+    modelfile: bool = option(False, "Write NAME.Modelfile beside NAME.gguf, for `ollama create`.")
+    modelfile_projector: Path | None = option(
+        None, "The projector for the Modelfile to name.", metavar="FILE", parse=values.input_file
+    )
+    modelfile_adapter: Path | None = option(
+        None, "A LoRA adapter's GGUF file for the Modelfile to name.", metavar="FILE", parse=values.input_file
+    )
+
+    def check(self) -> None:
+        """Raise `Error` if the options contradict each other."""
+        if (self.modelfile_projector or self.modelfile_adapter) and not self.modelfile:
+            raise Error("--modelfile-projector and --modelfile-adapter are for --modelfile. Add that.")
 
 
 class CopyOptions(Options):
@@ -400,6 +448,7 @@ class RequantOptions(Options):
     types: TypeOptions = group(TypeOptions)
     keys: KeyOptions = group(KeyOptions)
     splitting: SplitOptions = group(SplitOptions)
+    ollama: OllamaOptions = group(OllamaOptions)
     calibration: CalibrationOptions = group(CalibrationOptions)
     run: RunOptions = group(RunOptions)
 
@@ -423,6 +472,7 @@ class EditOptions(TokenizerOptions):
 
     keys: KeyOptions = group(KeyOptions)
     splitting: SplitOptions = group(SplitOptions)
+    ollama: OllamaOptions = group(OllamaOptions)
     run: CopyOptions = group(CopyOptions)
     split: bool = option(False, "Split into parts of 128 tensors, unless a limit is given.")
     merge: bool = option(False, "Join the parts into one file. By default they stay as they are.")

@@ -54,6 +54,9 @@ class KeyKeywords(TypedDict, total=False):
     chat_template_config: PathLike | None
     special_tokens: Mapping[str, str]
     special_token_ids: Mapping[str, Index]
+    token_types: Mapping[str, str]
+    token_types_by_id: Mapping[Index, str]
+    pooling: Literal["mean", "cls", "last", "none"] | None
     remove_metadata: Texts
     override_kv: Mapping[str, KeyValue]
     prec_a4: Mapping[str, bool]
@@ -66,6 +69,14 @@ class SplitKeywords(TypedDict, total=False):
     split_max_size: Size | None
     split_max_tensors: Index | None
     no_tensor_first_split: bool
+
+
+class OllamaKeywords(TypedDict, total=False):
+    """Whether a Modelfile is written, and which other files it names."""
+
+    modelfile: bool
+    modelfile_projector: PathLike | None
+    modelfile_adapter: PathLike | None
 
 
 class CopyKeywords(TypedDict, total=False):
@@ -99,7 +110,9 @@ class CalibrationKeywords(SampleKeywords, total=False):
     layer_progress: Progress | None
 
 
-class RequantKeywords(TypeKeywords, CalibrationKeywords, KeyKeywords, SplitKeywords, RunKeywords, total=False):
+class RequantKeywords(
+    TypeKeywords, CalibrationKeywords, KeyKeywords, SplitKeywords, OllamaKeywords, RunKeywords, total=False
+):
     """The keywords of `requantize`."""
 
     include: Texts
@@ -110,7 +123,7 @@ class RequantKeywords(TypeKeywords, CalibrationKeywords, KeyKeywords, SplitKeywo
     keep_split: bool
 
 
-class EditKeywords(KeyKeywords, SplitKeywords, CopyKeywords, total=False):
+class EditKeywords(KeyKeywords, SplitKeywords, OllamaKeywords, CopyKeywords, total=False):
     """The keywords of `edit`."""
 
     split: bool

@@ -25,6 +25,7 @@ _TOKEN_ROLES = (
     *("bos", "eos", "eot", "eom", "unknown", "seperator", "padding", "mask"),
     *("fim_pre", "fim_suf", "fim_mid", "fim_pad", "fim_rep", "fim_sep", "prefix", "suffix", "middle"),
 )
+TOKEN_TYPES = {"normal": 1, "control": 3, "user-defined": 4, "unused": 5}  # as tokenizer.ggml.token_type has them
 
 
 class Fallback(StrEnum):
@@ -129,6 +130,26 @@ def token_ids_by_role(given: Mapping[str, int] | Iterable[tuple[str, str]]) -> M
             f"'{wrong[0]:.80}' is no token's id. Give a whole number, or the token's text with --special-token."
         )
     return frozen({role: int(text) for role, text in texts.items()})
+
+
+def types_by_token(given: Mapping[str, str]) -> Mapping[str, str]:
+    """A frozen copy, with each type spelt as in `TOKEN_TYPES`. Raises `Error` for an unknown one."""
+    names = {token: name.lower().replace("_", "-") for token, name in given.items()}
+    if wrong := [name for name in names.values() if name not in TOKEN_TYPES]:
+        raise Error(f"'{wrong[0]:.80}' is no type of a token. Choose from {', '.join(TOKEN_TYPES)}.")
+    return frozen(names)
+
+
+def types_by_token_id(given: Mapping[int, str] | Mapping[str, str]) -> Mapping[str, str]:
+    """As `types_by_token`, with the ids as text, as a recipe has them. Raises `Error` for one that is no number."""
+    if wrong := [str(number) for number in given if not re.fullmatch(r"[0-9]{1,18}", str(number))]:
+        raise Error(f"'{wrong[0]:.80}' is no token's id. Give a whole number, or the token's text with --token-type.")
+    return types_by_token({str(number): name for number, name in given.items()})
+
+
+def token_id_entries(entries: Iterable[tuple[str, str]]) -> dict[int, str]:
+    """From ID TYPE."""
+    return {int(number): name for number, name in types_by_token_id(dict(entries)).items()}
 
 
 def parse_bool(text: str) -> bool:

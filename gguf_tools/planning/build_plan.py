@@ -12,7 +12,7 @@ from ..runtimes.requirements import needs_guard
 from ..runtimes.targets import Target
 from ..tensors.names import scale_name
 from ..tensors.sources import constant
-from .edit_keys import edit_keys
+from .edit_keys import edit_keys, unanswered
 from .file_type import file_type_of
 from .importance import KEY_PREFIX, without_folders
 from .low_bits import ternary_warnings
@@ -58,7 +58,7 @@ def build_plan(
         _correct_keys(metadata, file_type.number, encoded)
     if any(tensor.importance for tensor in encoded):
         metadata |= importance_keys
-    warnings = spec.warnings + edit_keys(metadata, options)
+    warnings = unanswered(spec.warnings, options) + edit_keys(metadata, options)
     warnings += _warnings(target, encoded, is_calibrated)
     if file_type.warning:
         warnings.append(file_type.warning)

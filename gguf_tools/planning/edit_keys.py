@@ -1,4 +1,4 @@
-"""Change the keys that the options name: names, chat templates, special tokens, and any other."""
+"""Change the keys that the options name: names, chat templates, tokens, the pooling, and any other."""
 
 import contextlib
 
@@ -6,20 +6,21 @@ from ..common import limits
 from ..common.diagnostics import Diagnostic, note
 from ..common.errors import Error, nearest, some
 from ..container.header import ALIGNMENT_KEY
-from ..container.values import Kind, Metadata, natural, value_at
+from ..container.values import Metadata, natural, value_at
 from ..options import KeyOptions
-from ..options.values import special_token_key
-from ..runtimes import accepted, hadamard, model_names, transform_record
+from ..runtimes import accepted, hadamard, known_tokens, model_names, pooling, transform_record
 from ..runtimes.architectures import NAME_KEY
 from ..runtimes.chat_templates import is_template_key, template_keys
 from ..storage.documents import parse_json, read_object, read_text
 from ..storage.inputs import InputFile
+from .edit_pooling import set_pooling
+from .edit_tokens import TOKENS_KEY, edit_tokens
 from .override_keys import override_keys
 
 PRE_TOKENIZER_KEY = "tokenizer.ggml.pre"
-_TOKENS_KEY, _TOKENIZER_KEY = "tokenizer.ggml.tokens", "tokenizer.ggml.model"
+_TOKENIZER_KEY = "tokenizer.ggml.model"
 # Without one of these, gguf-check would take the file for another runtime's, and find nothing amiss.
-_INDISPENSABLE = (NAME_KEY, ALIGNMENT_KEY, _TOKENS_KEY, _TOKENIZER_KEY)
+_INDISPENSABLE = (NAME_KEY, ALIGNMENT_KEY, TOKENS_KEY, _TOKENIZER_KEY)
 
 
 def edit_keys(metadata: Metadata, options: KeyOptions) -> list[Diagnostic]:
@@ -33,18 +34,29 @@ def edit_keys(metadata: Metadata, options: KeyOptions) -> list[Diagnostic]:
         for key in list(filter(is_template_key, metadata)):
             del metadata[key]
         metadata |= template_keys(templates)
-    _set_special_tokens(metadata, options, warnings)
+    warnings += edit_tokens(metadata, options)
+    if options.pooling:
+        warnings += set_pooling(metadata, options.pooling)
     override_keys(metadata, options.override_kv)
     _check_fixed_keys(before, metadata)
     _keep_tokenization(before, metadata, warnings)
     return warnings
 
 
+def unanswered(warnings: list[Diagnostic], options: KeyOptions) -> list[Diagnostic]:
+    """A source's warnings, less those that ask for a choice which the options make."""
+    answers = {
+        pooling.NO_POOLING: options.pooling,
+        known_tokens.HIDDEN_THINKING: options.token_types or options.token_types_by_id,
+    }
+    return [warning for warning in warnings if not answers.get(warning.code)]
+
+
 def with_pre_tokenizer(metadata: Metadata, name: str | None) -> Metadata:
     """The keys of a GGUF file, with this pre-tokenizer if one is named. Raises `Error` if it has no tokenizer."""
     if not name:
         return metadata
-    if _TOKENS_KEY not in metadata:
+    if TOKENS_KEY not in metadata:
         raise Error("The file has no tokenizer. Leave out --pre-tokenizer.")
     return metadata | {PRE_TOKENIZER_KEY: natural(name)}
 
@@ -123,24 +135,3 @@ def _by_name(given: object) -> dict[str, str]:
     if isinstance(given, dict) and all(isinstance(text, str) and text.strip() for text in given.values()):
         return given
     return {}
-
-
-def _set_special_tokens(metadata: Metadata, options: KeyOptions, warnings: list[Diagnostic]) -> None:
-    if not (options.special_tokens or options.special_token_ids):
-        return
-    if _TOKENS_KEY not in metadata or not metadata[_TOKENS_KEY].is_array_of(Kind.STRING):
-        raise Error("The file has no tokenizer. Leave out --special-token and --special-token-by-id.")
-    tokens: list[str] = metadata[_TOKENS_KEY].decode()
-    chosen = {}
-    for role, text in options.special_tokens.items():
-        ids = [number for number, token in enumerate(tokens) if token == text]
-        if not ids:
-            raise Error(f"The file has no token {text!r:.80}. Correct it, or give its id with --special-token-by-id.")
-        if len(ids) > 1:
-            doubt = f"The tokens {some(map(str, ids))} are all {text!r:.80}, and {role} gets the first."
-            warnings.append(note("ambiguous-token", role, doubt))
-        chosen[role] = ids[0]
-    for role, number in (chosen | dict(options.special_token_ids)).items():
-        if number >= len(tokens):
-            raise Error(f"There is no token {number} for {role}. Give an id from 0 to {len(tokens) - 1}.")
-        metadata[special_token_key(role)] = natural(number)

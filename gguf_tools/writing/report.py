@@ -37,7 +37,7 @@ class Report(Record):
     schema_version: Literal[1] = 1
     source: str
     output: str = Field(description="The file to load: the first part, if there are several.")
-    files: list[str]
+    files: list[str] = Field(description="The GGUF files; none if gguf-edit wrote only a Modelfile.")
     removed: list[str] = Field([], description="The files that went: an earlier output's, or an edited model's.")
     dry_run: bool
     architecture: str | None
@@ -54,6 +54,7 @@ class Report(Record):
     diagnostics: list[Diagnostic] = Field([], description="The warnings, with their codes and subjects.")
     tensor_type_file: str | None = Field(None, description="Where the types picked for a target size were written.")
     quantized_layers_file: str | None = Field(None, description="Where those were written as a ModelOpt map.")
+    modelfile: str | None = Field(None, description="The Modelfile for `ollama create`, if one was asked for.")
     seconds: float
     tensors: list[TensorReport]
 

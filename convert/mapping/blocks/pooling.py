@@ -7,6 +7,8 @@ from gguf import PoolingType
 
 from gguf_tools.common.diagnostics import note
 from gguf_tools.common.errors import Error
+from gguf_tools.runtimes import pooling
+from gguf_tools.runtimes.architectures import architecture_named
 from gguf_tools.storage.documents import Document, parse_json, read_text, validated
 
 from ...checkpoint.folder import Folder
@@ -64,7 +66,7 @@ def _cannot_run(module: SentenceModule) -> Error:
 
 
 def add_pooling(model: Model) -> None:
-    """Write the pooling type, if the folder has a modules.json. Raises `Error` for a module that llama.cpp lacks."""
+    """Write modules.json's pooling, or warn that there is none. Raises `Error` for a module that llama.cpp lacks."""
     for module in modules_of(model.folder):
         if module.kind == "Pooling":
             if model.scores:
@@ -72,15 +74,17 @@ def add_pooling(model: Model) -> None:
             model.set({"pooling_type": _pooling_type(model.folder, module).value})
         elif module.kind not in _WITHOUT_KEYS and not (module.kind == "LogitScore" and model.scores):
             raise _cannot_run(module)
-    if model.is_headless and f"{model.architecture}.pooling_type" not in model.keys:
-        model.warnings.append(
-            note(
-                "no-pooling",
-                "modules.json",
-                "The checkpoint has no head, so the file is for embeddings, but no modules.json says how to pool them. "
-                "Tell llama.cpp with --pooling, which is 'last' for most such models.",
-            )
+    if f"{model.architecture}.{pooling.KEY}" in model.keys:
+        return
+    if model.is_headless:  # it is llama.cpp's default, but tells Ollama and us that the file is not for chats
+        model.set({pooling.KEY: PoolingType.NONE.value})
+    if model.is_headless or architecture_named(model.architecture).is_encoder:
+        text = (
+            "No modules.json says how to pool the tokens' states into one embedding, so the file gives them all. "
+            f"llama-server's /v1/embeddings refuses that, and Ollama may crash. {pooling.CHOICE} --pooling none says "
+            "that you want each token's state."
         )
+        model.warnings.append(note(pooling.NO_POOLING, "modules.json", text))
 
 
 def _pooling_type(folder: Folder, module: SentenceModule) -> PoolingType:

@@ -1,0 +1,69 @@
+"""The files that Ollama must not be given. `ollama create` takes them all, and the fault shows only when one runs."""
+
+from ..container import types
+from ..container.parts import GgufModel
+from ..container.values import value_at
+from ..runtimes import builds, pooling
+from ..runtimes.architectures import architecture_name, architecture_of, hyperparameter
+from ..runtimes.mtp import is_mtp_head
+from ..runtimes.projectors import towers_of
+from ..runtimes.requirements import needs_guard
+from ..tensors.names import layer_of
+
+OLLAMA = "Ollama 0.24"  # the release in which these facts were seen
+_UNKNOWN_TYPES = {types.NVFP4, *builds.TYPES_SINCE}
+# Ollama runs these in an engine of its own, unless there is a projector or that engine lacks their tokenizer.
+_IN_OWN_ENGINE = {
+    *("bert", "deepseek2", "gemma3", "gemma3n", "gemma4", "gpt-oss", "laguna", "lfm2", "lfm2moe", "llama4", "mistral3"),
+    *("nemotron_h", "nemotron_h_moe", "nomic-bert", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next"),
+    *("qwen3vl", "qwen3vlmoe"),
+}
+
+
+def obstacle(model: GgufModel) -> str | None:
+    """Why Ollama would crash on a model or compute it wrongly, with the remedy; None if we know of no reason."""
+    metadata, kinds = model.metadata, {name: tensor.type for name, tensor in model.tensors.items()}
+    name = architecture_name(metadata)
+    if not _runs_by_itself(model):
+        return "It is no language model that runs by itself. Give Ollama the main model's file."
+    if name == "t5":
+        return f"{OLLAMA} crashes on an encoder-decoder. Run it in llama.cpp."
+    if hyperparameter(metadata, pooling.KEY) == pooling.RANK or "cls.output.weight" in kinds:
+        return f"{OLLAMA} has no way to give a reranker's or a classifier's scores. Run it in llama-server."
+    if pooling.is_unpooled(metadata):
+        return f"It has no pooling, so {OLLAMA} would crash or give only the last token's state. {pooling.CHOICE}"
+    if name == "bert" and value_at(metadata, "tokenizer.ggml.model") == "bert" and "token_types.weight" not in kinds:
+        return f"{OLLAMA} crashes on a BERT with no token_types.weight. Convert the model again, which adds that."
+    if unknown := sorted(kind.name for kind in _UNKNOWN_TYPES.intersection(kinds.values())):
+        return f"{OLLAMA} crashes on {unknown[0]} weights. Requantize them to another type, such as q4_k_m."
+    if needs_guard(metadata, kinds):
+        return (
+            f"{OLLAMA} would refuse it or compute it wrongly, since it needs a recent llama.cpp; gguf-check says why. "
+            "For Ollama, quantize with no Hadamard rotation, if that is the reason."
+        )
+    if len(model.parts) > 1:
+        return f"{OLLAMA} loads no split model. Write it as one file, or join the parts with gguf-edit --merge."
+    return None
+
+
+def projector_obstacle(projector: GgufModel) -> str | None:
+    """As `obstacle`, for a projector."""
+    if all(tower.modality != "vision" for tower in towers_of(projector.metadata, projector.tensors)):
+        return f"{OLLAMA} takes a projector with no vision tower for the model itself. Leave the projector out."
+    return None
+
+
+def adapter_obstacle(model: GgufModel, *, has_projector: bool) -> str | None:
+    """Why Ollama would not load this model with an adapter."""
+    name = architecture_name(model.metadata)
+    if name in _IN_OWN_ENGINE and not has_projector:
+        return f"{OLLAMA} applies no adapter to a {name} model. Merge it: give hf2gguf the adapter as its source."
+    return None
+
+
+def _runs_by_itself(model: GgufModel) -> bool:
+    """Not so a vocabulary, a side file, a draft model or another runtime's file."""
+    metadata = model.metadata
+    has_layers = any(layer_of(name.removeprefix("enc.")) is not None for name in model.tensors)
+    drafts = is_mtp_head(metadata, model.tensors) or architecture_of(metadata).borrows_from_target
+    return has_layers and "tokenizer.ggml.tokens" in metadata and not drafts
