@@ -2,7 +2,7 @@
 
 from ..container import types
 from ..container.parts import GgufModel
-from ..container.values import value_at
+from ..container.values import Metadata, value_at
 from ..runtimes import builds, pooling
 from ..runtimes.architectures import architecture_name, architecture_of, hyperparameter
 from ..runtimes.mtp import is_mtp_head
@@ -11,6 +11,7 @@ from ..runtimes.requirements import needs_guard
 from ..tensors.names import layer_of
 
 OLLAMA = "Ollama 0.24"  # the release in which these facts were seen
+_NO_SCORES = f"{OLLAMA} has no way to give a reranker's or a classifier's scores. Run it in llama-server."
 _UNKNOWN_TYPES = {types.NVFP4, *builds.TYPES_SINCE}
 # Ollama runs these in an engine of its own, unless there is a projector or that engine lacks their tokenizer.
 _IN_OWN_ENGINE = {
@@ -26,12 +27,10 @@ def obstacle(model: GgufModel) -> str | None:
     name = architecture_name(metadata)
     if not _runs_by_itself(model):
         return "It is no language model that runs by itself. Give Ollama the main model's file."
-    if name == "t5":
-        return f"{OLLAMA} crashes on an encoder-decoder. Run it in llama.cpp."
-    if hyperparameter(metadata, pooling.KEY) == pooling.RANK or "cls.output.weight" in kinds:
-        return f"{OLLAMA} has no way to give a reranker's or a classifier's scores. Run it in llama-server."
-    if pooling.is_unpooled(metadata):
-        return f"It has no pooling, so {OLLAMA} would crash or give only the last token's state. {pooling.CHOICE}"
+    if "cls.output.weight" in kinds:  # llama.cpp's converter gives such a file no pooling
+        return _NO_SCORES
+    if cause := obstacle_in_keys(metadata):
+        return cause
     if name == "bert" and value_at(metadata, "tokenizer.ggml.model") == "bert" and "token_types.weight" not in kinds:
         return f"{OLLAMA} crashes on a BERT with no token_types.weight. Convert the model again, which adds that."
     if unknown := sorted(kind.name for kind in _UNKNOWN_TYPES.intersection(kinds.values())):
@@ -43,6 +42,17 @@ def obstacle(model: GgufModel) -> str | None:
         )
     if len(model.parts) > 1:
         return f"{OLLAMA} loads no split model. Write it as one file, or join the parts with gguf-edit --merge."
+    return None
+
+
+def obstacle_in_keys(metadata: Metadata) -> str | None:
+    """The part of `obstacle` that holds for all of a model's files, whatever their types and parts."""
+    if architecture_name(metadata) == "t5":
+        return f"{OLLAMA} crashes on an encoder-decoder. Run it in llama.cpp."
+    if hyperparameter(metadata, pooling.KEY) == pooling.RANK:
+        return _NO_SCORES
+    if pooling.is_unpooled(metadata):
+        return f"It has no pooling, so {OLLAMA} would crash or give only the last token's state. {pooling.CHOICE}"
     return None
 
 
