@@ -9,8 +9,24 @@ import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import yaml
+
 TOKEN, READ_TOKEN = "hf_stand_in_write", "hf_stand_in_read"
 _PART = 1 << 20
+# The Hub's validator is not public. These rules are from its docs and its refusals, with a few of its licences.
+_LICENCES = (
+    r"apache-2\.0|mit|bsd-3-clause|cc-by(-nc)?(-sa)?-4\.0|gpl-3\.0|openrail|llama[234](\.\d)?|gemma|unknown|other"
+)
+_CARD_RULES = {
+    "license": (_LICENCES, "must be one of [apache-2.0, mit, ...]"),
+    "license_name": (r"[a-z0-9.-]+", "fails to match the required pattern: /^[a-z0-9-.]+$/"),
+    "license_link": (r"https://\S+|LICENSE(\.md)?", "must be a valid uri with a scheme matching the https pattern"),
+    "base_model": (r"[\w.-]+(/[\w.-]+)?", "is not valid. Use a model id from https://hf.co/models."),
+    "datasets": (r"[\w.-]+(/[\w.-]+)?", "is not valid. If possible, use a dataset id from https://hf.co/datasets."),
+    "base_model_relation": ("adapter|merge|quantized|finetune", "must be one of [adapter, merge, quantized, finetune]"),
+    "language": ("[a-z]{2,3}|code|multilingual", "is not valid. It must be an ISO 639-1, 639-2 or 639-3 code."),
+    "tags": ("(?s).+", "must be a string"),
+}
 
 
 def git_digest(data):
@@ -23,14 +39,32 @@ def commit_of(files):
     ).hexdigest()
 
 
+def card_errors(text):
+    front = re.match(r"---\r?\n(.*?)^---", text, re.DOTALL | re.MULTILINE)
+    try:  # every value is text to this loader, and Norwegian's `no` is to the Hub's too
+        fields = (front and yaml.load(front[1], yaml.BaseLoader)) or {}
+    except yaml.YAMLError as error:
+        return [f"Invalid YAML in README.md: {error}"]
+    return [
+        f'"{key}" with value "{value}" {words}'
+        for key, (pattern, words) in _CARD_RULES.items()
+        if fields.get(key)
+        for value in (fields[key] if isinstance(fields[key], list) else [fields[key]])
+        if not (isinstance(value, str) and re.fullmatch(pattern, value))
+    ]
+
+
 class Hub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN": ""}
-        self.env["HF_HUB_DISABLE_XET"] = "1"  # the stand-in speaks Git LFS, the Hub's other upload protocol
+        self.env["HF_HUB_DISABLE_XET"] = "1"  # it speaks Git LFS until `use_xet` is called
         self.env["HF2GGUF_RETRY_SECONDS"] = "4"
         self.storage = None  # the second server, once `sign` has started it
+        self.xet = None  # likewise for `use_xet`
+        self.cards = []  # each text that was validated
+        self.ignored = set()  # the names that a .gitignore keeps out of commits
         self.weight_bytes = []  # the size of each answer that holds a part of a safetensors file
         self.commits = []
         self.large_files = {}
@@ -49,15 +83,34 @@ class Hub(ThreadingHTTPServer):
     def serve_this_process(self, monkeypatch):
         """The client has read its variables already, so `env` serves only new processes."""
         from huggingface_hub import constants, hf_api
+        from huggingface_hub.utils._xet import abort_xet_session
 
         monkeypatch.setattr(constants, "ENDPOINT", self.url)
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", self.url + "/{repo_id}/resolve/{revision}/{filename}"
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", self.env["HF_HUB_CACHE"])
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", not self.xet)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(hf_api.api, "endpoint", self.url)
+        if self.xet:
+            for name, value in self.env.items():
+                if name.startswith("HF_XET_"):
+                    monkeypatch.setenv(name, value)
+            abort_xet_session()  # the next one reads them
+
+    def use_xet(self):
+        """Speak Xet from now on, as the Hub does by default. Call it before `serve_this_process`."""
+        from tests.support.xet import XetStorage
+
+        self.xet = XetStorage(self)
+        self.env |= {
+            "HF_HUB_DISABLE_XET": "0",
+            "HF_XET_CACHE": f"{self.env['HF_HOME']}/xet",
+            "HF_XET_DATA_DEFAULT_CAS_ENDPOINT": self.xet.url,  # so that the client knows no other
+            "HF_XET_CLIENT_RETRY_BASE_DELAY": "2ms",
+        }
+        return self.xet
 
     def add(self, repo, folder):
         self.repos[repo] = {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -75,9 +128,9 @@ class Hub(ThreadingHTTPServer):
         return self.storage
 
     def shutdown(self):
-        if self.storage:
-            self.storage.shutdown()
-            self.storage.server_close()
+        for server in filter(None, (self.storage, self.xet)):
+            server.shutdown()
+            server.server_close()
         super().shutdown()
 
     def count(self, request):
@@ -136,6 +189,10 @@ class Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_POST = do_PUT = answer
 
+    @property
+    def token(self):
+        return self.headers.get("Authorization", "").removeprefix("Bearer ")
+
     def read_body(self):
         if self.headers.get("Transfer-Encoding") != "chunked":
             return self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -150,7 +207,8 @@ class Handler(BaseHTTPRequestHandler):
             "GET /api/whoami-v2": self.whoami,
             "POST /api/repos/create": self.create,
             "GET /api/models/REPO/auth-check/write": lambda _: self.may_write() and self.send({}),
-            "POST /api/validate-yaml": lambda: self.send({"errors": [], "warnings": []}),
+            "POST /api/validate-yaml": self.validate,
+            r"GET /api/models/REPO/xet-(read|write)-token/\w+": self.grant_xet,
             "POST /api/models/REPO/preupload/main": self.preupload,
             r"POST /REPO\.git/info/lfs/objects/batch": self.batch,
             r"PUT /storage/(\w+)/(\d+)": self.put_part,
@@ -178,6 +236,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def files(self, repo, revision):
         files = self.server.repos.get(repo)
+        if repo in self.server.private and self.token not in (TOKEN, READ_TOKEN):
+            return self.refuse(401, "RepoNotFound")
         if files is None:
             return self.refuse(404, "RepoNotFound")
         self.server.earlier[repo, commit_of(files)] = dict(files)
@@ -210,10 +270,15 @@ class Handler(BaseHTTPRequestHandler):
     def download(self, repo, revision, name):
         if (files := self.files(repo, revision)) is None:
             return None
+        if repo in self.server.gated and self.token not in (TOKEN, READ_TOKEN) and name != "README.md":
+            return self.refuse(401, "GatedRepo")
         if name not in files:
             return self.refuse(404, "EntryNotFound", {"X-Repo-Commit": commit_of(files)})
         data = files[name]
         headers = {"X-Repo-Commit": commit_of(files), "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if xet_hash := self.server.xet and self.server.xet.hashes.get(hashlib.sha256(data).hexdigest()):
+            route = f"{self.server.url}/api/models/{repo}/xet-read-token/{commit_of(files)}"
+            headers |= {"X-Xet-Hash": xet_hash, "Link": f'<{route}>; rel="xet-auth"'}
         is_weights = name.endswith(".safetensors")
         if is_weights and self.server.storage:
             address = self.server.storage.address_of(data)
@@ -230,12 +295,20 @@ class Handler(BaseHTTPRequestHandler):
         return self.send(data[first : last + 1], 206, headers | {"Content-Range": f"bytes {first}-{last}/{len(data)}"})
 
     def may_write(self):
-        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
-        return token == TOKEN or self.refuse(403 if token == READ_TOKEN else 401)
+        return self.token == TOKEN or self.refuse(403 if self.token == READ_TOKEN else 401)
+
+    def grant_xet(self, repo, scope):
+        if self.may_write() if scope == "write" else self.files(repo, None) is not None:
+            body, headers = self.server.xet.access(scope)
+            self.send(body, headers=headers)
+
+    def validate(self):
+        self.server.cards.append(json.loads(self.body)["content"])
+        errors = [{"message": text} for text in card_errors(self.server.cards[-1])]
+        self.send({"errors": errors, "warnings": []}, 400 if errors else 200)
 
     def whoami(self):
-        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
-        role = {TOKEN: "write", READ_TOKEN: "read"}.get(token)
+        role = {TOKEN: "write", READ_TOKEN: "read"}.get(self.token)
         return self.send({"name": "user", "auth": {"accessToken": {"role": role}}}) if role else self.refuse(401)
 
     def create(self):
@@ -260,7 +333,7 @@ class Handler(BaseHTTPRequestHandler):
                     {
                         "path": path,
                         "uploadMode": "lfs" if is_large else "regular",
-                        "shouldIgnore": False,
+                        "shouldIgnore": path in self.server.ignored,
                         "oid": held or None,
                     }
                 )
@@ -297,7 +370,13 @@ class Handler(BaseHTTPRequestHandler):
                     return
                 if line["key"] == "file":
                     files[value["path"]] = base64.b64decode(value["content"])
+                    if value["path"] == "README.md" and card_errors(files["README.md"].decode()):
+                        self.send({"error": "Invalid metadata in README.md"}, 400)
+                        return
                 elif line["key"] == "lfsFile":
+                    if value["oid"] not in self.server.large_files:
+                        self.send({"error": "An LFS pointer pointed to a file that does not exist."}, 400)
+                        return
                     files[value["path"]] = self.server.large_files[value["oid"]]
                 elif line["key"] == "deletedFile":
                     del files[value["path"]]
