@@ -8,9 +8,12 @@ from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import Error
 from gguf_tools.storage.outputs import write_text
 
-from .card import ALWAYS_SHOWN, SECTIONS, Card
-from .own_text import BEGIN, END, Field, OwnText, as_fields, own_text, read_card_file, record_of, records_in, tags_in
+from .card import Card
+from .card_sections import ALWAYS_SHOWN, SECTIONS, sections_of
+from .hub_metadata import refusals
+from .own_text import BEGIN, END, OwnText, own_text, read_card_file, record_of, records_in
 from .repository import Repository
+from .typed_fields import Field, as_fields, tags_in, with_tags
 
 _NAME = "README.md"
 _PLACE = re.compile(r"\{\{\s*(\w+)\s*\}\}")
@@ -27,10 +30,13 @@ class CardFile:
         self.path = folder / _NAME
         self.uploaded_digest: str | None = None  # of the publisher's text, when this folder's card last went up
         self._own, self._warnings = OwnText(), warnings
+        self._template_path, self._own_place = template, str(self.path)
         self._template_fields: dict[str, Field] = {}
         self._template = "".join(f"{{{{ {name} }}}}" for name in SECTIONS)
         if template:
-            _, self._template_fields, self._template = read_card_file(template)
+            _, fields, self._template = read_card_file(template)
+            # Its comments are for whoever reads the template. In the card they would pass for the publisher's.
+            self._template_fields = {key: each for key, each in fields.items() if each.value is not None}
         named = set(_PLACE.findall(self._template))
         for name in sorted(named - set(SECTIONS)):
             if near := get_close_matches(name, SECTIONS, 1, 0.75):
@@ -62,6 +68,8 @@ class CardFile:
                 "Make the two the same, or delete the one here."
             )
         self._own = (here if is_changed_here else there or here) or OwnText()
+        is_from_hub = repository and there and not is_changed_here
+        self._own_place = f"{_NAME} in {repository.id}" if repository and is_from_hub else str(self.path)
         if here and not here.is_certain:  # a change to its keys does not show in its digest
             self._own = self._own.with_keys_of(here)
         if self._own.may_have_ours:
@@ -80,20 +88,34 @@ class CardFile:
         if records or not own.is_certain:  # else it is all the publisher's
             self._write(front, own, "".join(records[:1]), "")
 
+    def front_matter(self, card: Card) -> str:
+        """As `write` will give it. Raises `Error` if the Hub is known to refuse it."""
+        return f"---\n{self._front_matter(card)[0]}---\n"
+
     def write(self, card: Card) -> None:
-        """Write it. In the front matter the template's keys win over the publisher's, and those over ours."""
-        sections, own, template = card.sections(), self._own, self._template_fields
+        """Write it. Raises `Error` as `front_matter` does."""
+        sections, (front, ours, our_tags) = sections_of(card), self._front_matter(card)
         body = _PLACE.sub(lambda place: sections.get(place[1], place[0]), self._template).strip("\n")
-        ours = as_fields(card.fields())
-        theirs = _less(own.fields, template if own.is_certain else ours | template)
-        ours = _less(ours, theirs) | template
-        our_tags = [
-            tag for tag in (*card.fields()["tags"], *tags_in(template)) if tag not in own.tags or not own.is_certain
-        ]
-        ours.pop("tags")
-        fields = ours | theirs | as_fields({"tags": list(dict.fromkeys([*our_tags, *own.tags]))})
-        self._write("".join(each.text for each in fields.values()), own, record_of(body, ours, our_tags), body)
+        self._write(front, self._own, record_of(body, ours, our_tags), body)
         self._own = _own_text_in(self.path)  # as the next run will find it
+
+    def _front_matter(self, card: Card) -> tuple[str, dict[str, Field], list[str]]:
+        """Its text, and our keys and tags in it. The template's keys win over the publisher's, and those over ours."""
+        own, ours = self._own, as_fields(card.fields())
+        tags = list(dict.fromkeys([*tags_in(ours), *tags_in(self._template_fields)]))
+        template = {key: each for key, each in self._template_fields.items() if key != "tags"}
+        del ours["tags"]
+        theirs = _less(own.fields, template if own.is_certain else ours | template)
+        ours = _less(ours, theirs | template) | template
+        added = [tag for tag in tags if tag not in own.tags]
+        theirs |= {"tags": with_tags(theirs["tags"], first=added)} if "tags" in theirs else {}
+        fields = ours | ({} if "tags" in theirs else as_fields({"tags": added})) | theirs
+        for key, why in refusals({key: each.value for key, each in fields.items()}):
+            place = (
+                self._template_path if key in template else self._own_place if key in theirs else "the source's card"
+            )
+            raise Error(f"The Hub would refuse the card: {why}. Correct that in the front matter of {place}.")
+        return "".join(each.text for each in fields.values()), ours, added if own.is_certain else tags
 
     def _write(self, front: str, own: OwnText, record: str, body: str) -> None:
         parts = [f"---\n{front}---", own.before, f"{BEGIN}\n{record}".strip(), body, END, own.after]
@@ -101,8 +123,7 @@ class CardFile:
 
 
 def _less(fields: dict[str, Field], stronger: dict[str, Field]) -> dict[str, Field]:
-    """Those that the `stronger` do not overrule. A licence's name and link go with the licence."""
-    has_licence = "license" in stronger
-    return {
-        key: it for key, it in fields.items() if not (key in stronger or (has_licence and key.startswith("license")))
-    }
+    """Those that the `stronger` do not overrule. A licence's name and link go with it, and a relation with its base."""
+    heads = tuple(key for key in ("license", "base_model") if key in stronger and key in fields)
+    changed = tuple(key for key in heads if fields[key].value != stronger[key].value)
+    return {key: it for key, it in fields.items() if key not in stronger and not key.startswith(changed)}

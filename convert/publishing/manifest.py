@@ -146,7 +146,7 @@ class About(Document):
     working_bytes: int = Field(description="The allowance for all else that a runtime holds.")
     prompt_format: str | None = Field(None, description="A prompt, with {prompt} where the user's text goes.")
     ollama_template: str | None = None
-    ollama_system: str | None = None
+    ollama_parser: str | None = Field(None, description="The built-in one that reads its tool calls, if it needs one.")
     ollama_parameters: dict[str, Any] | None = Field(None, description="As Ollama's `params` file has them.")
     ollama_unmatched: dict[str, str] = Field(
         {}, description="How Ollama's prompt differs from the source's, by feature."

@@ -10,16 +10,14 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import yaml
 
 from gguf_tools.common import limits
 from gguf_tools.common.errors import Error
 from gguf_tools.storage.documents import read_text
 from gguf_tools.storage.inputs import InputFile
 
-from ..opening.front_matter import BrokenYaml, parse_front_matter, split_card
+from ..opening.front_matter import BrokenYaml, split_card
+from .typed_fields import Field, comments_in, fields_in, tags_in, with_tags
 
 BEGIN = "<!-- gguf-publish writes all from here to its closing mark. Put your own text above or below. -->"
 END = "<!-- The end of what gguf-publish writes. -->"
@@ -35,82 +33,46 @@ _UNMARKED_PARAGRAPH = re.compile(
 )
 
 
-class Field(NamedTuple):
-    """One key of the front matter. Its text is as it was typed, so that `no` and `1.10` stay what they are."""
-
-    value: Any
-    text: str
-
-
 @dataclass(frozen=True)
 class OwnText:
-    """The publisher's part of a card. A comment in the front matter is a field, with itself for a key."""
+    """The publisher's part of a card."""
 
     before: str = ""
     after: str = ""
-    fields: dict[str, Field] = field(default_factory=dict)  # but for the tags
-    tags: tuple[str, ...] = ()
+    fields: dict[str, Field] = field(default_factory=dict)
     is_certain: bool = True  # if not, an earlier version wrote the card, and some of the fields may be ours
     may_have_ours: bool = False  # some of the text may be ours too, since a mark is out of place as well
+
+    @property
+    def tags(self) -> list[str]:
+        """Those that are not ours."""
+        return tags_in(self.fields)
 
     @property
     def digest(self) -> str | None:
         """None if there is nothing."""
         parts = [self.before, self.after]
         if self.is_certain:
-            parts += [*(each.text for each in self.fields.values()), *self.tags]
+            parts += [each.text for each in self.fields.values()]
         return hashlib.sha256("\0".join(parts).encode()).hexdigest() if any(parts) else None
 
     def with_keys_of(self, other: "OwnText") -> "OwnText":
         """With the fields and tags that only the other has."""
-        tags = tuple(dict.fromkeys([*self.tags, *other.tags]))
-        is_certain = self.is_certain and other.is_certain
-        return replace(self, fields=other.fields | self.fields, tags=tags, is_certain=is_certain)
+        fields = other.fields | self.fields
+        if "tags" in self.fields:
+            fields["tags"] = with_tags(fields["tags"], first=[tag for tag in other.tags if tag not in self.tags])
+        return replace(self, fields=fields, is_certain=self.is_certain and other.is_certain)
 
 
 def read_card_file(path: Path) -> tuple[str, dict[str, Field], str]:
     """The front matter of a Markdown file, as text and by key, and the rest. Raises `Error` if the first is broken."""
     front, body = split_card(read_text(InputFile.at(path, limits.MAX_SETTINGS_BYTES)))
     try:
-        return front, _fields_in(front), body
+        return front, fields_in(front), body
     except BrokenYaml as error:
         raise Error(
             f"The front matter of {path} is not a mapping in valid YAML: {error!s:.200}. Correct it."
         ) from error
-
-
-def _fields_in(front: str) -> dict[str, Field]:
-    values, typed = parse_front_matter(front), {}
-    for text in filter(str.strip, re.split(r"^(?=[^\s-])", front, flags=re.MULTILINE)):
-        try:
-            alone = parse_front_matter(text)
-        except BrokenYaml:  # as with an alias
-            continue
-        if not alone:
-            typed[text] = Field(None, text)
-        elif len(alone) == 1 and alone.items() <= values.items():
-            typed |= {key: Field(value, text) for key, value in alone.items()}
-    return typed | as_fields({key: value for key, value in values.items() if key not in typed})
-
-
-def as_fields(values: dict[str, Any]) -> dict[str, Field]:
-    """Each key with its YAML."""
-    return {key: Field(it, _Dumper.text_of({key: it})) for key, it in values.items()}
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True  # two fields would get the same anchor
-
-    @classmethod
-    def text_of(cls, value: Any) -> str:
-        return str(yaml.dump(value, Dumper=cls, sort_keys=False, allow_unicode=True))
-
-
-def tags_in(fields: dict[str, Field]) -> list[str]:
-    """They may be a list, or a single one."""
-    tags = fields["tags"].value if "tags" in fields else []
-    return [str(tag) for tag in (tags if isinstance(tags, list) else [tags]) if tag]
 
 
 def record_of(body: str, fields: dict[str, Field], tags: Iterable[str]) -> str:
@@ -136,10 +98,7 @@ def own_text(fields: dict[str, Field], body: str) -> OwnText:
     """All of a card that we cannot show to be ours."""
     marks = [match[0] for match in _MARK.finditer(body) if match[1] is None]
     ours = Counter(digest for listed in _RECORD.findall(body) for digest in listed.split())
-    own = OwnText(
-        fields={key: it for key, it in fields.items() if key != "tags" and _digest(_spelt((key, it))) not in ours},
-        tags=tuple(tag for tag in tags_in(fields) if _digest(f"tag {tag}") not in ours),
-    )
+    own = OwnText(fields=_own_fields(fields, ours))
     if first := _RECORD.search(body):
         before, after = body[: first.start()], body[first.end() :]
         inside, _, below = after.partition(END) if marks == [BEGIN, END] else (after, "", "")
@@ -153,6 +112,22 @@ def own_text(fields: dict[str, Field], body: str) -> OwnText:
         added = [each for each in body.strip("\n").split("\n\n") if not _UNMARKED_PARAGRAPH.fullmatch(each)]
         return replace(own, after=_unmarked(*added), is_certain=False)
     return replace(own, before=body.strip("\n"))
+
+
+def _own_fields(fields: dict[str, Field], ours: Counter[str]) -> dict[str, Field]:
+    """Of a key that is ours, the publisher's comments stay."""
+    own = {}
+    for key, each in fields.items():
+        if key == "tags":
+            kept = with_tags(each, without=[tag for tag in tags_in(fields) if _digest(f"tag {tag}") in ours])
+            is_own = bool(kept.value)
+        else:
+            kept, is_own = each, _digest(_spelt((key, each))) not in ours
+        if is_own:
+            own[key] = kept
+        elif comments := comments_in(kept):
+            own[f"#in {key}"] = Field(None, comments)
+    return own
 
 
 def _less(text: str, ours: Counter[str]) -> str:

@@ -1,5 +1,6 @@
 """Turn a model's keys into the files that they ask for: the text model in each type, and its side files."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -10,8 +11,9 @@ from gguf_tools.options.declaration import declarations, parse_options
 from gguf_tools.runtimes.targets import targets_named
 
 from ..options import ADAPTER_TYPES, AdapterOptions, ConvertOptions, PackedOptions, SourceOptions
+from .labels import side_file_word_in
 from .manifest import Role
-from .recipe import SIDE_FILE_WORDS, AdapterEntry, Entry, ModelRecipe, TypeEntry
+from .recipe import AdapterEntry, Entry, ModelRecipe, TypeEntry
 from .release_file import ReleaseFile
 
 DEFAULT_SPLIT_SIZE = 199 * 10**9  # the Hub recommends files of less than 200 GB
@@ -171,6 +173,7 @@ def _adapter_file(entry: Entry, adapter: AdapterEntry, kind: str) -> ReleaseFile
 
 
 def _check_names(files: list[ReleaseFile]) -> None:
+    """What shows with no source opened. `labels.check_names` sees the names that planning gives."""
     labels = [(file.label or (file.target.name if file.target else "auto")).upper() for file in files]
     names = Counter(zip((file.stem for file in files), labels, strict=True))
     keys = Counter(file.key for file in files)
@@ -179,5 +182,10 @@ def _check_names(files: list[ReleaseFile]) -> None:
         if names[file.stem, label] > 1 or keys[file.key] > 1:
             remedy = "Leave one out" + (", or give it a label" if file.role == "model" else "")
             raise Error(f"{key} names one type twice: {label}. {remedy}.")
-        if word := next((word for word in (*SIDE_FILE_WORDS, "imatrix") if word in (file.label or "")), None):
-            raise Error(f"llama-cli would not take a file with '{word}' in its name for a model. Change the label.")
+        if file.role == "model" and (word := side_file_word_in(f"{file.stem}{file.label or ''}")):
+            raise Error(
+                f"llama-cli would not take a file with '{word}' in its name for a model. Change the "
+                f"{'name' if word in file.stem else 'label'}; capitals are enough."
+            )
+        if re.search(r"(^|-)\d{5}-of-\d{5}$", file.label or ""):
+            raise Error(f"llama-cli would take a file with the label {file.label} for a part of one. Change the label.")

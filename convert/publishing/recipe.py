@@ -23,9 +23,9 @@ from gguf_tools.storage.documents import Document, read_text, validated
 from gguf_tools.storage.inputs import InputFile
 
 from ..options import ConvertOptions
+from .labels import SIDE_FILE_WORDS
 
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,80}"
-SIDE_FILE_WORDS = ("mmproj", "mtp-", "dflash-", "eagle3-", "dspark-")
 # The options of hf2gguf and of gguf-requant that a recipe can set.
 RECIPE_OPTIONS = {
     declaration.name: declaration

@@ -1,0 +1,62 @@
+"""What a card may say of where a release comes from: its sources' terms, and which inputs a reader can get."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from urllib.parse import unquote
+
+import huggingface_hub as hub
+
+from gguf_tools.common.diagnostics import Diagnostic, note
+from gguf_tools.common.errors import Error
+
+from ..checkpoint.folder import LocalFolder
+from ..checkpoint.hub.errors import explained
+from ..checkpoint.hub.retries import retried
+from .inputs import PinnedInputs, public_name
+from .licence_files import LicenceFiles, licence_files
+from .manifest import Origin
+
+_ADDRESS = re.compile(r"https://[^\s<>()\"\\]+")
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """It is found anew in each run, since a source may be made public or private with no change to its files."""
+
+    licences: LicenceFiles = field(default_factory=LicenceFiles)
+    licence_address: str | None = None  # where `license_link` leads, unless to one of those files
+    private: frozenset[str] = frozenset()  # the sources on the Hub that are not known to be public
+    local: tuple[str, ...] = ()  # the inputs on the publisher's disk, as the commands name them
+
+    def is_published(self, origin: Origin) -> bool:
+        """Whether a reader can get it. A gated model counts, since anybody can ask for it."""
+        return origin.is_on_hub and origin.name not in self.private
+
+
+def provenance_of(inputs: PinnedInputs, terms: Mapping[str, str], warnings: list[Diagnostic]) -> Provenance:
+    """`terms` are the licence's, as the manifest has them. Raises `Error` if a licence file cannot be read."""
+    private = frozenset(filter(_may_be_private, {folder.model_id for folder in inputs.folders if folder.commit}))
+    link = terms.get("license_link", "")
+    for repo in private:  # the reader gets our copy instead
+        link = unquote(re.sub(rf"^https://[^/]+/{re.escape(repo)}/(blob|resolve|raw)/[^/]+/", "", link))
+    if inputs.folder:
+        licences = licence_files(inputs.folders, link)
+    else:  # what else lies beside a GGUF file need not be its own
+        licences = licence_files([LocalFolder(Path(inputs.source).parent)], link, only_linked=True)
+    address = terms["license_link"] if _ADDRESS.fullmatch(link.replace(" ", "%20").replace("http:", "https:")) else None
+    if link and not (address or licences.linked):
+        text = f"The card goes without license_link: '{link:.200}' is no web address, and no document of the source."
+        warnings.append(note("licence-link", "license_link", text))
+    models = [inputs.source, *(folder.label for folder in inputs.folders if isinstance(folder, LocalFolder))]
+    local = [*(public_name(each) for each in models if Path(each).exists()), *(path.name for path in inputs.digests)]
+    return Provenance(licences, address and address.replace(" ", "%20"), private, tuple(dict.fromkeys(local)))
+
+
+def _may_be_private(repo: str) -> bool:
+    with contextlib.suppress(Error), explained(repo):
+        return bool(retried(partial(hub.model_info, repo), attempts=3).private)
+    return True
