@@ -3,12 +3,15 @@
 import os
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from gguf_tools.common.system_errors import os_errors
 from gguf_tools.storage.documents import read_object
 from gguf_tools.storage.inputs import InputFile
+
+from .raw import RawTensor
 
 
 class Folder(ABC):
@@ -82,6 +85,14 @@ class LocalFolder(Folder):
     def fetch(self, names: list[str]) -> list[Path]:
         """The paths of the files, whether or not they exist."""
         return [self.path / name for name in names]
+
+
+class HeldFolder(LocalFolder):
+    """A model or an adapter that is in memory. Its small files are in a temporary folder, and its tensors in none."""
+
+    def __init__(self, path: Path, label: str, model_id: str, tensors: Sequence[RawTensor]) -> None:
+        super().__init__(path)
+        self.label, self.model_id, self.tensors = label, model_id, tensors
 
 
 def _model_id(path: Path) -> str:

@@ -10,7 +10,7 @@ from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import Error, raise_all, some
 from gguf_tools.storage.documents import Document, validated
 
-from .folder import Folder
+from .folder import Folder, HeldFolder
 from .names import mtp_names
 from .pickles import read_pickle
 from .raw import RawTensor
@@ -41,6 +41,8 @@ def read_tensors(folder: Folder, warnings: list[Diagnostic], named: str | None =
 
     Raises one `Error` that lists every missing or damaged file.
     """
+    if isinstance(folder, HeldFolder):
+        return list(folder.tensors)
     files = _choose(folder, warnings, named)
     logger.info("Weight files of %s: %s", folder.label, ", ".join(files.names))
     present = [name for name in files.names if folder.has(name)]
@@ -79,6 +81,11 @@ def read_tensors(folder: Folder, warnings: list[Diagnostic], named: str | None =
     if beside and not mtp_names(found):
         return [*found.values(), *_read_mtp_files(folder, beside, warnings)]
     return list(found.values())
+
+
+def weight_file_names(folder: Folder) -> list[str]:
+    """The files that `read_tensors` would read. No weight is downloaded. Raises `Error` if there is no one set."""
+    return _choose(folder, [], None).names
 
 
 def _is_mtp_file(name: str) -> bool:

@@ -13,7 +13,7 @@ from .raw import RawTensor
 if TYPE_CHECKING:
     import torch
 
-_DTYPES = {
+TORCH_TYPES = {
     "float64": "F64",
     "float32": "F32",
     "float16": "F16",
@@ -97,9 +97,9 @@ def _of_torchao(file: InputFile) -> Error:
 
 def _dtype(file: InputFile, name: str, tensor: "torch.Tensor") -> str:
     dtype = str(tensor.dtype).removeprefix("torch.")
-    if dtype not in _DTYPES or tensor.is_sparse:
+    if dtype not in TORCH_TYPES or tensor.is_sparse:
         raise Error(f"{file.path}: {name} has the unsupported dtype or layout {dtype}. Export it as dense BF16.")
-    return _DTYPES[dtype]
+    return TORCH_TYPES[dtype]
 
 
 def _in_place(file: InputFile, name: str, tensor: "torch.Tensor") -> RawTensor | None:

@@ -11,7 +11,7 @@ from gguf_tools.codecs.coding import decode
 from gguf_tools.codecs.minifloats import E8M0
 from gguf_tools.common.arrays import Bytes, Floats
 from gguf_tools.container.types import BY_NAME
-from gguf_tools.storage.inputs import InMemory, InputFile, Original, original_at
+from gguf_tools.storage.inputs import Original, StridedStorage, original_at
 from gguf_tools.storage.range_cache import shared_reads
 from gguf_tools.tensors.sources import Packing, Position, Source
 
@@ -41,12 +41,12 @@ def swap_last_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class RawTensor:
-    """A tensor in a file, read on demand. Rows run along the last axis, and are numbered through all the others."""
+    """A tensor in a file or in memory, read on demand. Rows run along the last axis, and are numbered through all the others."""
 
     name: str
     dtype: str
     shape: tuple[int, ...]
-    storage: InputFile | InMemory
+    storage: StridedStorage
     offset: int
     is_transposed: bool = False  # the last two axes are stored the other way round
 

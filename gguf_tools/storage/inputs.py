@@ -32,6 +32,14 @@ class Storage(Protocol):
         ...
 
 
+class StridedStorage(Storage, Protocol):
+    """Storage that also gives the columns of a matrix."""
+
+    def read_strided(self, offset: int, size: int, stride: int, count: int, column: int = 0) -> Bytes:
+        """`count` pieces of `size` bytes that begin `stride` bytes apart, one to a row."""
+        ...
+
+
 def require_within(limit: int, path: Path, size: int) -> None:
     """Raise Error if a file that is to be read whole has more bytes than the limit."""
     if size > limit:
