@@ -78,5 +78,5 @@ def convert(
     if parsed.types.has_budget and (targets != [None] or (parsed.types.target_size and parsed.types.target_bpw)):
         raise Error("--target-size and --target-bpw pick the types themselves. Give one of them, and no --outtype.")
     outputs = [OutputSpec(output, target, parsed.types, parsed.keys, parsed.splitting) for target in targets]
-    reports = produce(Request(source, parsed.reading, outputs, parsed.calibration, parsed.run))
+    reports = produce(Request(source, parsed.reading, outputs, parsed.calibration, parsed.run, ollama=parsed.ollama))
     return reports[0] if isinstance(outtype, str) and not with_mmproj else reports

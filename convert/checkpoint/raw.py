@@ -41,7 +41,7 @@ def swap_last_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class RawTensor:
-    """A tensor in a file or in memory, read on demand. Rows run along the last axis, and are numbered through all the others."""
+    """A stored tensor, read on demand. Rows run along the last axis, and are numbered through all the others."""
 
     name: str
     dtype: str

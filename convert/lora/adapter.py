@@ -5,42 +5,33 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import filterfalse
-from typing import Any
 
-from gguf_tools.common.errors import Error, raise_all
+from gguf_tools.common.errors import Error
 from gguf_tools.storage.documents import Document, validated
 
 from ..checkpoint.fields import Count, Size
+from ..checkpoint.folder import HeldFolder
 from ..checkpoint.inventory import read_weight_file
 from ..checkpoint.names import canonical, expression, spellings
 from ..checkpoint.raw import RawTensor
 from .experts import is_experts_factor, is_targeted, read_updates
 from .folder import CONFIG, AdapterFolder
+from .kinds import if_mergeable, refuse_other_kinds
 from .spellings import Renames, stored_spellings
+from .variants import MAGNITUDES, TOKEN_ROWS
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_EMBEDDINGS = ("embed_tokens", "wte", "embeddings")
+# What decoders call the embedding, which their head may be tied to; and what encoders call it.
+_EMBEDDINGS = ("embed_tokens", "wte", "embeddings", "embedding", "word_embeddings", "embed_in", "tok_embeddings")
+_OF_ENCODERS = ("embeddings.word_embeddings", "embeddings.tok_embeddings", "shared")
 _HEAD = "lm_head"
-_ACTIVATED = "alora_invocation_tokens"
-_OTHER_KINDS = {
-    "use_dora": "DoRA",
-    "use_qalora": "QA-LoRA",
-    "use_bdlora": "block-diagonal LoRA",
-    "lora_bias": "a LoRA bias",
-    _ACTIVATED: "activated LoRA",
-    "layer_replication": "replicated layers",
-    "trainable_token_indices": "trainable tokens",
-    "arrow_config": "Arrow routing",
-    "kasa_config": "KaSA",
-}
-# These take their starting point out of the base weights, so the adapter alone does not give the model.
-_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 class _AdapterSettings(Document):
     r: Size = 8
     lora_alpha: float = 8
     use_rslora: bool = False
+    use_dora: bool = False
     rank_pattern: dict[str, Size] | None = None
     alpha_pattern: dict[str, float] | None = None
     ensure_weight_tying: bool = False
@@ -48,6 +39,8 @@ class _AdapterSettings(Document):
     peft_version: str | None = None
     bias: str = "none"
     alora_invocation_tokens: list[Count] | None = None
+    trainable_token_indices: list[Count] | dict[str, list[Count]] | None = None
+    token_indices: list[Count] | None = None  # the same, where no LoRA goes with them
 
 
 class Adapter:
@@ -59,15 +52,19 @@ class Adapter:
     def __init__(self, folder: AdapterFolder, *, is_kept_apart: bool = False) -> None:
         self.folder = folder
         content = folder.json(CONFIG)
-        _refuse_other_kinds(content, is_kept_apart)
+        refuse_other_kinds(content, is_kept_apart=is_kept_apart)
         self.settings = validated(_AdapterSettings, content, CONFIG)
-        name = next(filter(folder.adapter.has, _FILES), None)
-        tensors = read_weight_file(folder.adapter, name) if name else []
+        if isinstance(folder.adapter, HeldFolder):
+            tensors = list(folder.adapter.tensors)
+        else:
+            name = next(filter(folder.adapter.has, _FILES), None)
+            tensors = read_weight_file(folder.adapter, name) if name else []
         if not tensors:
             raise Error(f"{folder.adapter.label} has no tensors in {' or '.join(_FILES)}. Save the adapter again.")
         self.tensors: dict[str, RawTensor] = {}
         self.untrained: dict[str, RawTensor] = {}  # base weights that PEFT saves, as it does once they are resized
         self._loaded_as: dict[str, str] = {}  # for a module that the base stores under another name, PEFT's name
+        self._head_follows: str | None = None  # the embedding, if its trained tokens are the head's too
         factors = [tensor for tensor in tensors if is_experts_factor(tensor)]
         self.expert_updates = read_updates(factors, self.settings.target_parameters or [])
         for tensor in filterfalse(is_experts_factor, tensors):
@@ -80,11 +77,30 @@ class Adapter:
     @property
     def embedding_rows(self) -> int | None:
         """The rows of the adapter's own embedding, if it saved one. Training may have added tokens."""
-        for name in _EMBEDDINGS:
+        for name in (*_EMBEDDINGS, *_OF_ENCODERS):
             saved = self.tensors.get(f"{name}.weight")
             if saved and saved.shape:
                 return saved.shape[0]
         return None
+
+    def merge_remedy(self, remedy: str) -> str:
+        """A remedy that says to merge it, unless it is of a kind that cannot be merged."""
+        return if_mergeable(remedy, is_activated=bool(self.settings.alora_invocation_tokens))
+
+    def trained_tokens(self, module: str) -> list[int]:
+        """The tokens whose rows the adapter replaces in the embedding or the head with this canonical name."""
+        if module == _HEAD and self._head_follows:
+            module = self._head_follows
+        indices = self.settings.trainable_token_indices or self.settings.token_indices or []
+        return indices if isinstance(indices, list) else self._named_tokens(module) or []
+
+    def _named_tokens(self, module: str) -> list[int] | None:
+        """The tokens of a module that the config lists by name, if it does."""
+        by_module = self.settings.trainable_token_indices
+        if not isinstance(by_module, dict):
+            return None
+        name = f".{self._loaded_as.get(module, module)}"
+        return next((it for target, it in by_module.items() if name.endswith(f".{canonical(target)}")), None)
 
     def names_in_peft(self, module: str) -> list[str]:
         """What the adapter's patterns may call a module. A router is targeted as a parameter, with `.weight`."""
@@ -110,13 +126,19 @@ class Adapter:
         """
         original = {canonical(tensor.name): tensor for tensor in base}
         self._take_names_of(original, renames)
+        head = f"{_HEAD}.weight"
+        embedding = next((f"{name}.weight" for name in _EMBEDDINGS if f"{name}.weight" in original), None)
+        if tied and not embedding and head in original and self._unties_head():  # safetensors keeps either of the two
+            module = next((name for name in _EMBEDDINGS if name in self._touched()), _EMBEDDINGS[0])
+            embedding = f"{module}.weight"
+            original[embedding] = replace(original[head], name=embedding)
+        if tied and embedding:
+            self._share_trained_tokens(embedding.removesuffix(".weight"))
         # A new weight displaces all that described the old one, such as its scales, but not the bias.
         replaced = tuple(name.removesuffix("weight") for name in self.tensors if name.endswith(".weight"))
         merged = {name: it for name, it in original.items() if name.endswith("bias") or not name.startswith(replaced)}
         merged |= self.tensors
 
-        head = f"{_HEAD}.weight"
-        embedding = next((f"{name}.weight" for name in _EMBEDDINGS if f"{name}.weight" in original), None)
         if tied and embedding and head not in merged and self._unties_head():
             # PEFT adapts each of a tied pair by itself, so the head starts from the untrained embedding.
             if embedding in self.untrained:
@@ -134,10 +156,9 @@ class Adapter:
         renamed = {}
         for name, tensor in self.tensors.items():
             module, separator, rest = name.partition(".lora_") if ".lora_" in name else name.rpartition(".")
-            # Outside the layers, a rename may lead to a tied weight, which PEFT adapts apart from this one.
-            is_in_layer = any(part.isdigit() for part in module.split("."))
-            weights = stored_spellings(f"{module}.weight", renames if is_in_layer else ())
-            candidates = [weight.removesuffix(".weight") for weight in weights]
+            candidates = [weight.removesuffix(".weight") for weight in stored_spellings(f"{module}.weight", renames)]
+            if module not in _EMBEDDINGS:  # a rename may lead to a tied weight, which PEFT adapts apart from this one
+                candidates = [it for it in candidates if it not in (*_EMBEDDINGS, *_OF_ENCODERS)]
             stored = next((candidate for candidate in candidates if candidate in modules), module)
             key = stored + separator + rest
             renamed[key] = tensor if key == name else replace(tensor, name=key)
@@ -145,9 +166,19 @@ class Adapter:
                 self._loaded_as[stored] = module
         self.tensors = renamed
 
+    def _share_trained_tokens(self, embedding: str) -> None:
+        """PEFT gives a tied head the embedding's trained rows, unless the config has other tokens for it."""
+        rows = self.tensors.get(f"{embedding}.{TOKEN_ROWS}")
+        if rows and self._named_tokens(_HEAD) in (None, self._named_tokens(embedding)):
+            name = f"{_HEAD}.{TOKEN_ROWS}"
+            self.tensors[name], self._head_follows = replace(rows, name=name), embedding
+
+    def _touched(self) -> set[str]:
+        return {name.partition(".")[0] for name in self.tensors}
+
     def _unties_head(self) -> bool:
-        """Whether a head that was tied to the embedding differs from it once the adapter is merged."""
-        touched = {name.partition(".")[0] for name in self.tensors}
+        """Whether a head that was tied to the embedding may differ from it once the adapter is merged."""
+        touched = self._touched()
         if _HEAD in touched:
             return True
         return not touched.isdisjoint(_EMBEDDINGS) and not self.settings.ensure_weight_tying
@@ -165,27 +196,6 @@ def _for_module(patterns: dict[str, int] | dict[str, float] | None, names: list[
 def _plain_name(name: str) -> str:
     """A tensor's name without what PEFT's wrappers and its default adapter's name add."""
     name = name.removeprefix("base_model.model.")
-    name = re.sub(r"\.(base_layer|original_module|modules_to_save(\.default)?)\.", ".", name)
-    return re.sub(r"(\.lora_(embedding_)?[AB])\.default", r"\1", name)
-
-
-def _refuse_other_kinds(config: dict[str, Any], is_kept_apart: bool) -> None:
-    used = [key for key in _OTHER_KINDS if config.get(key) and not (is_kept_apart and key == _ACTIVATED)]
-    kinds = [f"{_OTHER_KINDS[key]} ({key})" for key in used]
-    if str(config.get("peft_type", "LORA")).upper() != "LORA":
-        kinds.append(f"the method {config['peft_type']!s:.40}")
-    if str(config.get("init_lora_weights")).lower().startswith(_CHANGES_BASE):
-        kinds.append(f"{config['init_lora_weights']!s:.40} initialization")
-    remedy = "Merge it with PEFT's merge_and_unload(), and convert the result."
-    verdict = "llama.cpp cannot apply" if is_kept_apart else "is not merged"
-    problems = [f"The adapter uses {kind}, which {verdict}. {remedy}" for kind in kinds]
-    if _ACTIVATED in used:  # no merge can leave the tokens before the invocation alone
-        problems[used.index(_ACTIVATED)] = (
-            f"The adapter uses activated LoRA ({_ACTIVATED}), which is not merged. Convert it with lora2gguf."
-        )
-    if is_kept_apart and config.get("invocation_string") and not config.get(_ACTIVATED):
-        problems.append(
-            f"{CONFIG} has the invocation_string of an early activated LoRA, which PEFT does not read. "
-            f"Add its tokens, without the first, as {_ACTIVATED}."
-        )
-    raise_all("The adapter", problems)
+    name = re.sub(r"\.(base_layer|original_module|token_adapter|modules_to_save(\.default)?)(?=\.)", "", name)
+    name = re.sub(rf"(\.(lora_(embedding_)?[AB]|{MAGNITUDES}|{TOKEN_ROWS}))\.default", r"\1", name)
+    return name.replace(f".{MAGNITUDES}.weight", f".{MAGNITUDES}")

@@ -20,6 +20,8 @@ from gguf_tools.tensors.sources import Source
 from ..checkpoint.names import canonical, spellings
 from ..checkpoint.raw import FLOATS, RawTensor
 from ..formats.layouts.adjusted import low_rank_product
+from .kinds import MERGE_IN_PEFT
+from .variants import WHY_DECODED
 
 # PEFT wraps the experts once for each parameter, and saves no parameter's name: only how deep its wrapper lies.
 _FACTOR = re.compile(r"(?P<experts>.*\.experts)(?P<depth>(\.base_layer)*)\.lora_(?P<factor>[AB])(\.default)?\.weight")
@@ -33,7 +35,6 @@ _OTHER_NAMES = {
     "output_linear": "down_proj",
 }
 _BLOCK = re.compile(r"\.(mlp|block_sparse_moe|moe)$")  # checkpoints and transformers differ in what they call it
-_REMEDY = "Merge it with PEFT's merge_and_unload(), and convert the result."
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def read_updates(factors: Collection[RawTensor], targets: Collection[str]) -> di
             targeted.remove("up_proj")
         pairs = [by_depth[depth] for depth in sorted(by_depth, reverse=True)]
         if len(pairs) != len(targeted) or any(len(pair) != 2 for pair in pairs):
-            raise Error(f"The adapter's tensors for {experts} are not those of its target_parameters. {_REMEDY}")
+            raise Error(f"The adapter's tensors for {experts} are not those of its target_parameters. {MERGE_IN_PEFT}")
         block = _block_key(canonical(experts).removesuffix(".experts"))
         for parameter, pair in zip(targeted, pairs, strict=True):
             updates[block, parameter] = FusedUpdate(f"{experts}.{parameter}", pair["A"], pair["B"])
@@ -130,7 +131,7 @@ def plus_update(
         rank=rank,
         strength=strength,
         is_turned=is_turned,
-        **decoded(source, "a LoRA adapter is merged into it"),
+        **decoded(source, WHY_DECODED),
     )
 
 

@@ -12,6 +12,8 @@ from ..formats.layouts.adjusted import plus_low_rank
 from ..formats.module import StoredModule
 from .adapter import Adapter
 from .experts import FusedSlice, find_place, plus_update
+from .kinds import MERGE_IN_PEFT
+from .variants import MAGNITUDES, TOKEN_ROWS, WHY_DECODED, with_column_norms, with_row_norms, with_rows
 
 
 class Merging(Format):
@@ -34,11 +36,13 @@ class Merging(Format):
         source = module.floats() if is_replaced else self.base.decode(module)
         if place := find_place(module.key, self.adapter.expert_updates):
             return self._with_experts_update(source, place)
+        if module.has(TOKEN_ROWS):
+            source = self._with_trained_tokens(source, module)
         is_linear = module.has("lora_A.weight") or module.has("lora_B.weight")
         if not (is_linear or module.has("lora_embedding_A") or module.has("lora_embedding_B")):
             return source
         if len(module.shape) != 2:
-            raise Error(f"{module.name}: LoRA is merged only into matrices. Merge it with PEFT's merge_and_unload().")
+            raise Error(f"{module.name}: LoRA is merged only into matrices. {MERGE_IN_PEFT}")
         module = module.as_linear()
         rank, strength = self.adapter.rank_and_strength(self.adapter.names_in_peft(module.name))
         if is_linear:
@@ -47,7 +51,13 @@ class Merging(Format):
         else:
             up = module.part("lora_embedding_A", FLOATS, (rank, module.outputs)).transposed()
             down = module.part("lora_embedding_B", FLOATS, (module.inputs, rank)).transposed()
-        return plus_low_rank(source, up, down, strength, "a LoRA adapter is merged into it")
+        merged = plus_low_rank(source, up, down, strength, WHY_DECODED)
+        if not self.adapter.settings.use_dora:
+            return merged
+        # DoRA has a magnitude for each output, and an embedding's outputs are its columns.
+        if is_linear:
+            return with_row_norms(merged, module.part(MAGNITUDES, FLOATS, (module.outputs,)))
+        return with_column_norms(merged, module.part(MAGNITUDES, FLOATS, (module.inputs,)))
 
     def problems(self, modules: Collection[str]) -> list[str]:
         """What is wrong with the base's quantization config, and the updates of experts that the base lacks."""
@@ -61,6 +71,21 @@ class Merging(Format):
                     "Give the base that it was trained on with --base."
                 )
         return problems
+
+    def _with_trained_tokens(self, source: Source, module: StoredModule) -> Source:
+        indices, stored = self.adapter.trained_tokens(module.key), module.stored_shape(TOKEN_ROWS)
+        if stored != (len(indices), module.inputs):
+            raise Error(
+                f"The adapter's trained tokens for {module.name} are {list(stored)}, but its config names "
+                f"{len(indices)} tokens and the base's rows are {module.inputs} long. Use the config and the base that "
+                "it was trained with."
+            )
+        if max(indices, default=0) >= source.rows:
+            raise Error(
+                f"The adapter trains token {max(indices)}, and the base has only {source.rows}. Save it with "
+                "save_embedding_layers=True, or give the resized base with --base."
+            )
+        return with_rows(source, indices, module.part(TOKEN_ROWS, FLOATS))
 
     def _with_experts_update(self, source: Source, place: FusedSlice) -> Source:
         name = place.update.name

@@ -24,9 +24,11 @@ from gguf_tools.tensors.names import OUTPUT, TOKEN_EMBEDDING, without_layer
 from gguf_tools.tensors.operations import transpose
 from gguf_tools.tensors.sources import Source
 
+from ..checkpoint.folder import Folder
 from ..checkpoint.members import versions_of
 from ..checkpoint.raw import RawTensor
 from ..lora.adapter import Adapter
+from ..lora.kinds import MERGE_HERE, MERGE_IN_PEFT
 from ..lora.low_rank import LowRank, NotLowRank, as_one_pair, carried, stacked_like
 from ..lora.updates import LayerKind, Update, read_pairs
 from ..mapping.builder import Mapped, Model, Role
@@ -40,7 +42,6 @@ from .loading import Checkpoint, load
 from .mapped import other_parts
 from .source import ModelSource, OpenedModel
 
-_MERGE = "Merge the adapter instead, by giving its folder to hf2gguf."
 _RETRAIN = "Merging would not help: train it without the embedding in target_modules."
 
 
@@ -49,7 +50,7 @@ class _Obstacle:
     """Why llama.cpp would not compute with an update as PEFT does."""
 
     cause: str
-    remedy: str = _MERGE
+    remedy: str = MERGE_HERE
 
 
 class NotApplied(Error):
@@ -63,7 +64,7 @@ class NotApplied(Error):
 class AdapterSource(ModelSource):
     """A LoRA adapter, of whose base only the config is read."""
 
-    def __init__(self, location: PathLike, options: AdapterOptions) -> None:
+    def __init__(self, location: PathLike | Folder, options: AdapterOptions) -> None:
         self._text_model = read_model(options.text_model) if options.text_model else None
         if self._text_model:
             require_text_model(self._text_model)
@@ -156,18 +157,18 @@ def _check_whole_tensors(tensors: Mapping[str, RawTensor], adapter: Adapter, che
     copies = [name for name in tensors if name in adapter.untrained and not (trains_biases and name.endswith("bias"))]
     # A copy that is saved beside a trained one has given way to it in `tensors`.
     copies = [name for name in copies if adapter.untrained[name] is tensors[name]]
-    problems = []
+    problems, merge = [], adapter.merge_remedy(MERGE_HERE)
     tokens = checkpoint.config.vocab_size
     rows = {tensors[name].shape[0] for name in copies if len(tensors[name].shape) == 2}
     if resized := {*rows, adapter.embedding_rows or tokens} - {tokens}:
         problems.append(
             f"The adapter was trained with {min(resized)} tokens, and the base has {tokens}. "
-            f"An adapter file cannot change the vocabulary. {_MERGE}"
+            f"An adapter file cannot change the vocabulary. {merge}"
         )
     if trained := [tensor.name for name, tensor in tensors.items() if name not in copies]:
         problems.append(
             f"The adapter holds whole tensors, such as trained biases or modules_to_save: {some(trained)}. "
-            f"llama.cpp applies only low-rank updates. {_MERGE}"
+            f"llama.cpp applies only low-rank updates. {merge}"
         )
     raise_all("The adapter", problems)
     if copies:
@@ -180,10 +181,12 @@ def _check_whole_tensors(tensors: Mapping[str, RawTensor], adapter: Adapter, che
 
 def _by_tensor(base: MappedBase, updates: Sequence[Update], checkpoint: Checkpoint) -> dict[str, LowRank]:
     """The update of each of llama.cpp's tensors. Raises `Error` for one that has no place, or would not be applied."""
-    tensors = base.model.tensors
+    tensors, adapter = base.model.tensors, checkpoint.adapter
+    assert adapter
+    in_peft = adapter.merge_remedy(MERGE_IN_PEFT)
     places, head_places = _places(base, updates, checkpoint)
-    shares, owners = _shares(places)
-    head_shares, head_owners = _shares(head_places)
+    shares, owners = _shares(places, in_peft)
+    head_shares, head_owners = _shares(head_places, in_peft)
 
     found: dict[str, LowRank] = {}
     used: set[Update] = set()
@@ -207,8 +210,8 @@ def _by_tensor(base: MappedBase, updates: Sequence[Update], checkpoint: Checkpoi
         for head in [update for update in left_over if is_head(update, checkpoint)]:
             obstacles[_Obstacle("The base's head is its embedding, so it has no tensor to adapt")][head] = None
             left_over.remove(head)
-    _check_left_over(left_over, base, checkpoint.warnings)
-    _refuse(obstacles)
+    _check_left_over(left_over, base, checkpoint.warnings, in_peft)
+    _refuse(obstacles, adapter)
     return {name: update for name, update in found.items() if any(update)}
 
 
@@ -252,7 +255,7 @@ def _places(
     return of_others | of_embedding, of_others | of_tied_head
 
 
-def _shares(places: Mapping[Update, ParameterParts]) -> tuple[dict[Source, LowRank], dict[Source, Update]]:
+def _shares(places: Mapping[Update, ParameterParts], remedy: str) -> tuple[dict[Source, LowRank], dict[Source, Update]]:
     """The update of each stand-in, and which of the adapter's that is part of. Raises `Error` if any does not fit."""
     shares: dict[Source, LowRank] = {}
     owners: dict[Source, Update] = {}
@@ -261,7 +264,7 @@ def _shares(places: Mapping[Update, ParameterParts]) -> tuple[dict[Source, LowRa
         for stand_in in place.stand_ins:
             other = owners.setdefault(stand_in, update)
             if other is not update:
-                problems.append(f"The adapter's {other.label} and {update.label} are one tensor to llama.cpp. {_MERGE}")
+                problems.append(f"The adapter's {other.label} and {update.label} are one tensor to llama.cpp. {remedy}")
         try:
             shares |= place.shares_of(update)
         except Error as error:
@@ -270,25 +273,26 @@ def _shares(places: Mapping[Update, ParameterParts]) -> tuple[dict[Source, LowRa
     return shares, owners
 
 
-def _check_left_over(updates: Sequence[Update], base: MappedBase, warnings: list[Diagnostic]) -> None:
+def _check_left_over(updates: Sequence[Update], base: MappedBase, warnings: list[Diagnostic], merge: str) -> None:
     """Raise `Error` for updates that reach no tensor, unless the family leaves their weights out on purpose."""
     unused = [update for update in updates if any(re.match(pattern, update.name) for pattern in base.left_out)]
     if homeless := [update.label for update in updates if update not in unused]:
         raise Error(
             f"The base's config describes a model with no place for the adapter's {some(homeless)}. Give the base "
-            "that it was trained on with --base, or merge it with PEFT's merge_and_unload()."
+            f"that it was trained on with --base. If it is that one: {merge}"
         )
     if changed := [update.label for update in unused if not update.is_zero()]:
         text = f"The base's GGUF file does without {some(changed)}, so their updates are left out."
         warnings.append(note("unused-updates", changed[0], text))
 
 
-def _refuse(obstacles: Mapping[_Obstacle, Mapping[Update, None]]) -> None:
+def _refuse(obstacles: Mapping[_Obstacle, Mapping[Update, None]], adapter: Adapter) -> None:
     """Raise `NotApplied` for the updates that meet an obstacle. One that adds nothing is not missed."""
     problems, modules = [], []
     for obstacle, updates in obstacles.items():
         if changed := [update.label for update in updates if not update.is_zero()]:
-            problems.append(f"{obstacle.cause}, and the adapter changes {some(changed, 2)}. {obstacle.remedy}")
+            remedy = obstacle.remedy if obstacle.remedy == _RETRAIN else adapter.merge_remedy(obstacle.remedy)
+            problems.append(f"{obstacle.cause}, and the adapter changes {some(changed, 2)}. {remedy}")
             modules += changed
     try:
         raise_all("The adapter", problems)

@@ -6,6 +6,7 @@ from pathlib import Path
 from gguf_tools.options import PathLike
 from gguf_tools.runtimes.targets import targets_named
 
+from ..checkpoint.folder import Folder
 from ..checkpoint.members import versions_of
 from ..mapping.hadamard_manifest import require_plain_towers
 from ..options import CheckpointOptions
@@ -25,7 +26,7 @@ _USUAL_UNSHARDED_BYTES = 2 << 30
 class CheckpointSource(ModelSource):
     """A folder or a Hub id. With `headers_only`, no weight of a Hub model is ever downloaded or read."""
 
-    def __init__(self, location: PathLike, options: CheckpointOptions, *, headers_only: bool = False) -> None:
+    def __init__(self, location: PathLike | Folder, options: CheckpointOptions, *, headers_only: bool = False) -> None:
         if options.mapping.metadata:
             read_override(options.mapping.metadata)  # before anything is downloaded
         self._options = options

@@ -123,15 +123,18 @@ class Checkpoint:
         )
 
 
-def load(source: PathLike, options: SourceOptions, *, adapter_apart: bool = False) -> Checkpoint:
+def load(source: PathLike | Folder, options: SourceOptions, *, adapter_apart: bool = False) -> Checkpoint:
     """Open a folder or a Hub id, and find its family. Raises `Error` if it is no model that we can convert.
 
     `adapter_apart` says that the source must be an adapter, which llama.cpp is to apply to the base as it is.
     """
-    log_step("Opening %s", source)
-    given = open_folder(source, options.revision, remote=options.remote)
-    commit = options.base_revision
-    folder = with_base(given, options.base, commit=commit, remote=options.remote, is_kept_apart=adapter_apart)
+    if isinstance(source, Folder):  # a model in memory, whose adapter is over its base already
+        folder = source
+    else:
+        log_step("Opening %s", source)
+        given = open_folder(source, options.revision, remote=options.remote)
+        commit = options.base_revision
+        folder = with_base(given, options.base, commit=commit, remote=options.remote, is_kept_apart=adapter_apart)
     warnings: list[Diagnostic] = []
     is_mistral_format = options.mistral_format or (folder.has(PARAMS) and not folder.has("config.json"))
     whole_config = _read_config(folder, is_mistral_format, warnings)

@@ -18,6 +18,19 @@ def adapted(model, **settings):
     return model
 
 
+def everything_of(model):
+    """PEFT's settings for all linear layers, the embedding, the head, and fused experts with their routers."""
+    kinds, embedding = ("Linear", "FalconLinear", "Conv1D"), getattr(model, "thinker", model).get_input_embeddings()
+    modules = [name for name, it in model.named_modules() if type(it).__name__ in kinds or it is embedding]
+    # Mamba multiplies by this one's weight without calling it, so PEFT's update has no effect, and is never trained.
+    modules = [name for name in modules if not name.endswith("dt_proj")]
+    parameters = [name for name, it in model.named_parameters() if it.ndim == 3 and ".experts." in name]
+    blocks = {name.partition(".experts.")[0] for name in parameters}
+    routers = {f"{block}.{router}" for block in blocks for router in ("gate", "router")} - set(modules)
+    parameters += [name for name, _ in model.named_parameters() if name.removesuffix(".weight") in routers]
+    return {"target_modules": modules, "target_parameters": parameters}
+
+
 @torch.no_grad()
 def train(base, adapter, rows=None, **settings):
     """Save a random adapter, and return PEFT's logits."""

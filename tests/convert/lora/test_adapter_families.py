@@ -11,7 +11,7 @@ from gguf_tools.tensors.names import OUTPUT, TOKEN_EMBEDDING
 from hf2gguf import convert, convert_adapter
 from hf2gguf.opening.adapter import NotApplied
 from tests.support import families, ggufs, metrics
-from tests.support.adapters import adapted, config_only
+from tests.support.adapters import adapted, config_only, everything_of
 
 pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -21,19 +21,6 @@ MISAPPLIED = {
     "gemma4": "ffn_down_exps",
     "kimi-linear": "attn_output",
 }
-
-
-def everything_of(model):
-    """PEFT's settings for all linear layers, the embedding, the head, and fused experts with their routers."""
-    kinds, embedding = ("Linear", "FalconLinear", "Conv1D"), getattr(model, "thinker", model).get_input_embeddings()
-    modules = [name for name, it in model.named_modules() if type(it).__name__ in kinds or it is embedding]
-    # Mamba multiplies by this one's weight without calling it, so PEFT's update has no effect, and is never trained.
-    modules = [name for name in modules if not name.endswith("dt_proj")]
-    parameters = [name for name, it in model.named_parameters() if it.ndim == 3 and ".experts." in name]
-    blocks = {name.partition(".experts.")[0] for name in parameters}
-    routers = {f"{block}.{router}" for block in blocks for router in ("gate", "router")} - set(modules)
-    parameters += [name for name, _ in model.named_parameters() if name.removesuffix(".weight") in routers]
-    return {"target_modules": modules, "target_parameters": parameters}
 
 
 @torch.no_grad()

@@ -5,6 +5,8 @@ from tests.support import ggufs, libllama, metrics, packers, tiny
 from tests.support.adapters import train
 from tests.support.commands import run
 
+TRAINED = tiny.TOKENS[2:5]
+
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("tied", [False, True])
@@ -17,6 +19,14 @@ from tests.support.commands import run
         {"modules_to_save": ["embed_tokens", "lm_head"], "rows": 400},
         {"target_modules": ["embed_tokens", "k_proj"]},
         {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+        {"use_dora": True, "use_rslora": True},
+        {"use_dora": True, "target_modules": ["embed_tokens", "lm_head"]},
+        {"trainable_token_indices": TRAINED},
+        {"trainable_token_indices": [*TRAINED, 390], "rows": 400},
+        {"trainable_token_indices": TRAINED, "target_modules": ["lm_head"]},
+        {"trainable_token_indices": {"embed_tokens": TRAINED, "lm_head": [7, 399]}, "rows": 400},
+        {"trainable_token_indices": {"lm_head": TRAINED}},
     ],
     ids=lambda settings: " ".join(settings),
 )
@@ -44,7 +54,7 @@ def test_over_a_4_bit_base(tmp_path, out, packer):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"use_dora": True}, "DoRA"),
+        ({"use_dora": True}, "lora_magnitude_vector is missing"),
         ({"peft_type": "IA3"}, "the method IA3"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
         ({"r": 4}, r"lora_B\.weight is F32 \[\d+, 5\]"),
