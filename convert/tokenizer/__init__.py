@@ -81,7 +81,7 @@ def read_tokenizer(
     vocabulary.hide_markers(lambda text: any(text in template for template in templates.values()))
     special = add_special_tokens(vocabulary, files, config, rows, warnings)
     keep_ordinary(vocabulary, special, templates.values(), warnings)
-    note_hidden_thinking(vocabulary, templates.values(), warnings)
+    note_hidden_thinking(vocabulary, warnings)
 
     chats = Chats(vocabulary, templates.get("default"))
     fit_prefix(vocabulary, added if files.has_pipeline_file else [], chats, warnings, keep_kind=keep_kind)

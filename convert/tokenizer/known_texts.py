@@ -61,14 +61,12 @@ def keep_ordinary(
         warnings.append(minor_difference(codes.STOP_BY_TEXT, left[0], text))
 
 
-def note_hidden_thinking(vocabulary: Vocabulary, templates: Collection[str], warnings: list[Diagnostic]) -> None:
-    """Warn of a special <think> that no template holds. llama.cpp's chat parser learns from that what to show."""
-    special = [
-        it for it in _THINKING if it in vocabulary.ids and vocabulary.types.get(vocabulary.ids[it]) == TokenType.CONTROL
-    ]
-    if hidden := [text for text in special if not any(text in template for template in templates)]:
+def note_hidden_thinking(vocabulary: Vocabulary, warnings: list[Diagnostic]) -> None:
+    """Warn of a special <think>. llama.cpp prints a control token only if its chat parser has a use for it."""
+    ids, types = vocabulary.ids, vocabulary.types
+    if hidden := [text for text in _THINKING if text in ids and types.get(ids[text]) == TokenType.CONTROL]:
         flags = " ".join(f"--token-type '{text}' user-defined" for text in hidden)
-        text = f"llama.cpp and Ollama leave special tokens out of a reply. To show {' and '.join(hidden)}, add {flags}."
+        text = f"llama.cpp may leave the special {' and '.join(hidden)} out of a reply. To prevent that, add {flags}."
         warnings.append(note(HIDDEN_THINKING, hidden[0], text))
 
 

@@ -12,7 +12,7 @@ from ..tensors.names import layer_of
 
 OLLAMA = "Ollama 0.24"  # the release in which these facts were seen
 _NO_SCORES = f"{OLLAMA} has no way to give a reranker's or a classifier's scores. Run it in llama-server."
-_UNKNOWN_TYPES = {types.NVFP4, *builds.TYPES_SINCE}
+UNKNOWN_TYPES = {types.NVFP4, *builds.TYPES_SINCE}
 # Ollama runs these in an engine of its own, unless there is a projector or that engine lacks their tokenizer.
 _IN_OWN_ENGINE = {
     *("bert", "deepseek2", "gemma3", "gemma3n", "gemma4", "gpt-oss", "laguna", "lfm2", "lfm2moe", "llama4", "mistral3"),
@@ -33,7 +33,7 @@ def obstacle(model: GgufModel) -> str | None:
         return cause
     if name == "bert" and value_at(metadata, "tokenizer.ggml.model") == "bert" and "token_types.weight" not in kinds:
         return f"{OLLAMA} crashes on a BERT with no token_types.weight. Convert the model again, which adds that."
-    if unknown := sorted(kind.name for kind in _UNKNOWN_TYPES.intersection(kinds.values())):
+    if unknown := sorted(kind.name for kind in UNKNOWN_TYPES.intersection(kinds.values())):
         return f"{OLLAMA} crashes on {unknown[0]} weights. Requantize them to another type, such as q4_k_m."
     if needs_guard(metadata, kinds):
         return (

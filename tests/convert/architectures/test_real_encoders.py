@@ -31,7 +31,7 @@ def _without_gradients_or_leftovers(out):
     ("repo", "texts"), [("FacebookAI/roberta-base", AWKWARD), ("distilbert/distilbert-base-uncased", WITHOUT_HANGUL)]
 )
 def test_an_encoders_tokens_and_states(repo, texts, out):
-    assert convert(repo, out, outtype="f32").warnings == []
+    assert [each.code for each in convert(repo, out, outtype="f32").diagnostics] == ["no-pooling"]
     tokenizer, model = (auto.from_pretrained(downloaded(repo)) for auto in (AutoTokenizer, AutoModel))
     expected = tokenizer(texts).input_ids
     assert libllama.tokenize(out, texts) == expected

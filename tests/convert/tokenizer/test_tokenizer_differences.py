@@ -10,10 +10,10 @@ from sentence_transformers.sentence_transformer import modules
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors
 
 from gguf_tools import requantize
+from gguf_tools.runtimes import known_tokens
 from gguf_tools.runtimes.pre_tokenizers import pre_tokenizer_named
 from hf2gguf import convert, verify
 from hf2gguf.opening.acceptance import NotAccepted
-from hf2gguf.tokenizer import known_texts
 from tests.support import ggufs, libllama, tiny, tokenizers
 from tests.support.commands import LLAMA_CPP
 from tests.support.tokenizers import AWKWARD, LLAMA, TEMPLATE, trained
@@ -167,7 +167,7 @@ def test_each_listed_text_does_stop_llama_cpp():
     source = (LLAMA_CPP / "src/llama-vocab.cpp").read_text(encoding="utf-8")
     tests = source.partition("special_eog_ids.clear()")[2].partition("special_eog_ids.insert(t.second)")[0]
     texts = {line.split('"')[1] for line in tests.splitlines() if line.strip().startswith("|| t.first ==")}
-    assert texts == known_texts.STOPS
+    assert texts == known_tokens.STOPS
 
 
 def test_six_stop_tokens_have_keys(tmp_path):
