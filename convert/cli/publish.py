@@ -49,7 +49,7 @@ _HEADINGS = ("file", "size", "KL divergence", "state")
     multiple=True,
     metavar="FOLDER",
     shell_complete=files,
-    help="Try the files in the llama-cli or the ollama of this folder. Repeatable. Default: those on PATH.",
+    help="Test the files in the llama-server or the ollama of this folder. Repeatable. Default: those on PATH.",
 )
 @flags_of(SourceOptions, "remote")
 @flags_of(SampleOptions, "device")
@@ -59,22 +59,32 @@ def main(summary: TextIO | None, as_json: bool, verbose: bool, **options: Any) -
     """Build, check and upload the models of a recipe. A rerun does only what is missing or stale."""
     with exit_on_failure(verbose):
         from ..publishing.inputs import is_input_of
-        from ..publishing.publish import publish
 
         if summary and is_input_of(Path(options["recipe"]), Path(summary.name)):
             raise Error(f"The summary {summary.name} is also an input. Choose another name.")
-        show = partial(_show, dry_run=options["dry_run"], as_json=as_json)
-        with showing_progress() as progress, showing_layers() as layers:
-            report = publish(**options, progress=progress, layer_progress=layers, on_model=show)
-        if as_json:
-            show_json(report)
-        if summary:
-            summary.write(_markdown(report))
-            summary.flush()
+        report = publish_and_show(summary, as_json=as_json, **options)
+    sys.exit(exit_code(report))
+
+
+def publish_and_show(summary: TextIO | None, *, as_json: bool, **options: Any) -> "PublishReport":
+    """Call `publish` with the options, show each model as it ends, and write the summary."""
+    from ..publishing.publish import publish
+
+    show = partial(_show, dry_run=options["dry_run"], as_json=as_json)
+    with showing_progress() as progress, showing_layers() as layers:
+        report = publish(**options, progress=progress, layer_progress=layers, on_model=show)
+    if as_json:
+        show_json(report)
+    if summary:
+        summary.write(_markdown(report))
+        summary.flush()
+    return report
+
+
+def exit_code(report: "PublishReport") -> int:
+    """A model that could not be built or uploaded counts for more than one that failed a check."""
     outcomes = {model.outcome for model in report.models}
-    if "failed" in outcomes:
-        sys.exit(FAILED)
-    sys.exit(CHECK_FAILED if "check failed" in outcomes else 0)
+    return FAILED if "failed" in outcomes else CHECK_FAILED if "check failed" in outcomes else 0
 
 
 def _ending(model: "ModelReport", dry_run: bool) -> str:
@@ -102,6 +112,8 @@ def _row(build: "BuildReport", dry_run: bool) -> tuple[str, ...]:
     }
     if build.edited:
         states["missing"] = "to edit" if dry_run else "edited"
+    if build.skipped:
+        states["missing"] = "not built"
     divergence = "-" if build.mean_kld is None else f"{build.mean_kld:.3g}"
     return build.files[0], size_text(build.size_bytes), divergence, "FAILED" if build.problems else states[build.found]
 
