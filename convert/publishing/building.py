@@ -16,6 +16,7 @@ from gguf_tools.container.reader import read_gguf
 from gguf_tools.options import RunOptions
 from gguf_tools.options.values import CORPUS, is_generated
 from gguf_tools.planning.importance import KEY_PREFIX
+from gguf_tools.planning.model_spec import ModelSpec
 from gguf_tools.planning.named_types import by_flag
 from gguf_tools.planning.output_spec import OutputSpec
 from gguf_tools.planning.plan import PlannedModel, kept
@@ -75,7 +76,17 @@ class Builder:
         self._entry, self._staging = record.inputs.recipe.entry, record.folder.staging
         self._settings, self._warnings = settings, warnings
         self._overhead: int | None = None
+        self._first = record.files[0]
+        self._spec: ModelSpec | None = None
+        self._without_fp4: set[str] = set()  # the keys of such files, as far as they were planned
         self.matrix_path = record.folder.path / f"{self._entry.name}-imatrix.gguf"
+
+    @property
+    def spec(self) -> ModelSpec:
+        """The source's text model, from its headers."""
+        if self._spec is None:
+            self._spec = open_source(*self._inputs.source_of(self._first), headers_only=True).models()[0].spec
+        return self._spec
 
     def measure_matrix(self) -> Matrix:
         """Write the release's importance matrix."""
@@ -119,6 +130,8 @@ class Builder:
         source = open_source(request.location, request.reading, headers_only=True)
         models = source.models()
         plans = rehearse(source, models, request)
+        if any(file.key == self._first.key for file in group):
+            self._spec = models[0].spec
         if text := request.calibration.calibrate:  # so that a text or a model that cannot be run shows now
             sample = request.calibration.replace(calibrate=CORPUS if is_generated(text) else text)
             with measure(source, models[0], replace(request, outputs=[OutputSpec()], calibration=sample), None):
@@ -126,7 +139,17 @@ class Builder:
         reports = [report_of(planned, self._inputs.source, dry_run=True, seconds=0) for planned in plans]
         for file, report in zip(files, reports, strict=True):
             self._check_a4_applies(file, report)
+            if not file.types.budgets_fp4 and all(tensor.prec_a4 is None for tensor in report.tensors):
+                self._without_fp4.add(file.key)
         return [self._build_of(file, _as_if_spent(file, report)) for file, report in zip(files, reports, strict=True)]
+
+    def plan_apart(self, group: Sequence[ReleaseFile]) -> None:
+        """Make the checks again, for some files of a group that was planned."""
+        self.plan(self._untagged(group))
+
+    def _untagged(self, files: Sequence[ReleaseFile]) -> list[ReleaseFile]:
+        """The model's `prec_a4` is meant for its FP4 files, which may be in another round."""
+        return [replace(it, keys=it.keys.replace(prec_a4={})) if it.key in self._without_fp4 else it for it in files]
 
     def _check_a4_applies(self, file: ReleaseFile, report: Report) -> None:
         """The model's keys pass by a file that asks for no FP4, but that may keep the source's."""
@@ -141,7 +164,7 @@ class Builder:
     def build(self, group: Sequence[ReleaseFile]) -> list[Built]:
         """Convert."""
         files, built = list(map(self._completed, group)), []
-        for file, report in zip(files, produce(self._request(files)), strict=True):
+        for file, report in zip(files, produce(self._request(self._untagged(files))), strict=True):
             if report.tensor_type_file:  # the file itself has them, for --types-from
                 Path(report.tensor_type_file).unlink()
             parts = list(map(Path, report.files))
@@ -161,9 +184,10 @@ class Builder:
             if file.types.has_budget:  # it is not spent again
                 picked = {name: by_flag(it.type, "--types-from") for name, it in old.tensors.items()}
                 files[number] = replace(file, assigned={it: picked[it] for it in picked.keys() & model.spec.weights})
-        choices = choose_types(
-            source, [_transformed_as(old, model) for old in olds], replace(request, outputs=files), None
-        )
+            if any(it.fp4 for it in self._builds.values()) and not any(it.type.is_fp4 for it in old.tensors.values()):
+                self._without_fp4.add(file.key)
+        request = replace(request, outputs=self._untagged(files))
+        choices = choose_types(source, [_transformed_as(old, model) for old in olds], request, None)
         for file, old, choice in zip(files, olds, choices, strict=True):
             new_plan = (_measured_as(old, choice) if file.measures_tags else choice).plan()
             planned = gated(new_plan, choice.model.spec.metadata, source.gguf)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from gguf_tools.container.reader import read_gguf
 from gguf_tools.storage.digests import remember_digest
 from gguf_tools.storage.renaming import Replacement, replace_all
 from gguf_tools.storage.saved_work import discard_saved_work_in
-from gguf_tools.storage.targets import explained
+from gguf_tools.storage.targets import existing_folder, explained
+from gguf_tools.storage.temporaries import resume_folder
 
 from .manifest import File, sha256_of
 from .ownership import Destination
@@ -72,15 +74,33 @@ class OutputFolder(Destination):
         self._clear_staging()
         try:
             yield
-            for folder in (self.path, self.staging):  # of types that the recipe no longer has
-                discard_saved_work_in(folder)
+            self.discard_saved_work()  # of types that the recipe no longer has
         finally:
             self._clear_staging()
+
+    def has_saved_work(self, files: Sequence[File]) -> bool:
+        """Whether an interrupted run had begun the build with these parts."""
+        return resume_folder(self.staging / files[0].name).exists()
+
+    def discard_saved_work(self) -> None:
+        """Delete all that interrupted runs have kept to resume from."""
+        for folder in (self.path, self.staging):
+            discard_saved_work_in(folder)
+
+    def room(self) -> int:
+        """The free bytes of its disk, with those that an interrupted run left in `staging` to be used or deleted."""
+        with explained(self.path):
+            left = [path.lstat() for path in self.staging.rglob("*")]
+            free = shutil.disk_usage(existing_folder(self.staging)).free
+        return free + sum(min(it.st_size, 512 * getattr(it, "st_blocks", it.st_size)) for it in left)
 
     def _clear_staging(self) -> None:
         with contextlib.suppress(OSError):
             for path in self.staging.glob("[!.]*"):
-                path.unlink()
+                if path.is_dir():  # of a download
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
             self.staging.rmdir()
 
     def install(self, staged: Mapping[str, Path], digests: Mapping[str, str], kept: Collection[str] = ()) -> None:
@@ -88,9 +108,8 @@ class OutputFolder(Destination):
 
         Our earlier files of the same build go, if they are split or named otherwise, unless they are to be `kept`.
         """
-        wholes = {whole_path(path).name for path in (*map(Path, staged), *staged.values())}
-        names = sorted({name for name, _ in self.written if whole_path(Path(name)).name in wholes} - {*staged, *kept})
-        obsolete = self._removable(names)
+        names = self._written_like([*staged, *(path.name for path in staged.values())])
+        obsolete = self._removable([name for name in names if name not in staged and name not in kept])
         with explained(self.path):
             replace_all(
                 {self.path / name: path for name, path in staged.items()},
@@ -99,6 +118,22 @@ class OutputFolder(Destination):
         for name in staged:
             remember_digest(self.path / name, digests[name])
         self.removed += obsolete
+
+    def earlier_files(self, files: Sequence[File]) -> list[str]:
+        """The names of our files of the build with these parts, however they are split."""
+        return self._removable(self._written_like(file.name for file in files))
+
+    def _written_like(self, names: Iterable[str]) -> list[str]:
+        wholes = {whole_path(Path(name)).name for name in names}
+        return sorted({name for name, _ in self.written if whole_path(Path(name)).name in wholes})
+
+    def size_of_all(self, names: Iterable[str]) -> int:
+        """The bytes of these files together."""
+        return sum(self.size_of(name) or 0 for name in names)
+
+    def is_foreign(self, name: str) -> bool:
+        """Whether there is such a file that we may not replace. An input of the recipe is one."""
+        return super().is_foreign(name) or self._is_input(name)
 
     def remove(self, names: Sequence[str]) -> None:
         """Remove those of these files that are ours."""

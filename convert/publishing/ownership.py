@@ -1,5 +1,6 @@
 """Which files a release may replace or remove: those that a record shows it wrote, and that have not changed since."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -39,6 +40,14 @@ class Destination(ABC):
         digests = {digest for each, digest in self.written if each == name}
         return bool(digests) and self.has(name) and (UNKNOWN_DIGEST in digests or self.digest_of(name) in digests)
 
+    def is_foreign(self, name: str) -> bool:
+        """Whether there is such a file that we may not replace."""
+        return self.has(name) and not self.is_ours(name)
+
+    def has_content(self, name: str, content: bytes) -> bool:
+        """Whether there is such a file, with these bytes."""
+        return self.size_of(name) == len(content) and self.digest_of(name) == hashlib.sha256(content).hexdigest()
+
     def check_plan(self, files: Sequence[File]) -> None:
         """Raise `Error` if a file that is not ours is in the way of one build, which may be only planned."""
         sizes = [self.size_of(file.name) for file in files]
@@ -48,7 +57,7 @@ class Destination(ABC):
 
     def check_free(self, digests: Mapping[str, str]) -> None:
         """Raise `Error` unless files with these names and digests can be put there with no loss."""
-        taken = [name for name in digests if self.has(name) and not self.is_ours(name)]
+        taken = [name for name in digests if self.is_foreign(name)]
         if foreign := [name for name in taken if not digests[name] or self.digest_of(name) != digests[name]]:
             raise self.in_the_way(foreign)
 

@@ -38,6 +38,7 @@ class ReleaseRecord:
     ) -> None:
         self.inputs, self.fingerprints, self.folder = inputs, ReleaseFingerprints(inputs, files), folder
         self._recipe, self._repository, self._checks, self._card = inputs.recipe, repository, checks, card
+        self.files = files
         self.builds: dict[str, Build] = {}
         self.found: dict[str, State] = {file.key: "missing" for file in files}
         self.editable: dict[str, Build] = {}  # earlier builds with the right tensors, and stale metadata

@@ -16,6 +16,7 @@ class BuildReport(Record):
     type: str
     found: State = Field(description="Before the run: current on the Hub, current on disk, or missing or stale.")
     edited: bool = Field(False, description="Whether only its metadata was stale, so that nothing is encoded again.")
+    skipped: bool = Field(False, description="Whether it was left as it was found, since an earlier round failed.")
     files: list[str]
     size_bytes: int
     mean_kld: float | None
@@ -36,12 +37,13 @@ class ModelReport(Record):
     repo: str | None = None
     private: bool | None = Field(None, description="Whether the repository is private; null if there is none.")
     commit: str | None = Field(None, description="Null if nothing was uploaded.")
+    rounds: int = Field(1, description="More than one if the disk cannot hold all files, which then do not stay.")
     builds: list[BuildReport] = []
     removed_from_repo: list[str] = Field(
         [], description="Files of the last release. In a dry run, those that would go."
     )
     removed_from_folder: list[str] = Field(
-        [], description="Earlier builds that were split or named otherwise, and the like."
+        [], description="Earlier builds that were split or named otherwise, files that had to make room, and the like."
     )
     warnings: list[str] = []
     diagnostics: list[Diagnostic] = Field([], description="The warnings, with their codes and subjects.")

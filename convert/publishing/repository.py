@@ -1,40 +1,43 @@
 """The repository on the Hub that a model is released to."""
 
-import re
-import tempfile
-from collections.abc import Callable, Collection, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from textwrap import shorten
+from typing import Any, TypeVar
 
 import huggingface_hub as hub
-from huggingface_hub import errors
 from huggingface_hub.hf_api import RepoSibling
-from huggingface_hub.utils.sha import git_hash
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from gguf_tools.common.diagnostics import Diagnostic, note
-from gguf_tools.common.errors import Error, some
+from gguf_tools.common.errors import Error
 from gguf_tools.common.steps import log_step
 
-from ..checkpoint.hub.retries import retried
 from . import manifest
+from .hub_requests import TokenRefused, requested
 from .manifest import File, Manifest, is_a_manifest, read_manifest, sha256_of
 from .ownership import Destination
 from .recipe import Entry
+from .settings import Settings
 
 T = TypeVar("T")
 _Files = dict[str, RepoSibling]
+_KINDS = ("errors", "warnings")
 
 
 class Repository(Destination):
     """A model's repository: its `id`, its files, and the `manifest` of its last release.
 
-    Making one changes nothing on the Hub. It raises `Error` if the token is known not to write there.
+    Making one changes nothing on the Hub. It raises `TokenRefused` if the token is known not to write there, or
+    if it `is_read_only`, not to read.
     """
 
-    def __init__(self, entry: Entry, warnings: list[Diagnostic]) -> None:
-        self._api = hub.HfApi()
-        self._warnings = warnings
+    def __init__(self, entry: Entry, warnings: list[Diagnostic], *, is_read_only: bool) -> None:
+        self.api = hub.HfApi()
+        self._warnings, self._is_read_only = warnings, is_read_only
+        self.remedy = "The files are kept, so a rerun only uploads."  # for a request that fails
         self.id = entry.repo or f"{entry.name}-GGUF"
         self.manifest: Manifest | None = None
         self.is_private = False
@@ -42,16 +45,14 @@ class Repository(Destination):
         self._is_private_by_default = entry.private is None
         self._commit: str | None = None
         self._files: _Files = {}
-        if not hub.get_token():
-            raise Error("Uploading needs a token with write access. Set HF_TOKEN, or pass --no-upload.")
         if not entry.repo:
-            self.id = f"{self._writer()}/{self.id}"
+            self.id = f"{self._user()}/{self.id}"
         super().__init__(self.id)
-        self._exists = self._call(lambda: self._api.repo_exists(self.id))
+        self._exists = self.call(lambda: self.api.repo_exists(self.id))
         if self._exists:
             self.refresh()
         elif entry.repo:
-            self._writer()  # with no repository to ask about, the token's role is all that can be checked
+            self._user()  # the token's role is all that can be checked; without one, a private repository is hidden
 
     def keep_private(self, reason: str) -> None:
         """From now on, raise `Error` whenever it is found to be public."""
@@ -66,29 +67,50 @@ class Repository(Destination):
     def create(self) -> None:
         """Create the repository, unless it exists. Raises `Error` if the Hub refuses."""
         if not self._exists:
-            self._call(lambda: self._api.create_repo(self.id, private=self.is_private, exist_ok=True))
+            self.call(lambda: self.api.create_repo(self.id, private=self.is_private, exist_ok=True))
             self._exists = True
             self.refresh()  # someone else may have created it meanwhile
 
-    def _writer(self) -> str:
-        """The name of the token's user. Raises `Error` if the token is unknown, or may only read."""
-        account = self._call(self._api.whoami)
+    def _user(self) -> str:
+        """The name of the token's user. Raises `TokenRefused` if there is none, or it may do too little."""
+        if not hub.get_token():
+            raise TokenRefused(self.id, "there is none")
+        account = self.call(self.api.whoami)
         token = account.get("auth", {}).get("accessToken", {})
-        if token.get("role") == "read":
-            raise self._refused("it may only read")
+        if token.get("role") == "read" and not self._is_read_only:
+            raise TokenRefused(self.id, "it may only read")
         return str(account["name"])
 
     def refresh(self) -> None:
         """Read the list of its files, and its manifest."""
-        self._call(lambda: self._api.auth_check(self.id, write=True))
-        info = self._call(lambda: self._api.model_info(self.id, files_metadata=True))
-        self._check_privacy(info.private)
-        self._files, self._commit, self.is_private = _files_in(info), info.sha, bool(info.private)
+        if not self._is_read_only:
+            self.call(lambda: self.api.auth_check(self.id, write=True))
+        self._commit, self._files = self.call(self.list_files)
         path = self.small_file(manifest.NAME)
         if path and not is_a_manifest(path):
             raise self.in_the_way([manifest.NAME])
         self.manifest = read_manifest(Manifest, path, self._warnings) if path else None
         self.written = set(self.manifest.digests.items()) if self.manifest else set()
+
+    def list_files(self) -> tuple[str | None, _Files]:
+        """Its newest commit, and the files of that. It is one request, for `call`. Raises `Error` as `keep_private`."""
+        info = self.api.model_info(self.id, files_metadata=True)
+        self._check_privacy(info.private)
+        self.is_private = bool(info.private)
+        return info.sha, {file.rfilename: file for file in info.siblings or []}
+
+    @property
+    def names(self) -> Collection[str]:
+        """Those of all its files."""
+        return self._files.keys()
+
+    def is_foreign(self, name: str) -> bool:
+        """Whether there is a file of that name that we may not replace, or a folder."""
+        return super().is_foreign(name) or any(each.startswith(f"{name}/") for each in self._files)
+
+    def listed(self, file: RepoSibling) -> bool:
+        """Whether it had that very file at the last `refresh`."""
+        return self.has(file.rfilename) and self._files[file.rfilename].blob_id == file.blob_id
 
     def size_of(self, name: str) -> int | None:
         """None, if there is no such file."""
@@ -104,21 +126,18 @@ class Repository(Destination):
         return self._cached(name) if self.has(name) else None
 
     def _cached(self, name: str) -> Path:
-        return Path(str(self._call(lambda: self._api.hf_hub_download(self.id, name, revision=self._commit))))
+        return Path(str(self.call(lambda: self.api.hf_hub_download(self.id, name, revision=self._commit))))
 
     def fetch(self, files: Sequence[File], folder: Path) -> None:
         """Download files that it `holds` into `folder`. Raises `Error` if that fails, or one arrives damaged."""
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:  # the client leaves records of its own
-            for file in files:
-                log_step("Downloading %s from %s", file.name, self.id, has_own_bar=True)
-                self._call(partial(self._download, file.name, scratch))
-                if sha256_of(Path(scratch, file.name)) != file.sha256:
-                    raise Error(f"{file.name} came damaged from {self.id}. Run again.")
-                Path(scratch, file.name).replace(folder / file.name)
-
-    def _download(self, name: str, folder: str) -> None:
-        self._api.hf_hub_download(self.id, name, revision=self._commit, local_dir=folder)
+        scratch = folder / "download"  # the client leaves records of its own
+        for file in files:
+            log_step("Downloading %s from %s", file.name, self.id, has_own_bar=True)
+            self.call(partial(self.api.hf_hub_download, self.id, file.name, revision=self._commit, local_dir=scratch))
+            if sha256_of(scratch / file.name) != file.sha256:
+                raise Error(f"{file.name} came damaged from {self.id}. Run again.")
+            (scratch / file.name).replace(folder / file.name)
+        shutil.rmtree(scratch)
 
     def _check_privacy(self, is_private: bool | None) -> None:
         if self._why_private and not is_private:
@@ -137,90 +156,42 @@ class Repository(Destination):
                 self._warnings.append(note("changed-file-kept", name, text))
         return list(filter(self.is_ours, listed))
 
-    def release(self, new: Manifest, folder: Path, card: Path) -> str | None:
-        """Upload the card, the manifest and its files from `folder`, as far as they differ, in one commit.
+    def check_card(self, text: str) -> None:
+        """Raise `Error` if the Hub would refuse a commit with this README.md. That takes no right to write."""
 
-        The commit also removes the `obsolete` files. Gives its id, or None if nothing differs. Raises `Error` if the
-        Hub refuses it, if it would replace a file that is not ours, or if a private repository no longer is.
-        """
-        self.check_free(new.digests)
-        digests = new.digests | {path.name: sha256_of(path) for path in (card, folder / manifest.NAME)}
-        added = {name: it for name, it in digests.items() if not self.has(name) or self.digest_of(name) != it}
-        removed = self.obsolete(digests)
-        if not added and not removed:
-            return None
-        labels = ", ".join(build.label for build in new.builds)
-        message = f"Release {labels} of revision {new.source.revision[:12]}"
-        log_step("Uploading %d files to %s", len(added), self.id, has_own_bar=True)
+        def validate() -> dict[str, Any]:
+            # As `create_commit` does. The client's public `RepoCard.validate` would send the front matter rewritten.
+            body, url = {"content": text, "repoType": "model"}, f"{self.api.endpoint}/api/validate-yaml"
+            response = hub.get_session().post(url, json=body, headers=build_hf_headers())
+            if response.status_code != 400:
+                hf_raise_for_status(response)
+            return dict(response.json())
 
-        def commit() -> str:
-            # Building and uploading can each take hours, in which the repository may have been changed or made public.
-            self._check_privacy(self._api.model_info(self.id).private)
-            additions = [hub.CommitOperationAdd(name, folder / name) for name in added]
-            self._api.preupload_lfs_files(self.id, additions)
-            if others := [it.path_in_repo for it in additions if it.upload_info.sha256.hex() != added[it.path_in_repo]]:
-                raise Error(
-                    f"{some(others)} changed in {folder} after the checks, so nothing was committed. Run again."
-                )
-            info = self._api.model_info(self.id, files_metadata=True)
-            self._check_privacy(info.private)
-            self._check_unchanged(present := _files_in(info), added, removed, folder)
-            # A try that seemed to fail may have landed, and the Hub refuses to delete a file twice.
-            deletions = [hub.CommitOperationDelete(name) for name in removed if name in present]
-            made = self._api.create_commit(
-                self.id, [*additions, *deletions], commit_message=message, parent_commit=info.sha
+        verdict = self.call(validate)
+        errors, warnings = ([shorten(it["message"], 300) for it in verdict.get(kind, [])] for kind in _KINDS)
+        if errors:
+            raise Error(
+                f"The Hub refuses the card's front matter: {'; '.join(errors)}. Correct it where it comes from: the "
+                "source's card, the recipe, or your own part of README.md, whose keys win over the source's."
             )
-            return str(made.oid)
+        self._warnings += [note("card-metadata", "README.md", f"The Hub says of the card: {it}") for it in warnings]
 
-        made = self._call(commit)
-        self.removed += removed
-        return made
+    def call(self, request: Callable[[], T]) -> T:
+        """What a request gives, after any retries. Raises `Error` if it fails."""
+        return requested(request, self.id, self.remedy)
 
-    def _check_unchanged(self, present: _Files, added: Mapping[str, str], removed: Sequence[str], folder: Path) -> None:
-        """Raise `Error` if somebody has written one of these files since we listed them."""
 
-        def is_expected(name: str) -> bool:
-            now = present[name]
-            if name in self._files and now.blob_id == self._files[name].blob_id:
-                return True
-            return name in added and (
-                now.lfs.sha256 == added[name] if now.lfs else now.blob_id == git_hash((folder / name).read_bytes())
-            )
-
-        if changed := [name for name in (*added, *removed) if name in present and not is_expected(name)]:
-            raise Error(f"{some(changed)} changed in {self.id} during the run, so nothing was committed. Run again.")
-
-    def _call(self, request: Callable[[], T]) -> T:
-        try:
-            return retried(request)
-        except Error:
+def repository_for(entry: Entry, settings: Settings, warnings: list[Diagnostic]) -> Repository | None:
+    """None without an upload, or if a dry run may not read it. Else raises `Error` if the token may not write there."""
+    if not settings.upload:
+        return None
+    if not (settings.dry_run or hub.get_token()):
+        raise Error("Uploading needs a token with write access. Set HF_TOKEN, or pass --no-upload.")
+    try:
+        return Repository(entry, warnings, is_read_only=settings.dry_run)
+    except TokenRefused:
+        if not settings.dry_run:
             raise
-        except Exception as error:
-            raise self._explain(error) from None  # a traceback of the cause could show a signed URL
-
-    def _refused(self, why: str) -> Error:
-        return Error(f"The Hub refuses the token for {self.id} ({why}). Set HF_TOKEN to one with write access.")
-
-    def _explain(self, error: BaseException) -> Error:
-        if isinstance(error, RuntimeError) and error.__cause__:  # the client wraps the failure of an upload
-            error = error.__cause__
-        if isinstance(error, errors.HfHubHTTPError):
-            status = error.response.status_code
-            if status in (401, 403):
-                return self._refused(f"HTTP {status}")
-            cause = f"HTTP {status} {_without_secrets(str(error.server_message or ''))}"
-        else:
-            cause = _without_secrets(f"{type(error).__name__}: {error}")
-        return Error(f"Cannot publish to {self.id}: {cause}. The files are kept, so a rerun only uploads.")
-
-
-def _files_in(info: hub.ModelInfo) -> _Files:
-    return {file.rfilename: file for file in info.siblings or []}
-
-
-def _without_secrets(text: str) -> str:
-    """The start of a message, without the token, and without URLs, since those for storage are signed."""
-    text = re.sub(r"https?://\S+", "<URL>", text)
-    if token := hub.get_token():
-        text = text.replace(token, "<token>")
-    return text[:300]
+    text = "The repository was not read, so its files may be current after all. Set HF_TOKEN to one that may read it."
+    warnings.append(note("repository-not-read", entry.repo or entry.name, text))
+    return None
