@@ -8,7 +8,7 @@ from ..runtimes.architectures import architecture_name, architecture_of, hyperpa
 from ..runtimes.mtp import is_mtp_head
 from ..runtimes.projectors import towers_of
 from ..runtimes.requirements import needs_guard
-from ..tensors.names import layer_of
+from ..tensors.names import KV_SCALE_SUFFIXES, layer_of
 
 OLLAMA = "Ollama 0.24"  # the release in which these facts were seen
 _NO_SCORES = f"{OLLAMA} has no way to give a reranker's or a classifier's scores. Run it in llama-server."
@@ -35,7 +35,8 @@ def obstacle(model: GgufModel) -> str | None:
         return f"{OLLAMA} crashes on a BERT with no token_types.weight. Convert the model again, which adds that."
     if unknown := sorted(kind.name for kind in UNKNOWN_TYPES.intersection(kinds.values())):
         return f"{OLLAMA} crashes on {unknown[0]} weights. Requantize them to another type, such as q4_k_m."
-    if needs_guard(metadata, kinds):
+    # The guard is a KV-cache scale, which does not stop Ollama's own engine.
+    if needs_guard(metadata, {name: kind for name, kind in kinds.items() if not name.endswith(KV_SCALE_SUFFIXES)}):
         return (
             f"{OLLAMA} would refuse it or compute it wrongly, since it needs a recent llama.cpp; gguf-check says why. "
             "For Ollama, quantize with no Hadamard rotation, if that is the reason."

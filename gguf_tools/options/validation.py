@@ -112,7 +112,7 @@ def _alternatives(hint: Any) -> tuple[Any, ...]:
 def _validator(hint: Any) -> TypeAdapter[Any]:
     if isinstance(hint, type) and hint not in _IN_WORDS:  # such as a plugin's config, which is not validated again
         return TypeAdapter(InstanceOf[hint])
-    return TypeAdapter(hint, config=ConfigDict(strict=True))
+    return TypeAdapter(hint, config=ConfigDict(strict=True, arbitrary_types_allowed=True))
 
 
 def in_words(hint: Any) -> str:

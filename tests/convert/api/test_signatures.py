@@ -37,7 +37,7 @@ OPTIONS = {
 }
 OF_PLUGINS = [it for it in map(vars(plugin).get, plugin.__all__) if inspect.isfunction(it)]
 FLAGS_ALONE = {"as_json", "verbose", "outfile", "model", "summary", "gpu_layers", "base_model_id", "allow_requantize"}
-CALLBACKS = {"progress", "layer_progress", "on_model"}
+KEYWORDS_ALONE = {"progress", "layer_progress", "on_model", "tokenizer"}
 PAGE = (ROOT / "docs/python.md").read_text()
 
 
@@ -92,7 +92,7 @@ def test_keywords_and_defaults_are_those_declared(command):
     declared = {it.name: it.default for it in declarations(OPTIONS[command])}
     if command == "gguf-calibrate":  # it writes no model
         declared = {name: it for name, it in declared.items() if name not in ("dry_run", "overwrite", "scheduler")}
-    own = ("outtype", "type", "in_files", "output_format")
+    own = ("outtype", "type", "in_files", "output_format", "tokenizer")
     assert {name: it.default for name, it in keywords_of(FUNCTIONS[command]).items() if name not in own} == declared
 
 
@@ -101,7 +101,7 @@ def test_keywords_take_what_the_flags_take(command):
     parameters = parameters_of(FUNCTIONS[command])
     flags = [it for it in distribution("hf2gguf").entry_points[command].load().params if isinstance(it, click.Option)]
     flags = {it.name: it for it in flags if it.expose_value and it.name not in FLAGS_ALONE}
-    assert keywords_of(FUNCTIONS[command]).keys() - CALLBACKS <= flags.keys() <= parameters.keys()
+    assert keywords_of(FUNCTIONS[command]).keys() - KEYWORDS_ALONE <= flags.keys() <= parameters.keys()
     for name, flag in flags.items():
         parameter, kind = parameters[name], flag.type
         takes = in_words(parameter.annotation)
