@@ -96,6 +96,10 @@ class RuntimeVerdict(Record):
         """Whether all that was compared held, or is accepted. None if nothing was, beyond that the file loads."""
         return False if self.failed else (bool({*self.held} - {"loading"}) or None)
 
+    def problems(self) -> dict[Behaviour, str]:
+        """What failed, as `FileVerdict.problems` has it."""
+        return {behaviour: f"{self.runtime}, {behaviour}: {text}" for behaviour, text in self.failed.items()}
+
 
 class FileVerdict(Record):
     """What gguf-verify found in one file."""

@@ -19,7 +19,7 @@ from ..options import SourceOptions
 from .activations import show_activations
 
 if TYPE_CHECKING:
-    from ..reports import FileVerdict
+    from ..reports import FileVerdict, RuntimeVerdict
 
 _MOST_SHOWN = 20
 
@@ -45,6 +45,13 @@ _MOST_SHOWN = 20
     multiple=True,
     metavar="NAME",
     help="Let a tensor or a key differ from the source, because it was changed on purpose. A glob; repeatable.",
+)
+@click.option(
+    "--runtime",
+    multiple=True,
+    metavar="DIR",
+    shell_complete=files,
+    help="Also run each file in this folder's llama-server or ollama, and see that it behaves as SOURCE. Repeatable.",
 )
 @click.option(
     "--exact-only",
@@ -103,12 +110,27 @@ def _show(verdict: "FileVerdict", verbose: bool) -> None:
         say(f"  Relative error of the embeddings: {verdict.embedding_error:.3g}")
     if verdict.score_error is not None:
         say(f"  Error of the scores: {verdict.score_error:.3g}")
+    for runtime in verdict.runtimes:
+        _show_runtime(runtime)
     _show_some("accepted", verdict.accepted, verbose)
     _show_some("problem", verdict.problems, verbose)
     if verdict.suspects:
         say(f"  If a change was made on purpose, name it, as in --accept {shlex.quote(verdict.suspects[0])}")
     if verdict.activations:
         show_activations(verdict.activations)
+
+
+def _show_runtime(found: "RuntimeVerdict") -> None:
+    """What failed is told among the problems."""
+    groups = {"held": found.held, "FAILED": found.failed}
+    outcome = "; ".join(f"{label} {', '.join(names)}" for label, names in groups.items() if names)
+    say(f"  {found.runtime}: {outcome or 'nothing was compared'}")
+    if found.mtp_acceptance is not None:
+        say(f"    The model accepts {found.mtp_acceptance:.0%} of the MTP head's tokens")
+    for behaviour, text in found.accepted.items():
+        say(f"    accepted, {behaviour}: {text}")
+    for reason in dict.fromkeys(found.not_checked.values()):
+        say(f"    not checked, {', '.join(it for it, text in found.not_checked.items() if text == reason)}: {reason}")
 
 
 def _show_together(verdicts: list["FileVerdict"]) -> None:

@@ -46,8 +46,8 @@ class ChatTemplate:
         self._special_tokens = {name: tokens[token] for name, token in ids.items() if token < len(tokens)}
         self._renderer = Renderer()
 
-    def render(self, conversation: Conversation, **settings: Any) -> str:
-        """What `apply_chat_template` gives with these settings.
+    def render(self, conversation: Conversation, now: datetime | None = None, **settings: Any) -> str:
+        """What `apply_chat_template` gives with these settings, at the time `now` or else on a fixed day.
 
         Raises `Error` with the template's own complaint, or `TemplateOverLimit`.
         """
@@ -55,7 +55,7 @@ class ChatTemplate:
         messages = list(map(_with_reasoning_aliased, conversation.messages))
         given = {"messages": messages, "tools": conversation.tools, "documents": None, "add_generation_prompt": False}
         try:
-            return self._renderer.render(template, given | self._special_tokens | settings, _FIXED_DATE)
+            return self._renderer.render(template, given | self._special_tokens | settings, now or _FIXED_DATE)
         except ChildFailure as failure:
             raise TemplateOverLimit(f"The model's chat template cannot be rendered: {failure}.") from None
         except TemplateComplaint as complaint:

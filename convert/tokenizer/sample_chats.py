@@ -8,13 +8,13 @@ _TURNS = [
     {"role": "assistant", "content": "Air scatters blue light more than red.\n\nThat is Rayleigh scattering."},
     {"role": "user", "content": "And at sunset?"},
 ]
-_CONVERSATIONS = [_TURNS, [{"role": "system", "content": "You answer in 2 sentences."}, *_TURNS]]
+CONVERSATIONS = [_TURNS, [{"role": "system", "content": "You answer in 2 sentences."}, *_TURNS]]
 
 
 def sample_chats(template: str, bos: str, eos: str) -> list[str]:
     """A chat of several turns, with and without a system message, as far as the template renders them."""
     try:
-        prompts = prompts_of(template, _CONVERSATIONS, bos, eos)
+        prompts = prompts_of(template, CONVERSATIONS, bos, eos)
     except ChildFailure:
         return []
     return [prompt for prompt in prompts if _TURNS[-1]["content"] in prompt]

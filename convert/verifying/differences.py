@@ -16,6 +16,7 @@ class Mismatch:
     is_fault: bool = True  # if not, it is only a warning
     is_declared: bool = False  # a conversion of the source refuses it by this name, so the file may record it
     is_chosen: bool = False  # only the file's author can have made it, so it is accepted as it is
+    is_of_tokens: bool = False  # texts get other tokens, which shows in every runtime
 
 
 def declared(diagnostics: Iterable[Diagnostic]) -> list[Mismatch]:

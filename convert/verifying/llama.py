@@ -3,6 +3,7 @@
 Each function imports llama_cpp itself, so that the parent process can name it without loading the library.
 """
 
+import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from ..text.chunks import token_spans
 from . import recorded
 from .measures import log_softmax
 
+_LONGEST_PIECE = 1024  # bytes
+
 
 @dataclass(frozen=True)
 class Tokenized:
@@ -23,6 +26,15 @@ class Tokenized:
 
     tokens: list[list[int]]
     stop_tokens: set[int]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """The way from text to tokens, and back."""
+
+    tokens: dict[str, list[int]]  # by text
+    texts: list[str | None]  # for each sequence of tokens, a text that gives it, if one is found
+    pieces: list[bytes]  # of each token of the vocabulary
 
 
 @dataclass(frozen=True)
@@ -41,14 +53,40 @@ def tokenize(path: Path, texts: list[str]) -> Tokenized:
     """Tokenize texts with a file's vocabulary, special tokens included. No weight is loaded."""
     import llama_cpp
 
-    model = _load(path, vocab_only=True)
+    model = load(path, vocab_only=True)
     stops = {token for token in range(model.n_vocab()) if llama_cpp.llama_vocab_is_eog(model._model.vocab, token)}
     return Tokenized([model.tokenize(text.encode(), add_bos=True, special=True) for text in texts], stops)
 
 
+def spell(path: Path, texts: list[str], sequences: list[list[int]]) -> Spelling:
+    """Tokenize the texts, and spell the sequences. No weight is loaded."""
+    model = load(path, vocab_only=True)
+    pieces = [_piece(model, token) for token in range(model.n_vocab())]
+
+    def encode(text: str) -> list[int]:
+        return list(model.tokenize(text.encode(), add_bos=True, special=True))
+
+    def text_for(tokens: list[int]) -> str | None:
+        """The tokenizer may add a first token, and a space."""
+        spelled = (b"".join(pieces[it] for it in tokens[start:] if it < len(pieces)) for start in (1, 0))
+        guesses = (text.removeprefix(space).decode(errors="replace") for text in spelled for space in (b"", b" "))
+        return next((guess for guess in guesses if guess and encode(guess) == tokens), None)
+
+    return Spelling({text: encode(text) for text in texts}, list(map(text_for, sequences)), pieces)
+
+
+def _piece(model: Any, token: int) -> bytes:
+    """The wrapper's own functions drop a token of over 32 bytes, or a first space."""
+    import llama_cpp
+
+    text = ctypes.create_string_buffer(_LONGEST_PIECE)
+    length = llama_cpp.llama_token_to_piece(model._model.vocab, token, text, len(text), 0, True)
+    return text.raw[: max(length, 0)]
+
+
 def spell_vocabulary(path: Path, group: int) -> list[str]:
     """Texts that hold every token of a file's vocabulary, `group` in each. Bytes that are no text are left out."""
-    model = _load(path, vocab_only=True)
+    model = load(path, vocab_only=True)
     pieces = [model.detokenize([token], special=True).decode(errors="ignore") for token in range(model.n_vocab())]
     return [" ".join(pieces[start : start + group]) for start in range(0, len(pieces), group)]
 
@@ -67,6 +105,11 @@ def compare(run: Run, references: list[Path]) -> Floats:
     return np.concatenate(rows)
 
 
+def last_outputs(run: Run) -> list[Floats]:
+    """For each chunk: the log-probabilities after its last token, or all of an encoder's states."""
+    return [recorded.last_of(pieces, is_encoder=run.is_encoder) for pieces in _outputs(run)]
+
+
 def scores(run: Run) -> Floats:
     """What a reranker, or another classifier, gives for each chunk: a row with a score for each label."""
     import llama_cpp
@@ -80,7 +123,8 @@ def scores(run: Run) -> Floats:
     return np.concatenate(rows)
 
 
-def _load(path: Path, **options: Any) -> Any:
+def load(path: Path, **options: Any) -> Any:
+    """llama-cpp-python's model, with these of its options."""
     import llama_cpp
 
     # By default the Python wrapper would override these with numbers of its own.
@@ -122,11 +166,21 @@ def _log_probabilities(model: Any, chunk: list[int]) -> Iterator[Floats]:
 
 
 def _open(run: Run, **mode: Any) -> Any:
-    length = len(run.chunks[0])
-    sizes = {"n_ctx": length, "n_batch": length, "n_ubatch": length}
+    length = max(map(len, run.chunks))
+    return load(run.path, n_ctx=length, n_batch=length, n_ubatch=length, **settings_of(run), **mode)
+
+
+def settings_of(run: Run) -> dict[str, Any]:
+    """Its options for `load`."""
     threads = {"n_threads": run.threads, "n_threads_batch": run.threads}
-    adapter = str(run.adapter) if run.adapter else None
-    return _load(run.path, flash_attn=run.flash_attention, lora_path=adapter, **sizes, **threads, **mode)
+    return {"flash_attn": run.flash_attention, "lora_path": str(run.adapter) if run.adapter else None, **threads}
+
+
+def last_logits(model: Any) -> Floats:
+    """One row, for the last token that was run."""
+    import llama_cpp
+
+    return _copied(llama_cpp.llama_get_logits_ith(model.ctx, -1), 1, model.n_vocab())
 
 
 def _begin(model: Any, chunk: list[int]) -> list[int]:

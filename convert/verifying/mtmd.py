@@ -1,6 +1,7 @@
 """Calls to libmtmd, which runs projectors. Make them through `in_child`, since it aborts on some bad files."""
 
 import ctypes
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,15 @@ from gguf_tools.common.arrays import Bytes, Floats
 from gguf_tools.container.reader import read_gguf
 from gguf_tools.container.values import Metadata, natural
 
+from . import llama
+from .measures import log_softmax
+
+# For Pixtral's breaks libmtmd multiplies unset memory by zero, which may give NaN. glibc then clears it first.
+CLEARED_MEMORY = {"MALLOC_PERTURB_": "255"}
 _FLASH_ATTENTION_OFF = 0  # with it, attention is computed in 16 bits
 _STREAMING_PAD = b"[STREAMING_PAD]"  # the token that Voxtral Realtime writes while nothing is said
 _END_OF_STREAM = -1
+_BATCH = 2048  # an image whose tokens all see each other must fit in one
 
 
 def embeddings(
@@ -34,10 +41,7 @@ def embeddings(
     model = llama_cpp.llama_model_load_from_file(os.fsencode(text_model), loading)
     if not model:
         raise ValueError("the text model does not load")
-    settings = mtmd_cpp.mtmd_context_params_default()
-    settings.use_gpu = settings.warmup = settings.print_timings = False
-    settings.n_threads, settings.flash_attn_type = threads, _FLASH_ATTENTION_OFF
-    context = mtmd_cpp.mtmd_init_from_file(os.fsencode(projector), model, settings)
+    context = _open(projector, model, threads)
     try:
         if not context:
             raise ValueError("the projector does not load")
@@ -50,16 +54,62 @@ def embeddings(
         llama_cpp.llama_model_free(model)
 
 
-def _encode(context: Any, medium: Bytes | Floats, width: int) -> Floats:
-    """Cut a prompt that is only this medium into chunks, and join the embeddings of those that are not text."""
+def after_image(
+    projector: Path, run: llama.Run, image: Bytes, before: str, afters: list[str], most_tokens: int
+) -> tuple[int, Floats]:
+    """The log-probabilities after an image and each of the texts `afters`, of which each extends the one before.
+
+    Also gives the number of tokens in the first prompt. Raises `ValueError` if a call fails.
+    """
+    import llama_cpp
     from llama_cpp import mtmd_cpp
 
-    marker, bitmap, chunks = mtmd_cpp.mtmd_default_marker(), _bitmap(medium), mtmd_cpp.mtmd_input_chunks_init()
+    model = llama.load(run.path, n_ctx=most_tokens, n_ubatch=_BATCH, n_batch=_BATCH, **llama.settings_of(run))
+    if not (context := _open(projector, model.model, run.threads)):
+        raise ValueError("the projector does not load")
+    chunks = _chunks(context, image, before, afters[0], add_special=True)
+    texts = [model.tokenize(text.encode(), add_bos=False, special=True) for text in afters]
+    count, position = mtmd_cpp.mtmd_helper_get_n_tokens(chunks), llama_cpp.llama_pos()
+    if count + len(texts[-1]) - len(texts[0]) + 1 >= most_tokens:
+        raise ValueError(f"the image's {count} tokens do not fit the context")
+    if mtmd_cpp.mtmd_helper_eval_chunks(context, model.ctx, chunks, 0, 0, _BATCH, True, ctypes.pointer(position)):
+        raise ValueError("the input cannot be encoded")
+    rows = [llama.last_logits(model)]
+    for earlier, tokens in itertools.pairwise(texts):
+        model._batch.set_batch(tokens[len(earlier) :], position.value + len(earlier) - len(texts[0]), logits_all=False)
+        model._ctx.decode(model._batch)
+        rows.append(llama.last_logits(model))
+    return count, log_softmax(np.concatenate(rows))
+
+
+def _open(projector: Path, model: Any, threads: int) -> Any:
+    from llama_cpp import mtmd_cpp
+
+    settings = mtmd_cpp.mtmd_context_params_default()
+    settings.use_gpu = settings.warmup = settings.print_timings = False
+    settings.n_threads, settings.flash_attn_type = threads, _FLASH_ATTENTION_OFF
+    return mtmd_cpp.mtmd_init_from_file(os.fsencode(projector), model, settings)
+
+
+def _chunks(context: Any, medium: Bytes | Floats, before: str = "", after: str = "", *, add_special: bool) -> Any:
+    """A prompt with this medium in it, cut into text and media."""
+    from llama_cpp import mtmd_cpp
+
+    text = before.encode() + mtmd_cpp.mtmd_default_marker() + after.encode()
+    bitmap, chunks = _bitmap(medium), mtmd_cpp.mtmd_input_chunks_init()
     assert chunks
-    prompt = mtmd_cpp.mtmd_input_text(text=marker, text_len=len(marker), add_special=False, parse_special=True)
+    prompt = mtmd_cpp.mtmd_input_text(text=text, text_len=len(text), add_special=add_special, parse_special=True)
     if mtmd_cpp.mtmd_tokenize(context, chunks, ctypes.pointer(prompt), (ctypes.c_void_p * 1)(bitmap), 1):
         raise ValueError("the input cannot be prepared")
-    parts = []
+    mtmd_cpp.mtmd_bitmap_free(bitmap)
+    return chunks
+
+
+def _encode(context: Any, medium: Bytes | Floats, width: int) -> Floats:
+    """Join the embeddings of those chunks that are not text, of a prompt that is only this medium."""
+    from llama_cpp import mtmd_cpp
+
+    chunks, parts = _chunks(context, medium, add_special=False), []
     for index in range(mtmd_cpp.mtmd_input_chunks_size(chunks)):
         chunk = mtmd_cpp.mtmd_input_chunks_get(chunks, index)
         assert chunk
@@ -70,7 +120,6 @@ def _encode(context: Any, medium: Bytes | Floats, width: int) -> Floats:
         shape = (mtmd_cpp.mtmd_input_chunk_get_n_tokens(chunk), width)
         parts.append(np.ctypeslib.as_array(mtmd_cpp.mtmd_get_output_embd(context), shape).copy())
     mtmd_cpp.mtmd_input_chunks_free(chunks)
-    mtmd_cpp.mtmd_bitmap_free(bitmap)
     return np.concatenate(parts)
 
 

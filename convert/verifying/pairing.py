@@ -64,6 +64,8 @@ def _optional_parts(expected: Mapping[str, Tensor], metadata: Metadata) -> Itera
         yield f"the MTP layers ({some(in_mtp, 1)})", in_mtp
     cache_scales = [name for name in expected if name.endswith(KV_SCALE_SUFFIXES)]
     yield "the scales for an FP8 KV cache", cache_scales
+    if (table := expected.get("token_types.weight")) and not table.source.floats(0, table.source.rows).any():
+        yield "a table of token types that is all zeros, which only Ollama needs", ["token_types.weight"]
 
 
 def _apart(tensors: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> dict[str, Tensor]:

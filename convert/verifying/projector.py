@@ -34,12 +34,10 @@ from . import mtmd
 from .contents import contents_of_file, contents_of_source
 from .differences import declared, minor
 from .limit import usual_limit
-from .samples import medium_for, ordinary
+from .samples import medium_for, ordinary, patch_size_of
 from .structure import ExpectedFile, compare_structure
 from .verdicts import Demands, Evidence
 
-# For Pixtral's breaks libmtmd multiplies unset memory by zero, which may give NaN. glibc then clears it first.
-_CLEARED_MEMORY = {"MALLOC_PERTURB_": "255"}
 # Between two GGUF files any size will do, since libmtmd prepares the input for both.
 _PATCHES_TO_A_SIDE = 24
 _ANY_AUDIO = AudioProbe(48_000, 16_000)
@@ -188,8 +186,7 @@ def _original_of(mapped: MappedProjector) -> ExpectedFile:
 def _any_input(tower: StoredTower) -> Probe:
     if tower.modality == "audio":
         return _ANY_AUDIO
-    patch = tower.get("patch_size")
-    side = _PATCHES_TO_A_SIDE * (patch if type(patch) is int and 0 < patch <= 64 else 16)
+    side = _PATCHES_TO_A_SIDE * patch_size_of(tower)
     return ImageProbe(side, side)
 
 
@@ -198,7 +195,7 @@ def _run(model: GgufModel, text_model: Path, media: list[Bytes | Floats], thread
     if not width:
         raise RuntimeFailure("it does not show the length of an embedding")
     call = partial(mtmd.embeddings, model.paths[0], text_model, media, width, thread_count(threads))
-    return in_child(call, environment=_CLEARED_MEMORY)
+    return in_child(call, environment=mtmd.CLEARED_MEMORY)
 
 
 def _write_vocabulary(projector: Metadata, folder: Path) -> Path:

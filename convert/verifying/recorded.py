@@ -1,5 +1,6 @@
 """The source's outputs on a chunk, as a .npy file that is written and read a few tokens at a time."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -23,6 +24,11 @@ def record(path: Path, tokens: int, pieces: Iterable[Floats]) -> None:
                 file.write(np.ascontiguousarray(piece, "<f4").data)
     except OSError as error:
         raise Error(f"Cannot keep the source's outputs in {path.parent}: {cause_and_remedy(error)}") from error
+
+
+def last_of(pieces: Iterable[Floats], *, is_encoder: bool) -> Floats:
+    """The row of the last token, or all of an encoder's rows."""
+    return np.concatenate(list(pieces)) if is_encoder else np.array(deque(pieces, 1)[0][-1])
 
 
 def compared(path: Path, pieces: Iterable[Floats], chunk: list[int], *, is_encoder: bool = False) -> Iterator[Floats]:

@@ -1,10 +1,10 @@
 """What the files are compared with. It is computed once, however many there are."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from gguf import PoolingType
@@ -34,6 +34,17 @@ from .structure import ExpectedFile
 if TYPE_CHECKING:
     from ..measuring.prepared import Prepared
 
+Output: TypeAlias = Literal["logits", "states", "scores"]  # what a model is run for
+# Gives further token sequences to run, by name. It takes the source's keys, and a function that tokenizes texts.
+FurtherInputs: TypeAlias = Callable[[Metadata, Output, Callable[[list[str]], list[list[int]]]], dict[str, list[int]]]
+
+
+class FurtherOutput(NamedTuple):
+    """A further input, and the log-probabilities after it, or its states, or its scores."""
+
+    tokens: list[int]
+    output: Floats
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -45,6 +56,7 @@ class Sample:
     device: str
     threads: int | None
     is_run: bool = True  # if not, only the exact checks are made
+    further: FurtherInputs | None = None
 
 
 @dataclass(frozen=True)
@@ -60,11 +72,25 @@ class SourceReference:
     model: MappedModel | None = None  # this and the next are None if the source is a GGUF file
     prepared: "Prepared | None" = None
     scores: Floats | None = None  # a classifier's, with a row for each chunk
+    further: dict[str, FurtherOutput] = field(default_factory=dict)
+
+    @property
+    def output(self) -> Output:
+        """What the model is run for."""
+        return _output(is_encoder=self.is_encoder, ranks=self.scores is not None)
 
     @property
     def is_encoder(self) -> bool:
         """Whether the model gives hidden states rather than next tokens."""
         return self.model.source.is_encoder if self.model else _is_encoder(self.original.metadata)
+
+
+def _output(*, is_encoder: bool, ranks: bool) -> Output:
+    return "scores" if ranks else "states" if is_encoder else "logits"
+
+
+def _with_outputs(inputs: dict[str, list[int]], outputs: Iterable[Floats]) -> dict[str, FurtherOutput]:
+    return {name: FurtherOutput(tokens, output) for (name, tokens), output in zip(inputs.items(), outputs, strict=True)}
 
 
 def _is_encoder(metadata: Metadata) -> bool:
@@ -99,18 +125,27 @@ def from_checkpoint(model: MappedModel, sample: Sample, folder: Path, progress: 
 
     chunks = [batch[0].tolist() for batch in prepared.batches]
     outputs = [folder / f"{index}.npy" for index in range(len(chunks))]
-    scores: list[Floats] = []
+    output = _output(is_encoder=model.source.is_encoder, ranks=bool(model.source.scores))
+    inputs = sample.further(model.metadata, output, lambda texts: list(map(encode, texts))) if sample.further else {}
+    batches = [*prepared.batches, *(prepared.batches[0].new_tensor([tokens]) for tokens in inputs.values())]
+    logits: list[Floats] = []
     results = prepared.runner.outputs_in_pieces(
-        prepared.batches, progress=progress, scored=lambda rows: scores.append(rows.cpu().numpy())
+        batches, progress=progress, scored=lambda rows: logits.append(rows.cpu().numpy())
     )
-    for path, chunk, pieces in zip(outputs, chunks, results, strict=True):
-        recorded.record(path, len(chunk), (_comparable(piece[0].cpu().numpy(), model) for piece in pieces))
+    values = ((_comparable(piece[0].cpu().numpy(), model) for piece in pieces) for pieces in results)
+    for path, chunk, pieces in zip(outputs, chunks, values, strict=False):
+        recorded.record(path, len(chunk), pieces)
+    further, scores = [recorded.last_of(pieces, is_encoder=model.source.is_encoder) for pieces in values], None
+    if model.source.scores:
+        scores = _as_llama_cpp_scores(np.concatenate(logits), model.source.scores)
+        further, scores = list(scores[len(chunks) :]), scores[: len(chunks)]
     return replace(
         reference,
         chunks=chunks,
         outputs=outputs,
         prepared=prepared,
-        scores=_as_llama_cpp_scores(np.concatenate(scores), model.source.scores) if model.source.scores else None,
+        scores=scores,
+        further=_with_outputs(inputs, further),
     )
 
 
@@ -156,21 +191,25 @@ def from_gguf(source: Path, sample: Sample, folder: Path) -> SourceReference:
     if not sample.is_run:
         return reference
 
-    def encode(text: str) -> list[int]:
-        return in_child(partial(llama.tokenize, first_part, [text])).tokens[0]
+    def encode(texts: list[str]) -> list[list[int]]:
+        return in_child(partial(llama.tokenize, first_part, texts)).tokens
 
     log_step("Running the source in llama.cpp")
     try:
-        chunks = read_chunks(sample.text, encode, model.metadata, sample.context, sample.chunks)
+        chunks = read_chunks(sample.text, lambda text: encode([text])[0], model.metadata, sample.context, sample.chunks)
         outputs = [folder / f"{index}.npy" for index in range(len(chunks))]
         flash_attention = architecture_of(model.metadata).needs_flash_attention
         run = llama.Run(first_part, chunks, _is_encoder(model.metadata), thread_count(sample.threads), flash_attention)
         in_child(partial(llama.record, run, outputs))
         is_classifier = "cls.output.weight" in model.tensors and _ranks(model.metadata)
         scores = in_child(partial(llama.scores, run)) if is_classifier else None
+        output = _output(is_encoder=run.is_encoder, ranks=is_classifier)
+        inputs = sample.further(model.metadata, output, encode) if sample.further else {}
+        run = replace(run, chunks=list(inputs.values()))
+        further = in_child(partial(llama.scores if is_classifier else llama.last_outputs, run)) if inputs else []
     except RuntimeFailure as failure:
         raise Error(f"llama.cpp cannot run the source {source}: {failure}. Check it with gguf-check.") from failure
-    return replace(reference, chunks=chunks, outputs=outputs, scores=scores)
+    return replace(reference, chunks=chunks, outputs=outputs, scores=scores, further=_with_outputs(inputs, further))
 
 
 def _ranks(metadata: Metadata) -> bool:

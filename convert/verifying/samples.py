@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gguf_tools.common.arrays import Bytes, Floats
+from gguf_tools.runtimes.projectors import StoredTower
 
 from ..mapping.towers.probes import ImageProbe, Probe
 
@@ -45,6 +46,12 @@ def ordinary(probe: Probe, patch_size: int) -> Probe:
         width, height = (round(patches * patch_size) for patches in _ORDINARY_PATCHES)
         return replace(probe, width=width, height=height)
     return replace(probe, samples=round(_ORDINARY_SECONDS * probe.sampling_rate))
+
+
+def patch_size_of(tower: StoredTower) -> int:
+    """In pixels; a usual one if the file states none that makes sense."""
+    patch = tower.get("patch_size")
+    return patch if type(patch) is int and 0 < patch <= 64 else 16
 
 
 def medium_for(probe: Probe) -> Bytes | Floats:

@@ -22,10 +22,11 @@ from .reference import original_of
 from .structure import ExpectedFile, compare_structure
 from .verdicts import Demands, Evidence, verdict_on
 
-_NOT_RUN = note(
+HEAD_NOT_RUN = note(
     "not-run",
     "mtp",
-    "An MTP head does not run by itself, so only its keys and tensors were compared with the source's.",
+    "An MTP head does not run by itself, so only its keys and tensors were compared with the source's. To run it, give "
+    "the text model's file too, and a llama.cpp as --runtime.",
 )
 
 
@@ -69,4 +70,4 @@ def _by_kind(paths: Sequence[Path], source: GgufModel | None) -> tuple[list[Path
 
 
 def _examine_head(original: ExpectedFile, demands: Demands, model: GgufModel) -> Evidence:
-    return Evidence(compare_structure(model, original, demands.threads).differences, warnings=[_NOT_RUN])
+    return Evidence(compare_structure(model, original, demands.threads).differences, warnings=[HEAD_NOT_RUN])

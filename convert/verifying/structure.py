@@ -13,6 +13,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import GgufModel
 from gguf_tools.container.types import F32
 from gguf_tools.container.values import Metadata
+from gguf_tools.runtimes import pooling
 from gguf_tools.runtimes.architectures import architecture_of, hyperparameter
 from gguf_tools.runtimes.hyperparameters import effective_hyperparameters
 from gguf_tools.runtimes.precision import PREC_A4_KEY
@@ -62,6 +63,8 @@ def compare_structure(model: GgufModel, original: ExpectedFile, threads: int | N
         differences = [foreign]
     else:
         wanted_keys = effective_hyperparameters(original.metadata)
+        if pooling.is_unpooled(original.metadata) and keys.get(pooling.KEY) in pooling.TYPES.values():
+            wanted_keys = {**wanted_keys, pooling.KEY: keys[pooling.KEY]}  # the source leaves that to its user
         differences = list(key_differences(model.metadata, keys, wanted_keys, original.trained_length))
     pairs, unpaired = paired(tensors, original.tensors, original.metadata)
     pairs, of_transform = _transformed(model.metadata, original, pairs)

@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from gguf_tools.common.steps import log_step
 from gguf_tools.container.parts import GgufModel
 from gguf_tools.runtimes.architectures import architecture_of
@@ -12,10 +14,12 @@ from gguf_tools.workers.threads import thread_count
 from ..child_process import RuntimeFailure, in_child
 from . import llama
 from .adapter import AdapterFindings
+from .behaviour.text_model import Verified, observe_text_model
 from .differences import Mismatch, declared, minor
-from .limit import default_limit
+from .limit import default_limit, usual_limit
 from .outcomes import Outcome, outcome_of, with_scores
 from .reference import SourceReference
+from .runtime_verdicts import Observed
 from .structure import compare_structure
 from .verdicts import Demands, Evidence
 from .vocabulary import Expected, vocabulary_differences
@@ -23,6 +27,7 @@ from .vocabulary import Expected, vocabulary_differences
 # The source runs unaltered, so these major differences are part of the divergence, and accepting one accepts that.
 # The exact checks still hold every key and tensor, and --max-kld still sets a limit.
 _CHANGE_THE_LOGITS = ("expert-group-routing", "yarn-ramp")
+_NOT_TRIED = "The file was not tried, since our own llama.cpp does not run it."
 
 
 def examine_model(
@@ -45,7 +50,7 @@ def examine_model(
     threads, flash_attention = thread_count(demands.threads), architecture_of(model.metadata).needs_flash_attention
     adapter_path = adapter.path if adapter else None
     run = llama.Run(model.paths[0], reference.chunks, reference.is_encoder, threads, flash_attention, adapter_path)
-    could_not_run = False
+    could_not_run, measures = False, None
     try:
         differences += vocabulary_differences(model.paths[0], model.metadata, reference, expected)
         if demands.exact_only:
@@ -69,6 +74,15 @@ def examine_model(
         differences.append(Mismatch(causes, f"{outcome.problem} That includes the effect of {', '.join(causes)}."))
         outcome = replace(outcome, problem=None)
 
+    observations = [Observed(each.name, not_checked={"loading": _NOT_TRIED}) for each in demands.runtimes]
+    if demands.runtimes and measures is not None and not could_not_run and np.isfinite(measures).all():
+        most = usual_limit(model, findings.squared_error) if outcome.is_over_limit else math.inf
+        file = Verified(model, run, None if reference.is_encoder else measures[:, 0], most, differences)
+        try:
+            observations = observe_text_model(file, reference, expected, demands.runtimes, demands.accept)
+        except RuntimeFailure as failure:
+            problems.append(f"llama.cpp cannot run the file on a short text: {failure}.")
+
     study = None
     if demands.activations:
         from .activations import study as study_activations  # it needs torch, and a GGUF source does not
@@ -81,4 +95,4 @@ def examine_model(
         "activations": study,
         "could_not_run": could_not_run,
     }
-    return Evidence(differences, problems, outcome.problem, warnings, figures)
+    return Evidence(differences, problems, outcome.problem, warnings, figures, observations)

@@ -10,9 +10,11 @@ from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.records import readable, warning_fields
 from gguf_tools.container.parts import GgufModel, read_model
 from gguf_tools.runtimes.accepted import NEEDLESS_ACCEPT, read_accepted
+from gguf_tools.runtimes.installed import Runtime
 
 from ..reports import FileVerdict
 from .differences import Mismatch, is_accepted
+from .runtime_verdicts import Observed, with_runtimes
 
 _MOST_SUSPECTS = 10
 
@@ -27,6 +29,7 @@ class Demands:
     exact_only: bool = False
     activations: bool = False
     suggest_tags: bool = True
+    runtimes: Sequence[Runtime] = ()
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Evidence:
     outcome: str | None = None  # what was wrong with the run
     warnings: list[Diagnostic] = field(default_factory=list)
     measures: dict[str, Any] = field(default_factory=dict)  # further fields of the verdict
+    observations: Sequence[Observed] = ()  # one for each runtime
 
 
 def verdict_on(path: Path, examine: Callable[[GgufModel], Evidence], demands: Demands) -> FileVerdict:
@@ -57,7 +61,7 @@ def verdict_on(path: Path, examine: Callable[[GgufModel], Evidence], demands: De
     faults = [each for each in others if each.is_fault]
     remarks = [note("harmless-change", each.names[0], each.text) for each in others if not each.is_fault]
     problems = [*checked.problems, *found.problems, *_texts(faults), *filter(None, [found.outcome])]
-    return FileVerdict(
+    verdict = FileVerdict(
         file=label,
         passed=not problems,
         problems=list(map(readable, problems)),
@@ -68,6 +72,7 @@ def verdict_on(path: Path, examine: Callable[[GgufModel], Evidence], demands: De
         transform=checked.transform,
         **found.measures,
     )
+    return with_runtimes(verdict, found.observations, patterns)
 
 
 def _texts(differences: list[Mismatch]) -> list[str]:

@@ -18,12 +18,15 @@ from gguf_tools.options import PathLike, Progress
 from gguf_tools.options.keywords import Count, Paths, Texts
 from gguf_tools.options.validation import validated
 from gguf_tools.options.values import one_or_several
+from gguf_tools.runtimes.installed import runtimes_in
 from gguf_tools.storage.inputs import InputFile
 
 from ..opening.mapped import open_model
 from ..options import SourceOptions
 from ..reports import FileVerdict, VerifyReport, distinct_names
 from .adapter import AdapterFindings, check_adapter_request, examine_adapter, open_adapted
+from .behaviour.inputs import further_inputs
+from .behaviour.side_files import with_side_behaviour
 from .preflight import check_request
 from .reference import Sample, SourceReference, from_checkpoint, from_gguf, original_of
 from .side_files import verify_side_files
@@ -51,6 +54,7 @@ def verify(
     context: Annotated[int, Ge(2)] | None = None,
     max_kld: Annotated[float, Ge(0)] | None = None,
     accept: Texts = (),
+    runtime: Paths = (),
     exact_only: bool = False,
     activations: bool = False,
     suggest_tags: bool = True,
@@ -65,6 +69,7 @@ def verify(
     if the source cannot be run. `accept` has globs for the tensors and keys that were changed on purpose.
     A projector is compared with the source's towers, and an MTP head with its MTP layers.
     With `lora`, an adapter's GGUF file, the source is that PEFT adapter and the files are its base.
+    `runtime` has folders with a `llama-server` or an `ollama`, in each of which the files must behave as the source.
     `exact_only` compares keys, tensors and the tokenizer, and runs neither the source nor the files.
     `activations` simulates W4A4; without `suggest_tags`, that takes no backward pass and writes no file.
     `progress` is called with the source's layers done and their number.
@@ -75,12 +80,16 @@ def verify(
     if not files:
         raise Error("files is empty. Give one GGUF file or more.")
     paths = [InputFile.at(Path(file)).path for file in files]
-    if exact_only and (max_kld is not None or text or plot or activations):
-        raise Error("--exact-only runs no text. Leave it out, or else --max-kld, --text, --plot and --activations.")
+    if exact_only and (max_kld is not None or text or plot or activations or runtime):
+        raise Error(
+            "--exact-only runs no text. Leave it out, or else --max-kld, --text, --plot, --activations and --runtime."
+        )
     if plot:
         _require_plottable(plot)
-    sample = Sample(text, context, chunks or _DEFAULT_CHUNKS, device, threads, is_run=not exact_only)
-    demands = Demands(max_kld, one_or_several(accept), threads, exact_only, activations, suggest_tags)
+    runtimes = runtimes_in(list(map(Path, one_or_several(runtime))))
+    further = further_inputs if runtimes else None
+    sample = Sample(text, context, chunks or _DEFAULT_CHUNKS, device, threads, not exact_only, further)
+    demands = Demands(max_kld, one_or_several(accept), threads, exact_only, activations, suggest_tags, runtimes)
     opening = SourceOptions(revision=revision, base=base, base_revision=base_revision, remote=remote)
     opening = opening.replace(architecture=architecture, mistral_format=mistral_format)
     adapter_paths = [] if lora is None else [InputFile.at(Path(lora)).path]
@@ -100,6 +109,9 @@ def verify(
             verdicts |= {path: verdict_on(path, examine, demands) for path in models}
             device = reference.prepared.runner.device.label if reference.prepared else device
             tokens = sum(map(len, reference.chunks))
+    text_models = sorted((path for path in models if verdicts[path].divergence), key=lambda it: verdicts[it].size_bytes)
+    for path in [path for path in verdicts if runtimes and path not in models]:
+        verdicts[path] = with_side_behaviour(verdicts[path], path, text_models, runtimes, demands.accept, threads)
     in_order = [verdicts[path] for path in paths]
     if plot:
         _plot(in_order, Path(plot))

@@ -35,7 +35,7 @@ _SETTINGS = (
     *(_KEYS.PRE, _KEYS.ADD_BOS, _KEYS.ADD_EOS, _KEYS.BOS_ID, _KEYS.ADD_PREFIX, _KEYS.MODEL, PREPEND_SCHEME_KEY),
     *(LOWERCASE_KEY, STRIP_ACCENTS_KEY, _KEYS.PRECOMPILED_CHARSMAP),
 )
-_STOP_KEYS = (_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID)
+STOP_KEYS = (_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID)
 _UNFORESEEN = "tokenization"  # the name for --accept of a difference that the conversion did not know of
 _TOKENS_IN_A_TEXT = 8
 _ORDINARY = [
@@ -56,6 +56,7 @@ _UNUSUAL = [
     "CamelCaseWords HTTPServer DON'T They're ... ?!?! ((x)) $100 #1",
     "<s>old</s> price",
 ]
+AWKWARD_TEXTS = (*_UNUSUAL, *_ORDINARY)
 _USER = {"role": "user", "content": " Why is the sky blue? "}
 _REPLY = {"role": "assistant", "content": "Scattering.\n"}
 _CONVERSATIONS = [[_USER], [_USER, _REPLY, _USER], [{"role": "system", "content": "Be brief."}, _USER]]
@@ -93,7 +94,7 @@ def expected_of(reference: SourceReference) -> Expected:
     original = reference.original.metadata
     chats = [] if reference.is_encoder else _chats(original)
     paragraphs = BUILT_IN_TEXT.read_text(encoding="utf-8").split("\n\n")
-    texts = [*_UNUSUAL, *_ORDINARY, *map(str.strip, paragraphs), *chats]
+    texts = [*AWKWARD_TEXTS, *map(str.strip, paragraphs), *chats]
     found = in_child(partial(llama.tokenize, reference.vocabulary_file, texts))
     fresh = dict(zip(texts, found.tokens, strict=True))
     if not reference.encode:
@@ -124,7 +125,8 @@ def _codes(reference: SourceReference, severity: Severity | None = None) -> set[
     return {each.code for each in reported if severity in (None, each.severity)}
 
 
-def _text_of(metadata: Metadata, key: str) -> str:
+def text_of(metadata: Metadata, key: str) -> str:
+    """The text of the token whose id is under this key; empty if there is none."""
     token, texts = value_at(metadata, key), value_at(metadata, _KEYS.LIST, [])
     return str(texts[token]) if isinstance(token, int) and 0 <= token < len(texts) else ""
 
@@ -133,7 +135,7 @@ def _chats(metadata: Metadata) -> list[str]:
     template = value_at(metadata, _KEYS.CHAT_TEMPLATE)
     if not isinstance(template, str):
         return []
-    return sample_chats(template, _text_of(metadata, _KEYS.BOS_ID), _text_of(metadata, _KEYS.EOS_ID))
+    return sample_chats(template, text_of(metadata, _KEYS.BOS_ID), text_of(metadata, _KEYS.EOS_ID))
 
 
 def _wrapped_as(fresh: dict[str, list[int]], source: dict[str, list[int]]) -> dict[str, list[int]]:
@@ -149,7 +151,7 @@ def _wrapped_as(fresh: dict[str, list[int]], source: dict[str, list[int]]) -> di
 
 
 def _bos_in_chats(chats: list[str], original: Metadata) -> Iterator[Diagnostic]:
-    bos = _text_of(original, _KEYS.BOS_ID)
+    bos = text_of(original, _KEYS.BOS_ID)
     if value_at(original, _KEYS.ADD_BOS) and not all(chat.startswith(bos) for chat in chats):
         text = (
             f"The tokenizer begins each text with {bos:.80}, and the chat template does not. llama.cpp's server adds "
@@ -205,10 +207,10 @@ def vocabulary_differences(
     for names, wrong in texts_by_name.items():
         share = f"{len(wrong)} of {len(wanted)} texts get other tokens than in the source, such as {wrong[0]!r:.80}"
         if names[0] in (*declared, _UNFORESEEN):
-            yield Mismatch(names, f"{names[0]}: {share}.", is_declared=names[0] in declared)
+            yield Mismatch(names, f"{names[0]}: {share}.", is_declared=names[0] in declared, is_of_tokens=True)
         else:
             is_fault = is_same_kind or any(text not in _UNUSUAL for text in wrong)
-            yield Mismatch(names, f"{share}. Check {some(names)}.", is_fault)
+            yield Mismatch(names, f"{share}. Check {some(names)}.", is_fault, is_of_tokens=True)
     if not reference.is_encoder:
         yield from _stop_differences(found.stop_tokens, reference, expected)
         yield from _suppression_differences(metadata, original)
@@ -245,18 +247,18 @@ def _stop_differences(stops: set[int], reference: SourceReference, expected: Exp
     real = {token for token, kind in enumerate(kinds) if kind != TokenType.UNUSED}
     is_declared = codes.STOP_TOKENS in _codes(reference, Severity.MAJOR)
     if lost := (expected.stops & real) - stops:
-        yield Mismatch(_STOP_KEYS, f"Generation does not stop at {_listed(lost)}. Check {_KEYS.EOS_ID}.")
+        yield Mismatch(STOP_KEYS, f"Generation does not stop at {_listed(lost)}. Check {_KEYS.EOS_ID}.")
     if lost := (reference.stop_tokens & real) - expected.stops - stops:
         text = f"{codes.STOP_TOKENS}: generation does not stop at {_listed(lost)}, as the source's does."
         yield Mismatch((codes.STOP_TOKENS,), text, is_declared=is_declared)
 
-    allowed = reference.stop_tokens | {value_at(original, key) for key in _STOP_KEYS}
+    allowed = reference.stop_tokens | {value_at(original, key) for key in STOP_KEYS}
     if not reference.model or is_declared or codes.STOP_BY_TEXT in _codes(reference):
         allowed |= expected.stops
     if early := (stops - allowed) & _ordinary_tokens(original):
         texts, template = value_at(original, _KEYS.LIST), value_at(original, _KEYS.CHAT_TEMPLATE, "")
         if early := {token for token in early if token not in expected.stops or texts[token] not in template}:
-            names = (*_STOP_KEYS, _KEYS.LIST)
+            names = (*STOP_KEYS, _KEYS.LIST)
             yield Mismatch(names, f"Generation stops at the ordinary tokens {_listed(early)}. Check {some(names)}.")
 
 
