@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from gguf_tools.common.extras import lacking
+from gguf_tools.ollama.obstacles import UNKNOWN_TYPES
 
 from .hub_metadata import language_codes, licence_fields
 from .manifest import About, Build, Manifest
@@ -150,7 +151,9 @@ class Card:
     def _suits_ollama(self, build: Build) -> bool:
         """By its trial there; or with none, by what is known: Ollama reads no parts, and its llama.cpp is old."""
         verdicts = [each for each in build.behaviour if each.runtime.startswith(OLLAMA) and each.works is not None]
-        may_work = len(build.files) == 1 and not (build.is_rotated or build.runtime_requirements)
+        is_new = any(kind.name in shares for shares in build.matmuls.values() for kind in UNKNOWN_TYPES)
+        is_plain = len(build.files) == 1 and not (is_new or build.is_rotated or build.runtime_requirements)
+        may_work = is_plain and build.role == "model"  # it takes few projectors
         return self.about.suits_ollama and (any(each.works for each in verdicts) if verdicts else may_work)
 
     @cached_property

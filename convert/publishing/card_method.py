@@ -43,7 +43,7 @@ def _commands(card: Card) -> list[str]:
     version = f"hf2gguf {as_text(manifest.tool_version)}"
     digests = "`manifest.json` has the digest of each file, and of the inputs."
     if provenance.private:
-        return [f"They were made with {version}, from a source that is not public. {digests}"]
+        return [f"They were made with {version}, from a source that is not known to be public. {digests}"]
     commands = [it.command for it in (manifest.matrix, *manifest.builds) if it and it.command]
     words = {word.removeprefix("./") for command in commands for word in shlex.split(command)}
     if local := ", ".join(as_name(name) for name in provenance.local if name in words):

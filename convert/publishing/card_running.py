@@ -90,10 +90,10 @@ def _with_ollama(card: Card) -> list[str]:
         "first `FROM`.",
         _shell(lines),
     ]
-    if has_bad_projector := bool(card.projector) and len(card.for_ollama) == 1:
-        parts.append("Ollama cannot run the projector, so there the model takes only text.")
+    if lacks_projector := bool(card.projector) and len(card.for_ollama) == 1:
+        parts.append("The projector is not known to work in Ollama, so there the model takes only text.")
     # From the Hub, Ollama would get any projector, and no parser. The Hub takes a file's name for a tag.
-    if card.repo and not (has_bad_projector or about.ollama_parser) and len(file) <= _LONGEST_TAG:
+    if card.repo and not (lacks_projector or about.ollama_parser) and len(file) <= _LONGEST_TAG:
         parts += ["Or have Ollama fetch it:", _shell([["ollama", "run", f"hf.co/{card.repo}:{file}", *text]])]
     if unmatched := [f"- **{as_text(feature)}**: {sentence(it)}" for feature, it in about.ollama_unmatched.items()]:
         parts += ["In Ollama, this is not as in the source:", "\n".join(unmatched)]

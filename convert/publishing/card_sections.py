@@ -63,6 +63,7 @@ def _files(card: Card) -> list[str]:
 
     headings = ("File", "Size", "Bits per weight", *([measure] if measure else ["KL divergence", "Same top token"]))
     meaning = "The error is relative to the source model" if measure else "The KL divergence is from the source model"
+    meaning += ", leaving aside the differences below" if any(build.differences for build in models) else ""
     return [
         "## Files",
         table(headings, map(row, models)),

@@ -1,7 +1,7 @@
 """Find a model's prompt format, by rendering its chat template with marks where the texts go."""
 
+import re
 from datetime import datetime
-from os.path import commonprefix
 from typing import Any
 
 from gguf import Keys
@@ -12,7 +12,7 @@ from gguf_tools.workers.limited import ChildFailure
 
 _SYSTEM, _PROMPT = "{system_prompt}", "{prompt}"
 _CHATS = [[("system", _SYSTEM), ("user", _PROMPT)], [("user", _PROMPT)]]
-_OTHER_DAY = datetime(1999, 12, 26, 13, 44, 55)  # it differs from the renderer's in each field's first and last letter
+_OTHER_DAY = datetime(1999, 12, 26, 13, 44, 55)  # it differs from the renderer's in every field
 
 
 def prompt_format_of(metadata: Metadata) -> str | None:
@@ -34,13 +34,12 @@ def prompt_format_of(metadata: Metadata) -> str | None:
 
 
 def _undated(prompt: str, on_another_day: str) -> str:
-    """With a mark for what differs in each line."""
-    lines, others = prompt.split("\n"), on_another_day.split("\n")
-    for number, (line, other) in enumerate(zip(lines, others, strict=False)):
-        start, end = len(commonprefix([line, other])), len(commonprefix([line[::-1], other[::-1]]))
-        if line != other and "{" not in line[start : len(line) - end]:
-            lines[number] = f"{line[:start]}{{date}}{line[len(line) - end :]}"
-    return "\n".join(lines)
+    """With a mark for the words that differ. Spaces, commas and the like within a date are part of it."""
+    words, others = re.split(r"(\w+)", prompt), re.split(r"(\w+)", on_another_day)
+    if len(words) != len(others):
+        return prompt
+    marked = "".join(word if word == other else "\0" for word, other in zip(words, others, strict=True))
+    return re.sub(r"\0([-/.,: ]+\0)*", "{date}", marked)
 
 
 def _message(role: str, text: str, in_parts: bool) -> dict[str, Any]:

@@ -40,6 +40,9 @@ class Provenance:
 def provenance_of(inputs: PinnedInputs, terms: Mapping[str, str], warnings: list[Diagnostic]) -> Provenance:
     """`terms` are the licence's, as the manifest has them. Raises `Error` if a licence file cannot be read."""
     private = frozenset(filter(_may_be_private, {folder.model_id for folder in inputs.folders if folder.commit}))
+    for repo in sorted(private):
+        text = f"The card does not name {repo}, which is private, or of which the Hub cannot be asked."
+        warnings.append(note("source-not-cited", repo, text))
     link = terms.get("license_link", "")
     for repo in private:  # the reader gets our copy instead
         link = unquote(re.sub(rf"^https://[^/]+/{re.escape(repo)}/(blob|resolve|raw)/[^/]+/", "", link))

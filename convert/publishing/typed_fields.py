@@ -43,7 +43,7 @@ def _node_of(text: str) -> Any:
 
 def _in_block_style(pair: tuple[yaml.Node, yaml.Node]) -> str:
     mapping = yaml.MappingNode("tag:yaml.org,2002:map", [pair], flow_style=False)
-    return str(yaml.serialize(mapping, yaml.BaseDumper, allow_unicode=True))
+    return str(yaml.serialize(mapping, Dumper=yaml.BaseDumper, allow_unicode=True))
 
 
 def as_fields(values: dict[str, Any]) -> dict[str, Field]:

@@ -78,3 +78,34 @@ def test_front_matter_over_a_limit_is_refused_and_kept(release, card):
     lines = "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25))
     card.write_text(text := f"---\na0: &a0 x\n{lines}tags: *a25\n---\n")
     assert "limit" in release(outcome="failed") and card.read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("typed", "written"),
+    [
+        ("z: 1.10  # why\n\n# twice\nlanguage:\n# in it\n  - no\n# twice\na: {b: 010}\n", None),
+        ("a: &x [1.10, no]\nb: *x\nc: |\n  # text\n\n  more\n", None),
+        (
+            "tags:  # mine\n  - no  # Norway\n  - 1.10\nz: 1\n",
+            "tags:  # mine\n  - gguf\n  - no  # Norway\n  - 1.10\nz: 1\n",
+        ),
+        ("z: 1\ntags: [no, 'a b'] # mine\n", "z: 1\ntags: [gguf, no, 'a b'] # mine\n"),
+        ("{version: 1.10, language: [no]}\n", "version: 1.10\nlanguage: [no]\n"),
+    ],
+)
+def test_comments_order_and_spelling_stay(typed, written, release, card):
+    card.write_text(f"---\n{typed}---\n")
+    first = release()
+    assert split_card(first)[0].removeprefix("tags:\n- gguf\n") == (written or typed) and release() == first
+
+
+def test_a_comment_on_our_key_outlasts_the_key(release, card, tmp_path):
+    (tmp_path / "model/README.md").write_text("---\nlicense: mit\n---\n")
+    card.write_text(release().replace("license: mit", "license: mit  # Ask Legal"))
+    (tmp_path / "model/README.md").unlink()
+    assert split_card(release())[0] == "tags:\n- gguf\n# Ask Legal\n"
+
+
+def test_a_repeated_key_is_refused(release, card):
+    card.write_text("---\nlicense: mit\nlicense: isc\n---\n")
+    assert "license twice" in release(outcome="failed")
