@@ -87,7 +87,9 @@ class RuntimeVerdict(Record):
     runtime: str = Field(description="Its name and version, as in `llama.cpp b9222` or `Ollama 0.24.0`.")
     held: list[Behaviour] = Field([], description="What was compared, and is as in the source.")
     failed: dict[Behaviour, str] = Field({}, description="What is not, with a sentence on how.")
-    accepted: dict[Behaviour, str] = Field({}, description="Likewise, where the difference is accepted by name.")
+    accepted: dict[Behaviour, str] = Field(
+        {}, description="Likewise, if it is accepted, or only unusual text shows it."
+    )
     not_checked: dict[Behaviour, str] = Field({}, description="What cannot be seen there, with the reason.")
     mtp_acceptance: float | None = Field(None, description="The share of the MTP head's tokens that were accepted.")
 

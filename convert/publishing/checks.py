@@ -1,9 +1,10 @@
 """Check a release's files with gguf-check and gguf-verify, and remember which have failed."""
 
+import contextlib
 import glob
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -16,11 +17,13 @@ from gguf_tools.options.values import special_token_key
 from gguf_tools.planning.edit_keys import PRE_TOKENIZER_KEY
 from gguf_tools.runtimes.accepted import NEEDLESS_ACCEPT
 from gguf_tools.runtimes.chat_templates import TEMPLATE_KEY
+from gguf_tools.runtimes.installed import Runtime
 from gguf_tools.runtimes.precision import PREC_A4_KEY
 
 from ..api.convert import convert
 from ..reports import FileVerdict
 from .about import use_of
+from .behaviour import Trials
 from .inputs import PinnedInputs
 from .manifest import EXACT_CHECKS, Build
 from .prompts import prompt_format_of
@@ -32,8 +35,12 @@ _KEYS_CHANGED_BY = {
     "general_name": "general.name",
     "pre_tokenizer": PRE_TOKENIZER_KEY,
     "prec_a4": PREC_A4_KEY,
+    **dict.fromkeys(("token_types", "token_types_by_id"), "tokenizer.ggml.token_type"),
+    "pooling": "*.pooling_type",
 }
 _NOT_SIMULATED = "not-simulated"
+_NOT_OF_A_RELEASE = (("no-effect", "--activations"), ("not-run", "mtp"))  # their advice is for gguf-verify's flags
+_BESIDE_A_MODEL = ("mmproj", "mtp")
 # No runtime computes with these. llama.cpp does tokenize by general.name.
 _ONLY_DESCRIPTION = re.compile(
     r"general\.(author|version|organization|description|finetune|basename|size_label|quantized_by|url|doi|uuid"
@@ -41,7 +48,7 @@ _ONLY_DESCRIPTION = re.compile(
 )
 _FOUND_BY_RUNNING = (
     *("mean_kld", "mean_kld_error", "tagged_kld", "is_partly_simulated", "top1_agreement", "embedding_error"),
-    *("verify_text", "runtimes"),
+    *("score_error", "verify_text", "runtimes", "behaviour"),
 )
 
 
@@ -64,9 +71,17 @@ class Checks:
         self.failures: dict[str, list[str]] = {}
         self.not_run: set[str] = set()  # those failures in which llama.cpp could not run the file, and no more
         self._template_works: dict[str, bool] = {}
+        self._trials, self._tries_runtimes = Trials(settings.runtimes, warnings), can_verify and self._level == "full"
 
     def is_acceptable(self, build: Build) -> bool:
-        """Whether it has passed all that the recipe asks for, on the recipe's text, and is not known to have failed."""
+        """Whether it has passed all that the recipe asks for, and has been tried in each runtime that was named."""
+        return self._is_verified(build) and not (self._tries_runtimes and self._trials.are_owed(build))
+
+    def _untried(self, build: Build) -> tuple[Runtime, ...]:
+        return self._trials.untried(build) if self._tries_runtimes else ()
+
+    def _is_verified(self, build: Build) -> bool:
+        """On the recipe's text, and with no known failure."""
         limit = self._files[build.type].max_kld
         divergence = max(build.mean_kld or 0, build.tagged_kld or 0)
         meets_limit = limit is None or ("gguf-verify" in build.checks and divergence <= limit)
@@ -99,28 +114,49 @@ class Checks:
         for key, path in paths.items():
             build = builds[key]
             if "gguf-check" not in build.checks:
-                text_model = self._text_model(builds, paths) if build.role == "mmproj" else None
-                found = check(path, text_model=text_model, threads=self._settings.threads).problems
+                base = self._best_model(builds, paths) if build.role == "mmproj" else None
+                found = check(path, text_model=paths[base] if base else None, threads=self._settings.threads).problems
                 self.problems[key] = found or self._template_problems(self._files[key], path)
                 build.checks = [] if self.problems[key] else ["gguf-check", *build.checks]
         due = [self._files[key] for key in paths if self._needs_verifying(builds[key])]
         groups: dict[object, list[ReleaseFile]] = {}  # each takes a run of the source
-        for file in due if self._can_verify else []:
-            groups.setdefault((file.stem, file.max_kld, accepted_globs(file, self._inputs)), []).append(file)
+        for file in sorted(due, key=lambda file: file.role != "model") if self._can_verify else []:
+            kind = file.stem, file.max_kld, accepted_globs(file, self._inputs), self._untried(builds[file.key])
+            groups.setdefault(kind, []).append(file)
         for group in groups.values():
-            files, text_model = [paths[file.key] for file in group], self._text_model(builds, paths)
-            verdicts = self._verdicts(group[0], files, text_model, any(builds[it.key].has_w4a4 for it in group))
-            for file, verdict in zip(group, verdicts, strict=True):
-                self._record(builds[file.key], self._as_tagged(builds[file.key], verdict), builds)
+            for file, verdict in zip(group, self._verdicts(group, builds, paths), strict=True):
+                build = builds[file.key]
+                self._record(build, self._as_tagged(build, self._trials.recorded(build, verdict)), builds)
+        for key, path in paths.items():
+            build = builds[key]
+            if build.role in _BESIDE_A_MODEL and self._is_verified(build) and not self.problems[key]:
+                self._try_side_file(build, path, builds, paths)
         if due and not self._can_verify and self._level != "none":
             text = "The files were not run in llama.cpp. Install the `verify` extra for that."
             self._warnings.append(note("not-verified", self._inputs.recipe.entry.name, text))
 
+    def _try_side_file(self, build: Build, path: Path, builds: Mapping[str, Build], paths: Mapping[str, Path]) -> None:
+        """With the smallest text model that runs in each runtime. That takes no run of the source."""
+        if not (runtimes := self._untried(build)):
+            return
+        from ..verifying.behaviour.side_files import with_side_behaviour  # it needs the `verify` extra
+
+        file, threads = self._files[build.type], self._settings.threads
+        passed = FileVerdict(file=path.name, passed=True, problems=[], suspects=[], warnings=[], size_bytes=0)
+        models = [paths[key] for key in sorted(self._text_models(builds, paths), key=lambda it: builds[it].size_bytes)]
+        with _or_a_fresh_one(next(iter(models), None), file, path.parent, self._inputs, threads) as first:
+            verdict = with_side_behaviour(passed, path, models or [first], runtimes, file.accept, threads)
+        self._trials.recorded(build, verdict)
+
     def _verdicts(
-        self, like: ReleaseFile, paths: Sequence[Path], text_model: Path | None, has_w4a4: bool
+        self, group: Sequence[ReleaseFile], builds: Mapping[str, Build], paths: Mapping[str, Path]
     ) -> list[FileVerdict]:
         """4-bit activations are simulated where they can be, which takes a checkpoint."""
-        run = partial(verify_group, like, paths, text_model, self._inputs, self._settings)
+        like, files, base = group[0], [paths[file.key] for file in group], self._best_model(builds, paths)
+        runtimes = () if like.role in _BESIDE_A_MODEL else self._untried(builds[like.key])
+        accept = builds[base].accepted if base and like.adapter else accepted_globs(like, self._inputs)
+        text_model, has_w4a4 = paths[base] if base else None, any(builds[file.key].has_w4a4 for file in group)
+        run = partial(verify_group, like, files, text_model, self._inputs, self._settings, accept, runtimes)
         if not (has_w4a4 and self._level == "full" and self._inputs.folder):
             return run()
         try:
@@ -167,14 +203,27 @@ class Checks:
         )
         return [] if self._template_works[template] else [problem]
 
-    def _text_model(self, builds: Mapping[str, Build], paths: Mapping[str, Path]) -> Path | None:
-        """The most precise file of the text model that is on disk, and has no known fault."""
-        keys = [key for key in paths if builds[key].role == "model" and not self.problems[key]]
-        return paths[max(keys, key=lambda key: builds[key].size_bytes)] if keys else None
+    def _text_models(self, builds: Mapping[str, Build], paths: Mapping[str, Path]) -> list[str]:
+        """The keys of the text model's files that are on disk, and have no known fault."""
+        return [key for key in paths if builds[key].role == "model" and not self.problems[key]]
+
+    def _best_model(self, builds: Mapping[str, Build], paths: Mapping[str, Path]) -> str | None:
+        """Of those that work in the most runtimes, the most precise."""
+
+        def merit(key: str) -> tuple[int, int]:
+            return sum(bool(each.works) for each in builds[key].behaviour), builds[key].size_bytes
+
+        return max(self._text_models(builds, paths), key=merit, default=None)
 
     def _needs_verifying(self, build: Build) -> bool:
         is_lacking = "gguf-verify" not in build.checks and not self._can_verify  # to say so
-        return not self.problems[build.type] and (is_lacking or not self.is_acceptable(build))
+        if self.problems[build.type]:
+            return False
+        return (
+            is_lacking
+            or not self._is_verified(build)
+            or (build.role not in _BESIDE_A_MODEL and bool(self._untried(build)))
+        )
 
     def _record(self, build: Build, verdict: FileVerdict, builds: Mapping[str, Build]) -> None:
         self.problems[build.type] = verdict.problems
@@ -199,10 +248,12 @@ class Checks:
             build.top1_agreement = round(found.top1_agreement, 4)
         if verdict.embedding_error is not None:
             build.embedding_error = float(f"{verdict.embedding_error:.4g}")
+        if verdict.score_error is not None:
+            build.score_error = float(f"{verdict.score_error:.4g}")
         # What the recipe implies was not typed, and a difference may be that of another file of the release.
         typed = set(self._files[build.type].accept) - {name for each in builds.values() for name in each.differences}
-        typed.discard(TEMPLATE_KEY)
-        remarks = [it for it in verdict.diagnostics if (it.code, it.subject) != ("no-effect", "--activations")]
+        typed = {name for name in typed if name != TEMPLATE_KEY and not name.startswith("runtime-")}
+        remarks = [it for it in verdict.diagnostics if (it.code, it.subject) not in _NOT_OF_A_RELEASE]
         self._warnings += [each for each in remarks if each.code != NEEDLESS_ACCEPT or each.subject in typed]
 
     def recall_failures(self, builds: Mapping[str, Build]) -> None:
@@ -244,28 +295,42 @@ def verify_group(
     text_model: Path | None,
     inputs: PinnedInputs,
     settings: Settings,
+    accept: Sequence[str],
+    runtimes: Sequence[Runtime],
     *,
     activations: bool = False,
 ) -> list[FileVerdict]:
     """A verdict on each file. An adapter runs on `text_model`, or if the release has none on disk, on a fresh one."""
-    from ..verifying.verify import verify  # it needs the `verify` extra
+    from ..verifying.behaviour.prompts import UNMATCHED  # these need the `verify` extra
+    from ..verifying.verify import verify
 
     entry, opening = inputs.recipe.entry, vars(inputs.opening)
     run = partial(
         verify,
         text=inputs.recipe.home / entry.verify_text if entry.verify_text else None,
+        accept=(*accept, UNMATCHED),  # the card tells of those
+        runtime=[each.program for each in runtimes],
         exact_only=entry.verify == "exact",
         device=settings.device,
         threads=settings.threads,
         progress=settings.layer_progress,
     )
     if like.adapter is None:
-        run = partial(run, max_kld=like.max_kld, accept=accepted_globs(like, inputs))
+        run = partial(run, max_kld=like.max_kld)
         return run(inputs.source, paths, **opening, activations=activations, suggest_tags=False).files
     adapter = inputs.adapters[like.adapter]
-    with tempfile.TemporaryDirectory(dir=paths[0].parent) as scratch:
-        base = (
-            text_model
-            or convert(inputs.source, scratch, **opening, threads=settings.threads, accept=like.accept).output
-        )
+    with _or_a_fresh_one(text_model, like, paths[0].parent, inputs, settings.threads) as base:
         return [run(adapter.source, base, lora=path, **vars(adapter.opening)).files[0] for path in paths]
+
+
+@contextlib.contextmanager
+def _or_a_fresh_one(
+    text_model: Path | None, side_file: ReleaseFile, folder: Path, inputs: PinnedInputs, threads: int | None
+) -> Iterator[Path]:
+    if text_model:
+        yield text_model
+        return
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        yield Path(
+            convert(inputs.source, scratch, **vars(inputs.opening), threads=threads, accept=side_file.accept).output
+        )

@@ -27,7 +27,7 @@ def accept_name(behaviour: Behaviour) -> str:
 
 
 def with_runtimes(verdict: FileVerdict, observations: Sequence[Observed], accept: Sequence[str]) -> FileVerdict:
-    """Each behaviour that differs is a problem, unless one of the globs accepts it."""
+    """Each behaviour that differs is a problem, unless it is minor, or one of the globs accepts it."""
     runtimes = [_judged(observed, accept) for observed in observations]
     problems = [*verdict.problems, *(text for each in runtimes for text in each.problems().values())]
     suspects = [*verdict.suspects, *(accept_name(behaviour) for each in runtimes for behaviour in each.failed)]
@@ -39,12 +39,13 @@ def with_runtimes(verdict: FileVerdict, observations: Sequence[Observed], accept
 
 
 def _judged(observed: Observed, accept: Sequence[str]) -> RuntimeVerdict:
-    differences = observed.differences.items()
+    texts = {name: readable(it.text) for name, it in observed.differences.items()}
+    failed = [name for name, it in observed.differences.items() if it.is_fault and not is_accepted(it, accept)]
     return RuntimeVerdict(
         runtime=observed.runtime,
         held=observed.held,
-        failed={name: readable(it.text) for name, it in differences if not is_accepted(it, accept)},
-        accepted={name: readable(it.text) for name, it in differences if is_accepted(it, accept)},
+        failed={name: texts[name] for name in failed},
+        accepted={name: text for name, text in texts.items() if name not in failed},
         not_checked={name: readable(text) for name, text in observed.not_checked.items()},
         mtp_acceptance=observed.mtp_acceptance,
     )

@@ -43,7 +43,7 @@ _ORDINARY = [
     "def f(x):\n    return x**2 // 10  # comment\n\nif a<=b: print(f'{x!r}/path/')",
 ]
 # The first two show which tokens are put around a text.
-_UNUSUAL = [
+UNUSUAL_TEXTS = [
     "",
     "a",
     " one  two   three\ttabs\t\tand trailing   ",
@@ -56,7 +56,7 @@ _UNUSUAL = [
     "CamelCaseWords HTTPServer DON'T They're ... ?!?! ((x)) $100 #1",
     "<s>old</s> price",
 ]
-AWKWARD_TEXTS = (*_UNUSUAL, *_ORDINARY)
+AWKWARD_TEXTS = (*UNUSUAL_TEXTS, *_ORDINARY)
 _USER = {"role": "user", "content": " Why is the sky blue? "}
 _REPLY = {"role": "assistant", "content": "Scattering.\n"}
 _CONVERSATIONS = [[_USER], [_USER, _REPLY, _USER], [{"role": "system", "content": "Be brief."}, _USER]]
@@ -107,8 +107,8 @@ def expected_of(reference: SourceReference) -> Expected:
     source = {text: tokens for text, tokens in source.items() if max(tokens, default=0) < rows}  # or it cannot run
     differing = [text for text in source if source[text] != fresh[text]]
     warnings = [*_bos_in_chats(chats, original), *_further_stops(found.stop_tokens, reference)]
-    if unusual := [text for text in differing if text in _UNUSUAL]:
-        share = f"{len(unusual)} of {len(_UNUSUAL)} unusual texts: {some(f'{text!r:.60}' for text in unusual)}"
+    if unusual := [text for text in differing if text in UNUSUAL_TEXTS]:
+        share = f"{len(unusual)} of {len(UNUSUAL_TEXTS)} unusual texts: {some(f'{text!r:.60}' for text in unusual)}"
         warnings.append(minor_difference("unusual-text", unusual[0], f"llama.cpp gives other tokens for {share}."))
     return Expected(
         tokens={text: tokens for text, tokens in source.items() if text not in unusual},
@@ -209,7 +209,7 @@ def vocabulary_differences(
         if names[0] in (*declared, _UNFORESEEN):
             yield Mismatch(names, f"{names[0]}: {share}.", is_declared=names[0] in declared, is_of_tokens=True)
         else:
-            is_fault = is_same_kind or any(text not in _UNUSUAL for text in wrong)
+            is_fault = is_same_kind or any(text not in UNUSUAL_TEXTS for text in wrong)
             yield Mismatch(names, f"{share}. Check {some(names)}.", is_fault, is_of_tokens=True)
     if not reference.is_encoder:
         yield from _stop_differences(found.stop_tokens, reference, expected)

@@ -14,6 +14,7 @@ from gguf_tools.common.arrays import Floats
 
 from ..differences import Mismatch
 from ..measures import score_error
+from ..vocabulary import UNUSUAL_TEXTS
 from .inputs import QUERY
 from .session import Differs, NotShown, Session
 
@@ -48,10 +49,12 @@ class Outputs:
             if not error <= limit:
                 wrong[text] = 1 - error**2 / 2
         if wrong:
-            worst = min(wrong, key=wrong.__getitem__)
+            ordinary = [text for text in wrong if text not in UNUSUAL_TEXTS]
+            worst = min(ordinary or wrong, key=wrong.__getitem__)
             raise Differs(
                 f"{len(wrong)} of {len(self.source)} embeddings are not the source's: that of {worst[:60]!r} has a "
-                f"cosine of {wrong[worst]:.3f} with it."
+                f"cosine of {wrong[worst]:.3f} with it.",
+                is_minor=not ordinary,
             )
         self._admit_declared()
 

@@ -97,7 +97,7 @@ def _flags(setup: Setup) -> list[str | Path]:
     flags: list[str | Path] = ["--model", setup.model.paths[0].absolute(), "--jinja", "--no-warmup", "--device", "none"]
     flags += ["--ctx-size", str(setup.context), "--parallel", "1", "--threads", str(setup.threads)]
     if setup.embeds:
-        flags += ["--embeddings"]
+        flags += ["--reranking" if setup.ranks else "--embeddings"]
     if setup.adapter:  # it reads a list, as a line of CSV
         path = str(setup.adapter.absolute())
         flags += ["--lora", '"{}"'.format(path.replace('"', '""')) if "," in path else path]

@@ -18,11 +18,14 @@ _LEAST_PATIENCE, _BYTES_IN_A_SECOND = 900, 1e7
 
 
 class Differs(Exception):
-    """A behaviour is not the source's. The message is a sentence, and `names` accept it, beside its own name."""
+    """A behaviour is not the source's. The message is a sentence, and `names` accept it, beside its own name.
 
-    def __init__(self, message: str, names: Sequence[str] = ()) -> None:
+    A difference that only unusual text shows `is_minor`, as it is in a conversion: it is told, and needs no accepting.
+    """
+
+    def __init__(self, message: str, names: Sequence[str] = (), *, is_minor: bool = False) -> None:
         super().__init__(message)
-        self.names = tuple(names)
+        self.names, self.is_minor = tuple(names), is_minor
 
 
 class NotShown(Exception):
@@ -37,6 +40,7 @@ class Setup:
     threads: int
     pieces: Pieces = field(default_factory=Pieces)
     embeds: bool = False  # it gives embeddings or scores, and generates nothing
+    ranks: bool = False  # it gives scores
     context: int = CONTEXT
     adapter: Path | None = None
     projector: Path | None = None

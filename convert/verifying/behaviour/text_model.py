@@ -31,7 +31,7 @@ from .inputs import DOCUMENTS
 from .pieces import Pieces
 from .probabilities import Prefix, check_probabilities, prefix_lengths
 from .prompts import check_prompts
-from .session import CONTEXT, Setup
+from .session import Setup
 from .stopping import stopping_of
 from .tokens import check_tokens
 from .trial import Checklist, observe
@@ -76,7 +76,7 @@ def observe_text_model(
             "stop": stopping_of(reference, expected.stops, pieces, bos).check,
         }
 
-    setup = Setup(file.model, file.run.threads, pieces, embeds, CONTEXT, file.run.adapter)
+    setup = Setup(file.model, file.run.threads, pieces, embeds, reference.output == "scores", adapter=file.run.adapter)
     observations = [observe(runtime, setup, checks) for runtime in runtimes]
     if hyperparameter(metadata, "nextn_predict_layers") and not embeds:
         for observed, runtime in zip(observations, runtimes, strict=True):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ...text.chunks import AddedTokens
+from ..vocabulary import UNUSUAL_TEXTS
 from .session import Differs, NotShown, Session
 
 
@@ -20,9 +21,10 @@ def check_tokens(
         return found[text].total == len(tokens) and found[text].own in (None, tokens, added.removed_from(tokens))
 
     if wrong := [text for text in source if not gives(text, source[text])]:
-        own = [text for text in wrong if not gives(text, verified[text])]
-        example = (own or wrong)[0]
+        ordinary = [text for text in wrong if text not in UNUSUAL_TEXTS]
+        own = [text for text in ordinary if not gives(text, verified[text])]
+        example = (own or ordinary or wrong)[0]
         text = f"{len(wrong)} of {len(source)} texts get other tokens than in the source, such as {example[:60]!r}."
-        raise Differs(text, () if own else causes)
+        raise Differs(text, () if own else causes, is_minor=not ordinary)
     if any(each.own is None for each in found.values()):
         raise NotShown("It shows only the number of a text's tokens, which is right.")

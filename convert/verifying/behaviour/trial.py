@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from gguf_tools.common.steps import log_step
 from gguf_tools.runtimes.installed import Runtime
+from gguf_tools.runtimes.requirements import requirements
 
 from ...reports import Behaviour
 from ..differences import Mismatch
@@ -38,6 +39,7 @@ def observe(runtime: Runtime, setup: Setup, checks: Checklist) -> Observed:
         observed.not_checked["loading"] = str(reason)
     except (ServerDown, Refused) as failure:
         text = str(failure) if isinstance(failure, ServerDown) else f"It does not run the file: {failure}."
+        text += "" if runtime.is_ollama else _known_needs(setup)
         observed.differences["loading"] = Mismatch((accept_name("loading"),), text)
     else:
         observed.held.insert(0, "loading")
@@ -45,11 +47,18 @@ def observe(runtime: Runtime, setup: Setup, checks: Checklist) -> Observed:
     return observed
 
 
+def _known_needs(setup: Setup) -> str:
+    """The log of an older llama.cpp tells only of a tensor too many, where the guard has stopped it."""
+    needs = requirements(setup.model.metadata, ((name, it.type) for name, it in setup.model.tensors.items()))
+    return f" The file needs a recent llama.cpp, for {needs[0]}." if needs else ""
+
+
 def _apply(check: Callable[[Session], None], session: Session, behaviour: Behaviour, observed: Observed) -> None:
     try:
         check(session)
     except Differs as difference:
-        observed.differences[behaviour] = Mismatch((accept_name(behaviour), *difference.names), str(difference))
+        names = accept_name(behaviour), *difference.names
+        observed.differences[behaviour] = Mismatch(names, str(difference), is_fault=not difference.is_minor)
     except Refused as refusal:
         observed.differences[behaviour] = Mismatch((accept_name(behaviour),), f"The request fails: {refusal}.")
     except NotShown as reason:
