@@ -103,7 +103,7 @@ def _chat(shape: str, context: Context, texts: _Marks) -> Chat:
         if letter in CALLS:
             message["tool_calls"] = [_call(texts, is_bare=letter == "B") for _ in range(2 if letter == "P" else 1)]
         messages += [message, *(_result(call, texts) for call in message.get("tool_calls", []))]
-    rotations = {"none": [], "given": [0, None, 1, 2], "last is bare": [None, 3, None], "nested": [0]}
+    rotations = {"none": [], "given": [0, None, 1, 2, 3], "last is bare": [None, 3, None], "nested": [0]}
     tools = [_tool(texts, rotation) for rotation in rotations[context.tools]]
     if context.tools == "nested":
         parameters = tools[0]["function"]["parameters"]
@@ -126,6 +126,6 @@ def _tool(texts: _Marks, rotation: int | None) -> dict[str, Any]:
     if rotation is not None:
         schemas = texts.schemas()
         parameters["properties"] = {texts.name(): it for it in schemas[rotation:] + schemas[:rotation]}
-        parameters["required"] = list(parameters["properties"])[rotation // 2 :: 2]
+        parameters["required"] = list(parameters["properties"])[rotation % 2 :: 2]
     function = {"name": texts.name(), "description": texts.description(), "parameters": parameters}
     return {"type": "function", "function": function}

@@ -143,5 +143,9 @@ def date_form(pattern: str) -> Form | None:
     pieces = [it for it in re.split(r"(%-?.?)", pattern) if it]
     if not pattern.isprintable() or any(it.startswith("%") and it not in _DATE_PARTS for it in pieces):
         return None
+    try:
+        datetime(2000, 1, 1).strftime(pattern)
+    except ValueError:  # Windows lacks %-d
+        return None
     definition = "".join(_DATE_PARTS.get(it) or f"{{{{ {string(it)} }}}}" for it in pieces)
     return Form(f"date as {pattern}", methodcaller("strftime", pattern), definition)

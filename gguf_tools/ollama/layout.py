@@ -7,24 +7,24 @@ from dataclasses import dataclass
 from . import go
 from .forms import Form
 from .pieces import Slot
-from .scopes import MESSAGES, PRELUDE, Loop, Printable, Scope, with_system_rule
-from .trees import Choice, Tree, chosen
+from .scopes import MESSAGES, PRELUDE, GoScope, Loop, Printable, with_system_rule
+from .trees import Branch, Tree, chosen
 
 
 @dataclass(frozen=True)
-class Layout:
+class PromptLayout:
     """A decision tree for the whole prompt, and one for the body of each loop in it."""
 
     whole: Tree
     bodies: Mapping[Loop, Tree]
     system_in_place: bool
 
-    def prompt(self, root: Scope) -> str:
+    def prompt(self, root: GoScope) -> str:
         """What Ollama makes of `go_lines` for this chat."""
         return "".join(self._texts(self.whole, root, {}, {}))
 
     def _texts(
-        self, tree: Tree, scope: Scope, values: dict[str, Printable], loops: dict[Loop, list[Scope]]
+        self, tree: Tree, scope: GoScope, values: dict[str, Printable], loops: dict[Loop, list[GoScope]]
     ) -> Iterator[str]:
         values, loops = values | scope.values, loops | scope.loops
         for atom in chosen(tree, scope.conditions):
@@ -51,7 +51,7 @@ class Layout:
                 yield f"{{{{ {go.string(''.join(map(str, nodes)))} }}}}"
                 continue
             for node in nodes:
-                if isinstance(node, Choice):
+                if isinstance(node, Branch):
                     yield from self._choice(node, "if", used)
                 elif isinstance(node, Loop):
                     yield self._completed(node.opening) if node == MESSAGES else node.opening
@@ -63,14 +63,14 @@ class Layout:
                 elif isinstance(node, Slot):
                     yield f"{{{{ {node.expression} }}}}"
 
-    def _choice(self, choice: Choice, keyword: str, used: dict[Form, None]) -> Iterator[str]:
+    def _choice(self, choice: Branch, keyword: str, used: dict[Form, None]) -> Iterator[str]:
         condition, then, otherwise = choice
         if not then:
             condition, then, otherwise = f"not ({condition})", otherwise, then
         yield f"{{{{ {keyword} {condition} }}}}"
         yield from go.indented(self._lines(then, used))
         match otherwise:
-            case (Choice() as only,):
+            case (Branch() as only,):
                 yield from self._choice(only, "else if", used)
             case ():
                 yield "{{ end }}"

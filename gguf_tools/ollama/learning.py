@@ -9,14 +9,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Set
 
 from .chats import Context, marked_chat
-from .layout import Layout
-from .pieces import Path, Piece, Slot, Unreadable, pieces_of, words_after
+from .layout import PromptLayout
+from .pieces import Path, PromptPiece, Slot, Unreadable, pieces_of, words_after
 from .reader import LEARNING_DATE, Reader
-from .scopes import CALLS, MESSAGES, TOOLS, Loop, Scope
+from .scopes import CALLS, MESSAGES, TOOLS, GoScope, Loop
 from .trees import Atoms, Example, common_start, tree_for
 
 
-def learned_layout(reader: Reader, shapes: dict[Context, list[str]]) -> Layout:
+def learned_layout(reader: Reader, shapes: dict[Context, list[str]]) -> PromptLayout:
     """From these chats, less those that are refused or cannot be read. Where two disagree, the earlier wins."""
     cutter, closers = _Cutter(), _closers(reader)
     heads, tails = [], []
@@ -37,10 +37,10 @@ def learned_layout(reader: Reader, shapes: dict[Context, list[str]]) -> Layout:
                 end = head_size + cutter.cut(pieces[head_size:], root, MESSAGES, (), at_hand)
                 tails.append(Example(root.conditions, _atoms(pieces[end:], (), at_hand)))
     bodies = defaultdict(tuple, {loop: tree_for(examples) for loop, examples in cutter.examples.items()})
-    return Layout((*tree_for(heads), MESSAGES, *tree_for(tails)), bodies, reader.system_in_place)
+    return PromptLayout((*tree_for(heads), MESSAGES, *tree_for(tails)), bodies, reader.system_in_place)
 
 
-def _leading(pieces: list[Piece]) -> Iterator[str | Slot | Loop]:
+def _leading(pieces: list[PromptPiece]) -> Iterator[str | Slot | Loop]:
     for atom, path in pieces:
         if path:
             return
@@ -59,7 +59,7 @@ def _closers(reader: Reader) -> dict[Loop, list[Atoms]]:
     return closers
 
 
-def _closed(pieces: list[Piece], closers: dict[Loop, list[Atoms]]) -> list[Piece]:
+def _closed(pieces: list[PromptPiece], closers: dict[Loop, list[Atoms]]) -> list[PromptPiece]:
     """Give such words to the pass that they close, since the next could not tell which to print."""
     ends = {
         path[: depth + 1]: number + 1
@@ -71,7 +71,7 @@ def _closed(pieces: list[Piece], closers: dict[Loop, list[Atoms]]) -> list[Piece
     for path, end in ends.items():
         for closer in closers[path[-1][0]]:
             if tuple(it.atom for it in pieces[end : end + len(closer)]) == closer:
-                pieces[end : end + len(closer)] = [Piece(word, path) for word in closer]
+                pieces[end : end + len(closer)] = [PromptPiece(word, path) for word in closer]
                 break
     return pieces
 
@@ -82,15 +82,17 @@ class _Cutter:
     def __init__(self) -> None:
         self.examples: dict[Loop, list[Example]] = defaultdict(list)
 
-    def folded(self, pieces: list[Piece], scope: Scope, loop: Loop, path: Path, at_hand: Set[str]) -> list[Piece]:
+    def folded(
+        self, pieces: list[PromptPiece], scope: GoScope, loop: Loop, path: Path, at_hand: Set[str]
+    ) -> list[PromptPiece]:
         """With the loop itself in the place of all its passes."""
         first = next((n for n, it in enumerate(pieces) if it.path and _pass_of(it, path)[0] == loop), None)
         if first is None:
             return pieces
         end = first + self.cut(pieces[first:], scope, loop, path, at_hand)
-        return [*pieces[:first], Piece(loop, path), *pieces[end:]]
+        return [*pieces[:first], PromptPiece(loop, path), *pieces[end:]]
 
-    def cut(self, pieces: list[Piece], scope: Scope, loop: Loop, path: Path, at_hand: Set[str]) -> int:
+    def cut(self, pieces: list[PromptPiece], scope: GoScope, loop: Loop, path: Path, at_hand: Set[str]) -> int:
         """Keep an example of each pass of a loop that begins with the first piece, and tell where the last ends."""
         ends = {_pass_of(it, path): n + 1 for n, it in enumerate(pieces) if it.path}
         start, examples = 0, []
@@ -105,13 +107,13 @@ class _Cutter:
         return start
 
 
-def _pass_of(piece: Piece, path: Path) -> tuple[Loop | None, int]:
+def _pass_of(piece: PromptPiece, path: Path) -> tuple[Loop | None, int]:
     """Of the loop just inside `path`."""
     is_inside = len(piece.path) > len(path) and piece.path[: len(path)] == path
     return piece.path[len(path)] if is_inside else (None, 0)
 
 
-def _atoms(pieces: list[Piece], path: Path, at_hand: Set[str]) -> Atoms:
+def _atoms(pieces: list[PromptPiece], path: Path, at_hand: Set[str]) -> Atoms:
     """Raises `Unreadable` for a value of another scope."""
     for atom, place in pieces:
         if place != path[: len(place)] or (isinstance(atom, Slot) and atom.expression not in at_hand):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .chats import MARK
 from .forms import JSON, Form
-from .scopes import RESULT_NAME, WHOLE_TOOL, Loop, Scope
+from .scopes import RESULT_NAME, WHOLE_TOOL, GoScope, Loop
 
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]")  # the usual look of a special token
 _WORD = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
@@ -26,7 +26,7 @@ Atom = str | Slot | Loop
 Path = tuple[tuple[Loop, int], ...]  # the pass of each loop around a scope
 
 
-class Piece(NamedTuple):
+class PromptPiece(NamedTuple):
     """The path is empty for most words, and for a value that may stand anywhere, such as the system prompt."""
 
     atom: Atom
@@ -39,10 +39,10 @@ class Unreadable(Exception):
 
 class _Sought(NamedTuple):
     text: str
-    piece: Piece
+    piece: PromptPiece
 
 
-def pieces_of(prompt: str, root: Scope) -> list[Piece]:
+def pieces_of(prompt: str, root: GoScope) -> list[PromptPiece]:
     """For the prompt of a marked chat. Raises `Unreadable` if part of a mark is left among the words."""
     sought = sorted(_sought_in(root, ()), key=lambda it: -len(it.text))
     found: dict[int, _Sought] = {}
@@ -65,23 +65,23 @@ def pieces_of(prompt: str, root: Scope) -> list[Piece]:
 
 
 @lru_cache(maxsize=256)
-def _words(text: str) -> list[Piece]:
-    return [Piece(word) for word in _WORD.findall(text)]
+def _words(text: str) -> list[PromptPiece]:
+    return [PromptPiece(word) for word in _WORD.findall(text)]
 
 
-def _sought_in(scope: Scope, path: Path) -> Iterator[_Sought]:
+def _sought_in(scope: GoScope, path: Path) -> Iterator[_Sought]:
     for expression, (value, forms) in scope.values.items():
         place = () if expression == RESULT_NAME else path  # the name may be that of another result's call
         texts = {form.apply(value): form for form in reversed(forms)} if value != "" else {}
         if expression in (WHOLE_TOOL, "$function", "$schema", "json $value") and not isinstance(value, str | bool):
             texts.setdefault(repr(value), JSON)  # Go cannot print as Python does, and JSON is the nearest
-        yield from (_Sought(text, Piece(Slot(expression, form), place)) for text, form in texts.items())
+        yield from (_Sought(text, PromptPiece(Slot(expression, form), place)) for text, form in texts.items())
     for loop, passes in scope.loops.items():
         for number, inner in enumerate(passes):
             yield from _sought_in(inner, (*path, (loop, number)))
 
 
-def _unmarked(free: str, found: dict[int, _Sought], sought: list[_Sought], root: Scope) -> dict[int, _Sought]:
+def _unmarked(free: str, found: dict[int, _Sought], sought: list[_Sought], root: GoScope) -> dict[int, _Sought]:
     """A type or a bool has no mark, so it is sought only between its name and the next value."""
     more = {}
     for start, (text, (slot, path)) in found.items():
@@ -94,13 +94,13 @@ def _unmarked(free: str, found: dict[int, _Sought], sought: list[_Sought], root:
     return more
 
 
-def words_after(pieces: Sequence[Piece], loop: Loop) -> tuple[str, ...]:
+def words_after(pieces: Sequence[PromptPiece], loop: Loop) -> tuple[str, ...]:
     """Those between the last value of a loop and any next value."""
     last = max((number for number, it in enumerate(pieces) if loop in dict(it.path)), default=len(pieces))
     return tuple(str(it.atom) for it in takewhile(lambda it: isinstance(it.atom, str), pieces[last + 1 :]))
 
 
-def _scope_at(root: Scope, path: Path) -> Scope:
+def _scope_at(root: GoScope, path: Path) -> GoScope:
     for loop, number in path:
         root = root.loops[loop][number]
     return root

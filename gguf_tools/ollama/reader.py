@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from .chats import Chat, Context, marked_chat
-from .pieces import Piece, Unreadable, pieces_of
-from .scopes import Scope, scope_of
-from .source import Source
+from .pieces import PromptPiece, Unreadable, pieces_of
+from .scopes import GoScope, scope_of
+from .source import SourceTemplate
 
 LEARNING_DATE = datetime(2087, 11, 23, 13, 47, 58)  # no template holds it
 
@@ -15,10 +15,10 @@ LEARNING_DATE = datetime(2087, 11, 23, 13, 47, 58)  # no template holds it
 class Reader:
     """A source, and how the Go template is to treat a system message that is not the first."""
 
-    source: Source
+    source: SourceTemplate
     system_in_place: bool = True
 
-    def scope(self, chat: Chat, now: datetime = LEARNING_DATE) -> Scope:
+    def scope(self, chat: Chat, now: datetime = LEARNING_DATE) -> GoScope:
         """The chat as Go sees it."""
         return scope_of(chat, now, self.source.date_forms, system_in_place=self.system_in_place)
 
@@ -26,7 +26,7 @@ class Reader:
         """With the end of any last answer. Empty if the template refuses the chat."""
         return self.source.whole(marked_chat(shape, context), LEARNING_DATE) or ""
 
-    def pieces(self, shape: str, context: Context, now: datetime = LEARNING_DATE) -> list[Piece]:
+    def pieces(self, shape: str, context: Context, now: datetime = LEARNING_DATE) -> list[PromptPiece]:
         """Those of `text`, and none if it cannot be read."""
         chat = marked_chat(shape, context)
         try:

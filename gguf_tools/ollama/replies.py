@@ -5,11 +5,12 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from . import go
 from .chats import Context, marked_chat
-from .pieces import TAG, Piece, Slot, words_after
+from .pieces import TAG, PromptPiece, Slot, words_after
 from .reader import Reader
 from .scopes import CALL_NAME, CALLS, CONTENT, MESSAGES, THINKING
 from .trees import common_start
@@ -55,7 +56,7 @@ class CallSyntax(NamedTuple):
     parser: str | None = None
 
 
-def call_syntax(reader: Reader, thinking: ThinkingTags | None) -> CallSyntax | None:
+def call_syntax(reader: Reader, thinking: ThinkingTags | None, ends: Collection[str]) -> CallSyntax | None:
     """None if no parser of Ollama's can read a call as the template writes it."""
     if thinking and thinking.is_harmony:
         return CallSyntax(parser="harmony")
@@ -75,12 +76,21 @@ def call_syntax(reader: Reader, thinking: ThinkingTags | None) -> CallSyntax | N
     reply = opening + text[text.index(function["name"]) :]
     if _arguments_in(reply, function["name"]) != function["arguments"]:
         return None
+    if any(end in opening for end in ends) or (thinking and not _ends_thinking_before_a_call(reader, thinking)):
+        return None
     for tag in thinking or ():
         opening = opening.replace(tag, "")
     tag = opening.partition("{")[0].strip()
     if found := TAG.search(tag):
         tag = found[0]
     return CallSyntax(tag) if go.can_be_bare(tag) and (tag or opening.startswith("{")) else None
+
+
+def _ends_thinking_before_a_call(reader: Reader, thinking: ThinkingTags) -> bool:
+    """With the same tag as before an answer. If not, Ollama would take the call for more thinking."""
+    pieces = reader.pieces("UE", replace(_THINKS, tools="given"))
+    at = next((number for number, it in enumerate(pieces) if _expression(it) == THINKING), None)
+    return at is None or _text([it.atom for it in pieces[at:]]).startswith(thinking.closing)
 
 
 def _arguments_in(reply: str, name: str) -> Any:
@@ -115,19 +125,22 @@ def tag_lines(thinking: ThinkingTags | None, calls: CallSyntax | None) -> list[s
     ]
 
 
-def turn_ends(reader: Reader, special: Collection[str], *, with_calls: bool) -> list[str]:
-    """The special tokens that the template puts where the model should stop."""
-    ends = []
+def answer_ends(reader: Reader, special: Collection[str]) -> list[str]:
+    """The special token that the template puts first after an answer, if there is one."""
     for shape in ("UA", "UAU"):  # some templates end an answer only by beginning the next message
-        words = words_after([it for it in reader.pieces(shape, Context()) if (MESSAGES, 2) not in it.path], MESSAGES)
-        ends = ends or [it for it in words if it in special][:1]
-    if with_calls and reader.source.one_call_a_message:
-        words = words_after(reader.pieces("UC", Context(tools="given")), CALLS)
-        ends += [it for it in words[:1] if it in special]
-    return ends
+        pieces = takewhile(lambda it: (MESSAGES, 2) not in it.path, reader.pieces(shape, Context()))
+        text = "".join(words_after(list(pieces), MESSAGES))
+        if found := [it for it in special if it in text]:
+            return [min(found, key=lambda it: (text.index(it), -len(it)))]
+    return []
 
 
-def _expression(piece: Piece) -> str:
+def call_ends(reader: Reader, special: Collection[str]) -> list[str]:
+    """For a template with one call in a message: any special token that comes right after it."""
+    return [it for it in words_after(reader.pieces("UC", Context(tools="given")), CALLS)[:1] if it in special]
+
+
+def _expression(piece: PromptPiece) -> str:
     return piece.atom.expression if isinstance(piece.atom, Slot) else ""
 
 

@@ -16,12 +16,12 @@ class Printable(NamedTuple):
 
 
 @dataclass
-class Scope:
+class GoScope:
     """The whole template, or one pass of a loop in it. Where two conditions explain as much, the first is used."""
 
     conditions: dict[str, bool]
     values: dict[str, Printable]
-    loops: dict["Loop", list["Scope"]] = field(default_factory=dict)
+    loops: dict["Loop", list["GoScope"]] = field(default_factory=dict)
     key: str = ""  # the expression of a name, after which a value without a mark is sought
 
 
@@ -48,7 +48,9 @@ TOOLS = Loop(
   {{ with $p.Defs }}{{ $schema = print $schema ",\"$defs\":" (json .) }}{{ end }}
   {{ with $p.Items }}{{ $schema = print $schema ",\"items\":" (json .) }}{{ end }}
   {{ $schema = print $schema ",\"properties\":" $p.Properties }}
-  {{ with $p.Required }}{{ $schema = print $schema ",\"required\":" (json .) }}{{ end }}{{ $schema = print $schema "}" }}
+  {{ with $p.Required }}{{ $schema = print $schema ",\"required\":" (json .) }}{{ end }}
+  {{ $schema = print $schema "}" }}
+  {{ $firstDescription := "" }}{{ range $p.Properties }}{{ $firstDescription = .Description }}{{ break }}{{ end }}
   {{ $function := print "{\"name\":" (json $f.Name) }}
   {{ with $f.Description }}{{ $function = print $function ",\"description\":" (json .) }}{{ end }}
   {{ $function = print $function ",\"parameters\":" $schema "}" }}""",
@@ -81,7 +83,7 @@ def with_system_rule(go: str, *, system_in_place: bool) -> str:
     return go
 
 
-def scope_of(chat: Chat, now: datetime, date_forms: tuple[Form, ...], *, system_in_place: bool) -> Scope:
+def scope_of(chat: Chat, now: datetime, date_forms: tuple[Form, ...], *, system_in_place: bool) -> GoScope:
     """The outermost scope. Its conditions are those that hold after the last message."""
     messages = chat.messages
     is_shown = [it["role"] != "system" or (system_in_place and i > 0) for i, it in enumerate(messages)]
@@ -105,7 +107,7 @@ def scope_of(chat: Chat, now: datetime, date_forms: tuple[Form, ...], *, system_
         TOOLS: [_tool(tool, k) for k, tool in enumerate(chat.tools)],
         MESSAGES: [_message(messages, i, context) for i in range(len(messages))],
     }
-    return Scope(_after(messages) | context, values, loops)
+    return GoScope(_after(messages) | context, values, loops)
 
 
 def _kind(message: dict[str, Any]) -> str:
@@ -117,7 +119,7 @@ def _after(messages: list[dict[str, Any]]) -> dict[str, bool]:
     return {f'eq $previous "{it}"': previous == it for it in ("", "user", "assistant", "calls", "tool", "system")}
 
 
-def _message(messages: list[dict[str, Any]], i: int, context: dict[str, bool]) -> Scope:
+def _message(messages: list[dict[str, Any]], i: int, context: dict[str, bool]) -> GoScope:
     message, calls = messages[i], messages[i].get("tool_calls", [])
     later = [_kind(it) for it in messages[i + 1 :]]
     conditions = {
@@ -139,10 +141,10 @@ def _message(messages: list[dict[str, Any]], i: int, context: dict[str, bool]) -
         "$m.ToolCallID": Printable(message.get("tool_call_id", "")),
         RESULT_NAME: Printable(message.get("name", "")),
     }
-    return Scope(conditions, values, {CALLS: [_call(call, j, context) for j, call in enumerate(calls)]})
+    return GoScope(conditions, values, {CALLS: [_call(call, j, context) for j, call in enumerate(calls)]})
 
 
-def _call(call: dict[str, Any], j: int, context: dict[str, bool]) -> Scope:
+def _call(call: dict[str, Any], j: int, context: dict[str, bool]) -> GoScope:
     arguments = call["function"]["arguments"]
     values = {
         CALL_NAME: Printable(call["function"]["name"]),
@@ -150,10 +152,10 @@ def _call(call: dict[str, Any], j: int, context: dict[str, bool]) -> Scope:
         "$call.ID": Printable(call["id"]),
     }
     each = [_argument(key, value, is_first=n == 0) for n, (key, value) in enumerate(arguments.items())]
-    return Scope({"$j": j > 0, "$call.Function.Arguments": bool(arguments), **context}, values, {ARGUMENTS: each})
+    return GoScope({"$j": j > 0, "$call.Function.Arguments": bool(arguments), **context}, values, {ARGUMENTS: each})
 
 
-def _argument(key: str, value: Any, *, is_first: bool) -> Scope:
+def _argument(key: str, value: Any, *, is_first: bool) -> GoScope:
     is_text, is_bool = isinstance(value, str), isinstance(value, bool)
     conditions = {
         "$isFirst": is_first,
@@ -165,10 +167,10 @@ def _argument(key: str, value: Any, *, is_first: bool) -> Scope:
         "json $value": Printable(value, JSON_FORMS),
         "$value": Printable(value, (AS_IT_IS,) if is_text else (PYTHON_BOOL,) if is_bool else ()),
     }
-    return Scope(conditions, values, key="$key")
+    return GoScope(conditions, values, key="$key")
 
 
-def _tool(tool: dict[str, Any], k: int) -> Scope:
+def _tool(tool: dict[str, Any], k: int) -> GoScope:
     function = tool["function"]
     schema = function["parameters"]
     values = {
@@ -181,10 +183,12 @@ def _tool(tool: dict[str, Any], k: int) -> Scope:
         "json $f.Description": Printable(function["description"], (JSON,)),
     }
     each = [_property(key, schema, is_first=n == 0) for n, key in enumerate(schema["properties"])]
-    return Scope({"$k": k > 0, "$p.Properties": bool(each)}, values, {PROPERTIES: each})
+    is_described = any(it.conditions["$property.Description"] for it in each[:1])
+    conditions = {"$k": k > 0, "$p.Properties": bool(each), "$firstDescription": is_described}
+    return GoScope(conditions, values, {PROPERTIES: each})
 
 
-def _property(key: str, parent: dict[str, Any], *, is_first: bool) -> Scope:
+def _property(key: str, parent: dict[str, Any], *, is_first: bool) -> GoScope:
     schema = parent["properties"][key]
     conditions = {
         "$isFirst": is_first,
@@ -196,4 +200,4 @@ def _property(key: str, parent: dict[str, Any], *, is_first: bool) -> Scope:
         "$property.Description": Printable(schema.get("description", "")),
         "$property": Printable(schema, (TYPESCRIPT,)),
     }
-    return Scope(conditions, values, key="$key")
+    return GoScope(conditions, values, key="$key")

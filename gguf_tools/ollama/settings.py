@@ -10,7 +10,7 @@ from ..runtimes.architectures import architecture_name, architecture_of, hyperpa
 from ..runtimes.chat_templates import TEMPLATE_KEY
 from ..workers.limited import ChildFailure
 from .parameters import sampling_parameters, unmatched_sampling
-from .source import Source
+from .source import SourceTemplate
 from .template import Derived, derive
 
 _KEYS = Keys.Tokenizer
@@ -39,14 +39,13 @@ def ollama_settings(metadata: Metadata) -> OllamaSettings:
     tokens = _list_at(metadata, _KEYS.LIST)
     derived, architecture = _derived(metadata, tokens), architecture_name(metadata)
     unmatched = derived.unmatched | unmatched_sampling(metadata)
-    parser = None if derived.parser == "harmony" and architecture in _HARMONY_ARCHITECTURES else derived.parser
+    parser = None if architecture in _OWN_RENDERERS else derived.parser
     if architecture in _OWN_RENDERERS:
-        parser = None
         unmatched["renderer"] = (
             f"For the architecture {architecture}, `ollama create` takes a built-in prompt and parser in place of any "
-            "template, and they are not checked against the source."
+            "template, and they are not checked against the source. Any other difference is the template's."
         )
-    if parser:
+    elif parser and not (parser == "harmony" and architecture in _HARMONY_ARCHITECTURES):
         unmatched["parser"] = (
             f"Ollama parses the model's replies only with the Modelfile's `PARSER {parser}`, which a `template` file "
             "cannot give."
@@ -65,13 +64,15 @@ def _derived(metadata: Metadata, tokens: list[Any]) -> Derived:
     named = {name: _token(metadata, key, tokens) for name, key in _SPECIAL_TOKENS.items()}
     by_default = value_at(metadata, _KEYS.MODEL) == "llama" or value_at(metadata, _KEYS.PRE) in _ADD_BOS
     added_bos = named["bos_token"] if value_at(metadata, _KEYS.ADD_BOS, by_default) else ""
-    source = Source(template, str(value_at(metadata, f"{TEMPLATE_KEY}.tool_use", template)), named, added_bos)
+    source = SourceTemplate(template, str(value_at(metadata, f"{TEMPLATE_KEY}.tool_use", template)), named, added_bos)
     kinds = zip(tokens, _list_at(metadata, _KEYS.TOKEN_TYPE), strict=False)
     special = {it for it, kind in kinds if kind in (TokenType.CONTROL, TokenType.USER_DEFINED) and str(it).strip()}
     try:
         return derive(source, special)
     except ChildFailure as failure:
-        return Derived(unmatched={"chat": f"The chat template cannot be rendered: {failure}."})
+        return Derived(
+            unmatched={"chat": f"Ollama gets no template, since the source's cannot be rendered: {failure}."}
+        )
 
 
 def _list_at(metadata: Metadata, key: str) -> list[Any]:

@@ -17,7 +17,7 @@ _SHORTEST_DATE = 4  # a shorter one cannot be told from other text in a prompt
 
 
 @dataclass
-class Source:
+class SourceTemplate:
     """A Jinja template, and the liberties that we take where it cannot do what Ollama asks."""
 
     template: str

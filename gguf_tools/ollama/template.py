@@ -9,11 +9,11 @@ from . import go
 from .chats import Context, marked_chat
 from .comparing import CHECKING_DATE, differences
 from .learning import learned_layout
-from .pieces import Piece, Slot
+from .pieces import PromptPiece, Slot
 from .reader import LEARNING_DATE, Reader
-from .replies import CallSyntax, ThinkingTags, call_syntax, tag_lines, thinking_tags, turn_ends
+from .replies import CallSyntax, ThinkingTags, answer_ends, call_ends, call_syntax, tag_lines, thinking_tags
 from .scopes import CALLS, CONTENT, TOOLS
-from .source import Source
+from .source import SourceTemplate
 
 # The letters are explained in chats.py. The layout is learned from the first of each pair, and checked on both.
 _PLAIN_SHAPES = ("U UAU UAUAU UA UAUA AU AUAU", "UAUAUAUAU")
@@ -38,17 +38,17 @@ class Derived:
     unmatched: dict[str, str] = field(default_factory=dict)
 
 
-def derive(source: Source, special_tokens: Collection[str]) -> Derived:
+def derive(source: SourceTemplate, special_tokens: Collection[str]) -> Derived:
     """`source` is changed to take the liberties that it needs. Raises `ChildFailure` past the sandbox's limits."""
     reader = Reader(source)
     source.content_in_parts = not _shows(reader, "U", Context(), CONTENT)
     if not _shows(reader, "U", Context(), CONTENT):
         return Derived(
-            unmatched={"chat": "The chat template fails on a user's message, or does not print it as it is."}
+            unmatched={"chat": "Ollama gets no template, since the source's fails on a user's message or alters it."}
         )
     unmatched = _settle_bos(source) | _settle_date(reader) | _settle_system(reader)
-    thinking = thinking_tags(reader)
-    calls, of_tools = _settle_tools(reader, thinking)
+    thinking, ends = thinking_tags(reader), answer_ends(reader, special_tokens)
+    calls, of_tools = _settle_tools(reader, thinking, ends)
     modes, of_thinking = _thinking_modes(reader, thinking)
     layout = learned_layout(reader, _shapes(reader, modes, thinking, calls, to_check=False))
     found = differences(reader, layout, _shapes(reader, modes, thinking, calls, to_check=True))
@@ -57,7 +57,7 @@ def derive(source: Source, special_tokens: Collection[str]) -> Derived:
     return Derived(
         template=go.joined([*tag_lines(thinking, calls), *layout.go_lines()]),
         parser="harmony" if thinking and thinking.is_harmony else calls and calls.parser,
-        turn_ends=turn_ends(reader, special_tokens, with_calls=calls is not None),
+        turn_ends=ends + (call_ends(reader, special_tokens) if source.one_call_a_message else []),
         never_ends="".join(thinking or ()),
         unmatched=unmatched,
     )
@@ -67,7 +67,7 @@ def _shows(reader: Reader, shape: str, context: Context, expression: str) -> boo
     return any(isinstance(it, Slot) and it.expression == expression for it, _ in reader.pieces(shape, context))
 
 
-def _settle_bos(source: Source) -> dict[str, str]:
+def _settle_bos(source: SourceTemplate) -> dict[str, str]:
     if (source.with_bos(marked_chat("U", Context()), LEARNING_DATE) or "").startswith(source.added_bos):
         return {}
     return {"bos": f"Ollama begins the prompt with {source.added_bos!r}, as the file asks, and the template does not."}
@@ -75,26 +75,29 @@ def _settle_bos(source: Source) -> dict[str, str]:
 
 def _settle_date(reader: Reader) -> dict[str, str]:
     """If anything but a date that Go can print changes with the day, it would be frozen in the template."""
-    for context in (Context(), Context(system="given"), Context(tools="given")):
+    settings: list[Any] = [("none", "given"), ("none", "given"), ("unset", "on", "off")]
+    for context in itertools.starmap(Context, itertools.product(*settings)):
         if reader.pieces("UAU", context, LEARNING_DATE) != reader.pieces("UAU", context, CHECKING_DATE):
             reader.source.iso_dates = True
-            return {"date": "Ollama cannot tell the time in the source's format, so it gives the date as YYYY-MM-DD."}
+            return {"date": "Ollama lacks the source's format, so it gives YYYY-MM-DD wherever that asks for the time."}
     return {}
 
 
 def _settle_system(reader: Reader) -> dict[str, str]:
     if not reader.text("U", Context(system="given")):
         reader.source.system_in_first_message, reader.system_in_place = True, False
-        return {"system": "The source refuses a system message. Ollama puts its text before the first message's."}
+        return {"system": "The source refuses a system prompt. Ollama puts any system text before the first message's."}
     reader.system_in_place = any(_keeps_order(reader.pieces(shape, Context()), shape) for shape in ("UASU", "UAUS"))
     return {}
 
 
-def _keeps_order(pieces: list[Piece], shape: str) -> bool:
+def _keeps_order(pieces: list[PromptPiece], shape: str) -> bool:
     return [it.path[0][1] for it in pieces if it.path] == list(range(len(shape)))
 
 
-def _settle_tools(reader: Reader, thinking: ThinkingTags | None) -> tuple[CallSyntax | None, dict[str, str]]:
+def _settle_tools(
+    reader: Reader, thinking: ThinkingTags | None, ends: list[str]
+) -> tuple[CallSyntax | None, dict[str, str]]:
     """Ollama offers tools if the template names them, so it must not unless the calls can be read too."""
     source, given = reader.source, Context(tools="given")
     if marked_chat("U", given).tools[0]["function"]["name"] not in reader.text("U", given):
@@ -102,7 +105,7 @@ def _settle_tools(reader: Reader, thinking: ThinkingTags | None) -> tuple[CallSy
     refused = "So Ollama refuses a request with tools."
     if not _can_list_tools(reader):
         return None, {"tools": f"The source lists tools in a way that the Go template cannot follow. {refused}"}
-    calls = call_syntax(reader, thinking)
+    calls = call_syntax(reader, thinking, ends)
     if calls is None:
         return None, {"tools": f"The source shows no calls in a syntax that Ollama can parse. {refused}"}
     unmatched = {"tool_schemas": _SORTED_TOOLS}

@@ -10,7 +10,7 @@ Atoms = tuple[Atom, ...]
 _Outcomes = dict[Atoms, int]  # each text, with a bit for each example that has it
 
 
-class Choice(NamedTuple):
+class Branch(NamedTuple):
     """An `if` of Go's."""
 
     condition: str
@@ -18,7 +18,7 @@ class Choice(NamedTuple):
     otherwise: "Tree"
 
 
-Tree = tuple[Atom | Choice, ...]
+Tree = tuple[Atom | Branch, ...]
 
 
 class Example(NamedTuple):
@@ -43,7 +43,7 @@ def tree_for(examples: Sequence[Example]) -> Tree:
 def chosen(tree: Tree, conditions: Mapping[str, bool]) -> Iterator[Atom]:
     """The atoms of the branches that these conditions take."""
     for node in tree:
-        if isinstance(node, Choice):
+        if isinstance(node, Branch):
             yield from chosen(node.then if conditions[node.condition] else node.otherwise, conditions)
         else:
             yield node
@@ -71,7 +71,7 @@ def _tree(outcomes: _Outcomes, holds: dict[str, int]) -> Tree:
     useful = [condition for condition, sides in splits.items() if all(sides)]
     # A condition that matters sends each text to one side, and any other repeats texts on both.
     best = min(useful, key=lambda it: sum(len(side) for side in splits[it]))
-    return (Choice(best, *(_tree(side, holds) for side in splits[best])),)
+    return (Branch(best, *(_tree(side, holds) for side in splits[best])),)
 
 
 def _anchor(outcomes: _Outcomes) -> Atom | None:
