@@ -1,7 +1,6 @@
 """Reckon what each step of a release takes of the output folder's disk. All figures are in bytes."""
 
 import contextlib
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,6 +13,7 @@ from gguf import Keys
 from gguf_tools.common.errors import Error
 from gguf_tools.container.values import value_at
 from gguf_tools.planning.model_spec import ModelSpec
+from gguf_tools.runtimes.installed import programs_in
 from gguf_tools.storage.targets import existing_folder
 from gguf_tools.tensors.names import is_embedding
 
@@ -30,6 +30,7 @@ from .release_file import ReleaseFile, together
 from .rounds import Footprint
 from .settings import Settings
 
+_OLLAMA_COPY = 1.1  # the room that gguf-verify wants for Ollama's copy of the files, over their size
 _VERIFIED_CHUNKS = 8  # gguf-verify keeps the source's log-probabilities of so many, as floats
 # What the Fisher's scratch file takes: for each input of a matmul its samples, and for each query or key its band.
 _FISHER_BY_INPUT, _FISHER_BY_QUERY = 1300, 2048
@@ -42,15 +43,16 @@ def footprints_of(
     folder, builds = record.folder, record.builds
     is_run = verifies and record.inputs.recipe.entry.verify == "full"
     reference = _reference_size(builder.spec) if is_run and _shares_the_disk(tempfile.gettempdir(), folder.path) else 0
-    has_ollama = any(shutil.which("ollama", path=each) for each in settings.runtimes or [None])
+    runtimes = [program.stem for program in programs_in(settings.runtimes)] if is_run else []
     side_files = sum(builds[file.key].size_bytes for file in files if file.role != "model")
     new = [file for file in files if not builds[file.key].files[0].sha256]
     batches = {file.key: number for number, group in enumerate(together(new), 1) for file in group}
     for file in files:
         build, is_new = builds[file.key], file.key in batches
         is_here = not is_new and folder.holds(build.files)
-        # Ollama copies the files that it runs.
-        is_copied = is_run and has_ollama and file.role == "model" and not build.is_rotated
+        is_copied = "ollama" in runtimes and file.role == "model" and not build.is_rotated
+        # A side file with no text model beside it is checked with a fresh one.
+        needs_a_model = (verifies and file.role == "lora") or (runtimes and file.role != "model")
         if is_new:
             shared = _fisher_size(builder.spec) if file.calibration.calibrate or file.types.runs_the_model else 0
         else:  # the first part has the metadata
@@ -64,8 +66,8 @@ def footprints_of(
             replaced=0 if is_here else folder.size_of_all(folder.earlier_files(build.files)),
             scratch=build.size_bytes if is_new and file.calibration.calibrate else 0,
             shared_scratch=shared,
-            to_check=reference + (build.size_bytes + side_files if is_copied else 0),
-            to_check_alone=sum(it.size for it in builder.spec.tensors) if verifies and file.adapter else 0,
+            to_check=reference + (int(_OLLAMA_COPY * (build.size_bytes + side_files)) if is_copied else 0),
+            to_check_alone=sum(it.size for it in builder.spec.tensors) if needs_a_model else 0,
             is_begun=is_here or folder.has_saved_work(build.files),
         )
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gguf_tools.common.diagnostics import Diagnostic, note
-from gguf_tools.common.errors import Error
+from gguf_tools.common.errors import Error, some
 from gguf_tools.common.steps import log_step
+from gguf_tools.options.declaration import naming
 
 from ..text.chunks import generating_once
 from .building import Builder
@@ -87,8 +88,9 @@ class Ladder:
         whole = [[file.key for file in group] for group in together(self._new(self.stale))]
         for keys in self.schedule.rounds:  # a file may be refused apart from the others
             for group in together(self._new([file for file in self.stale if file.key in keys])):
-                if [file.key for file in group] not in whole:
-                    self.builder.plan_apart(group)
+                if (own := [file.key for file in group]) not in whole:
+                    with naming(f"For lack of disk space, {some(own)} must be built apart from the other types"):
+                        self.builder.plan_apart(group)
 
     def _new(self, files: Sequence[ReleaseFile]) -> list[ReleaseFile]:
         return [file for file in files if file.key not in self._record.editable]
@@ -159,10 +161,20 @@ class Ladder:
         for key in keys:
             if self._record.found[key] == "published":
                 self._bring_to_disk(self._builds[key].files)
-        self._checks.run(self._builds, {key: self._path_of(key) for key in keys})
         if keys:
+            self._checks.run(self._builds, {key: self._path_of(key) for key in (*keys, *self._text_model_for(keys))})
             self._record.save()
         self.recall_failures(keys)
+
+    def _text_model_for(self, keys: Sequence[str]) -> list[str]:
+        """If these are all side files, the largest published model that is on disk, to check them with."""
+        if any(self._builds[key].role == "model" for key in keys):
+            return []
+        others = [
+            self._builds[file.key] for file in self._record.files if file.role == "model" and file not in self.due
+        ]
+        others.sort(key=lambda build: -build.size_bytes)
+        return next(([build.type] for build in others if self._folder.holds(build.files)), [])
 
     def _bring_to_disk(self, files: Sequence[File]) -> None:
         folder = self._folder

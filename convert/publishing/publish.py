@@ -11,6 +11,7 @@ from gguf_tools.options import PathLike, Progress
 from gguf_tools.options.declaration import naming
 from gguf_tools.options.keywords import Count, Paths
 from gguf_tools.options.validation import validated
+from gguf_tools.runtimes.installed import check_folders
 from gguf_tools.storage.digests import each_file_digested_once
 
 from .parsing import files_of
@@ -18,7 +19,6 @@ from .recipe import ModelRecipe, read_recipe
 from .release import Release, folder_of
 from .release_file import ReleaseFile
 from .report import ModelReport, PublishReport
-from .runtimes import check_folders
 from .settings import Settings
 
 

@@ -91,9 +91,7 @@ class Release:
             if self.repository:
                 self.repository.create()  # before building, since only this shows that the token may
             ladder.climb()
-            if ladder.has_passed:
-                commit = self._publish()
-                ladder.clear_last_round()
+            commit = self._publish() if ladder.has_passed else None
         builds = [self._report_of(file.key) for file in self.files]
         self._warn_of_needless_files(builds)
         return ModelReport(
@@ -179,6 +177,7 @@ class Release:
             small |= {it.name: it.read_bytes() for it in (self.card.path, path)}
             repository.check_card(small[self.card.path.name].decode())
             commit = self.upload.commit(content, small)
+            self.ladder.clear_last_round()
         self.card.uploaded_digest = content.own_text_sha256
         record.close(content)
         return commit
@@ -206,7 +205,7 @@ class Release:
             size_bytes=build.size_bytes,
             mean_kld=build.mean_kld,
             outdone_by=better and better.files[0].name,
-            runtimes=build.runtimes,
+            runtimes=build.runtimes | {it.runtime: it.works for it in build.behaviour if it.works is not None},
             accepted=list(build.differences),
             problems=self.checks.problems[key],
         )

@@ -21,7 +21,7 @@ class BuildReport(Record):
     size_bytes: int
     mean_kld: float | None
     outdone_by: str | None = Field(None, description="A file that is both smaller and nearer to the source.")
-    runtimes: dict[str, bool] = Field({}, description="Whether it runs in each runtime that was tried.")
+    runtimes: dict[str, bool] = Field({}, description="Whether it works in each runtime that was tried.")
     accepted: list[str] = Field([], description="The names of its differences from the source.")
     problems: list[str] = Field(description="What gguf-check or gguf-verify found.")
 

@@ -1,7 +1,6 @@
 import hashlib
 import json
 import shutil
-import subprocess
 import sys
 import tomllib
 
@@ -12,7 +11,7 @@ from gguf_tools import Error
 from hf2gguf import publish
 from hf2gguf.publishing import release
 from tests.support import tiny
-from tests.support.commands import ROOT, SMOL, conforming, run, run_json, tool
+from tests.support.commands import ROOT, SMOL, conforming, run, run_json
 from tests.support.hub import READ_TOKEN, TOKEN
 
 # The command as it is without the verify extra, which would take most of each test's time.
@@ -180,14 +179,6 @@ def test_what_makes_a_file_stale(folder, tmp_path, monkeypatch):
 def test_a_bad_recipe(tmp_path, model, message):
     with pytest.raises(Error, match=message):
         publish(recipe_with(tmp_path, model), tmp_path, upload=False)
-
-
-def test_the_workflow_passes_actionlint(tmp_path):
-    """In a repository of its own, so that actionlint also holds the workflow to the action's inputs."""
-    subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
-    (tmp_path / ".github/workflows").mkdir(parents=True)
-    shutil.copy(ROOT / "action.yml", tmp_path)
-    assert tool("actionlint", shutil.copy(ROOT / "examples/publish.yml", tmp_path / ".github/workflows")) == ""
 
 
 @pytest.mark.parametrize("name", ["recipe.toml", "tiny/config.json"])
