@@ -16,15 +16,24 @@ from ..checkpoint.names import canonical, expression, spellings
 from ..checkpoint.raw import RawTensor
 from .experts import is_experts_factor, is_targeted, read_updates
 from .folder import CONFIG, AdapterFolder
-from .kinds import if_mergeable, refuse_other_kinds
-from .spellings import Renames, stored_spellings
+from .kinds import refuse_other_kinds
+from .spellings import Joined, Renames, stored_modules
 from .variants import MAGNITUDES, TOKEN_ROWS
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # What decoders call the embedding, which their head may be tied to; and what encoders call it.
-_EMBEDDINGS = ("embed_tokens", "wte", "embeddings", "embedding", "word_embeddings", "embed_in", "tok_embeddings")
-_OF_ENCODERS = ("embeddings.word_embeddings", "embeddings.tok_embeddings", "shared")
-_HEAD = "lm_head"
+EMBEDDINGS = (
+    "embed_tokens",
+    "wte",
+    "embeddings",
+    "embedding",
+    "word_embeddings",
+    "embed_in",
+    "shared",
+    "tok_embeddings",
+)
+_OF_ENCODERS = ("embeddings.word_embeddings", "embeddings.tok_embeddings")
+HEAD = "lm_head"
 
 
 class _AdapterSettings(Document):
@@ -37,6 +46,7 @@ class _AdapterSettings(Document):
     ensure_weight_tying: bool = False
     target_parameters: list[str] | None = None
     peft_version: str | None = None
+    modules_to_save: list[str] | None = None
     bias: str = "none"
     alora_invocation_tokens: list[Count] | None = None
     trainable_token_indices: list[Count] | dict[str, list[Count]] | None = None
@@ -77,22 +87,23 @@ class Adapter:
     @property
     def embedding_rows(self) -> int | None:
         """The rows of the adapter's own embedding, if it saved one. Training may have added tokens."""
-        for name in (*_EMBEDDINGS, *_OF_ENCODERS):
+        for name in (*EMBEDDINGS, *_OF_ENCODERS):
             saved = self.tensors.get(f"{name}.weight")
             if saved and saved.shape:
                 return saved.shape[0]
         return None
 
-    def merge_remedy(self, remedy: str) -> str:
-        """A remedy that says to merge it, unless it is of a kind that cannot be merged."""
-        return if_mergeable(remedy, is_activated=bool(self.settings.alora_invocation_tokens))
-
     def trained_tokens(self, module: str) -> list[int]:
         """The tokens whose rows the adapter replaces in the embedding or the head with this canonical name."""
-        if module == _HEAD and self._head_follows:
+        if module == HEAD and self._head_follows:
             module = self._head_follows
         indices = self.settings.trainable_token_indices or self.settings.token_indices or []
         return indices if isinstance(indices, list) else self._named_tokens(module) or []
+
+    def shares_tokens_with_head(self, embedding: str) -> bool:
+        """Whether a tied head has this embedding's trained rows, as it does unless the config has others for it."""
+        is_trained = f"{embedding}.{TOKEN_ROWS}" in self.tensors
+        return is_trained and self._named_tokens(HEAD) in (None, self._named_tokens(embedding))
 
     def _named_tokens(self, module: str) -> list[int] | None:
         """The tokens of a module that the config lists by name, if it does."""
@@ -118,22 +129,24 @@ class Adapter:
         alpha = _for_module(settings.alpha_pattern, names, settings.lora_alpha)
         return rank, alpha / (math.sqrt(rank) if settings.use_rslora else rank)
 
-    def over(self, base: list[RawTensor], *, tied: bool, renames: Renames = ()) -> list[RawTensor]:
+    def over(self, base: list[RawTensor], *, tied: bool, renames: Renames, joined: Joined) -> list[RawTensor]:
         """The base's tensors and the adapter's, where a weight that the adapter holds whole replaces the base's.
 
         `tied` says that the base's head is its embedding; it then gets its own tensor if the adapter parts the two.
-        `renames` are the family's, from transformers' names to the checkpoint's.
+        `renames` are the family's, from transformers' names to the checkpoint's, and `joined` are the weights that
+        transformers makes of several.
         """
         original = {canonical(tensor.name): tensor for tensor in base}
-        self._take_names_of(original, renames)
-        head = f"{_HEAD}.weight"
-        embedding = next((f"{name}.weight" for name in _EMBEDDINGS if f"{name}.weight" in original), None)
+        self._take_names_of(original, renames, joined)
+        head = f"{HEAD}.weight"
+        embedding = next((f"{name}.weight" for name in EMBEDDINGS if f"{name}.weight" in original), None)
         if tied and not embedding and head in original and self._unties_head():  # safetensors keeps either of the two
-            module = next((name for name in _EMBEDDINGS if name in self._touched()), _EMBEDDINGS[0])
+            module = next((name for name in EMBEDDINGS if name in self._touched()), EMBEDDINGS[0])
             embedding = f"{module}.weight"
             original[embedding] = replace(original[head], name=embedding)
-        if tied and embedding:
-            self._share_trained_tokens(embedding.removesuffix(".weight"))
+        if tied and embedding and self.shares_tokens_with_head(module := embedding.removesuffix(".weight")):
+            name, self._head_follows = f"{HEAD}.{TOKEN_ROWS}", module
+            self.tensors[name] = replace(self.tensors[f"{module}.{TOKEN_ROWS}"], name=name)
         # A new weight displaces all that described the old one, such as its scales, but not the bias.
         replaced = tuple(name.removesuffix("weight") for name in self.tensors if name.endswith(".weight"))
         merged = {name: it for name, it in original.items() if name.endswith("bias") or not name.startswith(replaced)}
@@ -150,28 +163,23 @@ class Adapter:
             merged[head] = replace(start, name=head)
         return list(merged.values())
 
-    def _take_names_of(self, base: Collection[str], renames: Renames) -> None:
-        """Give the tensors the base's names, where transformers renames a module as it loads it."""
+    def _take_names_of(self, base: Collection[str], renames: Renames, joined: Joined) -> None:
+        """Give the tensors the base's names, where transformers renames or joins modules as it loads them."""
         modules = {name.rpartition(".")[0] for name in base}
         renamed = {}
         for name, tensor in self.tensors.items():
             module, separator, rest = name.partition(".lora_") if ".lora_" in name else name.rpartition(".")
-            candidates = [weight.removesuffix(".weight") for weight in stored_spellings(f"{module}.weight", renames)]
-            if module not in _EMBEDDINGS:  # a rename may lead to a tied weight, which PEFT adapts apart from this one
-                candidates = [it for it in candidates if it not in (*_EMBEDDINGS, *_OF_ENCODERS)]
-            stored = next((candidate for candidate in candidates if candidate in modules), module)
-            key = stored + separator + rest
-            renamed[key] = tensor if key == name else replace(tensor, name=key)
-            if stored != module:
-                self._loaded_as[stored] = module
+            layouts = stored_modules(module, renames, joined)
+            if module not in EMBEDDINGS:  # a rename may lead to a tied weight, which PEFT adapts apart from this one
+                layouts = [parts for parts in layouts if parts[0] not in EMBEDDINGS]
+            parts = next((parts for parts in layouts if modules.issuperset(parts)), [module])
+            for index, stored in enumerate(parts):
+                key = stored + separator + rest
+                own = tensor if ".lora_A." in name else _share_of(tensor, index, len(parts))
+                renamed[key] = own if key == name else replace(own, name=key)
+                if stored != module:
+                    self._loaded_as[stored] = module
         self.tensors = renamed
-
-    def _share_trained_tokens(self, embedding: str) -> None:
-        """PEFT gives a tied head the embedding's trained rows, unless the config has other tokens for it."""
-        rows = self.tensors.get(f"{embedding}.{TOKEN_ROWS}")
-        if rows and self._named_tokens(_HEAD) in (None, self._named_tokens(embedding)):
-            name = f"{_HEAD}.{TOKEN_ROWS}"
-            self.tensors[name], self._head_follows = replace(rows, name=name), embedding
 
     def _touched(self) -> set[str]:
         return {name.partition(".")[0] for name in self.tensors}
@@ -179,9 +187,17 @@ class Adapter:
     def _unties_head(self) -> bool:
         """Whether a head that was tied to the embedding may differ from it once the adapter is merged."""
         touched = self._touched()
-        if _HEAD in touched:
+        if HEAD in touched:
             return True
-        return not touched.isdisjoint(_EMBEDDINGS) and not self.settings.ensure_weight_tying
+        return not touched.isdisjoint(EMBEDDINGS) and not self.settings.ensure_weight_tying
+
+
+def _share_of(tensor: RawTensor, index: int, count: int) -> RawTensor:
+    """One of `count` equal runs along the first axis."""
+    if count == 1 or not tensor.shape:
+        return tensor
+    shape = (tensor.shape[0] // count, *tensor.shape[1:])
+    return replace(tensor, shape=shape, offset=tensor.offset + index * (tensor.size // count))
 
 
 def _for_module(patterns: dict[str, int] | dict[str, float] | None, names: list[str], default: float) -> float:

@@ -34,7 +34,7 @@ _OTHER_NAMES = {
     "input_linear": "gate_up_proj",
     "output_linear": "down_proj",
 }
-_BLOCK = re.compile(r"\.(mlp|block_sparse_moe|moe)$")  # checkpoints and transformers differ in what they call it
+_BLOCK = re.compile(r"\.(mlp|block_sparse_moe|moe|ffn)$")  # checkpoints and transformers differ in what they call it
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def read_updates(factors: Collection[RawTensor], targets: Collection[str]) -> di
 
 def find_place(key: str, updates: dict[tuple[str, str], FusedUpdate]) -> FusedSlice | None:
     """The place of the base's weight with this canonical name; None if no update touches it."""
-    match = _STORED.fullmatch(key)
+    match = _STORED.fullmatch(re.sub(r"\.moe\.(?=(gate|up|down)_proj$)", ".moe.experts.", key))  # Step's stacks
     if not match:
         return None
     block, part = _block_key(match["block"]), match["part"] or match["linear"]

@@ -1,8 +1,14 @@
 """Merge a LoRA adapter into its base, a few rows at a time."""
 
+import re
 from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from gguf_tools.common.errors import Error
+from gguf_tools.tensors.operations import concatenate, take
 from gguf_tools.tensors.sources import Source
 
 from ..checkpoint.names import spellings
@@ -16,10 +22,18 @@ from .kinds import MERGE_IN_PEFT
 from .variants import MAGNITUDES, TOKEN_ROWS, WHY_DECODED, with_column_norms, with_row_norms, with_rows
 
 
+class FusedQkv(NamedTuple):
+    """A module of each layer that transformers cuts into Q, K and V as it loads it, so that PEFT adapts each."""
+
+    name: str
+    kv_rows: int
+
+
 class Merging(Format):
     """The base's format, with the adapter on top."""
 
-    def __init__(self, base: Format, adapter: Adapter) -> None:
+    def __init__(self, base: Format, adapter: Adapter, fused_qkv: FusedQkv | None = None) -> None:
+        self._fused_qkv = fused_qkv
         self.base = base
         self.adapter = adapter
         self.warnings = base.warnings
@@ -36,6 +50,23 @@ class Merging(Format):
         source = module.floats() if is_replaced else self.base.decode(module)
         if place := find_place(module.key, self.adapter.expert_updates):
             return self._with_experts_update(source, place)
+        if self._fused_qkv and module.key.endswith(f".{self._fused_qkv.name}"):
+            source = self._with_each_of_qkv(source, module, self._fused_qkv)
+        return self._with_update(source, module)
+
+    def _with_each_of_qkv(self, source: Source, module: StoredModule, fused: FusedQkv) -> Source:
+        layer = re.sub(r"^encoder\.", "", module.key.removesuffix(fused.name))
+        sizes = {"q": source.rows - 2 * fused.kv_rows, "k": fused.kv_rows, "v": fused.kv_rows}
+        parts: list[Source] = []
+        merged: list[Source] = []
+        for letter, size in sizes.items():
+            top, key = sum(part.rows for part in parts), f"{layer}self_attn.{letter}_proj"
+            parts.append(take(source, -2, top + np.arange(size)))
+            # It shares the module's list of the tensors that are used.
+            merged.append(self._with_update(parts[-1], replace(module, name=key, key=key, shape=parts[-1].shape)))
+        return source if merged == parts else concatenate(merged)
+
+    def _with_update(self, source: Source, module: StoredModule) -> Source:
         if module.has(TOKEN_ROWS):
             source = self._with_trained_tokens(source, module)
         is_linear = module.has("lora_A.weight") or module.has("lora_B.weight")

@@ -36,13 +36,12 @@ from ..options import AdapterOptions, PackedOptions, SourceOptions
 from .acceptance import with_acceptance
 from .adapter_base import MappedBase, ParameterParts, is_head, map_base
 from .adapter_fitting import fitted
+from .adapter_limits import WITHOUT_EMBEDDING, merge_obstacle
 from .default_types import default_types
 from .description import adapter_file_name, describe, general_keys, identity_keys, read_override
 from .loading import Checkpoint, load
 from .mapped import other_parts
 from .source import ModelSource, OpenedModel
-
-_RETRAIN = "Merging would not help: train it without the embedding in target_modules."
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,18 @@ def _opened(checkpoint: Checkpoint, options: AdapterOptions, text_model: GgufMod
 
 def _text_updates(adapter: Adapter, checkpoint: Checkpoint) -> list[Update]:
     """The updates of the text model. Raises `Error` if the adapter changes it in any other way."""
+    settings = adapter.settings
+    if settings.use_dora or settings.trainable_token_indices or settings.token_indices:
+        kind = "DoRA (use_dora)" if settings.use_dora else "trainable tokens"
+        raise Error(
+            f"The adapter uses {kind}, which llama.cpp cannot apply. {merge_obstacle(checkpoint) or MERGE_HERE}"
+        )
     updates, whole = read_pairs(adapter)
+    if kernels := [
+        it.label for it in updates if len(it.a.shape) > 2 and not re.match(other_parts(checkpoint), it.name)
+    ]:
+        remedy = merge_obstacle(checkpoint) or MERGE_IN_PEFT
+        raise Error(f"llama.cpp applies no adapter to a convolution, such as {some(kernels, 2)}. {remedy}")
     is_of_tower = re.compile(other_parts(checkpoint)).match
     checkpoint.warnings.extend(tower_differences(updates, whole, checkpoint))
     _check_whole_tensors({name: it for name, it in whole.items() if not is_of_tower(name)}, adapter, checkpoint)
@@ -157,7 +167,7 @@ def _check_whole_tensors(tensors: Mapping[str, RawTensor], adapter: Adapter, che
     copies = [name for name in tensors if name in adapter.untrained and not (trains_biases and name.endswith("bias"))]
     # A copy that is saved beside a trained one has given way to it in `tensors`.
     copies = [name for name in copies if adapter.untrained[name] is tensors[name]]
-    problems, merge = [], adapter.merge_remedy(MERGE_HERE)
+    problems, merge = [], merge_obstacle(checkpoint) or MERGE_HERE
     tokens = checkpoint.config.vocab_size
     rows = {tensors[name].shape[0] for name in copies if len(tensors[name].shape) == 2}
     if resized := {*rows, adapter.embedding_rows or tokens} - {tokens}:
@@ -181,9 +191,8 @@ def _check_whole_tensors(tensors: Mapping[str, RawTensor], adapter: Adapter, che
 
 def _by_tensor(base: MappedBase, updates: Sequence[Update], checkpoint: Checkpoint) -> dict[str, LowRank]:
     """The update of each of llama.cpp's tensors. Raises `Error` for one that has no place, or would not be applied."""
-    tensors, adapter = base.model.tensors, checkpoint.adapter
-    assert adapter
-    in_peft = adapter.merge_remedy(MERGE_IN_PEFT)
+    tensors, no_merge = base.model.tensors, merge_obstacle(checkpoint)
+    in_peft = no_merge or MERGE_IN_PEFT
     places, head_places = _places(base, updates, checkpoint)
     shares, owners = _shares(places, in_peft)
     head_shares, head_owners = _shares(head_places, in_peft)
@@ -211,7 +220,7 @@ def _by_tensor(base: MappedBase, updates: Sequence[Update], checkpoint: Checkpoi
             obstacles[_Obstacle("The base's head is its embedding, so it has no tensor to adapt")][head] = None
             left_over.remove(head)
     _check_left_over(left_over, base, checkpoint.warnings, in_peft)
-    _refuse(obstacles, adapter)
+    _refuse(obstacles, no_merge)
     return {name: update for name, update in found.items() if any(update)}
 
 
@@ -224,9 +233,11 @@ def _obstacle(name: str, model: Model, checkpoint: Checkpoint) -> _Obstacle | No
     if name != TOKEN_EMBEDDING:
         return None
     if checkpoint.config.in_transformers.is_encoder_decoder:
-        return _Obstacle("PEFT adapts the encoder's embedding and the decoder's apart, but llama.cpp has one", _RETRAIN)
+        return _Obstacle(
+            "PEFT adapts the encoder's embedding and the decoder's apart, but llama.cpp has one", WITHOUT_EMBEDDING
+        )
     if architecture_named(architecture).normalizes_embedding:
-        return _Obstacle("PEFT adds to the embedding after its norm, but llama.cpp before it", _RETRAIN)
+        return _Obstacle("PEFT adds to the embedding after its norm, but llama.cpp before it", WITHOUT_EMBEDDING)
     is_saved_without_head = model.can_tie and (model.is_bare or model.is_classifier)
     if adapters.needs_own_head(architecture) and (OUTPUT not in model.tensors or is_saved_without_head):
         return _Obstacle("llama.cpp aborts on an adapter for an embedding that is also the head")
@@ -286,12 +297,12 @@ def _check_left_over(updates: Sequence[Update], base: MappedBase, warnings: list
         warnings.append(note("unused-updates", changed[0], text))
 
 
-def _refuse(obstacles: Mapping[_Obstacle, Mapping[Update, None]], adapter: Adapter) -> None:
+def _refuse(obstacles: Mapping[_Obstacle, Mapping[Update, None]], no_merge: str | None) -> None:
     """Raise `NotApplied` for the updates that meet an obstacle. One that adds nothing is not missed."""
     problems, modules = [], []
     for obstacle, updates in obstacles.items():
         if changed := [update.label for update in updates if not update.is_zero()]:
-            remedy = obstacle.remedy if obstacle.remedy == _RETRAIN else adapter.merge_remedy(obstacle.remedy)
+            remedy = obstacle.remedy if obstacle.remedy == WITHOUT_EMBEDDING else no_merge or obstacle.remedy
             problems.append(f"{obstacle.cause}, and the adapter changes {some(changed, 2)}. {remedy}")
             modules += changed
     try:

@@ -17,6 +17,7 @@ from gguf_tools.tensors.operations import concatenate
 from gguf_tools.tensors.sources import Source
 
 from ..formats.base import Format
+from ..lora.kinds import MERGE_HERE
 from ..lora.low_rank import LowRank
 from ..lora.spellings import stored_spellings
 from ..lora.updates import LayerKind, Update
@@ -24,6 +25,7 @@ from ..mapping.builder import Model
 from ..mapping.config import Decoder
 from ..mapping.in_transformers import InTransformers
 from ..mapping.weights import Absent, Taken, Weights
+from .adapter_limits import merge_obstacle
 from .loading import Checkpoint
 from .mapped import built_model
 
@@ -131,7 +133,8 @@ def map_base(checkpoint: Checkpoint, updates: Sequence[Update]) -> MappedBase:
     try:
         best = _mapped(checkpoint, updates, stored, guesses)
     except Error as error:
-        raise Error(f"The base cannot be mapped from its config alone, so merge the adapter. {error}") from error
+        remedy = merge_obstacle(checkpoint) or MERGE_HERE
+        raise Error(f"The base cannot be mapped from its config alone: {error} {remedy}") from error
 
     def placed(base: MappedBase) -> int:
         return sum(update in base.places for update in stored)

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from gguf_tools.common.errors import Error
 from gguf_tools.options import PathLike
 from gguf_tools.runtimes.targets import targets_named
 
@@ -11,6 +12,7 @@ from ..checkpoint.members import versions_of
 from ..mapping.hadamard_manifest import require_plain_towers
 from ..options import CheckpointOptions
 from .acceptance import with_acceptance
+from .adapter_limits import merge_obstacle
 from .default_types import typed_spec
 from .description import file_name, read_override, side_file_name
 from .loading import load, with_target
@@ -68,6 +70,8 @@ class CheckpointSource(ModelSource):
 
     def _text_model(self) -> OpenedModel:
         options, layout = self._options, self._options.layout
+        if obstacle := merge_obstacle(self._checkpoint):
+            raise Error(obstacle)
         mentions_towers = not (options.projector.with_mmproj or layout.mtp or layout.ple_only)
         mapped = map_model(self._checkpoint, options.mapping, layout, mentions_towers=mentions_towers)
 

@@ -21,13 +21,14 @@ from ..checkpoint.mlx import from_mlx
 from ..checkpoint.opening import open_folder
 from ..formats import detect_format
 from ..formats.base import Format
-from ..lora.adapter import Adapter
+from ..lora.adapter import HEAD, Adapter
 from ..lora.folder import CONFIG as ADAPTER_CONFIG
 from ..lora.folder import AdapterFolder, is_adapter, with_base
-from ..lora.merging import Merging
-from ..mapping.config import Config
+from ..lora.merging import FusedQkv, Merging
+from ..mapping.config import Config, Decoder
 from ..mapping.draft_models import DRAFT_TYPES
 from ..mapping.family import Family
+from ..mapping.headless import is_bare_class
 from ..mapping.mistral_weights import MistralWeights
 from ..mapping.settings import check_settings
 from ..mapping.text_config import text_family, text_model, with_current_type
@@ -58,6 +59,14 @@ class Checkpoint:
     def is_draft_model(self) -> bool:
         """Whether it only drafts tokens for another model, and does not run by itself."""
         return self.family.model_type in DRAFT_TYPES
+
+    @property
+    def has_tied_head(self) -> bool:
+        """Whether its embedding is also a head. A class that has no head may have a config that says so too."""
+        name = str((self.text_config.get("architectures") or [""])[0])
+        adapts_head = self.adapter is not None and any(it.startswith(f"{HEAD}.") for it in self.adapter.tensors)
+        has_head = adapts_head or not (is_bare_class(name, self.family) or name.endswith("Classification"))
+        return self.config.tie_word_embeddings and has_head
 
     @property
     def folders(self) -> list[Folder]:
@@ -95,9 +104,12 @@ class Checkpoint:
         tensors = read_tensors(holder, self.warnings, named if isinstance(named, str) else None)
         tensors = from_mlx(tensors, self.family.model_type, self.warnings)
         if self.adapter:
-            renames = self.config.in_transformers.renames
-            tensors = self.adapter.over(tensors, tied=self.config.tie_word_embeddings, renames=renames)
-            source_format = Merging(source_format, self.adapter)
+            config, hints = self.config, self.config.in_transformers
+            tensors = self.adapter.over(tensors, tied=self.has_tied_head, renames=hints.renames, joined=hints.joined)
+            fused = (
+                FusedQkv(hints.fused_qkv, config.kv_size) if hints.fused_qkv and isinstance(config, Decoder) else None
+            )
+            source_format = Merging(source_format, self.adapter, fused)
         return Weights(self.folder.label, tensors, source_format)
 
     def _consolidated_weights(self, source_format: Format) -> Weights:
