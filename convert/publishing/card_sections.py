@@ -22,7 +22,7 @@ _TRANSFORMS: dict[Transform, str] = {
     "with `lora2gguf --text-model FILE`.",
 }
 _KINDS = {
-    "completion": "It has no chat template, and continues the text that it is given.",
+    "completion": "It has no chat template, and takes plain text.",
     "embedding": "It turns text into embeddings.",
     "ranking": "It is a reranker: it scores how well a document answers a query.",
 }
@@ -53,7 +53,8 @@ def _source(card: Card) -> list[str]:
 def _files(card: Card) -> list[str]:
     models = sorted(card.manifest.models, key=lambda build: -build.size_bytes)
     outdone = [(build, better) for build in models if (better := card.manifest.better_than(build))]
-    measure = {"embedding": "Error of the embeddings", "ranking": "Error of the scores"}.get(card.about.use)
+    has_scores = any(build.score_error is not None for build in models)
+    measure = None if card.generates else f"Error of the {'scores' if has_scores else 'embeddings'}"
 
     def row(build: Build) -> tuple[str, ...]:
         error, agreement = error_of(build), build.top1_agreement
@@ -87,17 +88,18 @@ def _caveats(card: Card) -> list[str]:
 
 
 def _choosing(card: Card) -> list[str]:
-    has_others = any(choice.best != choice.portable for choice in card.choices)
+    has_others = any(choice.best != choice.portable or choice.best.is_rotated for choice in card.choices)
     rows = [
         (
             size_text(memory).replace(".0 ", " "),
             link(best),
             size_text(card.memory_for(best)),
-            *[link(portable) if portable else "none"] * has_others,
+            *[link(portable) if portable and not portable.is_rotated else "none"] * has_others,
         )
         for memory, best, portable in card.choices
     ]
-    headings = ("From this much memory", "Take", "It needs about", *["In Ollama or an older llama.cpp"] * has_others)
+    elsewhere = f"In {'Ollama or ' * card.about.suits_ollama}an older llama.cpp"
+    headings = ("From this much memory", "Take", "It needs about", *[elsewhere] * has_others)
     estimate = f"That is an estimate for a context of {card.tokens:,} tokens"
     cache = card.about.cache_bytes_per_token
     return [

@@ -44,7 +44,7 @@ class LicenceFiles:
         return free
 
 
-def licence_files(folders: Sequence[Folder], link: str, *, only_linked: bool = False) -> LicenceFiles:
+def licence_files(folders: Sequence[Folder], link: str) -> LicenceFiles:
     """Those of all the folders, and the document that `link` names. Raises `Error` if one cannot be read."""
     found, name = LicenceFiles(), link.removeprefix("./")
     if _INSIDE.fullmatch(name) and _DOCUMENT.fullmatch(PurePosixPath(name).name):
@@ -52,9 +52,17 @@ def licence_files(folders: Sequence[Folder], link: str, *, only_linked: bool = F
         if holders:  # of an adapter and its base, the one whose card has the link
             holders.sort(key=lambda folder: str(stated_in(folder).get("license_link")).removeprefix("./") != name)
             found.linked = found.add(holders[0], name)
-    for folder in [] if only_linked else folders:
+    for folder in folders:
         for each in filter(_is_licence, folder.names()):
             found.add(folder, each)
+    return found
+
+
+def licence_beside(gguf: Path, link: str) -> LicenceFiles:
+    """Only the licence that a GGUF file's own link names: what else lies beside it need not be the model's."""
+    found, folder, name = LicenceFiles(), LocalFolder(gguf.parent), link.removeprefix("./")
+    if _is_licence(name) and name in folder.names():
+        found.linked = found.add(folder, name)
     return found
 
 

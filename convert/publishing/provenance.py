@@ -17,7 +17,7 @@ from ..checkpoint.folder import LocalFolder
 from ..checkpoint.hub.errors import explained
 from ..checkpoint.hub.retries import retried
 from .inputs import PinnedInputs, public_name
-from .licence_files import LicenceFiles, licence_files
+from .licence_files import LicenceFiles, licence_beside, licence_files
 from .manifest import Origin
 
 _ADDRESS = re.compile(r"https://[^\s<>()\"\\]+")
@@ -46,10 +46,7 @@ def provenance_of(inputs: PinnedInputs, terms: Mapping[str, str], warnings: list
     link = terms.get("license_link", "")
     for repo in private:  # the reader gets our copy instead
         link = unquote(re.sub(rf"^https://[^/]+/{re.escape(repo)}/(blob|resolve|raw)/[^/]+/", "", link))
-    if inputs.folder:
-        licences = licence_files(inputs.folders, link)
-    else:  # what else lies beside a GGUF file need not be its own
-        licences = licence_files([LocalFolder(Path(inputs.source).parent)], link, only_linked=True)
+    licences = licence_files(inputs.folders, link) if inputs.folder else licence_beside(Path(inputs.source), link)
     address = terms["license_link"] if _ADDRESS.fullmatch(link.replace(" ", "%20").replace("http:", "https:")) else None
     if link and not (address or licences.linked):
         text = f"The card goes without license_link: '{link:.200}' is no web address, and no document of the source."

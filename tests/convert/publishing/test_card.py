@@ -1,32 +1,27 @@
 """The model card: its commands are run, its Modelfile is loaded, and the publisher's text must stay."""
 
+import json
 import os
 import re
 import shlex
+import socket
 import subprocess
 
 import pytest
-import transformers
 import yaml
 
 from gguf_tools import Error
-from gguf_tools.container.parts import read_model
-from hf2gguf import convert, publish
-from hf2gguf.publishing import checks, ollama
-from hf2gguf.publishing.about import about
+from hf2gguf import publish
 from hf2gguf.publishing.card_file import CardFile
-from tests.support import families
+from tests.support import families, ollama
 from tests.support.commands import OLLAMA, TOOLS
-
-B9222, OLLAMA_24 = "llama.cpp b9222", "Ollama 0.24.0"
 
 
 @pytest.fixture
-def published(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(checks.Checks, "_needs_verifying", lambda *_: False)  # it would take most of each test's time
-
-    def go(keys='types = ["q8_0"]\nverify = "none"', source="tiny", **options):
-        (tmp_path / "recipe.toml").write_text(f'schema_version = 2\n[[model]]\nsource = "{source}"\nname = "T"\n{keys}')
+def published(folder, tmp_path):
+    def go(keys='types = ["q8_0"]', source="tiny", **options):
+        recipe = f'schema_version = 3\n[[model]]\nsource = "{source}"\nname = "T"\nverify = "none"\n{keys}'
+        (tmp_path / "recipe.toml").write_text(recipe)
         (model,) = publish(tmp_path / "recipe.toml", tmp_path, upload=False, threads=1, **options).models
         assert model.outcome == "done", (model.error, model.builds)
         return model, (tmp_path / "T-GGUF/README.md").read_text()
@@ -36,7 +31,7 @@ def published(folder, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with ollama.serving(OLLAMA / "ollama", tmp_path_factory.mktemp("ollama")) as running:
+    with ollama.serving(tmp_path_factory.mktemp("ollama")) as running:
         yield running
 
 
@@ -52,63 +47,70 @@ def paste(card, heading, folder, environment):
     return [shlex.split(line) for line in block.splitlines()]
 
 
-def test_the_table_says_what_was_tried_and_the_commands_run(published, server, tmp_path):
-    types = 'types = ["q4_k_m", { type = "q8_0", split_max_tensors = 12 }, "q2_0"]\ncontext_length = 64'
-    model, card = published(types, runtimes=[TOOLS, OLLAMA])
-    assert [build.runtimes for build in model.builds] == [
-        {B9222: True, OLLAMA_24: True},
-        {B9222: True, OLLAMA_24: False},  # it reads no parts
-        {B9222: False, OLLAMA_24: False},  # the type is newer than both
-    ]
-    assert "| `T-Q8_0-00001-of-00002.gguf` | yes | **no** |" in card
-    assert paste(card, "With llama.cpp", tmp_path / "T-GGUF", os.environ) == [["llama-cli", "-m", "T-Q4_K_M.gguf"]]
-    assert paste(card, "With Ollama", tmp_path / "T-GGUF", server.environment)[-1] == ["ollama", "run", "t"]
-    assert not list((tmp_path / "T-GGUF").glob(".*"))
+def ask_the_server(card, folder):
+    """Start the card's llama-server on a free port, and give the answer to the card's request."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    (program, *flags), request = (
+        shlex.split(re.search(rf"^{it} .*", card, re.M)[0]) for it in ("llama-server", "curl")
+    )
+    patiently = ["--noproxy", "*", "--fail", "--retry", "30", "--retry-delay", "1", "--retry-all-errors"]
+    command = [TOOLS / program, *flags, "--port", port, "-t", "1"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            request = [word.replace("8080", port) for word in request]
+            return json.loads(subprocess.run([*request, *patiently], capture_output=True, check=True).stdout)
+        finally:
+            process.terminate()
 
-    _, card = published('types = ["q2_0"]', runtimes=[TOOLS, OLLAMA])
-    assert "ollama" not in card and not (tmp_path / "T-GGUF/T.Modelfile").exists()
+
+def test_the_commands_run_the_file_that_runs_everywhere(published, server, tmp_path):
+    dist = tmp_path / "T-GGUF"
+    _, card = published('types = ["q4_k_m", { type = "q8_0", split_max_tensors = 12 }, "q2_0"]\ncontext_length = 64')
+    assert "If in doubt, take [T-Q4_K_M.gguf]" in card  # Ollama reads no parts, and Q2_0 is newer than both runtimes
+    assert paste(card, "With llama.cpp", dist, os.environ) == [["llama-cli", "-m", "T-Q4_K_M.gguf"]]
+    assert paste(card, "With Ollama", dist, server.environment)[-1] == ["ollama", "run", "t"]
+    shown = server.ask("show", {"model": "t"})
+    assert shown["template"] == (dist / "template").read_text()
+    stops = json.loads((dist / "params").read_text())["stop"]
+    assert stops and all(f'"{stop}"' in shown["parameters"] for stop in stops)
+    assert not list(dist.glob(".*"))
+
+    _, card = published('types = ["q2_0"]')
+    assert "ollama" not in card and not (dist / "T.Modelfile").exists()
 
 
-def test_an_embedder_gets_a_command_for_embeddings(published, tmp_path):
-    source = families.build("bert", tmp_path / "bert")
-    model, card = published('types = ["f16"]', source=source, runtimes=TOOLS)
-    assert model.builds[0].runtimes == {B9222: True} and "Prompt format" not in card
+def test_types_with_different_templates_share_no_template_file(published, tmp_path):
+    model, card = published("types = ['q8_0', { type = 'f16', chat_template = '{{ messages[-1].content }}' }]")
+    assert "no files for Ollama" in model.warnings[-1]
+    assert "ollama" not in card and not (tmp_path / "T-GGUF/template").exists()
+
+
+def test_an_embedder_gets_commands_for_embeddings(published, tmp_path):
+    _, card = published('types = ["f16"]', source=families.build("bert", tmp_path / "bert"))
+    assert not re.search("Prompt format|KL|llama-cli", card)
     assert paste(card, "With llama.cpp", tmp_path / "T-GGUF", os.environ)[0][0] == "llama-embedding"
+    (answer,) = ask_the_server(card, tmp_path / "T-GGUF")["data"]
+    assert sum(value**2 for value in answer["embedding"]) == pytest.approx(1, abs=1e-3)
+
+
+def test_a_reranker_gets_commands_for_ranking(published, tmp_path):
+    source = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    _, card = published('types = ["f16"]\naccept = ["token-types"]', source=source)
+    assert not re.search("Prompt format|KL|llama-cli|ollama", card)
+    assert [result["index"] for result in ask_the_server(card, tmp_path / "T-GGUF")["results"]] == [0, 1]
 
 
 def test_a_model_with_no_template_gets_a_command_for_completion(published, folder, tmp_path):
     (folder / "chat_template.jinja").unlink()
-    model, card = published('types = ["q8_0"]', runtimes=TOOLS)
-    assert model.builds[0].runtimes == {B9222: True}
+    _, card = published()
     assert paste(card, "With llama.cpp", tmp_path / "T-GGUF", os.environ)[0][0] == "llama-completion"
 
 
 def test_a_folder_with_no_runtime_is_refused(published, tmp_path):
-    with pytest.raises(Error, match="neither llama-cli nor ollama"):
+    with pytest.raises(Error, match="neither llama-server nor ollama"):
         published(runtimes=[tmp_path])
-
-
-@pytest.mark.parametrize(
-    "template",
-    [
-        "{% if messages[0].role != 'system' %}<s>default{% endif %}"
-        "{% for m in messages %}<{{ m.role }}>\n{{ m.content }}{{ eos_token }}\n{% endfor %}<assistant>",
-        '{{ bos_token }}{% for m in messages %}{{ \'{{ .Odd }} """ \\\\ é\t```\' }}{{ m.content }}{% endfor %}"',
-    ],
-)
-def test_ollama_makes_the_prompts_that_transformers_makes(template, server, folder, out):
-    convert(folder, out, chat_template=template)
-    (modelfile := out.with_name("Modelfile")).write_text(ollama.modelfile(about(read_model(out), None), out.name, {}))
-    assert server.create("prompts", modelfile)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    chat = [
-        {"role": role, "content": f"Text {at}"}
-        for at, role in enumerate(["system", *["user", "assistant"] * 2, "user"])
-    ]
-    for messages in (chat, chat[1:], chat[1:2]):
-        answer = server.ask("chat", {"model": "prompts", "messages": messages, "_debug_render_only": True})
-        expected = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
-        assert answer["_debug_info"]["rendered_template"] == expected.removeprefix("<|begin|>")  # Ollama adds that
 
 
 def test_the_sources_facts_and_its_prompt_format(published, folder):
@@ -117,8 +119,9 @@ def test_the_sources_facts_and_its_prompt_format(published, folder):
     expected = {"license": "mit", "pipeline_tag": "translation", "language": ["en", "no"], "tags": ["gguf"]}
     assert yaml.safe_load(card.split("---\n")[1]) == expected
     assert "```text\n<|start|>system\n{system_prompt}<|stop|>\n<|start|>user\n{prompt}<|stop|>\n\n```" in card
-    _, card = published("types = ['q8_0']\nverify = 'none'\nchat_template = '``` {{ messages[-1].content }}'")
-    assert "````text\n``` {prompt}\n````" in card
+    dated = '``` {{ strftime_now("%A, %d %b %Y") }}: {{ messages[-1].content }}'
+    _, card = published(f"types = ['q8_0']\nchat_template = '{dated}'")
+    assert "````text\n``` {date}: {prompt}\n````" in card
 
 
 def test_a_template_and_the_publishers_own_text(published, tmp_path):
@@ -127,15 +130,15 @@ def test_a_template_and_the_publishers_own_text(published, tmp_path):
         "<!-- gguf", "Above $1 \\1\n\n<!-- gguf"
     )
     (tmp_path / "T-GGUF/README.md").write_bytes((mine + "\n## Below\n").replace("\n", "\r\n").encode("utf-8-sig"))
-    (tmp_path / "card.md").write_text("---\nlicense: mine\n---\n# Mine\n\n{{files}}\n{{ messages }} {{ runing }}\n")
+    (tmp_path / "card.md").write_text("---\nlicense: isc\n---\n# Mine\n\n{{files}}\n{{ messages }} {{ runing }}\n")
     for _ in range(2):
-        model, card = published('types = ["q4_0"]\nverify = "none"\ncard_template = "card.md"')
+        model, card = published('types = ["q4_0"]\ncard_template = "card.md"')
         assert card.count("Above $1 \\1") == 1 and card.endswith("-->\n\n## Below\n") and "Q8_0" not in card
         assert "# Mine\n\n## Files" in card and "{{ messages }} {{ runing }}" in card and "Run it" not in card
         assert yaml.safe_load(card.split("---\n")[1]) == {
             "tags": ["gguf", "extra"],
             "library_name": "mine",
-            "license": "mine",
+            "license": "isc",
         }
         assert model.warnings == ["The card has no section 'runing', so that stays text. Is it 'running'?"]
 

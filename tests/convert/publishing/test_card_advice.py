@@ -8,7 +8,7 @@ import pytest
 from hf2gguf.publishing.card import Card
 from hf2gguf.publishing.card_sections import sections_of
 from hf2gguf.publishing.companions import companions
-from hf2gguf.publishing.manifest import Manifest, read_manifest
+from hf2gguf.publishing.manifest import Manifest, Origin, read_manifest
 from hf2gguf.publishing.provenance import Provenance
 from hf2gguf.reports import RuntimeVerdict
 from tests.support.commands import ROOT
@@ -67,6 +67,22 @@ def test_yes_is_only_for_behaviour_that_held(manifest):
         "partly: not the prompt with tools",
     ]
     assert "**fails** in the end of a turn: It never &#60;ends&#62;." in text and "They are left out." in text
+
+
+@pytest.mark.parametrize(
+    ("private", "bases", "relation"),
+    [
+        ([], ["org/lora", "org/base"], "merge"),
+        (["org/lora"], "org/base", "finetune"),
+        (["org/lora", "org/base"], None, None),
+    ],
+)
+def test_a_merge_names_those_of_its_parts_that_are_public(private, bases, relation, manifest):
+    manifest.source, manifest.base = (Origin(name=it, is_on_hub=True, revision="a") for it in ("org/lora", "org/base"))
+    manifest.about.base_models = ["org/base"]
+    card = Card(manifest, None, Provenance(private=frozenset(private)), 8192, [])
+    assert (card.fields().get("base_model"), card.fields().get("base_model_relation")) == (bases, relation)
+    assert not any(name in "".join(sections_of(card).values()) for name in private)
 
 
 def test_ollamas_files_come_from_the_manifest(manifest):

@@ -10,7 +10,7 @@ from gguf_tools import Error
 from hf2gguf import publish
 from hf2gguf.checkpoint.folder import LocalFolder
 from hf2gguf.publishing.hub_metadata import licence_fields, refusals
-from hf2gguf.publishing.licence_files import licence_files
+from hf2gguf.publishing.licence_files import licence_beside, licence_files
 from tests.support.commands import CHECKPOINTS
 from tests.support.releases import recipe_in
 
@@ -149,6 +149,12 @@ def test_a_merge_has_the_terms_of_both_sides(tmp_path):
         "license.md": b"C",
         "LICENSE-2.md": b"D",
     }
+
+
+def test_a_gguf_file_brings_only_the_licence_that_it_names(tmp_path):
+    folder_with(tmp_path, {"LICENSE": "Terms.", "NOTICE": "Another project's.", "notes.txt": "The publisher's."})
+    assert licence_beside(tmp_path / "m.gguf", "LICENSE").contents == {"LICENSE": b"Terms."}
+    assert not any(licence_beside(tmp_path / "m.gguf", link).contents for link in ("", "notes.txt"))
 
 
 def test_which_files_are_licences(tmp_path):

@@ -9,8 +9,10 @@ import pytest
 from gguf_tools import Error
 from hf2gguf import calibrate, publish
 from hf2gguf.publishing.card import Card
+from hf2gguf.publishing.card_sections import sections_of
 from hf2gguf.publishing.manifest import Manifest
 from hf2gguf.publishing.parsing import files_of
+from hf2gguf.publishing.provenance import Provenance
 from hf2gguf.publishing.recipe import read_recipe
 from hf2gguf.quantizing import calibrated
 from hf2gguf.reports import FileVerdict
@@ -60,10 +62,8 @@ def test_the_card_offers_a_rotated_file_only_where_it_loads():
     manifest = Manifest.model_validate_json((STORED / "manifest.json").read_text())
 
     def sections():
-        return Card(manifest, None, 64, [], can_plot=False).sections()
+        return sections_of(Card(manifest, None, Provenance(), 64, []))
 
-    for build in manifest.builds:
-        build.runtimes = {}
     usual = re.search(r"llama-cli -m (\S+)", sections()["running"])[1]
     assert "Ollama" not in sections()["choosing"]
     (other,) = [build for build in manifest.builds if build.label == "6.5bpw"]
