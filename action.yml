@@ -23,7 +23,9 @@ inputs:
     description: Whether to stream the source's weights, so that the disk holds only the output
     default: "false"
   device:
-    description: "Where the source model runs: auto, cpu, cuda[:N], mps or xpu"
+    description: >-
+      Where the source model runs: auto, cpu, cuda[:N], mps or xpu. A GPU gets pip's own torch, so for another build,
+      such as ROCm's, set PIP_EXTRA_INDEX_URL.
     default: auto
   runtimes:
     description: Folders that hold llama-server or ollama, one a line, in which the files must behave. By default, those on PATH.
@@ -111,6 +113,7 @@ runs:
         "$SCRIPTS/pip" install --quiet "${GITHUB_ACTION_PATH}[$EXTRA]"
     # A kernel's file is named for its sources, its compiler and the CPU, so any earlier run's are safe to add to.
     - name: Cache the compiled kernels
+      if: inputs.dry-run == 'false'
       uses: actions/cache@v6
       with:
         path: ${{ runner.temp }}/hf2gguf-kernels

@@ -73,7 +73,10 @@ def _path(text: str) -> Path:
 def find_needs(inputs: ActionInputs) -> int:
     """Tell the next steps what to install. Raises `Error` for a bad recipe or runtime, before that long install."""
     check_folders(inputs.runtimes)
-    extra = needed_extra(read_recipe(inputs.recipe), verify=inputs.verify)
+    models = read_recipe(inputs.recipe)
+    extra = needed_extra(models, verify=inputs.verify)
+    if inputs.runtimes and not (extra == "verify" and any(model.entry.verify == "full" for model in models)):
+        raise Error('No file would be run in the runtimes. Verify a model with verify = "full", or leave them out.')
     say(f"Installing the `{extra}` extra." if extra else "The recipe needs no extra.")
     torch = "gpu" if extra and _may_use_gpu(inputs.device.partition(":")[0]) else "cpu"
     _set_outputs({"extra": extra or "", "torch": torch, "wheel-key": _wheel_key()})

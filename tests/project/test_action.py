@@ -149,11 +149,15 @@ def test_the_key_of_the_compiled_llama_cpp_follows_its_version_and_its_flags(wor
     assert keys[0] == keys[1] and len(set(keys)) == 3
 
 
-def test_a_folder_with_no_runtime_fails_before_the_long_install(workspace):
-    write_recipe(workspace / "recipe.toml", 'types = ["q8_0"]', T="org/tiny")
-    job = run_action(workspace, {"token": TOKEN, "runtimes": f"{TOOLS}\nno such folder\n"})
-    assert (job.code, job.installs, job.outputs) == (1, [BASE], NO_OUTPUTS)
-    assert re.search("no such folder .*llama-server", job.log)
+@pytest.mark.parametrize(
+    ("level", "runtimes", "message"),
+    [("full", f"{TOOLS}\nno such folder\n", "no such folder .*llama-server"), ("exact", f"{TOOLS}", "No file would")],
+    ids=["absent", "unused"],
+)
+def test_runtimes_that_would_test_nothing_fail_before_the_long_install(workspace, level, runtimes, message):
+    write_recipe(workspace / "recipe.toml", f'types = ["q8_0"]\nverify = "{level}"', T="org/tiny")
+    job = run_action(workspace, {"token": TOKEN, "runtimes": runtimes})
+    assert (job.code, job.installs, job.outputs) == (1, [BASE], NO_OUTPUTS) and re.search(message, job.log)
 
 
 @pytest.mark.sweep
