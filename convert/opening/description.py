@@ -146,7 +146,7 @@ def _sound_card(side: Folder, folder: Folder, warnings: list[Diagnostic]) -> dic
 def _homes(folder: Folder) -> list[Path]:
     """A path in a card is from where the trainer ran, which is often here or above the model."""
     on_disk = [side.path.absolute() for side in folder.sides if isinstance(side, LocalFolder)]
-    return [Path(), *(home for path in on_disk for home in path.parents[:2])] if folder.is_local or on_disk else []
+    return [home for path in on_disk for home in (Path(), *path.parents[:2])]
 
 
 def _own_card(folder: Folder, homes: list[Path]) -> dict[str, Any]:

@@ -20,10 +20,7 @@ def merged_card(folder: AdapterFolder, own: dict[str, Any], base: dict[str, Any]
     if own.get("license") == "unknown" and "license" in base:
         del card["license"]
     # One licence's name or link must not stand beside another licence.
-    if card.get("license") in (None, base.get("license")) and own.get("license_name") in (
-        None,
-        base.get("license_name"),
-    ):
+    if all(card.get(key) in (None, base.get(key)) for key in ("license", "license_name")):
         card = {key: base[key] for key in _LICENSE if key in base} | card
     if isinstance(tags := own.get("tags"), list):  # PEFT's own says that the model is an adapter
         card["tags"] = [tag for tag in tags if not str(tag).startswith("base_model:adapter:")]

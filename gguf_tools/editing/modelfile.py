@@ -12,15 +12,13 @@ from ..common.diagnostics import Diagnostic, note
 from ..common.errors import Error
 from ..common.records import readable, warning_fields
 from ..container.parts import GgufModel, read_model
-from ..ollama import OllamaSettings, modelfile_text, ollama_settings
-from ..ollama.obstacles import OLLAMA, adapter_obstacle, obstacle, projector_obstacle
+from ..ollama import modelfile_text, ollama_settings
+from ..ollama.obstacles import adapter_obstacle, doubts, obstacle, projector_obstacle
 from ..options import OllamaOptions
 from ..planning.plan import PlannedModel
-from ..runtimes import pooling
 from ..runtimes.adapters import is_adapter
-from ..runtimes.architectures import hyperparameter
+from ..runtimes.architectures import architecture_name
 from ..runtimes.projectors import is_projector
-from ..runtimes.requirements import requirements
 from ..storage.digests import digest_of_json
 from ..storage.documents import read_text
 from ..storage.inputs import InputFile
@@ -65,20 +63,18 @@ def plan_modelfile(
             f"{path} has been edited, or is not from hf2gguf. Move it away, leave out --modelfile to keep it, or add "
             "--overwrite to replace it."
         )
-    is_embedder = hyperparameter(model.metadata, pooling.KEY) is not None
-    settings = OllamaSettings() if is_embedder else ollama_settings(model.metadata)
+    settings = ollama_settings(model.metadata)
     text = modelfile_text(
         settings,
         _as_seen_from(path, model),
         projector=projector and _as_seen_from(path, projector),
         adapters=[_as_seen_from(path, adapter)] if adapter else [],
     )
-    warnings = [note("ollama-differs", feature, sentence) for feature, sentence in settings.unmatched.items()]
-    for file in filter(None, (model, projector, adapter)):
-        warnings += [] if file is model else fit_of(file, model).warnings
-        needs = requirements(file.metadata, ((name, tensor.type) for name, tensor in file.tensors.items()))
-        doubt = f"{OLLAMA} has an old llama.cpp, and {file.paths[0].name} needs a recent one for"
-        warnings += [note("ollama-too-old", file.paths[0].name, f"{doubt} {need}.") for need in needs]
+    # Only a `template` file cannot name the parser.
+    warnings = [note("ollama-differs", name, it) for name, it in settings.unmatched.items() if name != "parser"]
+    warnings += doubts(model)
+    for side in filter(None, (projector, adapter)):
+        warnings += [*fit_of(side, model).warnings, *doubts(side)]
     return Modelfile(path, f"{_stamp(text)}\n{text}", warnings, overwrite)
 
 
@@ -109,7 +105,7 @@ def _obstacle(model: GgufModel, projector: GgufModel | None, adapter: GgufModel 
             return f"{file.paths[0]} is no {kind}. Correct --modelfile-{kind}."
         if file and (problems := fit_of(file, model).problems):
             return f"{file.paths[0]} does not fit it. {problems[0]} Give this model's own {kind}."
-    if projector and (cause := projector_obstacle(projector)):
+    if projector and (cause := projector_obstacle(projector, architecture_name(model.metadata))):
         return cause
     return adapter_obstacle(model, has_projector=projector is not None) if adapter else None
 

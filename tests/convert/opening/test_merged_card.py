@@ -82,3 +82,12 @@ def test_a_broken_card_of_the_base_leaves_the_adapters(merged):
 def test_the_base_is_named_by_its_hub_id(settings, expected, merged):
     keys = merged(**settings)
     assert (keys["general.base_model.count"], keys[URL]) == (1, f"https://huggingface.co/{expected}")
+
+
+def test_a_peft_model_in_memory_keeps_them_too(trained, tmp_path, out):
+    base = shutil.copytree(trained / "base", tmp_path / "models--org--Base/snapshots/0123")
+    (base / "README.md").write_text(f"---\n{json.dumps(BASE)}\n---\n")
+    convert(adapters.adapted(tiny.load(base)), out, tokenizer=tiny.tokenizer(), vocab_only=True)
+    keys = {key: value for key, value in ggufs.keys(out).items() if key.startswith("general.")}
+    assert license_in(keys) == LICENSE and keys[URL] == "https://huggingface.co/org/Base"
+    assert tmp_path.name not in str(keys) and "0123" not in str(keys)

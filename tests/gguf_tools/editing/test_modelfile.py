@@ -1,13 +1,22 @@
-"""`--modelfile`: where the file goes, what it names, what it never replaces, and what it refuses."""
+"""`--modelfile`: where the file goes, what it names, what it never replaces, what it refuses, and what Ollama makes of it."""
 
+import base64
+import io
 import shutil
 
+import numpy as np
 import pytest
+import torch
+import transformers
+from PIL import Image
 
 from gguf_tools import Error, edit, requantize
+from gguf_tools.ollama import OllamaSettings
 from hf2gguf import convert, convert_adapter
-from tests.support import adapters, ggufs, projectors, tiny
+from tests.support import adapters, ggufs, metrics, ollama, projectors, tiny
 from tests.support.commands import invoke
+
+CHAT = [{"role": "user", "content": "Hello"}]
 
 
 @pytest.fixture
@@ -25,9 +34,15 @@ def adapter(clean, tmp_path_factory):
 @pytest.fixture(scope="module")
 def seeing(tmp_path_factory):
     """The reports of a text model in two types and of its projector."""
-    folder = projectors.build("idefics3", tmp_path_factory.mktemp("seeing"))
+    folder = projectors.build("llava", tmp_path_factory.mktemp("seeing"))
     output = folder.with_name("v-{ftype}.gguf")
     return projectors.convert_accepting(folder, output, outtype=["f16", "q8_0"], with_mmproj=True, modelfile=True)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with ollama.serving(tmp_path_factory.mktemp("ollama")) as running:
+        yield running
 
 
 def named(path):
@@ -126,7 +141,76 @@ def test_a_side_file_goes_into_its_own_models_modelfile(model, adapter, seeing):
             edit(source, modelfile=True, **options)
 
 
+def test_a_projector_that_ollama_takes_for_the_model_is_refused(tmp_path, out):
+    with pytest.raises(Error, match="no vision tower"):
+        projectors.convert_accepting(projectors.build("qwen2_audio", tmp_path), out, with_mmproj=True, modelfile=True)
+
+
+def test_an_adapter_that_ollamas_own_engine_refuses_is_refused(server, tmp_path, out):
+    adapters.train(base := tiny.build(tmp_path / "base", "qwen3", head_dim=32), tmp_path / "adapter")
+    lora = convert_adapter(tmp_path / "adapter", tmp_path / "lora.gguf").output
+    with pytest.raises(Error, match="applies no adapter to a qwen3"):
+        convert(base, out, modelfile=True, modelfile_adapter=lora)
+    convert(base, out)
+    (tmp_path / "Modelfile").write_text(f"FROM {out}\nADAPTER {lora}\n")
+    with pytest.raises(ollama.OllamaRefuses, match="loras are not yet implemented"):
+        server.chat(server.create(tmp_path / "Modelfile"), CHAT)
+
+
 def test_a_name_that_ollama_would_misread_is_refused(model):
     with pytest.raises(Error, match="not printable"):
         edit(model, model.with_name("a\nSYSTEM b.gguf"), modelfile=True)
     assert list(model.parent.iterdir()) == [model]
+
+
+def test_each_feature_that_ollama_cannot_match_is_a_warning(model):
+    template = "{% for m in messages %}{{ m.content | reverse }}{% endfor %}"
+    report = edit(model, modelfile=True, chat_template=template)
+    assert ("ollama-differs", "chat") in [(each.code, each.subject) for each in report.diagnostics]
+
+
+def test_ollama_takes_the_template_and_the_adapter_from_awkward_paths(server, clean, adapter, tmp_path):
+    home = tmp_path / 'my "best" café'
+    report = convert(clean, home / 'it\'s "m" #1.gguf', modelfile=True)
+    plain = server.create(report.modelfile)
+    lora = shutil.copy(adapter, tmp_path / "~my lora.gguf")
+    tuned = server.create(edit(report.output, modelfile=True, modelfile_adapter=lora).modelfile)
+    assert server.prompt(plain, CHAT) == tiny.tokenizer().apply_chat_template(CHAT, tokenize=False)
+    one, other = (server.chat(name, CHAT, {"num_predict": 12})["message"] for name in (plain, tuned))
+    assert one != other
+
+
+def test_ollama_shows_an_image_to_the_projector(server, seeing):
+    Image.new("RGB", (32, 32), "red").save(png := io.BytesIO(), "PNG")
+    name, with_image = (
+        server.create(seeing[0].modelfile),
+        [CHAT[0] | {"images": [base64.b64encode(png.getvalue()).decode()]}],
+    )
+    assert "vision" in server.ask("show", {"model": name})["capabilities"]
+    without, seen = (server.chat(name, it, {"num_predict": 1})["prompt_eval_count"] for it in (CHAT, with_image))
+    assert seen > without
+
+
+def test_ollama_crashes_on_a_distilbert_until_it_has_a_pooling_and_token_types(server, tmp_path, out):
+    config = transformers.DistilBertConfig(vocab_size=7, dim=64, hidden_dim=64, n_layers=1, n_heads=2)
+    tiny.randomize(source := transformers.DistilBertModel(config).eval())
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "hello", "there"]
+    tokenizer = transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)})
+    for each in (source, tokenizer):
+        each.save_pretrained(tmp_path / "source")
+    request = {"input": "Hello there", "options": {"num_thread": 1}}
+
+    convert(tmp_path / "source", out, outtype="f32")
+    report = edit(out, pooled := tmp_path / "mean.gguf", pooling="mean", modelfile=True)
+    older = ggufs.without(pooled, tmp_path / "older.gguf", "token_types.weight")
+    for path, message in ((out, "--pooling mean, cls or last"), (older, "no token_types")):
+        with pytest.raises(Error, match=message):
+            edit(path, modelfile=True)
+        with pytest.raises(ollama.OllamaRefuses, match="failed to load"):
+            server.ask("embed", request | {"model": server.create_from(OllamaSettings(), path)})
+
+    found = server.ask("embed", request | {"model": server.create(report.modelfile)})["embeddings"]
+    with torch.no_grad():
+        expected = source(torch.tensor([tokenizer("Hello there").input_ids])).last_hidden_state.mean(1)
+    assert metrics.distance(np.array(found), (expected / expected.norm()).numpy()) < metrics.ERF_GELU_LIMIT
+    assert [each.subject for each in report.diagnostics] == ["tokenizer"]
