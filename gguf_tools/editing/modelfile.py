@@ -67,7 +67,7 @@ def plan_modelfile(
     text = modelfile_text(
         settings,
         _as_seen_from(path, model),
-        projector=projector and _as_seen_from(path, projector),
+        projector=_as_seen_from(path, projector) if projector else None,
         adapters=[_as_seen_from(path, adapter)] if adapter else [],
     )
     # Only a `template` file cannot name the parser.

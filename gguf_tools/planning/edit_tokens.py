@@ -49,7 +49,8 @@ def _set_types(metadata: Metadata, tokens: list[str], options: KeyOptions) -> li
     named = options.token_types.items()
     chosen = {number: name for text, name in named for number in _ids_of(text, tokens, "--token-type-by-id")}
     chosen |= {int(number): name for number, name in options.token_types_by_id.items()}
-    kinds, warnings = stored.decode(), []
+    kinds: list[int] = stored.decode()
+    warnings: list[Diagnostic] = []
     for number, name in chosen.items():
         _require_id(number, tokens, "--token-type-by-id")
         if kinds[number] == _BYTE:

@@ -120,7 +120,7 @@ def test_keywords_take_what_the_flags_take(command):
             assert takes == "a number " + (f"from {kind.min} to {kind.max}" if kind.max else f"of {kind.min} or more")
         else:
             assert ("a list" in takes or "a dict" in takes) == flag.multiple, name
-            assert ("a Path" in takes) == bool(re.search("FILE|SOURCE|FOLDER|gguf|self", flag.metavar)), name
+            assert ("a Path" in takes) == bool(re.search("FILE|SOURCE|FOLDER|DIR|gguf|self", flag.metavar)), name
 
 
 def test_the_page_has_each_function_with_its_command_arguments_and_report():

@@ -1,4 +1,4 @@
-"""`--modelfile`: where the file goes, what it names, what it never replaces, what it refuses, and what Ollama makes of it."""
+"""`--modelfile`: what it names, what it never replaces, what it refuses, and what Ollama makes of it."""
 
 import base64
 import io
