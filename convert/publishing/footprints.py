@@ -32,7 +32,7 @@ from .settings import Settings
 
 _OLLAMA_COPY = 1.1  # the room that gguf-verify wants for Ollama's copy of the files, over their size
 _VERIFIED_CHUNKS = 8  # gguf-verify keeps the source's log-probabilities of so many, as floats
-# What the Fisher's scratch file takes: for each input of a matmul its samples, and for each query or key its band.
+# The most that the Fisher's scratch file takes: samples for each input of a matmul, and a band for each query or key.
 _FISHER_BY_INPUT, _FISHER_BY_QUERY = 1300, 2048
 
 

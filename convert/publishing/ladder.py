@@ -170,9 +170,8 @@ class Ladder:
         """If these are all side files, the largest published model that is on disk, to check them with."""
         if any(self._builds[key].role == "model" for key in keys):
             return []
-        others = [
-            self._builds[file.key] for file in self._record.files if file.role == "model" and file not in self.due
-        ]
+        due = {file.key for file in self.due}
+        others = [build for key, build in self._builds.items() if build.role == "model" and key not in due]
         others.sort(key=lambda build: -build.size_bytes)
         return next(([build.type] for build in others if self._folder.holds(build.files)), [])
 

@@ -93,7 +93,7 @@ class Repository(Destination):
         self.written = set(self.manifest.digests.items()) if self.manifest else set()
 
     def list_files(self) -> tuple[str | None, _Files]:
-        """Its newest commit, and the files of that. It is one request, for `call`. Raises `Error` as `keep_private`."""
+        """Its newest commit, and the files of that. Raises `Error` if it is public, and must not be."""
         info = self.api.model_info(self.id, files_metadata=True)
         self._check_privacy(info.private)
         self.is_private = bool(info.private)
@@ -163,7 +163,7 @@ class Repository(Destination):
             # As `create_commit` does. The client's public `RepoCard.validate` would send the front matter rewritten.
             body, url = {"content": text, "repoType": "model"}, f"{self.api.endpoint}/api/validate-yaml"
             response = hub.get_session().post(url, json=body, headers=build_hf_headers())
-            if response.status_code != 400:
+            if not (response.status_code == 400 and response.json().get("errors")):
                 hf_raise_for_status(response)
             return dict(response.json())
 

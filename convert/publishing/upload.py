@@ -100,7 +100,8 @@ class Upload:
                     f"{some(changed)} changed in {repository.id} during the run, so nothing was committed. Run again."
                 )
             additions = [self._sent[it] if it in large else hub.CommitOperationAdd(it, small[it]) for it in pending]
-            if not (operations := [*additions, *map(hub.CommitOperationDelete, deleted)]):
+            operations: list[hub.CommitOperation] = [*additions, *map(hub.CommitOperationDelete, deleted)]
+            if not operations:
                 return str(parent)
             try:
                 return str(

@@ -97,7 +97,7 @@ def test_a_release_is_one_commit_and_a_rerun_does_only_what_is_stale(publishing,
     assert states(publishing("--dry-run", models=[{"types": ["q8_0"]}])[0]) == ["missing"]
 
 
-def test_faults_are_retried_and_a_failed_upload_resumes(publishing, hub):
+def test_faults_are_retried_and_a_failed_upload_resumes(publishing, hub, tmp_path):
     hub.fail("POST .*commit", 400)
     assert "a rerun only uploads" in publishing(code=1)[0]["error"]
     hub.faults.clear()
@@ -111,7 +111,8 @@ def test_faults_are_retried_and_a_failed_upload_resumes(publishing, hub):
     ]:
         hub.fail(request, outcome, times=1)
     assert states(publishing()[0]) == ["built"] * 2
-    assert len(hub.commits) == 1 and len(hub.repos["user/Tiny-GGUF"]) == 4 and not any(it["times"] for it in hub.faults)
+    assert len(hub.commits) == 1 and not any(it["times"] for it in hub.faults)
+    assert hub.repos["user/Tiny-GGUF"] == {path.name: path.read_bytes() for path in tmp_path.glob("dist/Tiny-GGUF/*")}
 
 
 @pytest.mark.parametrize("token", [READ_TOKEN, "hf_unknown_token"])

@@ -171,7 +171,8 @@ def test_another_recipes_release_stays_unless_it_is_named(other, replaced, serve
     release()
     before, keys = dict(served.repos[REPO]), {"repo": REPO, "types": ["q8_0"]} | other
     assert f'replaces = "{replaced}"' in release(**keys).error and served.repos[REPO] == before
-    assert release(**keys, replaces=replaced).removed_from_repo == ["M-F16.gguf"]
+    renamed = ["M.Modelfile"] if "name" in other else []
+    assert release(**keys, replaces=replaced).removed_from_repo == ["M-F16.gguf", *renamed]
 
 
 def test_a_file_in_the_folder_that_was_made_or_changed_by_hand_stays(release, dist):
@@ -189,7 +190,7 @@ def test_a_file_in_the_folder_that_was_made_or_changed_by_hand_stays(release, di
 
 def test_its_own_files_are_replaced_and_those_that_go_are_listed(release, dist):
     release(types=["f16", "bf16"])
-    assert release(split_max_tensors=20).removed_from_folder == ["M-F16.gguf"]
+    assert release(split_max_tensors=20).removed_from_folder == ["M-F16.gguf", "M.Modelfile"]  # Ollama takes no parts
     parts = sorted(path.name for path in dist.glob("M-F16*"))
     model = release(types=["f16", "bf16"], general_description="New")  # M-BF16.gguf was in no manifest meanwhile
     assert len(parts) > 1 and model.removed_from_folder == parts
