@@ -5,12 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-MARK = "Mark0"  # begins each mark
+MARK = "Zq7Xj"  # begins each mark, and no word
 # A chat's shape has a letter for each message, and each call is followed by its result.
 #   U user   S system   A answer   T answer with thinking
 #   C call   D call with text   E call with thinking   F call with both   B call with no arguments   P two calls
 CALLS = "CDEFBP"
 _WITH_TEXT, _WITH_THINKING = "USATDF", "TEF"
+_ROTATIONS: dict[str, list[int | None]] = {
+    "none": [],
+    "given": [0, None, 1, 2, 3],
+    "last is bare": [None, 3, None],
+    "nested": [0],
+}
 _NESTED = {"type": "object", "properties": {"a": {"type": "array", "items": {"type": "integer"}}}, "required": ["a"]}
 
 
@@ -93,6 +99,10 @@ def awkward_chat(shape: str, context: Context) -> Chat:
 
 
 def _chat(shape: str, context: Context, texts: _Marks) -> Chat:
+    tools = [_tool(texts, it) for it in _ROTATIONS[context.tools]]  # first, so that they are alike in all chats
+    if context.tools == "nested":
+        parameters = tools[0]["function"]["parameters"]
+        parameters["properties"] = dict.fromkeys(parameters["properties"], _NESTED)
     systems = {"none": [], "empty": [""], "given": [texts.text()]}[context.system]
     messages: list[dict[str, Any]] = [{"role": "system", "content": text} for text in systems]
     for letter in shape:
@@ -103,11 +113,6 @@ def _chat(shape: str, context: Context, texts: _Marks) -> Chat:
         if letter in CALLS:
             message["tool_calls"] = [_call(texts, is_bare=letter == "B") for _ in range(2 if letter == "P" else 1)]
         messages += [message, *(_result(call, texts) for call in message.get("tool_calls", []))]
-    rotations = {"none": [], "given": [0, None, 1, 2, 3], "last is bare": [None, 3, None], "nested": [0]}
-    tools = [_tool(texts, rotation) for rotation in rotations[context.tools]]
-    if context.tools == "nested":
-        parameters = tools[0]["function"]["parameters"]
-        parameters["properties"] = dict.fromkeys(parameters["properties"], _NESTED)
     return Chat(shape, context, messages, tools)
 
 

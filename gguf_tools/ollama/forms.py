@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
+from functools import lru_cache
 from operator import methodcaller
 from typing import Any
 
@@ -71,8 +71,13 @@ def _json(name: str, comma: str, colon: str, indent: int = 0, depth: int = 0) ->
     definition = _RESPACE_JSON.replace("NESTING", _NESTING if indent else "")
     for word, text in {"MARGIN": margin, "COLON": colon, "COMMA": comma, "INDENT": " " * indent}.items():
         definition = definition.replace(word, string(text))
-    dumps = partial(json.dumps, ensure_ascii=False, indent=indent or None, separators=(comma, colon))
-    return Form(name, lambda value: dumps(value).replace("\n", margin), definition)
+
+    @lru_cache(maxsize=256)  # Python indents slowly, and every sample chat has the same tools
+    def respaced(text: str) -> str:
+        style: dict[str, Any] = {"indent": indent or None, "separators": (comma, colon)}
+        return json.dumps(json.loads(text), ensure_ascii=False, **style).replace("\n", margin)
+
+    return Form(name, lambda value: respaced(json.dumps(value)), definition)
 
 
 JSON = _json("JSON", ", ", ": ")

@@ -18,7 +18,7 @@ OLLAMA = "Ollama 0.24"  # the release in which these facts were seen
 _NO_SCORES = f"{OLLAMA} has no way to give a reranker's or a classifier's scores. Run it in llama-server."
 UNKNOWN_TYPES = {types.NVFP4, *builds.TYPES_SINCE}
 # Ollama runs these in an engine of its own, unless there is a projector or that engine lacks their tokenizer.
-_IN_OWN_ENGINE = {
+IN_OWN_ENGINE = {
     *("bert", "deepseek2", "gemma3", "gemma3n", "gemma4", "gpt-oss", "laguna", "lfm2", "lfm2moe", "llama4", "mistral3"),
     *("nemotron_h", "nemotron_h_moe", "nomic-bert", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next"),
     *("qwen3vl", "qwen3vlmoe"),
@@ -82,7 +82,7 @@ def projector_obstacle(projector: GgufModel, text_architecture: str | None = Non
 def adapter_obstacle(model: GgufModel, *, has_projector: bool) -> str | None:
     """Why Ollama would not load this model with an adapter."""
     name = architecture_name(model.metadata)
-    if name in _IN_OWN_ENGINE and not has_projector:
+    if name in IN_OWN_ENGINE and not has_projector:
         return f"{OLLAMA} applies no adapter to a {name} model. Merge it: give hf2gguf the adapter as its source."
     return None
 
@@ -99,7 +99,7 @@ def doubts(file: GgufModel) -> Iterator[Diagnostic]:
 
 def _has_own_wordpiece(metadata: Metadata) -> bool:
     """Whether Ollama runs it in its own engine, with its own WordPiece."""
-    return architecture_name(metadata) in _IN_OWN_ENGINE and value_at(metadata, "tokenizer.ggml.model") == "bert"
+    return architecture_name(metadata) in IN_OWN_ENGINE and value_at(metadata, "tokenizer.ggml.model") == "bert"
 
 
 def _runs_by_itself(model: GgufModel) -> bool:

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from ..container.values import Metadata, value_at
-from ..runtimes.architectures import hyperparameter
+from ..runtimes.architectures import architecture_name, hyperparameter
+from .obstacles import IN_OWN_ENGINE, OLLAMA
 
 _PARAMETERS = {
     "temp": ("temperature", float),
@@ -35,4 +36,7 @@ def sampling_parameters(metadata: Metadata) -> dict[str, Any]:
 def unmatched_sampling(metadata: Metadata) -> dict[str, str]:
     """A sentence on the samplers that the file asks for, and that Ollama lacks."""
     keys = [key for name in _LACKING if value_at(metadata, key := f"general.sampling.{name}")]
-    return {"sampling": f"Ollama has no parameter for {' or '.join(keys)}."} if keys else {}
+    sentences = [f"Ollama has no parameter for {' or '.join(keys)}."] if keys else []
+    if sampling_parameters(metadata)["repeat_penalty"] != 1 and architecture_name(metadata) in IN_OWN_ENGINE:
+        sentences.append(f"{OLLAMA} runs this architecture in its own engine, which ignores repeat_penalty.")
+    return {"sampling": " ".join(sentences)} if sentences else {}

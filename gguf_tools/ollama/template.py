@@ -56,7 +56,7 @@ def derive(source: SourceTemplate, special_tokens: Collection[str]) -> Derived:
         unmatched[feature] = f"{unmatched.get(feature, '')} {sentence}".strip()
     return Derived(
         template=go.joined([*tag_lines(thinking, calls), *layout.go_lines()]),
-        parser="harmony" if thinking and thinking.is_harmony else calls and calls.parser,
+        parser="harmony" if thinking and thinking.is_harmony else (calls or CallSyntax()).parser,
         turn_ends=ends + (call_ends(reader, special_tokens) if source.one_call_a_message else []),
         never_ends="".join(thinking or ()),
         unmatched=unmatched,
@@ -116,7 +116,7 @@ def _settle_tools(
 
 
 def _can_list_tools(reader: Reader) -> bool:
-    """Whether each tool's parameters are found, and its values all come before the next tool's."""
+    """Whether they can be read, and each tool's values all come before the next tool's."""
     paths = [it.path for it in reader.pieces("U", Context(tools="given")) if TOOLS in dict(it.path)]
     numbers = [path[0][1] for path in paths]
     return bool(numbers) and numbers == sorted(numbers)

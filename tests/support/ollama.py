@@ -103,7 +103,7 @@ def metadata_with(template, **keys):
 
 
 def scripted_model(path, reply):
-    """A Llama that answers any prompt with these tokens, then EOS. Its layer adds nothing, so a token picks the next."""
+    """A Llama that answers any prompt with these tokens, then EOS. Its layer adds nothing, so each picks the next."""
     assert len(set(reply)) == len(reply) < _WIDTH and all(len(it) > 2 for it in reply), "no prompt may hold them"
     tokens = ["<unk>", BOS, EOS, *(f"<0x{byte:02X}>" for byte in range(256)), *reply]
     kinds = [TokenType.UNKNOWN, *[TokenType.CONTROL] * 2, *[TokenType.BYTE] * 256, *[TokenType.NORMAL] * len(reply)]

@@ -38,6 +38,8 @@ def test_sampling_is_the_sources_and_not_ollamas(stated, expected):
 
 def test_a_sampler_that_ollama_lacks_is_named():
     assert "mirostat" in without_a_template(**{"general.sampling.mirostat": 2}).unmatched["sampling"]
+    penalty = {"general.sampling.penalty_repeat": 1.05, "general.architecture": "qwen3"}
+    assert "ignores repeat_penalty" in without_a_template(**penalty).unmatched["sampling"]
 
 
 def test_an_embedding_model_gets_no_settings():

@@ -261,6 +261,30 @@ def test_calls_that_the_source_takes_one_at_a_time_get_a_message_each(server, mo
 TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}<assistant>"
 
 
+def test_a_system_prompt_may_be_part_of_the_first_message(server, model):
+    """As in Gemma 3."""
+    template = (
+        "{% set rest = messages | rejectattr('role', 'eq', 'system') | list %}{% for m in rest %}<{{ m.role }}>"
+        "{% if loop.first and rest != messages %}{{ messages[0].content ~ '\\n\\n' }}{% endif %}"
+        "{{ m.content | trim }}<end>{% endfor %}<assistant>"
+    )
+    name = server.create_from(settings_of(template), model)
+    assert server.prompt(name, [SYSTEM, *LONG]) == in_transformers(template, [SYSTEM, *LONG])
+
+
+def test_calls_in_xml_are_parsed_for_a_model_that_does_not_think(server, tmp_path):
+    calls = (
+        "{% for c in m.tool_calls %}<tool_call>\n<function={{ c.function.name }}>\n"
+        "{% for key, it in c.function.arguments | items %}<parameter={{ key }}>{{ it }}</parameter>{% endfor %}"
+        "</function></tool_call>{% endfor %}<end>"
+    )
+    settings = settings_of("{{ tools | tojson if tools }}" + TURNS.replace("<end>", calls))
+    reply = ["<tool_call>", f"\n{XML_CALL}\n", "</tool_call>"]
+    name = server.create_from(settings, scripted_model(tmp_path / "model.gguf", reply))
+    (call,) = server.chat(name, [ASK], tools=TOOLS, keep_alive=0)["message"]["tool_calls"]
+    assert (call["function"]["name"], call["function"]["arguments"]) == ("get_weather", {"city": "Köln"})
+
+
 @pytest.mark.parametrize("pattern", ["%d %B %Y, or %-d/%-m/%y", "%A %H:%M"])
 def test_the_date_is_that_of_the_request(server, model, pattern):
     settings, is_known = settings_of(f"{{{{ strftime_now('{pattern}') }}}}{TURNS}"), "%A" not in pattern
