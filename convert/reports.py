@@ -96,7 +96,9 @@ class RuntimeVerdict(Record):
     @property
     def works(self) -> bool | None:
         """Whether all that was compared held, or is accepted. None if nothing was, beyond that the file loads."""
-        return False if self.failed else (bool({*self.held} - {"loading"}) or None)
+        if self.failed or "loading" in self.accepted:
+            return False
+        return bool({*self.held, *self.accepted} - {"loading"}) or None
 
     def problems(self) -> dict[Behaviour, str]:
         """What failed, as `FileVerdict.problems` has it."""

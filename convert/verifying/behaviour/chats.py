@@ -1,5 +1,6 @@
 """The chats on which prompts are compared, and the prompts that transformers makes of them."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -25,6 +26,11 @@ _ANSWERING = {"role": "tool", "tool_call_id": _CALL_ID, "name": _TOOL_NAME, "con
 _THOUGHT = "Short waves scatter most."
 _QUESTION, _REPLY, _NEXT_QUESTION = CONVERSATIONS[0]
 _THINKING = _REPLY | {"reasoning_content": _THOUGHT}
+# A recent llama-server's default, in each template's words.
+_KEEPING_THOUGHTS = {
+    "preserve_thinking": True,
+    **dict.fromkeys(("clear_thinking", "truncate_history_thinking", "drop_thinking"), False),
+}
 
 
 @dataclass(frozen=True)
@@ -64,12 +70,13 @@ class Prompts:
             return ""
 
     def right_ones(self, case: ChatCase, *times: datetime) -> Iterator[str]:
-        """transformers' own prompt first. A runtime may choose whether to think, and tell the template the date."""
-        for now in times:
-            for think in (None, True, False) if case.think is None else (case.think,):
-                for date in ({}, {"date_string": f"{now:%d %b %Y}"}):
-                    if text := self.text(replace(case, think=think), now=now, **date):
-                        yield text
+        """transformers' own prompt first. The others are with the template's settings that a runtime may choose."""
+        switches = (None, True, False) if case.think is None else (case.think,)
+        for now, think in itertools.product(times, switches):
+            date: dict[str, Any] = {"date_string": f"{now:%d %b %Y}"}
+            for settings in ({}, date, date | _KEEPING_THOUGHTS):
+                if text := self.text(replace(case, think=think), now=now, **settings):
+                    yield text
 
     def cases(self) -> dict[Behaviour, list[ChatCase]]:
         """Those that the template renders, for each feature that it has."""

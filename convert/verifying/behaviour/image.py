@@ -49,7 +49,7 @@ class ImageTrial:
     threads: int
 
     def check(self, session: Session) -> None:
-        """Two runs that each round may be twice as far apart as one is from the source."""
+        """Both run the same weights, so only rounding may part them."""
         from PIL import Image
 
         tokens, expected = self._reference
@@ -64,7 +64,7 @@ class ImageTrial:
             )
         found = [first, *(session.predict(prompt, image=png.getvalue()) for prompt in prompts[1:])]
         mean = float(np.mean([least_divergence(*pair, self.pieces) for pair in zip(expected, found, strict=True)]))
-        limit = 4 * max(usual_limit(each, 0) for each in (self.model, self.projector))
+        limit = max(usual_limit(each, 0) for each in (self.model, self.projector))
         logger.info("Its KL divergence after the image is %.3g, and the limit %.3g", mean, limit)
         if not mean <= limit:
             raise Differs(

@@ -20,8 +20,6 @@ from .server import Server, serving
 from .session import TOP_TOKENS, Continuation, Prediction, Setup, Tokens
 
 _GREEDY = {"temperature": 0, "repeat_penalty": 1}
-# The server fails on an answer that ends in half a character. Probabilities are those from before the grammar.
-_LETTERS = {"grammar": "root ::= [a-zA-Z ]+"}
 _CERTAIN = 1e4  # as a bias on a logit
 
 
@@ -50,7 +48,7 @@ class LlamaServer:
         prompt: Any = tokens or text
         if image:
             prompt = {"prompt_string": text, "multimodal_data": [base64.b64encode(image).decode()]}
-        answer = self._complete(prompt, 1, n_probs=TOP_TOKENS, **_LETTERS)
+        answer = self._complete(prompt, 1, n_probs=TOP_TOKENS)
         top = answer["completion_probabilities"][0]["top_logprobs"]
         found = [(it["id"], math.nan if it["logprob"] is None else it["logprob"]) for it in top]
         return Prediction(found, answer["tokens_evaluated"])
@@ -63,7 +61,7 @@ class LlamaServer:
 
     def stops_at(self, token: int) -> bool:
         """A bias forces it."""
-        return bool(self._complete("Hello", 2, logit_bias=[[token, _CERTAIN]])["stop_type"] == "eos")
+        return bool(self._complete("Hello", 1, logit_bias=[[token, _CERTAIN]])["stop_type"] == "eos")
 
     def embedding(self, text: str) -> Floats:
         """Only this route also serves a model with no pooling."""
@@ -80,7 +78,9 @@ class LlamaServer:
         return timings.get("draft_n", 0), timings.get("draft_n_accepted", 0)
 
     def _complete(self, prompt: Any, most: int, **settings: Any) -> Any:
-        return self._server.ask("/completion", {"prompt": prompt, "n_predict": most, **_GREEDY, **settings})
+        """The server fails on an answer with half a character in it. Probabilities are those from before any bias."""
+        whole = {"logit_bias": [[token, -_CERTAIN] for token in self._pieces.partial]}
+        return self._server.ask("/completion", {"prompt": prompt, "n_predict": most} | _GREEDY | whole | settings)
 
 
 def _as_openai(message: Message) -> Message:

@@ -12,6 +12,7 @@ class Pieces:
         texts = [piece.decode(errors="replace") for piece in pieces]
         counts = Counter(texts)
         self.ids = {text: at for at, text in enumerate(texts) if text and counts[text] == 1 and "\ufffd" not in text}
+        self.partial = [at for at, text in enumerate(texts) if "\ufffd" in text]  # they hold a part of a character
 
     def text(self, tokens: Iterable[int]) -> str:
         """The tokens' texts, joined."""

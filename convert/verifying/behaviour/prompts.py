@@ -10,7 +10,7 @@ from .server import Refused
 from .session import Differs, NotShown, Session
 
 UNMATCHED = "ollama-unmatched"  # accepts what a Modelfile itself says that it cannot match
-_OWN_FEATURES = ("tools", "thinking")  # any other, such as the date, is in every prompt
+_IN_EVERY_PROMPT = ("chat", "date", "system", "renderer")  # among the features that it may name
 _SHOWN_BEFORE, _SHOWN_AFTER = 20, 40  # characters around the first that differs
 
 
@@ -31,7 +31,7 @@ def prompt_beside_source(session: Session, prompts: Prompts, case: ChatCase, bos
 
 def known_causes(session: Session, behaviour: Behaviour) -> list[str]:
     """The Modelfile's own sentences on why this may differ."""
-    return [text for name, text in session.unmatched.items() if name == behaviour or name not in _OWN_FEATURES]
+    return [text for name, text in session.unmatched.items() if name in (behaviour, *_IN_EVERY_PROMPT)]
 
 
 def check_prompts(

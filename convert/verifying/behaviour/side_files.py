@@ -44,9 +44,9 @@ def with_side_behaviour(
     @cache
     def setup_with(text_model: Path) -> tuple[Setup, ImageTrial | None]:
         model = read_model(text_model)
-        if not has_towers:
-            return Setup(model, count, mtp_head=path), None
         pieces = _pieces_of(model)
+        if not has_towers:
+            return Setup(model, count, pieces, mtp_head=path), None
         setup = Setup(model, count, pieces, context=IMAGE_CONTEXT, projector=path)
         return setup, ImageTrial(side, vision, model, pieces, count) if vision else None
 

@@ -1,7 +1,8 @@
 """See that a turn stops.
 
-Nothing is generated from the start, which may take thousands of tokens. The model is given a question and all of its
-answer. Where the source then ends the turn, the runtime has to, within a few tokens.
+A whole answer may take thousands of tokens, so the model is given a question and all of its answer. Where the source
+then ends the turn, the runtime has to, within a few tokens. A prompt that is not the source's must also let the model
+end an answer of its own, if the source's prompt gets a short one.
 """
 
 from collections.abc import Collection, Sequence
@@ -26,6 +27,7 @@ from .session import Differs, NotShown, Session
 
 _LIKELY = 0.5  # from here on, greedy sampling is sure to end the turn
 _MOST_TOKENS = 24  # a coarse file may add a sentence
+_SHORT_ANSWER, _ENDLESS_ANSWER = 48, 192  # tokens
 _SET_EOT = "Name the token that ends a turn, with gguf-edit --special-token eot TEXT."
 
 
@@ -61,12 +63,16 @@ class Stopping:
         endless, has_stopped = [], False
         for turn in self.turns:
             prompt, is_another = self._prompt(session, turn)
-            found = session.continuation(prompt, _MOST_TOKENS)
+            found = session.continuation(
+                prompt + turn.said if is_another else turn.text.removeprefix(self.bos), _MOST_TOKENS
+            )
             ends = self.stops if found.has_stopped else [*self.stops, *self.closers]
             if passed := [token for token in ends if (text := self.pieces.text([token])) and text in found.text]:
                 text = f"The model ends its turn with {self._named(passed[:1])}, and generation goes on. {_SET_EOT}"
                 raise Differs(text, (codes.STOP_TOKENS,))
             has_stopped |= found.has_stopped
+            if is_another and found.has_stopped and self._answers_briefly(session, turn):
+                found = session.continuation(prompt, _ENDLESS_ANSWER)
             if is_another and not found.has_stopped:
                 endless.append(found.text)
         if 2 * len(endless) >= len(self.turns):
@@ -77,14 +83,18 @@ class Stopping:
             raise Differs(text, [UNMATCHED] if known_causes(session, "stop") else [])
         return has_stopped
 
+    def _answers_briefly(self, session: Session, turn: Turn) -> bool:
+        assert self.prompts
+        return session.continuation(self.prompts.text(turn.case).removeprefix(self.bos), _SHORT_ANSWER).has_stopped
+
     def _prompt(self, session: Session, turn: Turn) -> tuple[str, bool]:
-        """The runtime's prompt with the answer, and whether that prompt is not the source's."""
+        """The runtime's prompt, and whether that is not the source's."""
         assert self.prompts
         try:
             found, difference = prompt_beside_source(session, self.prompts, turn.case, self.bos)
         except Refused:
             raise NotShown("The runtime makes no prompt of a chat.") from None
-        return (found + turn.said, True) if difference else (turn.text.removeprefix(self.bos), False)
+        return found, bool(difference)
 
     def _why_unseen(self) -> str:
         if self.turns:
