@@ -26,7 +26,13 @@ def produce_from(source: PathLike | LoadedModel, tokenizer: LoadedTokenizer | No
     assert isinstance(reading, CheckpointOptions | AdapterOptions)
     _check_options(request, reading)
     require_extra("torch", "torch", "transformers", "tokenizers")
-    from ..opening.in_memory.folders import open_in_memory
+    try:
+        from ..opening.in_memory.folders import open_in_memory
+    except ImportError as error:  # the trainer may have installed another transformers
+        raise Error(
+            f"A model in memory needs the transformers of this package's `torch` extra ({error}). Install that, or "
+            "save the model and convert its folder."
+        ) from error
 
     with open_in_memory(source, tokenizer, reading) as (label, opened):
         return produce(replace(request, location=label), opened)

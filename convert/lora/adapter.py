@@ -93,6 +93,11 @@ class Adapter:
                 return saved.shape[0]
         return None
 
+    @property
+    def keeps_head_tied(self) -> bool:
+        """Whether PEFT trains a tied head as one with the embedding. It knows the two only by their usual names."""
+        return self.settings.ensure_weight_tying and not self._touched().isdisjoint(("embed_tokens", HEAD))
+
     def trained_tokens(self, module: str) -> list[int]:
         """The tokens whose rows the adapter replaces in the embedding or the head with this canonical name."""
         if module == HEAD and self._head_follows:
@@ -189,7 +194,7 @@ class Adapter:
         touched = self._touched()
         if HEAD in touched:
             return True
-        return not touched.isdisjoint(EMBEDDINGS) and not self.settings.ensure_weight_tying
+        return not touched.isdisjoint(EMBEDDINGS) and not self.keeps_head_tied
 
 
 def _share_of(tensor: RawTensor, index: int, count: int) -> RawTensor:

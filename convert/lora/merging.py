@@ -55,7 +55,7 @@ class Merging(Format):
         return self._with_update(source, module)
 
     def _with_each_of_qkv(self, source: Source, module: StoredModule, fused: FusedQkv) -> Source:
-        layer = re.sub(r"^encoder\.", "", module.key.removesuffix(fused.name))
+        layer = re.sub(r"^\D*", "layers.", module.key.removesuffix(fused.name))
         sizes = {"q": source.rows - 2 * fused.kv_rows, "k": fused.kv_rows, "v": fused.kv_rows}
         parts: list[Source] = []
         merged: list[Source] = []

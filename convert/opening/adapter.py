@@ -262,7 +262,7 @@ def _places(
     if heads and tables and checkpoint.config.tie_word_embeddings:
         of_tied_head = {heads[0]: ParameterParts([tables])}
     else:
-        of_tied_head = of_embedding if checkpoint.adapter.settings.ensure_weight_tying else {}
+        of_tied_head = of_embedding if checkpoint.adapter.keeps_head_tied else {}
     return of_others | of_embedding, of_others | of_tied_head
 
 

@@ -16,7 +16,7 @@ from ...lora.variants import MAGNITUDES, TOKEN_ROWS
 from .modules import HeldModel, Part
 from .tensors import LazyTensor
 
-_SHARED_SETTINGS = ("r", "lora_alpha", "peft_version", "use_dora", "ensure_weight_tying", "modules_to_save", ACTIVATED)
+_SHARED_SETTINGS = ("r", "lora_alpha", "peft_version", "use_dora", "modules_to_save", ACTIVATED)
 
 
 @dataclass
@@ -49,10 +49,12 @@ def active_adapter(held: HeldModel, *, is_kept_apart: bool) -> ActiveAdapter | N
         )
     first = configs[next(iter(used))]
     adapter = ActiveAdapter({key: first[key] for key in _SHARED_SETTINGS if first.get(key) is not None})
+    adapter.config["ensure_weight_tying"] = all(configs[name].get("ensure_weight_tying") for name in used)
     _add_trained_tokens(adapter, held, [each for each in layers if TOKEN_ROWS in each[0].module._modules])
     _add_pairs(adapter, held, [each for each in layers if TOKEN_ROWS not in each[0].module._modules])
     if is_kept_apart:
-        adapter.tensors |= _whole_tensors(held, trains_biases=any(configs[name]["bias"] != "none" for name in used))
+        trains_biases = any(configs[name].get("bias", "none") != "none" for name in used)
+        adapter.tensors |= _whole_tensors(held, trains_biases=trains_biases)
     return adapter
 
 
@@ -117,7 +119,7 @@ def _summed(
     a: list[LazyTensor], b: list[LazyTensor], strengths: list[float], experts: int
 ) -> tuple[LazyTensor, LazyTensor]:
     """One pair of strength 1 whose product is the sum of these pairs'. Each expert's rows of A stay together."""
-    downs = [it.values().cpu().float().unflatten(0, (experts, -1)) for it in a]
+    downs = [torch.unflatten(it.values().cpu().float(), 0, (experts, -1)) for it in a]
     ups = [it.values().cpu().float() * strength for it, strength in zip(b, strengths, strict=True)]
     return LazyTensor.of(torch.cat(downs, 1).flatten(0, 1)), LazyTensor.of(torch.cat(ups, 1))
 

@@ -72,7 +72,7 @@ class _Folders:
         """The model, under any adapter that is active."""
         held, card = self._held, self._card | self._origin.licence()
         adapter, files = active_adapter(held, is_kept_apart=False), _config_files(held)
-        method = json.loads(files["config.json"]).get("quantization_config", {}).get("quant_method")
+        method = (json.loads(files["config.json"]).get("quantization_config") or {}).get("quant_method")
         if method not in (None, "bitsandbytes"):  # their kernels may have repacked the weights
             raise Error(f"Weights that are quantized by {method} are not read from memory. {SAVE_IT}")
         base = self._folder("model", files, card, stored_form(held.model, held.state(held.parts)))

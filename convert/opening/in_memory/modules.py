@@ -42,10 +42,12 @@ class HeldModel:
     """A model of transformers, with any of PEFT's layers in it. Raises `Error` for anything else."""
 
     def __init__(self, given: Any) -> None:
+        if not isinstance(given, torch.nn.Module):
+            raise Error(f"{given!r:.80} is no torch module. Give a model that is loaded, a folder or a Hub id.")
         if any("_fsdp_wrapped_module" in each._modules for each in given.modules()):
             raise Error(_SHARDED.format("its weights"))
         self.adapter_configs: dict[str, Any] = dict(getattr(given, "peft_config", None) or {})
-        self.model = given
+        self.model: Any = given
         while not isinstance(self.model, transformers.PreTrainedModel):
             self.model = _unwrapped(self.model, given)
             self.adapter_configs |= getattr(self.model, "peft_config", None) or {}
@@ -59,6 +61,7 @@ class HeldModel:
         for part in parts:
             own: dict[str, Any] = {}
             if not part.is_wrapper:
+                _require_usual_packing(part)
                 part.module._save_to_state_dict(own, "", keep_vars=True)
             for name, value in own.items():
                 if isinstance(value, torch.Tensor):
@@ -78,6 +81,16 @@ class HeldModel:
         if getattr(next(filter(None, hooks), None), "weights_map", None) is None:
             raise Error(f"{path} is on the meta device, where it has no values. Load the model's weights first.")
         return self._offloaded.keeping(LazyTensor(tensor, partial(_loaded, self.model, path, tensor.dtype)))
+
+
+def _require_usual_packing(part: Part) -> None:
+    """To save such a layer, bitsandbytes would change it, and round its scales again."""
+    state = getattr(part.module._parameters.get("weight"), "quant_state", None)
+    if getattr(state, "packing_format_for_cpu", False):
+        raise Error(
+            f"bitsandbytes has repacked {part.name} for inference on this CPU. Convert the model before it is run in "
+            "eval mode, or give the folder of its adapter or its checkpoint."
+        )
 
 
 def _loaded(model: Any, path: str, dtype: torch.dtype) -> torch.Tensor:

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Origin:
+class LoadedFrom:
     """A model's folder on disk or in the Hub's cache. It may be gone, or there may never have been one."""
 
     name: str  # with no path, and no organization: that did not make the model as it is now
@@ -47,10 +47,10 @@ class Origin:
         return {key: card[key] for key in ("license", "license_name", "license_link") if key in card}
 
 
-def origin_of(name_or_path: str, class_name: str) -> Origin:
+def origin_of(name_or_path: str, class_name: str) -> LoadedFrom:
     """The origin that a model's config names. The Hub is not asked: a folder that is gone may look like an id."""
     if not name_or_path:
-        return Origin(class_name)
+        return LoadedFrom(class_name)
     config: object = Path(name_or_path, "config.json")
     if not Path(name_or_path).is_dir():
         try:
@@ -58,6 +58,6 @@ def origin_of(name_or_path: str, class_name: str) -> Origin:
         except ValueError:  # it is no id
             config = None
     if not isinstance(config, str | Path):
-        return Origin(PureWindowsPath(name_or_path).name or class_name)
+        return LoadedFrom(PureWindowsPath(name_or_path).name or class_name)
     folder = LocalFolder(Path(config).parent)
-    return Origin(folder.model_id.rpartition("/")[2] or class_name, folder)
+    return LoadedFrom(folder.model_id.rpartition("/")[2] or class_name, folder)

@@ -22,7 +22,8 @@ from .tensors import LazyTensor, RecentTensors
 
 def stored_form(model: Any, state: Mapping[str, LazyTensor]) -> list[RawTensor]:
     """The tensors of a model's checkpoint, from its `state`. Raises `Error` if transformers cannot give them so."""
-    tied = {name for name, other in model.all_tied_weights_keys.items() if _are_one(state.get(name), state.get(other))}
+    pairs = getattr(model, "all_tied_weights_keys", {})  # a checkpoint's own code may not list them
+    tied = {name for name, other in pairs.items() if _are_one(state.get(name), state.get(other))}
     left_out = tied | set(model._keys_to_ignore_on_save or ())
     with torch.inference_mode(False):
         blanks = {name: torch.empty(it.like.shape, dtype=it.like.dtype, device="meta") for name, it in state.items()}
@@ -45,11 +46,18 @@ def _are_one(first: LazyTensor | None, second: LazyTensor | None) -> bool:
     return first is not None and second is not None and first.like is second.like
 
 
+def _gathers_quantized_parts(conversion: Any) -> bool:
+    """transformers cannot reverse that, and need not: a layer of bitsandbytes gives its state in those parts."""
+    return any(type(step).__module__.endswith(".bitsandbytes") for step in getattr(conversion, "operations", ()))
+
+
 class _Unwrapped:
     """The model, with its parameters under the names that they have without PEFT's layers."""
 
     def __init__(self, model: Any, parameters: Mapping[str, torch.Tensor]) -> None:
         self._model, self.get_parameter = model, parameters.__getitem__
+        if (conversions := getattr(model, "_weight_conversions", None)) is not None:
+            self._weight_conversions = [it for it in conversions if not _gathers_quantized_parts(it)]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from functools import partial
 from pathlib import Path
 
 import accelerate
@@ -227,16 +228,21 @@ def test_offloaded_weights_are_loaded_as_they_are_needed(tmp_path, out, place):
     assert all(parameter.is_meta for parameter in model.parameters())
 
 
-def test_a_qlora_is_merged_into_its_4_bit_base(clean, out):
+def test_a_qlora_is_merged_into_its_4_bit_base(clean, tmp_path, out):
+    """In training mode, since bitsandbytes repacks its weights for inference on some CPUs."""
     settings = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype="float32"
     )
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        clean, quantization_config=settings, dtype=torch.float32, device_map="cpu"
-    )
-    model = adapted(model, target_modules=["q_proj", "down_proj"]).train()
-    assert error_of(model, out) < 1e-4 < metrics.distance(tiny.logits(clean), logits_of(model))
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32, device_map="cpu")
+    quantized_now = load(clean, quantization_config=settings)
+    quantized_now.save_pretrained(tmp_path / "4-bit")
+    for base, use_dora in ((load(tmp_path / "4-bit"), True), (quantized_now, False)):
+        model = adapted(base, target_modules=["q_proj", "down_proj"], use_dora=use_dora).train()
+        assert error_of(model, out) < 1e-4 < metrics.distance(tiny.logits(clean), logits_of(model))
     assert len(convert_adapter(model, out).tensors) == 8
+    base.model.layers[0].mlp.up_proj.weight.quant_state.packing_format_for_cpu = True
+    with pytest.raises(Error, match=r"repacked model\.layers\.0\.mlp\.up_proj"):
+        converted(model, out)
 
 
 def test_calibration(clean, tmp_path, out):
@@ -298,6 +304,8 @@ def test_other_wrong_calls(base, model, tmp_path, out):
         converted(base, out)
     with pytest.raises(Error, match="no model of transformers or PEFT"):
         converted(torch.nn.Sequential(model, torch.nn.Linear(2, 2)), out)
+    with pytest.raises(Error, match="no torch module"):
+        converted(type(model), out)
     with pytest.raises(Error, match="no active LoRA adapter"):
         convert_adapter(model, out)
     model.config.quantization_config = {"quant_method": "gptq"}

@@ -29,7 +29,8 @@ def expected_after(change, name, folder, monkeypatch):
 
 
 def tokenizer_of(folder):
-    return transformers.AutoTokenizer.from_pretrained(folder)
+    """Of the class that was saved, which transformers would overrule for some model types."""
+    return transformers.AutoTokenizer.from_pretrained(folder, config=transformers.PreTrainedConfig())
 
 
 @pytest.mark.parametrize("name", families.sample("qwen3_moe", "gpt_oss", "gpt2", "nomic_bert"))
@@ -60,7 +61,7 @@ def test_an_adapter_of_everything_merges_to_pefts_output(name, tmp_path, monkeyp
     expected, model = expected_after(adapt, name, folder, monkeypatch)
     if name.split()[0] in REFUSED:
         for source, options in ((adapter, {"base": folder}), (model, {"tokenizer": tokenizer_of(folder)})):
-            with pytest.raises(Error, match="[Tt]rain it again"):
+            with pytest.raises(Error, match=r"[Tt]rain it again"):
                 convert(source, path, **options)
         expected, model = expected_after(lambda it: adapt(it, has_ends=False), name, folder, monkeypatch)
     for source, options in ((adapter, {"base": folder}), (model, {"tokenizer": tokenizer_of(folder)})):

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import assert_type
 
+import torch
+
 import hf2gguf
 from gguf_tools import Report, edit, requantize
 
@@ -17,6 +19,11 @@ def reports(flag: bool, either: str | list[str]) -> None:
     assert_type(requantize("in", tensor_types={"attn_v": "q8_0"}), Report)
     assert_type(requantize("in", type=["q8_0"]), list[Report])
     assert_type(requantize("in", type=either), Report | list[Report])
+
+
+def from_memory(model: torch.nn.Module) -> None:
+    assert_type(hf2gguf.convert(model, "out", tokenizer=None), Report)
+    assert_type(hf2gguf.convert_adapter(model, "out"), Report)
 
 
 def mistakes() -> None:

@@ -101,7 +101,7 @@ def test_linear_experts_of_different_ranks_and_some_without_an_update(tmp_path, 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"use_dora": True}, "DoRA .*cannot apply. Merge it"),
+        ({"use_dora": True}, "DoRA .*cannot apply. Merge .* to hf2gguf"),
         ({"lora_bias": True}, "a LoRA bias"),
         ({"trainable_token_indices": [1]}, "trainable tokens"),
         ({"peft_type": "IA3"}, "the method IA3"),
