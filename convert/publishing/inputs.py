@@ -18,16 +18,16 @@ from ..lora.folder import AdapterFolder, with_base
 from ..opening import Reading
 from ..opening.local_paths import holds_path
 from ..options import AdapterOptions, CheckpointOptions, SourceOptions
+from .licence_names import is_licence
 from .manifest import Origin
 from .recipe import RECIPE_OPTIONS, ModelRecipe, read_recipe
 from .release_file import ReleaseFile
 
-# The files of a source that change no tensor, and those that change nothing that it computes.
+# The files of a source that change no tensor, and those that change nothing that it computes. Nor do its licences.
 _METADATA_FILES = re.compile(
-    r"README\.md|LICENSE.*|chat_template\..*|.*_chat_templates/.*|(tokenizer|generation)_config\.json"
-    r"|special_tokens_map\.json"
+    r"README\.md|chat_template\..*|.*_chat_templates/.*|(tokenizer|generation)_config\.json|special_tokens_map\.json"
 )
-_CARD_AND_LICENCE = re.compile(r"README\.md|LICENSE.*")
+_CARD = re.compile(r"README\.md")
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ def _pin_checkpoint(recipe: ModelRecipe, digests: Mapping[Path, str], remote: bo
         folders += sides
 
     def revision_without(names: re.Pattern[str]) -> str:
-        others = [item for item in contents.items() if not names.fullmatch(item[0])]
+        others = [item for item in contents.items() if not (names.fullmatch(item[0]) or is_licence(item[0]))]
         return digest_of_json(others) if others else origin.revision
 
     return PinnedInputs(
@@ -157,7 +157,7 @@ def _pin_checkpoint(recipe: ModelRecipe, digests: Mapping[Path, str], remote: bo
         source=source,
         origin=origin,
         weights_revision=revision_without(_METADATA_FILES),
-        behaviour_revision=revision_without(_CARD_AND_LICENCE),
+        behaviour_revision=revision_without(_CARD),
         folder=folder,
         base=_origin(base_folder) if base_folder else None,
         opening=opening,

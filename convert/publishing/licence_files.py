@@ -12,14 +12,8 @@ from gguf_tools.storage.inputs import InputFile
 
 from ..checkpoint.folder import Folder, LocalFolder
 from .about import stated_in
+from .licence_names import DOCUMENT, is_licence
 
-_WORDS = r"LICEN[CS]ES?|NOTICES?|COPYING|COPYRIGHT|(USE|USAGE)[-_ ]POLICY|EULA"
-_DOCUMENT = re.compile(r".*\.(md|txt|rst|pdf|html?|docx)|[^.]*|.*\.(\d+|[A-Z][A-Z0-9]{2,})", re.DOTALL)
-# Beside other words only in capitals or in such phrases, since license_plates.txt may be somebody's training data.
-_LICENCE = re.compile(
-    rf"(.*[-_ .])?({_WORDS})([-_ .].*)?|(?i:((model|code|acceptable)[-_ ])?({_WORDS})([-_ ](model|code))?(\..*)?)"
-    r"|(?i:.*licen[cs]e[-_ ]agreement.*)|(PATENTS|TERMS([-_]OF[-_]USE)?)(\..*)?"
-)
 _INSIDE = re.compile(r"(\w[\w. -]*/)*\w[\w. -]*")
 _TAKEN = ("readme.md", "template", "params", "system")  # by the release's other files
 
@@ -47,13 +41,13 @@ class LicenceFiles:
 def licence_files(folders: Sequence[Folder], link: str) -> LicenceFiles:
     """Those of all the folders, and the document that `link` names. Raises `Error` if one cannot be read."""
     found, name = LicenceFiles(), link.removeprefix("./")
-    if _INSIDE.fullmatch(name) and _DOCUMENT.fullmatch(PurePosixPath(name).name):
+    if _INSIDE.fullmatch(name) and DOCUMENT.fullmatch(PurePosixPath(name).name):
         holders = [folder for folder in folders if name in folder.names(name.rpartition("/")[0])]
         if holders:  # of an adapter and its base, the one whose card has the link
             holders.sort(key=lambda folder: str(stated_in(folder).get("license_link")).removeprefix("./") != name)
             found.linked = found.add(holders[0], name)
     for folder in folders:
-        for each in filter(_is_licence, folder.names()):
+        for each in filter(is_licence, folder.names()):
             found.add(folder, each)
     return found
 
@@ -61,20 +55,16 @@ def licence_files(folders: Sequence[Folder], link: str) -> LicenceFiles:
 def licence_beside(gguf: Path, link: str) -> LicenceFiles:
     """Only the licence that a GGUF file's own link names: what else lies beside it need not be the model's."""
     found, folder, name = LicenceFiles(), LocalFolder(gguf.parent), link.removeprefix("./")
-    if _is_licence(name) and name in folder.names():
+    if is_licence(name) and name in folder.names():
         found.linked = found.add(folder, name)
     return found
-
-
-def _is_licence(name: str) -> bool:
-    return bool(_LICENCE.fullmatch(name) and _DOCUMENT.fullmatch(name)) and not name.startswith(".")
 
 
 def _content_of(folder: Folder, name: str) -> bytes:
     (path,) = folder.fetch([name])
     if isinstance(folder, LocalFolder):  # in a stranger's clone, a link could lead to any file of the publisher's
         home, target = folder.path.resolve(), path.resolve()
-        if not (target.is_relative_to(_cache_of(home) or home) or _is_licence(target.name)):
+        if not (target.is_relative_to(_cache_of(home) or home) or is_licence(target.name)):
             raise Error(f"{path} leads to {target}, outside the model, which is not published. Copy the licence in.")
     return read_bytes(InputFile.at(path, limits.MAX_SETTINGS_BYTES))
 

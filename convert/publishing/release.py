@@ -67,6 +67,10 @@ class Release:
         self.entry = entry = recipe.entry
         self.settings, self.files, self.warnings = settings, files, [*recipe.warnings]
         self.can_verify = _can_verify(recipe, files)
+        if settings.runtimes and not (self.can_verify and entry.verify == "full"):
+            remedy = 'Set verify = "full"' if entry.verify != "full" else "Install the `verify` extra"
+            text = f"No file is tried in the runtimes that --runtimes names. {remedy} for that."
+            self.warnings.append(note("no-effect", "--runtimes", text))
         self.repository = repository = repository_for(entry, settings, self.warnings)
         self.inputs = inputs = pin(recipe, remote=settings.remote)
         if repository and (reason := why_private(inputs)):

@@ -105,8 +105,10 @@ def compare(run: Run, references: list[Path]) -> Floats:
     return np.concatenate(rows)
 
 
-def last_outputs(run: Run) -> list[Floats]:
-    """For each chunk: the log-probabilities after its last token, or all of an encoder's states."""
+def last_outputs(run: Run, *, ranks: bool) -> list[Floats]:
+    """For each chunk: the log-probabilities after its last token, all of an encoder's states, or a ranker's scores."""
+    if ranks:
+        return list(scores(run))
     return [recorded.last_of(pieces, is_encoder=run.is_encoder) for pieces in _outputs(run)]
 
 

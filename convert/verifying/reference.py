@@ -206,7 +206,7 @@ def from_gguf(source: Path, sample: Sample, folder: Path) -> SourceReference:
         output = _output(is_encoder=run.is_encoder, ranks=is_classifier)
         inputs = sample.further(model.metadata, output, encode) if sample.further else {}
         run = replace(run, chunks=list(inputs.values()))
-        further = in_child(partial(llama.scores if is_classifier else llama.last_outputs, run)) if inputs else []
+        further = in_child(partial(llama.last_outputs, run, ranks=is_classifier)) if inputs else []
     except RuntimeFailure as failure:
         raise Error(f"llama.cpp cannot run the source {source}: {failure}. Check it with gguf-check.") from failure
     return replace(reference, chunks=chunks, outputs=outputs, scores=scores, further=_with_outputs(inputs, further))

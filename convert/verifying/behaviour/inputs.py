@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from gguf import Keys
 
 from gguf_tools.container.values import Metadata, value_at
+from gguf_tools.runtimes.known_tokens import STOPS
 
 from ...mapping.blocks.qwen_reranker import RERANK_TEMPLATE_KEY
 from ...templates.chat_template import has_chat_template
 from ...templates.conversations import Conversation
 from ...text.chunks import AddedTokens, bos_of, context_length
-from ...tokenizer.known_texts import STOPS, never_stops
+from ...tokenizer.known_texts import never_stops
 from ..reference import Output
 from ..vocabulary import AWKWARD_TEXTS, STOP_KEYS, text_of
 from .chats import ChatCase, Prompts, asking

@@ -128,7 +128,7 @@ def _of_embedder(file: Verified, reference: SourceReference, spelling: llama.Spe
     elif not ranks:
         inputs = {text: tokens for text, tokens in inputs.items() if tokens == spelling.tokens.get(text)}
     run = replace(file.run, chunks=list(inputs.values()), is_encoder=True)
-    found = in_child(partial(llama.scores if ranks else llama.last_outputs, run)) if inputs else []
+    found = in_child(partial(llama.last_outputs, run, ranks=ranks)) if inputs else []
     verified = dict(zip(inputs, found, strict=True))
     source = verified if reference.output == "logits" else {text: reference.further[text].output for text in inputs}
     if not ranks:  # the exact checks hold the file's pooling to the source's, if that has one

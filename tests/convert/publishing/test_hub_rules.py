@@ -66,6 +66,12 @@ def test_the_hub_sees_the_card_before_any_work_and_again_before_any_weight(hub, 
     assert hub.cards[-1] == (dist / "README.md").read_text()
 
 
+def test_runtimes_that_go_unused_are_warned_of(release, tmp_path):
+    (program := tmp_path / "llama-server").touch(0o755)
+    model = release(dry_run=True, runtimes=[program.parent])
+    assert "--runtimes" in subjects(model, "no-effect") and any('Set verify = "full"' in it for it in model.warnings)
+
+
 def test_a_gated_source_is_read_with_a_read_token(hub, release, mixed):
     hub.add("org/gated", mixed)
     hub.gated.add("org/gated")
@@ -96,6 +102,7 @@ def test_our_small_files_are_replaced_and_removed_until_somebody_changes_one(hub
     (mixed / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.25}')
     hub.repos[REPO]["template"] = OWN["template"]
     model = release()
+    assert model.builds[0].edited  # a licence file decides no weight
     assert model.removed_from_repo == ["LICENSE"] and "LICENSE" in model.removed_from_folder
     assert hub.repos[REPO]["template"] == OWN["template"] and b'"template"' not in hub.repos[REPO]["manifest.json"]
     assert b"0.25" in hub.repos[REPO]["params"] and "NOTICE" in hub.repos[REPO] and release().commit is None
@@ -127,7 +134,8 @@ def test_a_release_of_14ffffa_to_which_people_added_their_own_goes_on(hub, relea
     for name, content in OWN.items():
         (folder / name).write_bytes(content)
     hub.add(repo, folder)
-    keys = 'source = "checkpoint"\nname = "Tiny"\nverify = "none"\ntypes = ["q8_0"]\nchat_template = "{{ messages[0].content }}"'
+    keys = 'source = "checkpoint"\nname = "Tiny"\nverify = "none"\ntypes = ["q8_0"]\n'
+    keys += 'chat_template = "{{ messages[0].content }}"'
     (home / "recipe.toml").write_text(f"schema_version = 2\n[[model]]\n{keys}")
     for _ in range(2):
         (model,) = publish(home / "recipe.toml", home / "dist", threads=1).models

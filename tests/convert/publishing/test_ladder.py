@@ -181,7 +181,8 @@ def test_a_tag_for_the_fp4_file_does_not_stop_a_round_without_it(served, disk, d
     keys = PLAIN + 'types = ["nvfp4", "f16"]\nprec_a4 = { ffn_up = true }\n'
     assert release(keys).rounds == 2
     disk.leave(6_200_000)
-    assert release(keys := keys + 'general_description = "Better"').rounds == 2
+    keys += 'general_description = "Better"'
+    assert release(keys).rounds == 2
     assert_as_in_one_pass(served, disk, dist, release, keys)
 
 

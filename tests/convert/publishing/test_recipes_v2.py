@@ -61,7 +61,7 @@ def test_a_name_means_the_mix_and_version_1_warns_that_it_does_not(release, dist
 
 def test_every_option_that_shapes_a_file_is_a_key():
     about_the_run = "dry_run resume overwrite threads scheduler device"
-    other_files = "vocab_only ple_only with_mmproj mmproj_type"
+    other_files = "vocab_only ple_only with_mmproj mmproj_type modelfile modelfile_adapter modelfile_projector"
     flags = {it.name for options in (ConvertOptions, RequantOptions) for it in declarations(options) if it.help}
     assert flags - set(Entry.model_fields) == {*about_the_run.split(), *other_files.split()}
 

@@ -243,5 +243,5 @@ def test_the_likeliest_tokens_never_prove_more_than_the_whole_divergence():
 def test_a_bad_request_is_refused_before_any_work(clean_gguf, tmp_path):
     with pytest.raises(Error, match="has neither llama-server nor ollama"):
         verify("no/such-model", clean_gguf, runtime=[TOOLS, tmp_path])
-    with pytest.raises(Error, match="--exact-only runs no text.*--runtime"):
+    with pytest.raises(Error, match=r"--exact-only runs no text.*--runtime"):
         verify("no/such-model", clean_gguf, runtime=TOOLS, exact_only=True)
