@@ -86,8 +86,7 @@ def verify(
         )
     if plot:
         _require_plottable(plot)
-    folders: tuple[PathLike, ...] = one_or_several(runtime)
-    runtimes = runtimes_in(list(map(Path, folders)))
+    runtimes = runtimes_in([Path(it) for it in ([runtime] if isinstance(runtime, str | os.PathLike) else runtime)])
     further = further_inputs if runtimes else None
     sample = Sample(text, context, chunks or _DEFAULT_CHUNKS, device, threads, not exact_only, further)
     demands = Demands(max_kld, one_or_several(accept), threads, exact_only, activations, suggest_tags, runtimes)

@@ -16,6 +16,7 @@ from ..tensors.names import KV_SCALE_SUFFIXES, layer_of
 
 OLLAMA = "Ollama 0.24"  # the release in which these facts were seen
 _NO_SCORES = f"{OLLAMA} has no way to give a reranker's or a classifier's scores. Run it in llama-server."
+OWN_WORDPIECE = f"{OLLAMA} gives other tokens than the source for a text with accents, or with symbols such as = and <."
 UNKNOWN_TYPES = {types.NVFP4, *builds.TYPES_SINCE}
 # Ollama runs these in an engine of its own, unless there is a projector or that engine lacks their tokenizer.
 IN_OWN_ENGINE = {
@@ -40,7 +41,7 @@ def obstacle(model: GgufModel) -> str | None:
         return _NO_SCORES
     if cause := obstacle_in_keys(metadata):
         return cause
-    if _has_own_wordpiece(metadata) and architecture_name(metadata) == "bert" and "token_types.weight" not in kinds:
+    if has_own_wordpiece(metadata) and architecture_name(metadata) == "bert" and "token_types.weight" not in kinds:
         return f"{OLLAMA} crashes on a BERT with no token_types.weight. Convert the model again, which adds that."
     if unknown := sorted(kind.name for kind in UNKNOWN_TYPES.intersection(kinds.values())):
         return f"{OLLAMA} crashes on {unknown[0]} weights. Requantize them to another type, such as q4_k_m."
@@ -58,7 +59,7 @@ def obstacle(model: GgufModel) -> str | None:
 def obstacle_in_keys(metadata: Metadata) -> str | None:
     """The part of `obstacle` that holds for all of a model's files, whatever their types and parts."""
     if architecture_name(metadata) == "t5":
-        return f"{OLLAMA} crashes on an encoder-decoder. Run it in llama.cpp."
+        return f"{OLLAMA} crashes on an encoder-decoder. Run it in llama-completion."
     if hyperparameter(metadata, pooling.KEY) == pooling.RANK:
         return _NO_SCORES
     if pooling.is_unpooled(metadata):
@@ -92,12 +93,11 @@ def doubts(file: GgufModel) -> Iterator[Diagnostic]:
     name = file.paths[0].name
     for need in requirements(file.metadata, ((tensor.name, tensor.type) for tensor in file.tensors.values())):
         yield note("ollama-too-old", name, f"{OLLAMA} has an old llama.cpp, and {name} needs a recent one for {need}.")
-    if _has_own_wordpiece(file.metadata):
-        text = f"{OLLAMA} gives other tokens than the source for a text with accents, or with symbols such as = and <."
-        yield note("ollama-differs", "tokenizer", text)
+    if has_own_wordpiece(file.metadata):
+        yield note("ollama-differs", "tokenizer", OWN_WORDPIECE)
 
 
-def _has_own_wordpiece(metadata: Metadata) -> bool:
+def has_own_wordpiece(metadata: Metadata) -> bool:
     """Whether Ollama runs it in its own engine, with its own WordPiece."""
     return architecture_name(metadata) in IN_OWN_ENGINE and value_at(metadata, "tokenizer.ggml.model") == "bert"
 

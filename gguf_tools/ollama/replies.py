@@ -18,6 +18,7 @@ from .trees import common_start
 _THINKS = Context(thinking="on")
 _CLOSING_TAG = re.compile(r"</(?:\w+:)?think\w*>|\[/THINK\]")
 _HARMONY_THINKING = "<|channel|>analysis<|message|>"
+_JSON_AFTER_TAG = re.compile(r"(<\|?\w+\|?>) followed by a JSON")  # Granite 3 prints no calls, and only asks for them
 _QWEN_XML_CALL = re.compile(r"<tool_call>\s*<function=\w+>\s*<parameter=\w+>")
 
 
@@ -54,6 +55,7 @@ class CallSyntax(NamedTuple):
 
     tag: str = ""  # without one, a reply that begins with a brace is taken for a call
     parser: str | None = None
+    is_printed: bool = True  # whether the template shows earlier calls
 
 
 def call_syntax(reader: Reader, thinking: ThinkingTags | None, ends: Collection[str]) -> CallSyntax | None:
@@ -70,7 +72,8 @@ def call_syntax(reader: Reader, thinking: ThinkingTags | None, ends: Collection[
     pieces = reader.pieces("UC", context)
     name_at = next((number for number, it in enumerate(pieces) if _expression(it) == CALL_NAME), None)
     if name_at is None:
-        return None
+        described = _JSON_AFTER_TAG.search(reader.text("U", context))
+        return CallSyntax(described[1], is_printed=False) if described and go.can_be_bare(described[1]) else None
     before, answer = [it.atom for it in pieces[:name_at]], [it.atom for it in reader.pieces("UAU", context)]
     opening = _text(before[max(common_start([before, asked]), common_start([before, answer])) :])
     reply = opening + text[text.index(function["name"]) :]

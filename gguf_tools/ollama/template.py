@@ -109,7 +109,7 @@ def _settle_tools(
     if calls is None:
         return None, {"tools": f"The source shows no calls in a syntax that Ollama can parse. {refused}"}
     unmatched = {"tool_schemas": _SORTED_TOOLS}
-    if not any((CALLS, 1) in it.path for it in reader.pieces("UP", given)):
+    if calls.is_printed and not any((CALLS, 1) in it.path for it in reader.pieces("UP", given)):
         source.one_call_a_message = True
         unmatched["parallel_calls"] = "The source takes one call in a message. Ollama gives each a message of its own."
     return calls, unmatched
@@ -154,6 +154,8 @@ def _shapes(
             groups += [_CALL_SHAPES] if calls else []
             groups += [_THINKING_CALL_SHAPES] if calls and thinking else []
         names = [name for learned, unseen in groups for name in f"{learned} {unseen * to_check}".split()]
+        if calls and not (calls.is_printed or to_check):  # nothing would show where a message with only calls begins
+            names = [name for name in names if not set(name) & set("CEBP")]
         shapes[Context(system, tools, mode)] = names
     if calls:
         shapes[replace(next(iter(shapes)), tools="last is bare")] = ["U", "UAU", "AU"]

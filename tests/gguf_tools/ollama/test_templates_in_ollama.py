@@ -272,6 +272,17 @@ def test_a_system_prompt_may_be_part_of_the_first_message(server, model):
     assert server.prompt(name, [SYSTEM, *LONG]) == in_transformers(template, [SYSTEM, *LONG])
 
 
+def test_calls_that_the_source_asks_for_and_never_prints_are_parsed(server, tmp_path):
+    offer = "{% if tools %}Reply with <|use|> followed by a JSON list. {{ tools | tojson }}{% endif %}"
+    settings, reply = settings_of(template := offer + TURNS), ["<|use|>", f"[{JSON_CALL}]"]
+    name = server.create_from(settings, scripted_model(tmp_path / "model.gguf", reply))
+    answer = server.chat(name, [ASK], tools=TOOLS, keep_alive=0)["message"]
+    assert [it["function"]["arguments"] for it in answer["tool_calls"]] == [{"city": "Köln"}]
+    chat = [ASK, answer, {"role": "tool", "content": "Rain."}]
+    assert server.prompt(name, chat, tools=TOOLS) == in_transformers(template, chat, tools=TOOLS)
+    assert list(settings.unmatched) == ["tool_schemas"]
+
+
 def test_calls_in_xml_are_parsed_for_a_model_that_does_not_think(server, tmp_path):
     calls = (
         "{% for c in m.tool_calls %}<tool_call>\n<function={{ c.function.name }}>\n"
