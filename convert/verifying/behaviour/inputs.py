@@ -34,7 +34,7 @@ _ROOM_TO_GO_ON = 32  # tokens
 
 
 @dataclass(frozen=True)
-class Turn:
+class AnsweredTurn:
     """A question and its answer in the source's template, up to where the model is to stop."""
 
     case: ChatCase
@@ -43,7 +43,7 @@ class Turn:
     closing: str  # what the template writes after the text
 
 
-def turns_of(metadata: Metadata) -> Iterator[Turn]:
+def turns_of(metadata: Metadata) -> Iterator[AnsweredTurn]:
     """Those that the template renders."""
     if not has_chat_template(metadata):
         return
@@ -57,7 +57,7 @@ def turns_of(metadata: Metadata) -> Iterator[Turn]:
             end = whole.rindex(answer) + len(answer)
             end = min((at for stop in stops if stop and (at := whole.find(stop, end)) >= 0), default=end)
             said = whole[len(prompt) : end] if whole.startswith(prompt) else answer
-            yield Turn(case, whole[:end], said, whole[end:])
+            yield AnsweredTurn(case, whole[:end], said, whole[end:])
 
 
 def further_inputs(

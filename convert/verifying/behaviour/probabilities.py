@@ -23,7 +23,7 @@ _LEAST_SHARE = 1e-6  # of the tokens that a runtime does not list, since the sum
 
 
 @dataclass(frozen=True)
-class Prefix:
+class SamplePrefix:
     """The start of the sample, and what the source predicts after it."""
 
     tokens: list[int]
@@ -38,7 +38,7 @@ def prefix_lengths(tokens: int) -> range:
     return range(step, max(tokens - 1, 2), step)[:_POSITIONS]
 
 
-def check_probabilities(prefixes: Sequence[Prefix], floor: float, pieces: Pieces, session: Session) -> None:
+def check_probabilities(prefixes: Sequence[SamplePrefix], floor: float, pieces: Pieces, session: Session) -> None:
     """`floor` is the divergence that rounding alone explains."""
     found, verified, reason = [], [], None
     for prefix in prefixes:

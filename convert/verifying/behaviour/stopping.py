@@ -19,7 +19,7 @@ from ...tokenizer import codes
 from ..reference import SourceReference
 from ..vocabulary import STOP_KEYS
 from .chats import Prompts
-from .inputs import Turn, turns_of
+from .inputs import AnsweredTurn, turns_of
 from .pieces import Pieces
 from .prompts import UNMATCHED, known_causes, prompt_beside_source
 from .server import Refused
@@ -37,8 +37,8 @@ class Stopping:
 
     stops: list[int]
     closers: list[int]  # special tokens that the template writes after an answer, whether or not they are stops
-    turns: list[Turn]  # those that the source ends
-    question: Turn | None  # any one, if there is a template
+    turns: list[AnsweredTurn]  # those that the source ends
+    question: AnsweredTurn | None  # any one, if there is a template
     prompts: Prompts | None
     pieces: Pieces
     bos: str
@@ -83,11 +83,11 @@ class Stopping:
             raise Differs(text, [UNMATCHED] if known_causes(session, "stop") else [])
         return has_stopped
 
-    def _answers_briefly(self, session: Session, turn: Turn) -> bool:
+    def _answers_briefly(self, session: Session, turn: AnsweredTurn) -> bool:
         assert self.prompts
         return session.continuation(self.prompts.text(turn.case).removeprefix(self.bos), _SHORT_ANSWER).has_stopped
 
-    def _prompt(self, session: Session, turn: Turn) -> tuple[str, bool]:
+    def _prompt(self, session: Session, turn: AnsweredTurn) -> tuple[str, bool]:
         """The runtime's prompt, and whether that is not the source's."""
         assert self.prompts
         try:

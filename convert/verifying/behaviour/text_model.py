@@ -29,7 +29,7 @@ from .drafting import add_drafting
 from .embeddings import Outputs, pooled
 from .inputs import DOCUMENTS
 from .pieces import Pieces
-from .probabilities import Prefix, check_probabilities, prefix_lengths
+from .probabilities import SamplePrefix, check_probabilities, prefix_lengths
 from .prompts import check_prompts
 from .session import Setup
 from .stopping import stopping_of
@@ -86,13 +86,13 @@ def observe_text_model(
 
 def _prefixes(
     file: Verified, reference: SourceReference, prefixes: list[list[int]], texts: list[str | None]
-) -> list[Prefix]:
+) -> list[SamplePrefix]:
     assert file.divergences is not None
     rows, verified = np.load(reference.outputs[0], mmap_mode="r"), file.divergences
     if hyperparameter(file.model.metadata, "decoder_start_token_id") is not None:
-        return [Prefix(reference.chunks[0], None, np.array(rows[0]), float(verified[0]))]  # it has read all of it
+        return [SamplePrefix(reference.chunks[0], None, np.array(rows[0]), float(verified[0]))]  # it has read all of it
     return [
-        Prefix(tokens, text, np.array(rows[len(tokens) - 1]), min(float(verified[len(tokens) - 1]), file.most))
+        SamplePrefix(tokens, text, np.array(rows[len(tokens) - 1]), min(float(verified[len(tokens) - 1]), file.most))
         for tokens, text in zip(prefixes, texts, strict=True)
     ]
 

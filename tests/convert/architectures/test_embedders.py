@@ -339,7 +339,7 @@ def test_nomic_berts_older_keys(tmp_path, out):
     expected = families.expected("nomic_bert", folder)
     current = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "rope_parameters")
     tiny.edit_json(folder / "config.json", *current, n_embd=128, n_inner=192, n_layer=2, n_head=4, rotary_emb_base=300)
-    assert convert(folder, out, outtype="f32").warnings == []
+    assert convert(folder, out, outtype="f32", pooling="none").warnings == []
     assert metrics.distance(libllama.states(out, tiny.TOKENS), expected) < metrics.FLOAT_LIMIT
     assert verdict_of(folder, out).embedding_error < VERIFIED_LIMIT
 

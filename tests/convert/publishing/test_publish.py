@@ -61,6 +61,7 @@ def test_the_example_recipe_end_to_end(tmp_path):
         "README.md",
         "manifest.json",
         "Smol-divergence.png",
+        *("Smol.Modelfile", "template", "params"),
     }
     manifest = conforming(json.loads((folder / "manifest.json").read_text()), "manifest")
     for build in manifest["builds"]:

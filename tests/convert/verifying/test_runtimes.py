@@ -190,14 +190,25 @@ def seeing(tmp_path_factory):
     return source, folder / "model.gguf", folder / "mmproj.gguf"
 
 
-def test_an_image_holds(seeing):
+@pytest.fixture
+def unresized(monkeypatch):
+    monkeypatch.setattr("hf2gguf.verifying.behaviour.image._PATCHES", (4, 4))
+
+
+def test_an_image_of_the_towers_own_size_holds(seeing, unresized):
     source, *files = seeing
     _, projector = verify(source, files, runtime=TOOLS, **BRIEFLY).files
     assert projector.passed and projector.runtimes[0].held == ["loading", "image"], projector
 
 
+def test_b9222s_other_resampling_is_caught(seeing):
+    source, *files = seeing
+    _, projector = verify(source, files, runtime=TOOLS, **BRIEFLY).files
+    assert "KL divergence" in projector.runtimes[0].failed["image"]
+
+
 @pytest.mark.sweep
-def test_a_runtime_that_sees_another_image_is_caught(seeing, monkeypatch):
+def test_a_runtime_that_sees_another_image_is_caught(seeing, unresized, monkeypatch):
     source, *files = seeing
     check = ImageTrial.check
 
