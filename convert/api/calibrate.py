@@ -52,8 +52,7 @@ def calibrate(
     started = time.perf_counter()
     parsed = parse_options(MatrixOptions, options)
     text, device = parsed.text, ""
-    listed = [in_files] if isinstance(in_files, str | os.PathLike) else in_files
-    path, earlier_paths = Path(output), [Path(file) for file in listed]
+    path, earlier_paths = Path(output), list(values.as_paths(in_files))
     if source is None and (text or not earlier_paths):
         raise Error("There is no model to run. Give a SOURCE, or only matrices to merge with --in-file.")
     if source is not None and not text:

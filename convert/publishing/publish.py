@@ -1,6 +1,5 @@
 """Release every model of a recipe, as gguf-publish does."""
 
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from gguf_tools.options import PathLike, Progress
 from gguf_tools.options.declaration import naming
 from gguf_tools.options.keywords import Count, Paths
 from gguf_tools.options.validation import validated
+from gguf_tools.options.values import as_paths
 from gguf_tools.runtimes.installed import check_folders
 from gguf_tools.storage.digests import each_file_digested_once
 
@@ -56,7 +56,7 @@ def publish(
         scheduler=scheduler,
         device=device,
         threads=threads,
-        runtimes=tuple(map(Path, [runtimes] if isinstance(runtimes, str | os.PathLike) else runtimes)),
+        runtimes=as_paths(runtimes),
         progress=progress,
         layer_progress=layer_progress,
     )

@@ -17,7 +17,7 @@ from gguf_tools.common.steps import log_step
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.options.keywords import Count, Paths, Texts
 from gguf_tools.options.validation import validated
-from gguf_tools.options.values import one_or_several
+from gguf_tools.options.values import as_paths, one_or_several
 from gguf_tools.runtimes.installed import runtimes_in
 from gguf_tools.storage.inputs import InputFile
 
@@ -75,18 +75,16 @@ def verify(
     `progress` is called with the source's layers done and their number.
     """
     started = time.perf_counter()
-    if isinstance(files, str | os.PathLike):
-        files = [files]
-    if not files:
+    paths = [InputFile.at(file).path for file in as_paths(files)]
+    if not paths:
         raise Error("files is empty. Give one GGUF file or more.")
-    paths = [InputFile.at(Path(file)).path for file in files]
     if exact_only and (max_kld is not None or text or plot or activations or runtime):
         raise Error(
             "--exact-only runs no text. Leave it out, or else --max-kld, --text, --plot, --activations and --runtime."
         )
     if plot:
         _require_plottable(plot)
-    runtimes = runtimes_in([Path(it) for it in ([runtime] if isinstance(runtime, str | os.PathLike) else runtime)])
+    runtimes = runtimes_in(as_paths(runtime))
     further = further_inputs if runtimes else None
     sample = Sample(text, context, chunks or _DEFAULT_CHUNKS, device, threads, not exact_only, further)
     demands = Demands(max_kld, one_or_several(accept), threads, exact_only, activations, suggest_tags, runtimes)

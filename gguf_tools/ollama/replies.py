@@ -73,7 +73,7 @@ def call_syntax(reader: Reader, thinking: ThinkingTags | None, ends: Collection[
     name_at = next((number for number, it in enumerate(pieces) if _expression(it) == CALL_NAME), None)
     if name_at is None:
         described = _JSON_AFTER_TAG.search(reader.text("U", context))
-        return CallSyntax(described[1], is_printed=False) if described and go.can_be_bare(described[1]) else None
+        return CallSyntax(described[1], is_printed=False) if described else None
     before, answer = [it.atom for it in pieces[:name_at]], [it.atom for it in reader.pieces("UAU", context)]
     opening = _text(before[max(common_start([before, asked]), common_start([before, answer])) :])
     reply = opening + text[text.index(function["name"]) :]

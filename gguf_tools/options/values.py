@@ -89,6 +89,11 @@ def one_or_several(given: Item | Iterable[Item]) -> tuple[Item, ...]:
     return tuple(given)
 
 
+def as_paths(given: PathLike | Iterable[PathLike]) -> tuple[Path, ...]:
+    """One path or several."""
+    return (Path(given),) if isinstance(given, str | os.PathLike) else tuple(map(Path, given))
+
+
 def frozen(given: Mapping[str, Item]) -> Mapping[str, Item]:
     """A copy that cannot be changed."""
     return MappingProxyType(dict(given))

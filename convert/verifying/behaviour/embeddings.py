@@ -16,6 +16,7 @@ from ..differences import Mismatch
 from ..measures import score_error
 from ..vocabulary import UNUSUAL_TEXTS
 from .inputs import QUERY
+from .prompts import known_causes
 from .session import Differs, NotShown, Session
 
 logger = logging.getLogger(__name__)
@@ -51,11 +52,11 @@ class Outputs:
         if wrong:
             ordinary = [text for text in wrong if text not in UNUSUAL_TEXTS]
             worst = min(ordinary or wrong, key=wrong.__getitem__)
-            raise Differs(
+            text = (
                 f"{len(wrong)} of {len(self.source)} embeddings are not the source's: that of {worst[:60]!r} has a "
-                f"cosine of {wrong[worst]:.3f} with it.",
-                is_minor=not ordinary,
+                f"cosine of {wrong[worst]:.3f} with it."
             )
+            raise Differs(" ".join([text, *known_causes(session, "embedding")]), is_minor=not ordinary)
         self._admit_declared()
 
     def check_ranking(self, session: Session) -> None:

@@ -18,7 +18,14 @@ from gguf_tools.common.errors import Error
 from gguf_tools.common.sizes import size_text
 from gguf_tools.container.parts import read_model
 from gguf_tools.ollama import modelfile_text, ollama_settings
-from gguf_tools.ollama.obstacles import OLLAMA, adapter_obstacle, obstacle, projector_obstacle
+from gguf_tools.ollama.obstacles import (
+    OLLAMA,
+    OWN_WORDPIECE,
+    adapter_obstacle,
+    has_own_wordpiece,
+    obstacle,
+    projector_obstacle,
+)
 from gguf_tools.runtimes.installed import Runtime, own_environment
 
 from ...templates.conversations import Conversation, Message
@@ -157,4 +164,5 @@ def ollama(runtime: Runtime, setup: Setup) -> Iterator[Ollama]:
     ):
         server.wait_for("/api/version")
         _create(program, server, modelfile)
-        yield Ollama(server, setup, settings.unmatched)
+        of_tokenizer = {"embedding": OWN_WORDPIECE} if has_own_wordpiece(setup.model.metadata) else {}
+        yield Ollama(server, setup, settings.unmatched | of_tokenizer)

@@ -30,7 +30,7 @@ def prompt_beside_source(session: Session, prompts: Prompts, case: ChatCase, bos
 
 
 def known_causes(session: Session, behaviour: Behaviour) -> list[str]:
-    """The Modelfile's own sentences on why this may differ."""
+    """What is known beforehand of why this may differ, such as the Modelfile's own sentences."""
     return [text for name, text in session.unmatched.items() if name in (behaviour, *_IN_EVERY_PROMPT)]
 
 

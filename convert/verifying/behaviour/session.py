@@ -84,7 +84,7 @@ class Session(Protocol):
     """Each method raises `NotShown`, `Refused` or `ServerDown` if it has no result."""
 
     image_marker: str  # stands for the image in a prompt
-    unmatched: dict[str, str]  # by feature: how this runtime's prompt is known to differ from the template's
+    unmatched: dict[str, str]  # by feature: how this runtime is known to differ from the source
 
     def tokens(self, text: str) -> Tokens:
         """As it tokenizes a prompt or a text to embed."""

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import TypeAlias
 
 from gguf_tools.common.steps import log_step
-from gguf_tools.ollama.obstacles import OWN_WORDPIECE, has_own_wordpiece
 from gguf_tools.runtimes.architectures import hyperparameter
 from gguf_tools.runtimes.installed import Runtime
 from gguf_tools.runtimes.requirements import requirements
@@ -46,18 +44,12 @@ def observe(runtime: Runtime, setup: Setup, checks: Checklist) -> Observed:
         observed.differences["loading"] = Mismatch((accept_name("loading"),), text)
     else:
         observed.held.insert(0, "loading")
-    if (
-        runtime.is_ollama
-        and has_own_wordpiece(setup.model.metadata)
-        and (found := observed.differences.get("embedding"))
-    ):
-        observed.differences["embedding"] = replace(found, text=f"{found.text} {OWN_WORDPIECE}")
     observed.not_checked |= dict.fromkeys(due, "The file did not run.")
     return observed
 
 
 def _known_needs(setup: Setup) -> str:
-    """The log of an older llama.cpp tells only of a tensor too many, where the guard has stopped it."""
+    """A cause that llama.cpp's log does not name. Where the guard stops an older one, it tells of a tensor too many."""
     if hyperparameter(setup.model.metadata, "decoder_start_token_id") is not None:
         return " Of llama.cpp's programs, only llama-completion runs an encoder-decoder."
     needs = requirements(setup.model.metadata, ((name, it.type) for name, it in setup.model.tensors.items()))

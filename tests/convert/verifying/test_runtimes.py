@@ -137,6 +137,12 @@ def test_cased_bert_is_caught_in_b9222_and_uncased_passes(tmp_path):
     assert all("decomposed accent" in text for text in verdict.runtimes[0].accepted.values())  # a fault of b9222's
 
 
+def test_ollamas_own_wordpiece_is_caught_and_named(tmp_path, out):
+    source = embedder(tmp_path, is_cased=False)
+    (found,) = verify(source, convert(source, out).output, runtime=OLLAMA, **BRIEFLY).files[0].runtimes
+    assert "for a text with accents" in found.failed["embedding"]
+
+
 @pytest.mark.sweep
 def test_the_real_cased_bert_is_caught_in_b9222(tmp_path):
     source = downloaded("google-bert/bert-base-cased")
