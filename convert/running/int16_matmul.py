@@ -1,4 +1,4 @@
-"""Multiply float matrices as 16-bit integers, which a CPU with AVX2 alone does nearly twice as fast.
+"""Multiply float matrices as 16-bit integers, which is about twice as fast with AVX2 alone, or on AMD's CPUs.
 
 Each run of 512 values along the summed axis is scaled to a norm of 32,000, so no sum can overflow 32 bits. The error is
 about 0.03% of a typical result, as TF32's is. torch has only 8-bit matmuls, which are as fast and far coarser.

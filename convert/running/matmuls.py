@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from llvmlite.binding import get_host_cpu_name
 
 from . import int16_matmul
 from .int16_matmul import PANEL
 
-# With wider vectors, or on Arm, float32 is as fast.
-_GAINS_FROM_INT16 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+# torch's MKL uses AVX-512 only on Intel's CPUs. There, and on Arm, float32 is as fast.
+_VECTORS = torch.backends.cpu.get_cpu_capability()
+_GAINS_FROM_INT16 = _VECTORS == "AVX2" or (_VECTORS == "AVX512" and get_host_cpu_name().startswith("znver"))
 _SHORTEST_SIDE = 256  # below it, packing the operands costs what the integers save
 
 
