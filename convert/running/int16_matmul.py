@@ -24,6 +24,7 @@ _RUN = 512
 _NORM = 32000.0
 _NEGLIGIBLE_NORM = 1e-18  # its square is near the end of float32's range
 _TILE = 256  # rows and columns of a result that one thread makes; a run of their operands fits the L2 cache
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _U64 = np.uint64  # spares numba its check for negative indices
 
 
@@ -62,7 +63,7 @@ def multiply(left: Packed, right: Packed, out: torch.Tensor, *, first: int = 0, 
         top, side = corner
         sizes = min(_TILE, rows - top), min(_TILE, columns - side), left.depth
         operands = left.pairs, left.scales, first + top, right.pairs, right.scales, first + side
-        _multiply(*operands, *sizes, values[top * out.stride(0) + side :], out.stride(0), adds)
+        _multiply(*operands, *sizes, values[top * out.stride(0) + side :], out.stride(0), adds, _HAS_AVX512)
 
     _on_all_threads(tile, [(top, side) for top in range(0, rows, _TILE) for side in range(0, columns, _TILE)])
 
@@ -130,7 +131,7 @@ def _pack(
 
 
 @helper
-def _sums(left: Floats, left_at: int, right: Floats, right_at: int, length: int) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+def _four_sums(left: Floats, left_at: int, right: Floats, right_at: int, length: int) -> tuple[Lanes, ...]:
     """Four rows times a panel. More sums would not fit AVX2's registers."""
     a = b = c = d = splat(0.0)
     for start in range(0, length // 2 * WIDTH, 4 * WIDTH):
@@ -139,6 +140,19 @@ def _sums(left: Floats, left_at: int, right: Floats, right_at: int, length: int)
             a, b = add_products(left[_U64(at)], panel, a), add_products(left[_U64(at + 1)], panel, b)
             c, d = add_products(left[_U64(at + 2)], panel, c), add_products(left[_U64(at + 3)], panel, d)
     return a, b, c, d
+
+
+@helper
+def _eight_sums(left: Floats, left_at: int, right: Floats, right_at: int, length: int) -> tuple[Lanes, ...]:
+    """Eight rows times a panel. With AVX-512, four would wait for each other's results."""
+    a = b = c = d = e = f = g = h = splat(0.0)
+    for start in range(0, length // 2 * WIDTH, WIDTH):
+        panel, at = load(right, right_at + start), left_at + start
+        a, b = add_products(left[_U64(at)], panel, a), add_products(left[_U64(at + 1)], panel, b)
+        c, d = add_products(left[_U64(at + 2)], panel, c), add_products(left[_U64(at + 3)], panel, d)
+        e, f = add_products(left[_U64(at + 4)], panel, e), add_products(left[_U64(at + 5)], panel, f)
+        g, h = add_products(left[_U64(at + 6)], panel, g), add_products(left[_U64(at + 7)], panel, h)
+    return a, b, c, d, e, f, g, h
 
 
 @kernel
@@ -155,6 +169,7 @@ def _multiply(
     out: Floats,
     stride: int,
     adds: bool,
+    has_avx512: bool,
 ) -> None:
     runs = (depth + _RUN - 1) // _RUN
     for run in range(runs):
@@ -165,9 +180,13 @@ def _multiply(
             for column in range(0, columns, WIDTH):
                 right_at = (right_run + (side + column) * length) // 2
                 scales = load(right_scales, (side + column) * runs + run * WIDTH)
-                for first in range(0, WIDTH, 4):
-                    sums = _sums(left, left_at + first, right, right_at, length)
-                    for lane in range(4):
+                for first in range(0, WIDTH, 8):
+                    if has_avx512:
+                        sums = _eight_sums(left, left_at + first, right, right_at, length)
+                    else:
+                        upper = _four_sums(left, left_at + first, right, right_at, length)
+                        sums = upper + _four_sums(left, left_at + first + 4, right, right_at, length)
+                    for lane in range(8):
                         at = (row + first + lane) * stride + column
                         scale = scales * left_scales[_U64(scales_at + first + lane)]
                         store(out, at, fma(as_floats(sums[lane]), scale, load(out, at) if adds or run else splat(0.0)))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hf2gguf.running import matmuls
+from hf2gguf.running import int16_matmul, matmuls
 
 TF32 = 2.0**-11
 
@@ -39,6 +39,14 @@ def test_a_product(sizes, layout):
 @pytest.mark.parametrize("values", [torch.ones(256, 1024), torch.eye(256, 1024), torch.zeros(256, 1024)])
 def test_the_largest_sums_do_not_overflow(values):
     assert torch.allclose(matmuls.product(values, -values.T), -values @ values.T, rtol=TF32)
+
+
+def test_the_kernels_for_avx2_and_avx512_agree(monkeypatch):
+    left, right, products = torch.randn(272, 528), torch.randn(528, 800), []
+    for has_avx512 in (False, True):
+        monkeypatch.setattr(int16_matmul, "_HAS_AVX512", has_avx512)
+        products.append(matmuls.product(left, right))
+    assert torch.equal(*products)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
