@@ -77,7 +77,8 @@ class GptqQuantizer:
     def _round_span(self, targets: Tensor, span: Span) -> tuple[Tensor, Tensor]:
         kind = self.tensor.type
         if not span.device.is_host and kind in LAYOUTS:
-            return rounding.encode_span(kind, targets, span.device_factors)
+            packed, decoded = span.device.in_one_launch(rounding.encode_span, kind, targets, *span.device_factors)
+            return packed, decoded
         count, rows, _ = targets.shape
         step = min(max(-(-count * rows // torch.get_num_threads()), _FEWEST_ROWS_IN_A_JOB), _MOST_ROWS_IN_A_JOB)
         jobs = [

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from gguf_tools.common.errors import Error
+
+from .cuda_graphs import CudaGraphs
 
 _PREFERRED = ("cuda", "xpu", "mps")
 _WORKING_BYTES_ON_THE_HOST = 512 << 20
@@ -81,6 +83,16 @@ class Device:
         """The lower Cholesky factors of small matrices, on this device. The CPU computes them if it cannot."""
         factor: torch.Tensor = torch.linalg.cholesky(matrix if self._factorizes else matrix.cpu())
         return factor.to(self.place)
+
+    @cached_property
+    def _graphs(self) -> CudaGraphs | None:
+        return CudaGraphs(self.place) if self.place.type == "cuda" and not torch.version.hip else None
+
+    def in_one_launch(
+        self, function: Callable[..., Sequence[torch.Tensor]], setting: Hashable, *tensors: torch.Tensor
+    ) -> Sequence[torch.Tensor]:
+        """`function(setting, *tensors)`, which on an NVIDIA GPU is replayed as `CudaGraphs.call` says."""
+        return self._graphs.call(function, setting, *tensors) if self._graphs else function(setting, *tensors)
 
     @cached_property
     def sum_dtype(self) -> torch.dtype:

@@ -37,17 +37,19 @@ def factorize(hessians: Tensor, device: Device) -> StackedFactors:
     return StackedFactors(order, (upper / roots[:, None]).triu(1), (importance / typical).clamp(1e-3, 1e6))
 
 
-def encode_span(kind: GgmlType, values: Tensor, factors: StackedFactors) -> tuple[Tensor, Tensor]:
+def encode_span(
+    kind: GgmlType, values: Tensor, order: Tensor, upper: Tensor, importance: Tensor
+) -> tuple[Tensor, Tensor]:
     """The blocks for [matrix, row, column], and what they decode to. That is not finite if a value does not fit."""
     layout, shape = LAYOUTS[kind], values.shape
     cut = (-1, kind.block // layout.sub_block, layout.sub_block)
     in_blocks = torch.unflatten(values, 2, cut)
-    found = layout.search(in_blocks, torch.unflatten(factors.importance[:, None], 2, cut), layout.levels)
+    found = layout.search(in_blocks, torch.unflatten(importance[:, None], 2, cut), layout.levels)
     steps, depths = (
         each.expand_as(in_blocks).reshape(shape) for each in (found.d * found.scales, found.dmin * found.minimums)
     )
-    order = factors.order[:, None].expand(shape)
-    levels = _round_columns((values + depths).gather(2, order), steps.gather(2, order), factors.upper, layout.levels)
+    order = order[:, None].expand(shape)
+    levels = _round_columns((values + depths).gather(2, order), steps.gather(2, order), upper, layout.levels)
     levels = torch.empty_like(levels).scatter_(2, order, levels)
     codes = torch.unflatten(layout.levels.places(levels), 2, (-1, kind.block))
     block = Block._make([*(each.flatten(3) for each in found), codes])

@@ -12,7 +12,8 @@ import torch
 
 from gguf_tools import check
 from hf2gguf import Error, calibrate, convert, verify
-from hf2gguf.running.devices import open_device
+from hf2gguf.quantizing.on_device.layouts import LAYOUTS
+from hf2gguf.running.devices import Device, open_device
 from hf2gguf.text.chunks import BUILT_IN_TEXT as TEXT
 from tests.support import families, ggufs, libllama, metrics, tiny
 
@@ -152,19 +153,33 @@ def test_every_family_calibrates_there(tmp_path, out):
     assert [name for name in sources if not check(tmp_path / f"{name}.gguf").passed] == []
 
 
-@pytest.mark.gpu
-def test_a_real_gpu_agrees_with_the_cpu(tmp_path, out):
+@pytest.fixture
+def gpu():
     if open_device("auto").is_host:
         pytest.skip("There is no GPU here: torch sees no CUDA, ROCm, XPU or MPS device")
-    dense = correlated(tmp_path / "dense", **WIDE)
-    for source, options in (dense, GPTQ), (dense, BUDGET), (with_experts(tmp_path, 8, 8), ONE_TYPE):
-        convert(source, found := tmp_path / "gpu.gguf", **options)
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_agrees_with_the_cpu(gpu, tmp_path, out):
+    dense, found = correlated(tmp_path / "dense", **WIDE), tmp_path / "gpu.gguf"
+    for source, options in (dense, GPTQ), (with_experts(tmp_path, 8, 8), ONE_TYPE), (dense, BUDGET):
+        convert(source, found, **options)
         assert_as_good_as_on_the_cpu(found, source, options, out)
     convert(routed := with_experts(tmp_path, 8, 2), found, **BUDGET)
     assert_the_cpus_budget(found, routed, out)
     assert calibrate(dense, found, **MATRIX).device != "cpu"
     assert_the_cpus_matrix(found, dense, MATRIX, out, 0.01)
     assert calibrate(dense, found, **MATRIX | {"text": "self"}).chunks == SAMPLE["chunks"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [kind.name.lower() for kind in LAYOUTS])
+def test_cuda_graphs_change_no_byte(kind, gpu, tmp_path, out, monkeypatch):
+    source, options = with_experts(tmp_path, 8, 2), GPTQ | {"outtype": kind}
+    convert(source, replayed := tmp_path / "replayed.gguf", **options)
+    monkeypatch.setattr(Device, "_graphs", None)
+    convert(source, out, **options)
+    assert replayed.read_bytes() == out.read_bytes()
 
 
 def test_directml_is_refused_with_what_works():
