@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 # Batches that wait for an expert hold more than those between layers. Each group of so many reads the experts again.
 _CHUNKS_IN_A_LAYER = 64
+# For layers that a resumed run passes again. With no hook at all, they would take other matmuls, and give other bytes.
+_AS_BEFORE = ForwardHook()
 
 AfterLayer: TypeAlias = Callable[[Collection[str]], Any]
 AfterExpert: TypeAlias = Callable[[Collection[str], int], None]
@@ -80,7 +82,7 @@ class LayerScheduler:
             if not first:
                 passes = new_passes() if done else passes
                 for each in passes:
-                    each.resume(None if done else self.hook)  # through the embedding, up to the first layer
+                    each.resume(_AS_BEFORE if done else self.hook)  # through the embedding, up to the first layer
             for index in range(first, count):
                 loader.load(index, upcoming.result())
                 upcoming = reader.submit(loader.read, index + 1)
@@ -121,7 +123,7 @@ class LayerScheduler:
             each.first_layer, each.earlier_result = state.done, state.last_result(each.number, self.model.device.place)
             with contextlib.suppress(Exception):  # the model's code may not take one layer's result for another's
                 if each.earlier_result is not None:
-                    each.resume(None)
+                    each.resume(_AS_BEFORE)
             if each.inputs != inputs:
                 logger.info("Resuming after layer %d; the text passes the layers before it again", state.done)
                 for paused in passes:
@@ -133,7 +135,7 @@ class LayerScheduler:
     def _through_layer(self, passes: list[_Pass], reader: ThreadPoolExecutor, *, is_new: bool) -> None:
         """Each expert is read once, for all the batches that wait for it."""
         experts = self.model.loader.experts
-        hook, after_expert = (self.hook, self.after_expert) if is_new else (None, None)
+        hook, after_expert = (self.hook, self.after_expert) if is_new else (_AS_BEFORE, None)
         together = len(passes) if after_expert else max(_CHUNKS_IN_A_LAYER // passes[0].chunks, 1)
         for start in range(0, len(passes), together):
             waits = {each: each.resume(hook) for each in passes[start : start + together]}

@@ -77,10 +77,10 @@ def test_experts_and_their_hessians_are_held_a_few_at_a_time(tmp_path, out, monk
 
     monkeypatch.setattr(Parameter, "read_expert", counted)
     monkeypatch.setattr(Hessian, "add", lambda self, rows: add(self if self.count else hessians.add(self), rows))
-    convert(folder, out, outtype="q4_0", calibrate=TEXT, **SAMPLE)
+    convert(folder, out, outtype="q4_0", calibrate=TEXT, device="cpu", **SAMPLE)
     assert len(reads) > 48 and set(reads.values()) == {1}
     assert hessians.most <= 7  # two of attention, the router's, two of an expert, and the last factorized one or two
-    convert(folder, out, target_bpw=7, **SAMPLE)  # the backward pass must not hold them either
+    convert(folder, out, target_bpw=7, device="cpu", **SAMPLE)  # the backward pass must not hold them either
     assert matrices.most <= 6  # two for each of: this expert, the next, and one that was read in vain
 
 
@@ -119,12 +119,12 @@ def stop_before_each_record(monkeypatch, step=""):
 
 def resumed_at_every_step(kind, folder, tmp_path, monkeypatch):
     expected = calibrated(kind, folder, tmp_path / "whole.gguf")
-    stop_before_each_record(monkeypatch)
     for stops in range(MOST_STOPS + 1):
-        if stops == MOST_STOPS:
-            monkeypatch.undo()
         try:
-            assert calibrated(kind, folder, tmp_path / "resumed.gguf", resume=True) == expected
+            with monkeypatch.context() as patch:  # `undo` would give the last run other batches too
+                if stops < MOST_STOPS:
+                    stop_before_each_record(patch)
+                assert calibrated(kind, folder, tmp_path / "resumed.gguf", resume=True) == expected
         except Stop:
             continue
         assert not list(tmp_path.glob(".*"))
@@ -187,11 +187,22 @@ def test_a_run_with_other_batches_resumes(clean, tmp_path, out, monkeypatch):
     """As it has on another device."""
     with monkeypatch.context() as patch, pytest.raises(Stop):
         stop_before_each_record(patch)
-        calibrated("matrix", clean, out, resume=True)
+        calibrated("matrix", clean, out, resume=True, device="cpu")
     monkeypatch.undo()
-    calibrated("matrix", clean, out, resume=True)
-    calibrated("matrix", clean, whole := tmp_path / "whole.gguf")
+    calibrated("matrix", clean, out, resume=True, device="cpu")
+    calibrated("matrix", clean, whole := tmp_path / "whole.gguf", device="cpu")
     assert max(it.relative_error for it in check(out, diff=whole).diff.tensors) < 1e-5
+
+
+def test_layers_that_are_passed_again_take_the_same_matmuls(clean, tmp_path, out, monkeypatch):
+    """On any machine, these stand for TF32 or 16-bit integers."""
+    monkeypatch.setattr("hf2gguf.running.matmuls.product", lambda left, right: (left @ right).half().float())
+    monkeypatch.setattr(ResumeState, "last_result", lambda *_: None)
+    expected = calibrated("matrix", clean, tmp_path / "whole.gguf")
+    with monkeypatch.context() as patch, pytest.raises(Stop):
+        stop_before_each_record(patch)
+        calibrated("matrix", clean, out, resume=True)
+    assert calibrated("matrix", clean, out, resume=True) == expected
 
 
 KILLED = """
