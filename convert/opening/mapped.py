@@ -142,7 +142,9 @@ def map_model(
     return MappedModel(source, model.architecture, about, metadata, tensors, distinct_warnings, feeds)
 
 
-def open_model(source: PathLike, options: SourceOptions | None = None, pre_tokenizer: str | None = None) -> MappedModel:
+def open_model(
+    source: PathLike | Folder, options: SourceOptions | None = None, pre_tokenizer: str | None = None
+) -> MappedModel:
     """Load and map a model in order to run it, where tokens with no embedding do not matter."""
     checkpoint = load(source, options or SourceOptions())
     if checkpoint.is_draft_model:

@@ -32,6 +32,7 @@ from gguf_tools.tensors.rounding_error import usual_error
 from gguf_tools.tensors.sources import Source, Stored, row_spans
 from gguf_tools.workers.threads import run_in_order
 
+from ..checkpoint.folder import Folder
 from ..lora.updates import read_pairs
 from ..opening.adapter import tower_differences
 from ..opening.loading import load
@@ -77,7 +78,7 @@ def check_adapter_request(source: PathLike, activations: bool) -> None:
         raise Error("--activations studies a file's own weights. Leave out --lora, and give the base as the source.")
 
 
-def open_adapted(source: PathLike, opening: SourceOptions) -> AdaptedSource:
+def open_adapted(source: PathLike | Folder, opening: SourceOptions) -> AdaptedSource:
     """Map an adapter's base twice. Raises `Error` if the source is no adapter, or does not fit its base."""
     checkpoint = load(source, opening, adapter_apart=True)
     adapter = checkpoint.adapter

@@ -12,17 +12,14 @@ from gguf_tools.common.arrays import Floats
 from gguf_tools.common.diagnostics import note
 from gguf_tools.common.errors import Error
 from gguf_tools.common.steps import log_step
-from gguf_tools.container.parts import GgufModel, read_model
-from gguf_tools.options import PathLike
+from gguf_tools.container.parts import GgufModel
 from gguf_tools.runtimes.architectures import architecture_name
 from gguf_tools.runtimes.diffusion import CHECKPOINT_PREFIX, READ_BY_ALL, is_diffusion_model
 
 from ..checkpoint.components import is_diffusion_source
 from ..checkpoint.folder import Folder
-from ..checkpoint.opening import open_folder
 from ..diffusion import all_networks
 from ..opening.diffusion_model import map_network
-from ..options import SourceOptions
 from ..reports import FileVerdict
 from .contents import contents_of_file, contents_of_source
 from .structure import ExpectedFile, compare_structure
@@ -40,13 +37,9 @@ class _Reference:
     expected: Floats | None = None
 
 
-def diffusion_source(source: PathLike, opening: SourceOptions) -> Folder | GgufModel | None:
-    """The source, if it is a diffusion model."""
-    if Path(source).is_file() and Path(source).suffix != ".safetensors":
-        model = read_model(Path(source))
-        return model if is_diffusion_model(model.metadata) else None
-    folder = open_folder(source, opening.revision, remote=opening.remote)
-    return folder if is_diffusion_source(folder) else None
+def is_diffusion(source: Folder | GgufModel) -> bool:
+    """Whether the source is a diffusion model."""
+    return is_diffusion_model(source.metadata) if isinstance(source, GgufModel) else is_diffusion_source(source)
 
 
 def verify_diffusion_files(source: Folder | GgufModel, paths: Sequence[Path], demands: Demands) -> list[FileVerdict]:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gguf_tools.common.errors import Error
-from gguf_tools.container.parts import read_model, whole_path
+from gguf_tools.container.parts import GgufModel, read_model, whole_path
 from gguf_tools.options import PathLike
 from gguf_tools.storage.targets import check_target, check_writable
 
+from ..checkpoint.folder import Folder
 from ..checkpoint.members import model_files
 from ..opening.loading import load
 from ..options import SourceOptions
@@ -16,40 +17,41 @@ from ..text.chunks import check_sample
 from .reference import Sample
 
 
-def check_request(
-    source: PathLike,
-    opening: SourceOptions,
-    files: Sequence[Path],
-    sample: Sample,
-    plot: PathLike | None,
-    writes_tags: bool,
-    *,
-    adapter_apart: bool = False,
-) -> None:
-    """Raise `Error` for a bad text or device, or a plot or tags file that cannot be written or is an input."""
+def check_request(source: PathLike, sample: Sample, *, writes_tags: bool) -> None:
+    """Raise `Error` for a bad text or device."""
     check_sample(sample.text, sample.context, sample.chunks)
-    is_checkpoint = not Path(source).is_file()
-    if is_checkpoint:
+    if not Path(source).is_file():
         from ..running.devices import open_device  # it says so if torch is missing
 
         open_device(sample.device)
     elif writes_tags:
         raise Error("--activations runs the source's layers, so SOURCE must be a checkpoint that transformers has.")
 
+
+def check_outputs(
+    source: Folder | GgufModel,
+    opening: SourceOptions,
+    files: Sequence[Path],
+    sample: Sample,
+    plot: PathLike | None,
+    *,
+    writes_tags: bool,
+    adapter_apart: bool,
+) -> None:
+    """Raise `Error` for a plot or a tags file that cannot be written, or is an input."""
     outputs = [Path(plot)] if plot else []
     if writes_tags:
         outputs += [whole_path(file).with_suffix(".prec-a4.txt") for file in files]
     if not outputs:
         return
-    for output in outputs:
-        check_writable(output)
     inputs = [Path(sample.text)] if sample.text else []
-    if is_checkpoint:
-        inputs += model_files(load(source, opening, adapter_apart=adapter_apart).folder)
+    if isinstance(source, GgufModel):
+        inputs += source.paths
     else:
-        inputs += _with_other_parts(Path(source))
+        inputs += model_files(load(source, opening, adapter_apart=adapter_apart).folder)
     inputs += [part for file in files for part in _with_other_parts(file)]
     for output in outputs:
+        check_writable(output)
         check_target(output, inputs)
 
 

@@ -12,7 +12,7 @@ from gguf import PoolingType
 from gguf_tools.common.arrays import Floats
 from gguf_tools.common.errors import Error
 from gguf_tools.common.steps import log_step
-from gguf_tools.container.parts import read_model
+from gguf_tools.container.parts import GgufModel
 from gguf_tools.container.values import Metadata
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.planning.plan import Plan
@@ -183,9 +183,8 @@ def _stop_tokens(model: MappedModel) -> set[int]:
     return stops
 
 
-def from_gguf(source: Path, sample: Sample, folder: Path) -> SourceReference:
+def from_gguf(model: GgufModel, sample: Sample, folder: Path) -> SourceReference:
     """Run a GGUF file in llama.cpp, and keep its outputs in `folder`. Raises `Error` if it cannot be run."""
-    model = read_model(source)
     first_part = model.paths[0]
     reference = SourceReference(ExpectedFile(model.metadata, contents_of_file(model)), first_part, None, set(), [], [])
     if not sample.is_run:
@@ -208,7 +207,7 @@ def from_gguf(source: Path, sample: Sample, folder: Path) -> SourceReference:
         run = replace(run, chunks=list(inputs.values()))
         further = in_child(partial(llama.last_outputs, run, ranks=is_classifier)) if inputs else []
     except RuntimeFailure as failure:
-        raise Error(f"llama.cpp cannot run the source {source}: {failure}. Check it with gguf-check.") from failure
+        raise Error(f"llama.cpp cannot run the source {first_part}: {failure}. Check it with gguf-check.") from failure
     return replace(reference, chunks=chunks, outputs=outputs, scores=scores, further=_with_outputs(inputs, further))
 
 

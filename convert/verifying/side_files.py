@@ -8,10 +8,10 @@ from pathlib import Path
 from gguf_tools.common.diagnostics import note
 from gguf_tools.common.errors import Error
 from gguf_tools.container.parts import GgufModel, read_model
-from gguf_tools.options import PathLike
 from gguf_tools.runtimes.mtp import is_mtp_head
 from gguf_tools.runtimes.projectors import is_projector
 
+from ..checkpoint.folder import Folder
 from ..opening.loading import load
 from ..opening.mapped import map_model
 from ..options import LayoutOptions, MappingOptions, SourceOptions
@@ -31,24 +31,23 @@ HEAD_NOT_RUN = note(
 
 
 def verify_side_files(
-    source: PathLike, opening: SourceOptions, paths: Sequence[Path], demands: Demands, folder: Path
+    source: Folder | GgufModel, opening: SourceOptions, paths: Sequence[Path], demands: Demands, folder: Path
 ) -> dict[Path, FileVerdict]:
     """A verdict on each of the files that is a side file. `folder` is for what is needed to run them."""
     verdicts: dict[Path, FileVerdict] = {}
-    source_file = read_model(Path(source)) if Path(source).is_file() else None
-    projectors, heads = _by_kind(paths, source_file)
+    projectors, heads = _by_kind(paths, source if isinstance(source, GgufModel) else None)
     if projectors:
         if demands.exact_only:
-            towers = projector.without_running(source_file or load(source, opening))
-        elif source_file:
-            towers = projector.from_gguf(source_file, folder, demands.threads)
+            towers = projector.without_running(source if isinstance(source, GgufModel) else load(source, opening))
+        elif isinstance(source, GgufModel):
+            towers = projector.from_gguf(source, folder, demands.threads)
         else:
             towers = projector.from_checkpoint(load(source, opening), folder)
         examine = partial(projector.examine_projector, towers, demands)
         verdicts |= {path: verdict_on(path, examine, demands) for path in projectors}
     if heads:
-        if source_file:
-            original = ExpectedFile(source_file.metadata, contents_of_file(source_file))
+        if isinstance(source, GgufModel):
+            original = ExpectedFile(source.metadata, contents_of_file(source))
         else:
             options = MappingOptions(drop_extra_tokens=True)
             original = original_of(map_model(load(source, opening), options, LayoutOptions(mtp=True)))

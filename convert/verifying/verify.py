@@ -14,6 +14,7 @@ from gguf_tools.common.errors import Error
 from gguf_tools.common.extras import require_extra
 from gguf_tools.common.records import readable
 from gguf_tools.common.steps import log_step
+from gguf_tools.container.parts import GgufModel, read_model
 from gguf_tools.options import PathLike, Progress
 from gguf_tools.options.keywords import Count, Paths, Texts
 from gguf_tools.options.validation import validated
@@ -21,14 +22,16 @@ from gguf_tools.options.values import as_paths, one_or_several
 from gguf_tools.runtimes.installed import runtimes_in
 from gguf_tools.storage.inputs import InputFile
 
+from ..checkpoint.folder import Folder
+from ..opening.loading import open_with_base
 from ..opening.mapped import open_model
 from ..options import SourceOptions
 from ..reports import FileVerdict, VerifyReport, distinct_names
 from .adapter import AdapterFindings, check_adapter_request, examine_adapter, open_adapted
 from .behaviour.inputs import further_inputs
 from .behaviour.side_files import with_side_behaviour
-from .diffusion import diffusion_source, verify_diffusion_files
-from .preflight import check_request
+from .diffusion import is_diffusion, verify_diffusion_files
+from .preflight import check_outputs, check_request
 from .reference import Sample, SourceReference, from_checkpoint, from_gguf, original_of
 from .side_files import verify_side_files
 from .text_model import examine_model
@@ -95,20 +98,22 @@ def verify(
     adapter_paths = [] if lora is None else [InputFile.at(Path(lora)).path]
     if adapter_paths:
         check_adapter_request(source, activations)
-    writes_tags = activations and suggest_tags
-    check_request(source, opening, paths + adapter_paths, sample, plot, writes_tags, adapter_apart=lora is not None)
-    if not adapter_paths and (diffusion := diffusion_source(source, opening)):
+    writes_tags, has_lora = activations and suggest_tags, lora is not None
+    check_request(source, sample, writes_tags=writes_tags)
+    opened = _open(source, opening, adapter_apart=has_lora)
+    if not adapter_paths and is_diffusion(opened):
         if text or plot or activations or runtime:
             raise Error("A diffusion model runs on noise. Leave out --text, --plot, --activations and --runtime.")
-        return _report(source, verify_diffusion_files(diffusion, paths, demands), "cpu", 0, exact_only, started)
+        return _report(source, verify_diffusion_files(opened, paths, demands), "cpu", 0, exact_only, started)
+    check_outputs(opened, opening, paths + adapter_paths, sample, plot, writes_tags=writes_tags, adapter_apart=has_lora)
     verdicts: dict[Path, FileVerdict] = {}
     device, tokens = "cpu", 0
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if not adapter_paths:
-            verdicts |= verify_side_files(source, opening, paths, demands, folder)
+            verdicts |= verify_side_files(opened, opening, paths, demands, folder)
         if models := [path for path in paths if path not in verdicts]:
-            reference, adapter = _reference(source, opening, models, adapter_paths, sample, folder, progress)
+            reference, adapter = _reference(opened, opening, models, adapter_paths, sample, folder, progress)
             examine = partial(examine_model, reference, expected_of(reference), demands, adapter)
             verdicts |= {path: verdict_on(path, examine, demands) for path in models}
             device = reference.prepared.runner.device.label if reference.prepared else device
@@ -120,6 +125,12 @@ def verify(
     if plot:
         _plot(in_order, Path(plot))
     return _report(source, in_order, device, tokens, exact_only, started)
+
+
+def _open(source: PathLike, opening: SourceOptions, *, adapter_apart: bool) -> Folder | GgufModel:
+    if Path(source).is_file() and Path(source).suffix != ".safetensors":
+        return read_model(Path(source))
+    return open_with_base(source, opening, adapter_apart=adapter_apart)
 
 
 def _report(
@@ -137,7 +148,7 @@ def _report(
 
 
 def _reference(
-    source: PathLike,
+    source: Folder | GgufModel,
     opening: SourceOptions,
     models: list[Path],
     adapters: list[Path],
@@ -146,8 +157,8 @@ def _reference(
     progress: Progress | None,
 ) -> tuple[SourceReference, AdapterFindings | None]:
     """Run the source. If it is an adapter, also compare the adapter's file with it."""
-    if Path(source).is_file():
-        return from_gguf(Path(source), sample, folder), None
+    if isinstance(source, GgufModel):
+        return from_gguf(source, sample, folder), None
     if adapters:
         adapted = open_adapted(source, opening)
         findings = examine_adapter(adapters[0], adapted, models, sample.threads)
