@@ -1,7 +1,7 @@
 """The type of each tensor of a converted model when no type is asked for, and which tensors may get another."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from gguf_tools.common.diagnostics import Diagnostic, note
 from gguf_tools.common.errors import some
@@ -49,7 +49,7 @@ def default_types(
     metadata: Metadata, mapped: Mapping[str, Mapped], options: PackedOptions, warnings: list[Diagnostic]
 ) -> tuple[list[PlannedTensor], dict[str, Weight]]:
     """Every tensor in order, with the scales of packed weights added, and those that are weights by name."""
-    half = _half_type(mapped)
+    half = half_type(each.source for each in mapped.values())
     tensors, weights = [], {}
     decoded: dict[str, list[str]] = defaultdict(list)
     for name, each in mapped.items():
@@ -81,9 +81,9 @@ def default_types(
     return tensors, weights
 
 
-def _half_type(mapped: Mapping[str, Mapped]) -> GgmlType:
+def half_type(sources: Iterable[Source]) -> GgmlType:
     """The 16-bit type that the checkpoint uses most; F16 if it uses neither."""
-    stored = Counter(each.source.packing.type for each in mapped.values() if each.source.packing)
+    stored = Counter(source.packing.type for source in sources if source.packing)
     return types.BF16 if stored[types.BF16] > stored[types.F16] else types.F16
 
 

@@ -1,7 +1,6 @@
 """A diffusion model as the source: its keys, and the type of each tensor when none is asked for."""
 
 import math
-from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,6 +29,7 @@ from ..checkpoint.folder import Folder
 from ..checkpoint.members import model_files, versions_of
 from ..options import CheckpointOptions
 from .acceptance import with_acceptance
+from .default_types import half_type
 from .description import describe, general_keys, read_override, side_file_name
 from .diffusion_model import map_network
 from .source import ModelSource, OpenedModel
@@ -49,10 +49,11 @@ class DiffusionSource(ModelSource):
         self._folder, self._options = folder, options
         self._override = read_override(options.mapping.metadata, options.mapping.model_name)
         self.is_streamed = folder.streams_weights
-        if not (folder.is_local or self.is_streamed):  # the headers show what is refused, before gigabytes come
+        if not (folder.is_local or self.is_streamed):
             folder.is_only_planned = True
-            self.download_bytes = 2 * sum(map(math.prod, map_network(folder).shapes.values())) * (not headers_only)
-            folder.is_only_planned = headers_only
+            if not headers_only:  # the headers show what is refused, before gigabytes come
+                self.download_bytes = 2 * sum(map(math.prod, map_network(folder).shapes.values()))
+                folder.is_only_planned = False
 
     @property
     def runs_by_itself(self) -> bool:
@@ -85,8 +86,7 @@ class DiffusionSource(ModelSource):
 
 def _spec_of(metadata: Metadata, sources: dict[str, Source]) -> ModelSpec:
     """Only the matmul weights of the runtime's profile follow a type. F32 is for all, so that a file can be exact."""
-    stored = Counter(source.packing.type for source in sources.values() if source.packing)
-    half, profiles = max(reversed(_HALVES), key=lambda kind: stored[kind]), profiles_for(metadata, ())
+    half, profiles = half_type(sources.values()), profiles_for(metadata, ())
     tensors, weights = [], {}
     for name, source in sources.items():
         is_matmul = any(profile.takes(name, source.shape) for profile in profiles)
