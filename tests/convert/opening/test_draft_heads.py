@@ -14,7 +14,7 @@ from hf2gguf import Error, convert, verify
 from hf2gguf.text.chunks import BUILT_IN_TEXT
 from tests.support import drafting, families, ggufs, metrics, mtp_heads, packers, tiny
 from tests.support.commands import LLAMA_CPP, run, tool
-from tests.support.families import ROWS
+from tests.support.families import ROWS, xing4
 
 WITH_MTP = [name for name, row in ROWS.items() if row.mtp and row.mtp.is_written]
 # Those of llama.cpp's architectures with an MTP graph that we convert.
@@ -52,7 +52,8 @@ def test_every_architecture_of_ours_with_an_mtp_graph_is_listed():
 @pytest.mark.sweep
 def test_each_of_them_is_tested(tmp_path, out):
     folders = [families.build(name, tmp_path.with_name(f"{tmp_path.name}-{at}")) for at, name in enumerate(WITH_MTP)]
-    assert {convert(folder, out, dry_run=True).architecture for folder in folders} | {"deepseek4"} == DRAFTING
+    tested_apart = {"deepseek4", "xing4_0"}
+    assert {convert(folder, out, dry_run=True).architecture for folder in folders} | tested_apart == DRAFTING
 
 
 @pytest.mark.parametrize("name", families.sample("deepseek_v3", "qwen3_5_text", among=WITH_MTP))
@@ -89,6 +90,16 @@ def test_no_mtp_gives_the_file_of_a_checkpoint_without_them(name, tmp_path, out)
     families.add_mtp(name, folder)
     assert "MTP" not in str(convert(folder, out, no_mtp=True).warnings)
     assert out.read_bytes() == plain.read_bytes()
+
+
+@pytest.mark.sweep
+def test_xing4s_head_is_that_of_the_deepseek_v3_that_it_is_made_from(tmp_path, out):
+    folder, inputs = with_mtp("deepseek_v3", tmp_path), inputs_for("deepseek_v3")
+    expected = mtp_heads.logits("deepseek_v3", folder, *inputs)
+    xing4.from_deepseek_v3(folder, num_nextn_predict_layers=1)
+    for layout in ({}, {"mtp": True}):
+        assert convert(folder, out, outtype="f32", **layout).architecture == "xing4_0" and check(out).problems == []
+        assert metrics.distance(drafting.mtp_logits(out, *inputs), expected) < families.limit("deepseek_v3"), layout
 
 
 @pytest.mark.sweep

@@ -102,7 +102,8 @@ def test_the_commands_reproduce_a_ladder(release, folder, tmp_path, monkeypatch)
     assert check(dist / "T-MXFP4.gguf", mmq_prec="auto").a4_share == 0
     picked = {kind for name, kind in ggufs.types(dist / "T-6bpw.gguf").items() if re.search(r"ffn_[^n]\w+.w", name)}
     assert "NVFP4" in picked <= {"NVFP4", "Q8_0"}
-    assert {path.suffix for path in dist.iterdir()} == {".gguf", ".json", ".md"}
+    others = {path.name for path in dist.iterdir() if path.suffix != ".gguf"}
+    assert others == {"README.md", "manifest.json", "params", "template"}
     with monkeypatch.context() as patch:
         patch.setattr(Builder, "build", None)
         assert release(CALIBRATED + LADDER + 'general_description = "Better"')[0].outcome == "done"

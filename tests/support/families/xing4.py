@@ -21,11 +21,15 @@ def _add_mixers(tensors):
 def build(folder, settings):
     """Gives the logits of the DeepSeek V3 that it is made from."""
     expected = tiny.logits(tiny.build(folder, "deepseek_v3", **settings))
+    from_deepseek_v3(folder)
+    return expected
+
+
+def from_deepseek_v3(folder, **changes):
     tiny.edit_tensors(folder, _add_mixers)
     own = {"hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "mhc_h_res_clamp_min": -30, "mhc_h_res_clamp_max": 30}
     own |= {"model_type": "xing4_0", "architectures": ["Xing4_0ForCausalLM"], "scoring_func": "sigmoid"}
-    tiny.edit_json(folder / "config.json", "num_mtp_layers", "num_nextn_predict_layers", **own)
-    return expected
+    tiny.edit_json(folder / "config.json", "num_mtp_layers", "num_nextn_predict_layers", **own | changes)
 
 
 ROPE = MSCALED | {"mscale": 1.0, "mscale_all_dim": 1.0}
