@@ -6,10 +6,9 @@ from pydantic import AliasChoices, Field
 from gguf_tools.common.arrays import Floats
 from gguf_tools.tensors.elementwise import apply
 from gguf_tools.tensors.names import OUTPUT
-from gguf_tools.tensors.operations import take
 
 from ..checkpoint.fields import Length, Size
-from ..mapping.blocks import attention, decoder, feed_forward, norms
+from ..mapping.blocks import attention, decoder, feed_forward, fused_attention, norms
 from ..mapping.builder import Model, Role
 from ..mapping.config import Decoder
 from ..mapping.family import family
@@ -49,14 +48,9 @@ def baichuan(model: Model, config: Baichuan) -> None:
     model.require(is_7b_or_13b, f"{depth} layers of width {hidden}, unlike the 7B with RoPE and the 13B with ALiBi")
     if config.has_norm_head and model.root.has("lm_head."):
         model.root.put(OUTPUT, apply(model.tensors[OUTPUT].source, _unit_rows), Role.MATMUL)
-    paired = attention.rope_permutation(config.num_attention_heads, config.head_size)
     for layer in model.layers(depth):
         norms.add_pre_norms(layer, hidden)
-        fused = layer.read("self_attn.W_pack.weight", 3 * hidden, hidden)
-        for letter, rows in zip("qkv", (paired, hidden + paired, 2 * hidden + np.arange(hidden)), strict=True):
-            layer.put(f"attn_{letter}.weight", take(fused, -2, rows), Role.MATMUL)
-        layer.linear("attn_output", "self_attn.o_proj", hidden, hidden)
-        attention.declare_values(layer, config)
+        fused_attention.add_split(layer.at("self_attn"), config, "W_pack", "o_proj")
         feed_forward.add_gated(layer.at("mlp"), hidden, config.intermediate_size)
 
 

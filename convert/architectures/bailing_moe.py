@@ -6,15 +6,14 @@ import numpy as np
 
 from gguf_tools.container.types import F32
 from gguf_tools.tensors.elementwise import apply
-from gguf_tools.tensors.operations import take
 from gguf_tools.tensors.sources import row_spans
 
 from ..checkpoint.fields import Count, Flag, Length, Positive, Size
-from ..mapping.blocks import attention, embeddings, experts, hyperparameters, norms
+from ..mapping.blocks import attention, embeddings, experts, fused_attention, hyperparameters, norms
 from ..mapping.blocks.experts import SparseDecoder
 from ..mapping.blocks.rope import add_rope, rope_of
 from ..mapping.blocks.sparse_mlp import MlpNames, add_sparse
-from ..mapping.builder import Model, Role, Scope
+from ..mapping.builder import Model, Role
 from ..mapping.family import family
 from ..mapping.in_transformers import InTransformers
 
@@ -57,23 +56,9 @@ def bailing_moe(model: Model, config: BailingMoe) -> None:
     model.root.norm("output_norm", "norm", hidden)
     for layer in model.layers(config.num_hidden_layers):
         norms.add_pre_norms(layer, hidden)
-        _add_attention(layer.at("attention"), config)
+        fused_attention.add_split(layer.at("attention"), config, "query_key_value", "dense")
+        attention.add_kv_cache_scales(layer.at("attention"))
         add_sparse(layer.at("mlp"), config, MlpNames(), width * shared)
-
-
-def _add_attention(block: Scope, config: BailingMoe) -> None:
-    q_size, kv_size, hidden = config.q_size, config.kv_size, config.hidden_size
-    fused = block.read("query_key_value.weight", q_size + 2 * kv_size, hidden)
-    rows = {
-        "q": attention.rope_permutation(config.num_attention_heads, config.head_size),
-        "k": q_size + attention.rope_permutation(config.kv_heads, config.head_size),
-        "v": q_size + kv_size + np.arange(kv_size),
-    }
-    for letter, own in rows.items():
-        block.put(f"attn_{letter}.weight", take(fused, -2, own), Role.MATMUL)
-    block.linear("attn_output", "dense", hidden, q_size)
-    attention.declare_values(block, config)
-    attention.add_kv_cache_scales(block)
 
 
 def _normalize_head(model: Model) -> None:

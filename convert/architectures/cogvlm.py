@@ -6,15 +6,12 @@ of a prompt's last token it gives those of the first.
 
 from typing import Self
 
-import numpy as np
 from pydantic import Field, model_validator
 
-from gguf_tools.tensors.operations import take
-
 from ..checkpoint.fields import Size
-from ..mapping.blocks import attention, decoder, feed_forward, norms
+from ..mapping.blocks import decoder, feed_forward, fused_attention, norms
 from ..mapping.blocks.llama import Llama
-from ..mapping.builder import Model, Role
+from ..mapping.builder import Model
 from ..mapping.family import family
 from ..mapping.in_transformers import InTransformers
 
@@ -38,18 +35,11 @@ class CogVlm(Llama):
 @family(CogVlm, "cogvlm", "CogVLMForCausalLM")
 def cogvlm(model: Model, config: CogVlm) -> None:
     """Map the weights that text passes through."""
-    hidden, q_size, kv_size = config.hidden_size, config.q_size, config.kv_size
+    hidden = config.hidden_size
     decoder.begin(model, "llama", config, refuses_bias=True)
     for layer in model.layers(config.num_hidden_layers):
         norms.add_pre_norms(layer, hidden)
-        fused = layer.read("self_attn.language_expert_query_key_value.weight", q_size + 2 * kv_size, hidden)
-        rows = {
-            "q": attention.rope_permutation(config.num_attention_heads, config.head_size),
-            "k": q_size + attention.rope_permutation(config.kv_heads, config.head_size),
-            "v": q_size + kv_size + np.arange(kv_size),
-        }
-        for letter, order in rows.items():
-            layer.put(f"attn_{letter}.weight", take(fused, -2, order), Role.MATMUL)
-        layer.linear("attn_output", "self_attn.language_expert_dense", hidden, q_size)
-        attention.declare_values(layer, config)
+        fused_attention.add_split(
+            layer.at("self_attn"), config, "language_expert_query_key_value", "language_expert_dense"
+        )
         feed_forward.add_gated(layer.at("mlp.language_mlp"), hidden, config.intermediate_size)

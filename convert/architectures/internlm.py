@@ -1,12 +1,7 @@
 """InternLM2, a Llama with Q, K and V in one matrix, and InternLM3, which llama.cpp runs as a Llama."""
 
-import numpy as np
-
-from gguf_tools.common.arrays import Indices
-from gguf_tools.tensors.operations import take
-
 from ..checkpoint.fields import Flag, Layers, Length, Positive, Size
-from ..mapping.blocks import attention, feed_forward, hyperparameters
+from ..mapping.blocks import attention, feed_forward, fused_attention, hyperparameters
 from ..mapping.blocks.llama import Llama, add_dense_llama
 from ..mapping.blocks.rope import add_rope, rope_of
 from ..mapping.builder import Model, Role
@@ -41,22 +36,9 @@ def internlm2(model: Model, config: InternLM2) -> None:
     root.norm("output_norm", "norm", hidden)
     for layer in model.layers(config.num_hidden_layers):
         layer.norm("attn_norm", "attention_norm", hidden, feeds=ATTENTION)
-        fused = layer.read("attention.wqkv.weight", config.q_size + 2 * config.kv_size, hidden)
-        for letter, rows in zip("qkv", _rows_of_qkv(config), strict=True):
-            layer.put(f"attn_{letter}.weight", take(fused, -2, rows), Role.MATMUL)
-        layer.linear("attn_output", "attention.wo", hidden, hidden)
-        attention.declare_values(layer, config)
+        fused_attention.add_split(layer.at("attention"), config, "wqkv", "wo", interleaved=True)
         layer.norm("ffn_norm", "ffn_norm", hidden, feeds=FEED_FORWARD)
         feed_forward.add_gated(layer.at("feed_forward"), hidden, width, feed_forward.NUMBERED)
-
-
-def _rows_of_qkv(config: InternLM2) -> tuple[Indices, Indices, Indices]:
-    """The fused matrix has a group for each key-value head: its query heads, then the key, then the value."""
-    groups = np.arange(config.q_size + 2 * config.kv_size).reshape(config.kv_heads, -1, config.head_size)
-    q, k, v = groups[:, :-2].reshape(-1), groups[:, -2].reshape(-1), groups[:, -1].reshape(-1)
-    q_order = attention.rope_permutation(config.num_attention_heads, config.head_size)
-    k_order = attention.rope_permutation(config.kv_heads, config.head_size)
-    return q[q_order], k[k_order], v
 
 
 class InternLM3(Llama):
