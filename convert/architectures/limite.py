@@ -162,7 +162,8 @@ def _add_attention(layer: Scope, config: Limite) -> None:
         gate = read_values(block, "ve_gate", config.ve_stored_heads or heads, config.ve_gate_channels)
         _add_gate(block, "attn_ve_gate", gate[: config.kv_heads], config)
     if config.xsa and layer.index in config.xsa_layers:
-        block.put("attn_xsa_alpha.weight", apply(block.read("xsa_alpha", heads), np.tanh))
+        alpha = np.tanh(read_values(block, "xsa_alpha", heads), dtype=np.float64)  # float32's depends on the CPU
+        block.put("attn_xsa_alpha.weight", constant(block.origin + "xsa_alpha", alpha))
     block.leave_out("xsa_alpha$")  # every layer has one
 
 

@@ -168,9 +168,10 @@ def _add_connection(block: Scope, name: str, config: Metis, passes: Floats) -> N
     """How the streams are mixed, read and written depends only on the pass, so llama.cpp takes the results."""
     streams = config.n_streams
     outputs = streams * (streams + 2)
-    shifts = passes @ read_values(block, "controller.weight", outputs, config.mhc_pass_embedding_dim).T
+    controller = read_values(block, "controller.weight", outputs, config.mhc_pass_embedding_dim)
+    shifts = passes.astype(np.float64) @ controller.T  # in float32, the last bit would depend on the CPU
     shifts += read_values(block, "controller.bias", outputs)
-    mix, read, write = np.split(shifts.astype(np.float64), [outputs - 2 * streams, outputs - streams], axis=1)
+    mix, read, write = np.split(shifts, [outputs - 2 * streams, outputs - streams], axis=1)
     mix = mix.reshape(-1, streams, streams) + read_values(block, "mix_logits", streams, streams)
     for _ in range(config.mhc_sinkhorn_iterations):
         mix = _log_softmax(_log_softmax(mix, -1), -2)
@@ -194,7 +195,7 @@ def _add_attention(block: Scope, config: Metis) -> None:
     block.linear("attn_pass_lora_down", "pass_lora_down", rank, hidden, role=Role.FLOAT)
     block.linear("attn_pass_lora_up", "pass_lora_up", rows, rank, role=Role.FLOAT)
     gates = read_values(block, "pass_gates", config.max_passes)[: config.num_passes]
-    block.put("attn_pass_gate.weight", constant(block.origin + "pass_gates", np.tanh(gates)))
+    block.put("attn_pass_gate.weight", constant(block.origin + "pass_gates", np.tanh(gates, dtype=np.float64)))
 
 
 def _add_experts(block: Scope, config: Metis) -> None:

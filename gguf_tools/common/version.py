@@ -8,7 +8,7 @@ from pathlib import Path
 
 # Raise it when the same inputs give other bytes in any output, or when the work that --resume saves gets another
 # layout. Published files are then built again. tests/convert/test_known_bytes.py holds it, and says what it cannot.
-OUTPUT_VERSION = 7
+OUTPUT_VERSION = 8
 _PLUGIN_GROUPS = ("hf2gguf.families", "gguf_tools.architectures")
 
 

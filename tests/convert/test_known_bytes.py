@@ -2,8 +2,7 @@
 
 Not held here, since torch's sums differ between CPUs: all that runs the model, which is Hessians, the Fisher, measured
 importance matrices, budgets, YAQA and generated text. Nor are the settings of a model type that its first row lacks,
-the families that transformers lacks, or the layout of saved work. Whoever changes one of those raises the version
-unprompted.
+or the layout of saved work. Whoever changes one of those raises the version unprompted.
 """
 
 import json

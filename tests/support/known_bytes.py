@@ -205,11 +205,16 @@ def add_skeletons():
     from tests.support import diffusion, families, projectors
 
     stored = dict(skeletons.stored())
-    for kind, rows in (("family", families), ("projector", projectors), ("diffusion", diffusion)):
-        for row in rows.ROWS:
+    kinds = {
+        "family": (families.ALL_ROWS, families.build),
+        "projector": (projectors.ROWS, projectors.build),
+        "diffusion": (diffusion.ROWS, diffusion.build),
+    }
+    for kind, (rows, build) in kinds.items():
+        for row in rows:
             if (name := f"{kind} {row.split()[0]}") not in stored:
                 with tempfile.TemporaryDirectory() as home:
-                    stored[name] = skeletons.skeleton_of(rows.build(row, Path(tempfile.mkdtemp(dir=home))))
+                    stored[name] = skeletons.skeleton_of(build(row, Path(tempfile.mkdtemp(dir=home))))
     skeletons.store(stored)
 
 
