@@ -106,7 +106,7 @@ class Builder:
             progress=settings.layer_progress,
             resume=True,
         )
-        self._warnings += report.diagnostics
+        self._warnings += filter(None, map(self._for_recipes, report.diagnostics))
         if report.unrouted_experts:
             text = "No token of the calibration text reached some experts. Give more text, of more kinds."
             self._warnings.append(note("unrouted-experts", staged.name, text))

@@ -1,4 +1,4 @@
-"""Attention whose Q, K and V are one matrix, in the checkpoint."""
+"""Attention whose Q, K and V are one matrix in the checkpoint."""
 
 from functools import lru_cache
 

@@ -34,6 +34,14 @@ def test_a_projector_is_added_to_a_release_that_warned_of_it(tmp_path):
     assert "llama-cli -m Tiny-F16.gguf --mmproj mmproj-Tiny-F16.gguf" in card
 
 
+def test_a_calibrated_release_with_a_projector_does_not_ask_for_one(tmp_path):
+    projectors.build("idefics3", tmp_path)
+    entry = 'source = "model"\nname = "Tiny"\ntypes = ["q8_0"]\nmmproj = true\nverify = "none"\n'
+    (tmp_path / "recipe.toml").write_text(f'schema_version = 3\n[[model]]\n{entry}calibrate = "builtin"\nchunks = 1')
+    (model,) = publish(tmp_path / "recipe.toml", tmp_path / "dist", upload=False).models
+    assert model.outcome == "done" and [it for it in model.warnings if "projector" in it] == []
+
+
 @pytest.mark.sweep
 def test_an_adapter_is_verified_and_follows_its_source(clean, tmp_path):
     shutil.copytree(clean, tmp_path / "model")
