@@ -1,4 +1,4 @@
-"""Refuse a verification that is bound to fail or to do harm, before anything is downloaded or run."""
+"""Refuse a verification that is bound to fail or to do harm, before any weight is downloaded or run."""
 
 import contextlib
 from collections.abc import Sequence
@@ -17,8 +17,14 @@ from ..text.chunks import check_sample
 from .reference import Sample
 
 
-def check_request(source: PathLike, sample: Sample, *, writes_tags: bool) -> None:
-    """Raise `Error` for a bad text or device."""
+def outputs_of(files: Sequence[Path], plot: PathLike | None, *, writes_tags: bool) -> list[Path]:
+    """The plot and the tags files that a run would write."""
+    tags = [whole_path(file).with_suffix(".prec-a4.txt") for file in files] if writes_tags else []
+    return [Path(plot), *tags] if plot else tags
+
+
+def check_request(source: PathLike, sample: Sample, outputs: Sequence[Path], *, writes_tags: bool) -> None:
+    """Raise `Error` for a bad text or device, or an output that cannot be written. The source is not opened."""
     check_sample(sample.text, sample.context, sample.chunks)
     if not Path(source).is_file():
         from ..running.devices import open_device  # it says so if torch is missing
@@ -26,6 +32,8 @@ def check_request(source: PathLike, sample: Sample, *, writes_tags: bool) -> Non
         open_device(sample.device)
     elif writes_tags:
         raise Error("--activations runs the source's layers, so SOURCE must be a checkpoint that transformers has.")
+    for output in outputs:
+        check_writable(output)
 
 
 def check_outputs(
@@ -33,15 +41,11 @@ def check_outputs(
     opening: SourceOptions,
     files: Sequence[Path],
     sample: Sample,
-    plot: PathLike | None,
+    outputs: Sequence[Path],
     *,
-    writes_tags: bool,
     adapter_apart: bool,
 ) -> None:
-    """Raise `Error` for a plot or a tags file that cannot be written, or is an input."""
-    outputs = [Path(plot)] if plot else []
-    if writes_tags:
-        outputs += [whole_path(file).with_suffix(".prec-a4.txt") for file in files]
+    """Raise `Error` for an output that is an input."""
     if not outputs:
         return
     inputs = [Path(sample.text)] if sample.text else []
@@ -51,7 +55,6 @@ def check_outputs(
         inputs += model_files(load(source, opening, adapter_apart=adapter_apart).folder)
     inputs += [part for file in files for part in _with_other_parts(file)]
     for output in outputs:
-        check_writable(output)
         check_target(output, inputs)
 
 

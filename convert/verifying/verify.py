@@ -31,7 +31,7 @@ from .adapter import AdapterFindings, check_adapter_request, examine_adapter, op
 from .behaviour.inputs import further_inputs
 from .behaviour.side_files import with_side_behaviour
 from .diffusion import is_diffusion, verify_diffusion_files
-from .preflight import check_outputs, check_request
+from .preflight import check_outputs, check_request, outputs_of
 from .reference import Sample, SourceReference, from_checkpoint, from_gguf, original_of
 from .side_files import verify_side_files
 from .text_model import examine_model
@@ -96,21 +96,22 @@ def verify(
     opening = SourceOptions(revision=revision, base=base, base_revision=base_revision, remote=remote)
     opening = opening.replace(architecture=architecture, mistral_format=mistral_format)
     adapter_paths = [] if lora is None else [InputFile.at(Path(lora)).path]
-    if adapter_paths:
+    writes_tags, has_lora = activations and suggest_tags, bool(adapter_paths)
+    if has_lora:
         check_adapter_request(source, activations)
-    writes_tags, has_lora = activations and suggest_tags, lora is not None
-    check_request(source, sample, writes_tags=writes_tags)
+    outputs = outputs_of(paths, plot, writes_tags=writes_tags)
+    check_request(source, sample, outputs, writes_tags=writes_tags)
     opened = _open(source, opening, adapter_apart=has_lora)
-    if not adapter_paths and is_diffusion(opened):
+    if not has_lora and is_diffusion(opened):
         if text or plot or activations or runtime:
             raise Error("A diffusion model runs on noise. Leave out --text, --plot, --activations and --runtime.")
         return _report(source, verify_diffusion_files(opened, paths, demands), "cpu", 0, exact_only, started)
-    check_outputs(opened, opening, paths + adapter_paths, sample, plot, writes_tags=writes_tags, adapter_apart=has_lora)
+    check_outputs(opened, opening, paths + adapter_paths, sample, outputs, adapter_apart=has_lora)
     verdicts: dict[Path, FileVerdict] = {}
     device, tokens = "cpu", 0
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        if not adapter_paths:
+        if not has_lora:
             verdicts |= verify_side_files(opened, opening, paths, demands, folder)
         if models := [path for path in paths if path not in verdicts]:
             reference, adapter = _reference(opened, opening, models, adapter_paths, sample, folder, progress)
