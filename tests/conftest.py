@@ -112,6 +112,12 @@ def out(tmp_path):
 
 
 @pytest.fixture
+def unresized(monkeypatch):
+    """Runtimes are shown an image of a tiny tower's own size, since b9222 resizes with another filter."""
+    monkeypatch.setattr("hf2gguf.verifying.behaviour.image._PATCHES", (4, 4))
+
+
+@pytest.fixture
 def hub(tmp_path):
     with Hub(tmp_path / "hub-home") as server:
         yield server

@@ -72,8 +72,7 @@ def test_an_accepted_fault_is_published_and_is_no_plain_yes(released, tmp_path):
 
 
 @pytest.mark.sweep
-def test_a_projector_is_shown_an_image(released, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf2gguf.verifying.behaviour.image._PATCHES", (4, 4))  # b9222 resizes with another filter
+def test_a_projector_is_shown_an_image(released, tmp_path, unresized):
     keys = 'types = ["f16"]\nmmproj = true\naccept = ["image-padding", "dropped-patch"]'
     model = released(keys, [TOOLS], projectors.build("llava", tmp_path))
     assert model.outcome == "done" and behaviour(tmp_path)[1][B9222]["held"] == ["loading", "image"]

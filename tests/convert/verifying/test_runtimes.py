@@ -196,11 +196,6 @@ def seeing(tmp_path_factory):
     return source, folder / "model.gguf", folder / "mmproj.gguf"
 
 
-@pytest.fixture
-def unresized(monkeypatch):
-    monkeypatch.setattr("hf2gguf.verifying.behaviour.image._PATCHES", (4, 4))
-
-
 def test_an_image_of_the_towers_own_size_holds(seeing, unresized):
     source, *files = seeing
     _, projector = verify(source, files, runtime=TOOLS, **BRIEFLY).files
